@@ -1,0 +1,3 @@
+from tidelane.cli.main import main
+
+main()

@@ -1,0 +1,104 @@
+"""What the core is told."""
+
+from msgspec import Struct
+
+from tidelane.model.hardware import Hardware
+from tidelane.model.records import Embargo, Workload
+from tidelane.model.reports import Contact, Demand, DeviceLoad, Load, Status
+from tidelane.model.specs.base import Spec
+from tidelane.model.units import NEVER
+
+
+class Event(Struct, frozen=True, omit_defaults=True, tag=True, tag_field="event"):
+    """The core answers each event, and a refused one changes nothing."""
+
+
+class Submission(Struct, frozen=True, omit_defaults=True):
+    spec: Spec
+    id: str
+    """The id of the workload, should a new one come of it. A known id is a repeated request."""
+    start_on: str = ""
+
+
+class Apply(Event, frozen=True):
+    """Specs that take effect together or not at all."""
+
+    owner: str
+    submissions: tuple[Submission, ...]
+    admin: bool = False
+    always_new: bool = False
+    rerun: bool = False
+    replace: bool = False
+    dry_run: bool = False
+    history: tuple[Workload, ...] = ()
+    """Finished workloads that these specs may refer to, which the core no longer holds."""
+
+
+class Undeclare(Event, frozen=True):
+    type: str
+    name: str
+
+
+class Cancel(Event, frozen=True):
+    workload: str
+    reason: str = "cancelled"
+
+
+class SetHeld(Event, frozen=True):
+    workload: str
+    held: bool
+
+
+class SetEmbargoes(Event, frozen=True):
+    """Every embargo that is in force from now on."""
+
+    embargoes: tuple[Embargo, ...]
+
+
+class NodeJoined(Event, frozen=True):
+    """An agent connected, or its hardware changed."""
+
+    node: str
+    hardware: Hardware
+    contact: Contact = Contact()
+    pool: str = ""
+    expires_ns: int = NEVER
+
+
+class NodeSilent(Event, frozen=True):
+    node: str
+
+
+class NodeGone(Event, frozen=True):
+    """It is certain that nothing runs on the node any more."""
+
+    node: str
+    reason: str
+
+
+class Drain(Event, frozen=True):
+    node: str
+    reason: str = "drained"
+    force: bool = False
+    """Take a silent node for dead."""
+
+
+class Undrain(Event, frozen=True):
+    node: str
+
+
+class Observed(Event, frozen=True):
+    node: str
+    statuses: tuple[Status, ...]
+
+
+class Measured(Event, frozen=True):
+    node: str
+    loads: tuple[Load, ...] = ()
+    devices: tuple[DeviceLoad, ...] = ()
+
+
+class DemandSeen(Event, frozen=True):
+    source: str
+    """Demand from different sources adds up; a source's report replaces its last."""
+    demands: tuple[Demand, ...]

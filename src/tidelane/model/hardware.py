@@ -1,0 +1,77 @@
+"""What a node is made of, as its agent finds it."""
+
+import re
+from enum import IntEnum
+
+from msgspec import Struct
+
+from tidelane.model.units import GIB
+
+Pairs = tuple[tuple[str, str], ...]
+Counts = tuple[tuple[str, int], ...]
+
+_MEMORY_GIB = {
+    "3090": 24, "4090": 24, "5090": 32, "910B": 64, "A10": 24, "A100": 80, "A10G": 24, "A30": 24,
+    "A40": 48, "A6000": 48, "A800": 80, "B200": 180, "GH200": 96, "H100": 80, "H20": 96,
+    "H200": 141, "H800": 80, "L4": 24, "L40": 48, "L40S": 48, "MI250": 128, "MI300X": 192,
+    "MI325X": 256, "P100": 16, "T4": 16, "V100": 32,
+}  # fmt: skip
+
+
+class Link(IntEnum):
+    """How two devices reach each other, worst first. n bonded NVLinks are `NVLINK + n - 1`."""
+
+    SYSTEM = 0
+    NUMA_NODE = 1
+    HOST_BRIDGE = 2
+    PCIE_BRIDGES = 3
+    PCIE_SWITCH = 4
+    NVLINK = 5
+
+
+class Device(Struct, frozen=True, omit_defaults=True):
+    """A GPU, a MIG slice or another accelerator. Allocations name it by its place in the node."""
+
+    model: str
+    memory_mib: int
+    uuid: str = ""
+    vendor: str = "nvidia"
+    numa: int = 0
+    foreign_mib: int = 0
+    """Memory held by processes that Tidelane did not start."""
+    fault: str = ""
+    """Why it takes no work; empty while it is healthy."""
+
+
+class Hardware(Struct, frozen=True, omit_defaults=True):
+    devices: tuple[Device, ...] = ()
+    cpu_milli: int = 0
+    memory_mib: int = 0
+    links: tuple[tuple[int, ...], ...] = ()
+    """A `Link` for each pair of devices; empty when unknown."""
+    resources: Counts = ()
+    labels: Pairs = ()
+    emulated: bool = False
+
+
+def model_words(model: str) -> frozenset[str]:
+    """The names that a device answers to: `NVIDIA H100 80GB HBM3` is also an `H100`."""
+    name = model.upper()
+    words = set(re.split(r"[\s_-]+", name))
+    # A slice is not the card that it is cut from, so it answers only to MIG and its profile.
+    if "MIG" in words:
+        words = {"MIG", name.split()[-1]}
+    return frozenset({name, re.sub(r"^NVIDIA[\s_-]+", "", name), *words})
+
+
+def known_memory_mib(model: str) -> int | None:
+    sizes = [_MEMORY_GIB[word] for word in sorted(model_words(model)) if word in _MEMORY_GIB]
+    stated = re.search(r"(\d+)GB\b", model.upper())
+    return int(stated[1]) * GIB if stated else sizes[0] * GIB if sizes else None
+
+
+def vendor_of(model: str) -> str:
+    name = model.upper()
+    if re.search(r"\bMI\d|AMD|RADEON", name):
+        return "amd"
+    return "ascend" if re.search(r"ASCEND|\b[39]10[A-P]?\d?\b", name) else "nvidia"

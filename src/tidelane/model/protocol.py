@@ -1,0 +1,155 @@
+"""Messages between the server and its agents and gateways, as MessagePack over a WebSocket.
+
+Readers skip fields that they do not know, so either end can be upgraded first.
+"""
+
+from typing import Any
+
+from msgspec import Struct
+
+from tidelane.model.hardware import Hardware
+from tidelane.model.reports import Contact, Demand, DeviceLoad, Load, Status
+from tidelane.model.states import Goal
+from tidelane.model.units import NEVER
+
+AGENT_PATH = "/api/v1/links/agent"
+GATEWAY_PATH = "/api/v1/links/gateway"
+HEARTBEAT_S = 1.0
+
+PROXY_KEY_HEADER = "Tidelane-Proxy-Key"
+ALLOCATION_HEADER = "Tidelane-Allocation"
+DECLINED_HEADER = "Tidelane-Declined"
+"""Marks a node's answer to a request that no replica saw, so that another may take it."""
+
+
+class Message(Struct, frozen=True, omit_defaults=True, tag=True):
+    pass
+
+
+class Serving(Struct, frozen=True, omit_defaults=True):
+    health: str | None
+    drain_ns: int
+
+
+class Launch(Struct, frozen=True, omit_defaults=True):
+    """How to start an allocation."""
+
+    workload: str
+    name: str
+    owner: str
+    command: tuple[str, ...]
+    env: dict[str, str]
+    workdir: str | None
+    devices: tuple[int, ...]
+    grace_ns: int
+    gpu_memory_mib: int = 0
+    """The most that it may use of each GPU that it shares."""
+    cpu_milli: int = 0
+    memory_mib: int = 0
+    yields: bool = False
+    """The core's grant in advance: pause this for any replica on its devices."""
+    serving: Serving | None = None
+    spec: dict[str, Any] = {}
+    """The whole spec as written, for runtimes that need more of it."""
+
+
+class Assignment(Struct, frozen=True, omit_defaults=True):
+    allocation: str
+    goal: Goal
+    order: int
+    launch: Launch
+    started: bool = False
+    """It has been seen running, so an agent that finds no trace of it must not start it."""
+    cause: str = ""
+
+
+class Orders(Message, frozen=True):
+    """Everything that should be on a node."""
+
+    revision: int
+    assignments: tuple[Assignment, ...]
+    hardware: Hardware | None = None
+    """The node as it is scheduled, with declared devices."""
+    lease_ns: int = 0
+    """If set, the node ends its work when it has not heard from the server for this long."""
+
+
+class LogsWanted(Message, frozen=True):
+    """The server's copy of a log ends here, so send it from there."""
+
+    allocation: str
+    offset: int
+
+
+class Rejected(Message, frozen=True):
+    reason: str
+
+
+class Hello(Message, frozen=True):
+    node: str
+    hardware: Hardware
+    contact: Contact
+    pool: str = ""
+    expires_ns: int = NEVER
+
+
+class Report(Message, frozen=True):
+    statuses: tuple[Status, ...]
+
+
+class Heartbeat(Message, frozen=True):
+    loads: tuple[Load, ...] = ()
+    devices: tuple[DeviceLoad, ...] = ()
+
+
+class LogChunk(Message, frozen=True):
+    allocation: str
+    offset: int
+    data: bytes
+
+
+class Endpoint(Struct, frozen=True):
+    allocation: str
+    url: str
+    key: str
+
+
+class Route(Struct, frozen=True, omit_defaults=True):
+    service: str
+    prefix: str
+    """`/owner/name`."""
+    endpoints: tuple[Endpoint, ...]
+    """In the order in which to fill them."""
+    concurrency: int
+    queue_timeout_ns: int
+    auth: bool = True
+    only_for: tuple[str, ...] | None = None
+    """The users who may call it, beside admins; None for every user."""
+
+
+class Pass(Struct, frozen=True, omit_defaults=True):
+    user: str
+    admin: bool = False
+    expires_ns: int = NEVER
+
+
+class Routes(Message, frozen=True):
+    """All that a gateway needs to go on without the server."""
+
+    routes: tuple[Route, ...]
+    passes: dict[str, Pass]
+    """By the digest of their token."""
+
+
+class GatewayHello(Message, frozen=True):
+    url: str
+
+
+class Traffic(Message, frozen=True):
+    demands: tuple[Demand, ...]
+
+
+ToAgent = Orders | LogsWanted | Rejected
+FromAgent = Hello | Report | Heartbeat | LogChunk
+ToGateway = Routes | Rejected
+FromGateway = GatewayHello | Traffic

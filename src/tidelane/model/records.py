@@ -1,0 +1,144 @@
+"""What the cluster knows. Records are immutable: a change puts a new one in the old one's place.
+
+They are stored as they are declared here, so a new field needs a default.
+"""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from tidelane.model.hardware import Hardware
+from tidelane.model.reports import Contact
+from tidelane.model.shape import Shape
+from tidelane.model.specs.base import Spec
+from tidelane.model.specs.workloads import JobSpec, ServiceSpec, WorkloadSpec
+from tidelane.model.states import Stage, WorkloadState
+from tidelane.model.units import NEVER
+
+
+class Record(Struct, frozen=True, omit_defaults=True, tag=True, tag_field="record", gc=False):
+    id: str
+
+
+class Node(Record, frozen=True):
+    """A machine that has joined. Its id is its name."""
+
+    found: Hardware
+    """What its agent reported."""
+    hardware: Hardware
+    """The same with declared facts laid over it: what is scheduled."""
+    contact: Contact
+    pool: str = ""
+    expires_ns: int = NEVER
+    """When its loan ends."""
+    silent_since_ns: int | None = None
+    closed: str = ""
+    """Why it takes no new work; empty while it does."""
+    draining: bool = False
+    """Whether the work on it is to leave as well."""
+
+    @property
+    def silent(self) -> bool:
+        return self.silent_since_ns is not None
+
+
+class Dependency(Struct, frozen=True):
+    workload: str
+    needs: Literal["success", "failure", "end"]
+
+
+class Workload(Record, frozen=True):
+    name: str
+    owner: str
+    spec: WorkloadSpec
+    shape: Shape
+    number: int
+    """Its place in the order of submission."""
+    submitted_ns: int
+    version: int = 0
+    """Counts a service's changes that need new replicas."""
+    attempt: int = 0
+    """Counts a job's restarts."""
+    serial: int = 0
+    """Counts the replicas that a service has had, or the times that a gang has grown."""
+    failures: int = 0
+    failed_launches: int = 0
+    not_before_ns: int = 0
+    waits_for: tuple[Dependency, ...] = ()
+    array: str = ""
+    """The id that the jobs of one array share."""
+    array_index: int | None = None
+    start_on: str = ""
+    """The node of its first start, where a simulation sets a scene."""
+    held: bool = False
+    """Paused by its owner."""
+    note: str = ""
+    """What last happened to it, in plain words."""
+    outcome: WorkloadState | None = None
+    """How it ends, once its allocations are gone."""
+    exit_code: int | None = None
+    started_ns: int | None = None
+    finished_ns: int | None = None
+
+    @property
+    def job(self) -> JobSpec:
+        assert isinstance(self.spec, JobSpec)
+        return self.spec
+
+    @property
+    def service(self) -> ServiceSpec:
+        assert isinstance(self.spec, ServiceSpec)
+        return self.spec
+
+    @property
+    def is_service(self) -> bool:
+        return self.spec.type == "service"
+
+
+class Allocation(Record, frozen=True):
+    """One member of a gang, or one replica, on named devices of one node."""
+
+    workload: str
+    node: str
+    rank: int
+    """Its place in the gang, or the replica's number."""
+    devices: tuple[int, ...]
+    shape: Shape
+    stage: Stage
+    since_ns: int
+    """When it entered this stage."""
+    started_ns: int
+    size: int = 1
+    """How many members its gang started with."""
+    version: int = 0
+    order: int = 0
+    """Counts the goals that it has been given, so that a stale report can be told."""
+    deadline_ns: int = NEVER
+    """When this stage has taken too long."""
+    ends_ns: int = NEVER
+    """When its time limit runs out."""
+    left_ns: int = NEVER
+    """What remains of its time limit, while that clock stands still."""
+    saved_ns: int = 0
+    """Its last checkpoint, or else its start. An eviction loses the work since."""
+    can_offload: bool = False
+    state_mib: int = 0
+    """GPU state that an offload would move, over all its devices; 0 until measured."""
+    cause: str = ""
+    """Why it is in this stage."""
+
+
+class Declaration(Record, frozen=True):
+    """An applied spec that is not a workload. Its id is `type/name`."""
+
+    spec: Spec
+    owner: str = ""
+
+
+class Embargo(Record, frozen=True):
+    """A bar on new work, such as a spent budget sets. An empty scope field matches all."""
+
+    reason: str
+    bars: Literal["renting", "starting"]
+    queue: str = ""
+    owner: str = ""

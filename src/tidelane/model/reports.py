@@ -1,0 +1,73 @@
+"""What agents and gateways observe."""
+
+from msgspec import Struct
+
+from tidelane.model.states import Phase
+
+
+class Contact(Struct, frozen=True, omit_defaults=True):
+    """How to reach a node."""
+
+    instance: str = ""
+    """Tells this agent's state folder from that of another agent with the same name."""
+    address: str = "127.0.0.1"
+    proxy_url: str = ""
+    proxy_key: str = ""
+
+
+class Status(Struct, frozen=True, omit_defaults=True):
+    """The whole truth about one allocation, so that repeating it does no harm."""
+
+    allocation: str
+    phase: Phase
+    order: int = 0
+    """The order that it has carried out, or failed to."""
+    exit_code: int | None = None
+    stopped: bool = False
+    """Whether it was told to stop before it exited."""
+    launched: bool = True
+    fault: str = ""
+    """Why it could not launch, was ended by its node, or could not carry out the order."""
+    can_offload: bool = False
+    state_mib: int = 0
+    saved_ns: int = 0
+
+
+class Load(Struct, frozen=True, omit_defaults=True):
+    """What one allocation uses. Counters run from the start of its agent."""
+
+    allocation: str
+    paused: bool = False
+    pauses: int = 0
+    paused_ns: int = 0
+    """Time that the reflex has kept it stopped."""
+    stopping_ns: int = 0
+    """Time from a request's arrival to the confirmed stop, over all its pauses."""
+    busy_ns: int = 0
+    """Time that a replica has had a request in hand."""
+    cpu_milli: int = 0
+    memory_mib: int = 0
+    gpu_milli: int | None = None
+    """Measured use of its GPUs, as their mean; None where nothing measures it."""
+    gpu_memory_mib: int | None = None
+
+
+class DeviceLoad(Struct, frozen=True, omit_defaults=True):
+    busy_milli: int = 0
+    used_mib: int = 0
+    power_mw: int | None = None
+    energy_mj: int | None = None
+    """The driver's counter, in millijoules."""
+
+
+class Demand(Struct, frozen=True, omit_defaults=True):
+    """A service's traffic at one gateway since its last report."""
+
+    service: str
+    peak: float
+    """The most requests that were in hand or waiting at once."""
+    mean: float = 0
+    requests: int = 0
+    failures: int = 0
+    latencies_us: tuple[int, ...] = ()
+    """A bounded sample of the times to the first byte of the answer."""

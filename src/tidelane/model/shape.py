@@ -1,0 +1,65 @@
+"""What a workload needs of one node. Equal shapes are scheduled as one class."""
+
+from enum import StrEnum
+
+from msgspec import Struct
+
+from tidelane.model.hardware import Counts, Pairs
+from tidelane.model.specs.workloads import JobSpec, WorkloadSpec
+from tidelane.model.units import WHOLE_GPU
+
+
+class Sharing(StrEnum):
+    """A GPU's time is booked twice over: once by what yields, once by what it yields to."""
+
+    YIELDS = "yields"
+    """A job that the node may pause whenever a request arrives."""
+    BURSTS = "bursts"
+    """A replica, which computes only while it has requests."""
+    SOLE = "sole"
+    """Work that does neither, and so books both."""
+
+
+class Shape(Struct, frozen=True, omit_defaults=True, cache_hash=True):
+    gpus: int = 0
+    milli: int = WHOLE_GPU
+    """Its share of each GPU; 0 for as much as `gpu_memory_mib` is of the card."""
+    gpu_memory_mib: int = 0
+    """Per GPU; 0 for as much as `milli` is of the card."""
+    models: tuple[str, ...] = ()
+    cpu_milli: int = 0
+    memory_mib: int = 0
+    resources: Counts = ()
+    selector: Pairs = ()
+    sharing: Sharing = Sharing.YIELDS
+
+    def share_of(self, card_mib: int) -> tuple[int, int]:
+        """The milli-GPU and MiB that it books on a card of this size."""
+        milli = self.milli or -(-self.gpu_memory_mib * WHOLE_GPU // card_mib)
+        return milli, self.gpu_memory_mib or card_mib * milli // WHOLE_GPU
+
+
+def shape_of(spec: WorkloadSpec) -> Shape:
+    if spec.gpu is not None and spec.gpu.milli:
+        gpus, milli = spec.gpu.count, min(spec.gpu.milli, WHOLE_GPU)
+    else:
+        gpus, milli = (1, 0) if spec.gpu_memory else (0, WHOLE_GPU)
+    return Shape(
+        gpus=gpus,
+        milli=milli,
+        gpu_memory_mib=spec.gpu_memory or 0,
+        models=spec.gpu.models if spec.gpu else (),
+        cpu_milli=spec.cpu,
+        memory_mib=spec.memory,
+        resources=tuple(sorted(item for item in spec.resources.items() if item[1])),
+        selector=tuple(sorted(spec.selector.items())),
+        sharing=_sharing(spec),
+    )
+
+
+def _sharing(spec: WorkloadSpec) -> Sharing:
+    if not isinstance(spec, JobSpec):
+        return Sharing.BURSTS if spec.tier == "online" else Sharing.SOLE
+    # One member of a gang that stops alone stalls the rest, so gangs yield through the core.
+    yields = spec.tier == "offline" and spec.preemption == "suspend" and spec.nodes.most == 1
+    return Sharing.YIELDS if yields else Sharing.SOLE

@@ -1,0 +1,1 @@
+"""What users declare. Specs are immutable, and hold amounts as integers."""

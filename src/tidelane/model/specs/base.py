@@ -1,0 +1,18 @@
+"""What every spec has: a type and a name."""
+
+from typing import Any
+
+from tidelane.model.specs.fields import Name, Section
+
+
+class Spec(Section):
+    type: str
+    name: Name
+
+    def check_runnable(self) -> None:
+        """Raises `Refused` if it would do for a simulation but not for a live cluster."""
+
+    def written(self) -> dict[str, Any]:
+        """The fields that its author gave, in the form that a spec file takes."""
+        given = self.model_dump(mode="json", exclude_unset=True, exclude_none=True)
+        return {"type": self.type, **given}

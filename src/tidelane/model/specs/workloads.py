@@ -1,0 +1,140 @@
+"""Specs of the two kinds of work: jobs, which end, and services, which answer requests."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field, field_validator
+
+from tidelane.model.amounts import Span
+from tidelane.model.errors import Problem, Refused
+from tidelane.model.specs.base import Spec
+from tidelane.model.specs.container import ContainerFields
+from tidelane.model.specs.fields import (
+    Command,
+    Count,
+    GpuAmount,
+    Mebibytes,
+    Milli,
+    Name,
+    Nanoseconds,
+    Range,
+    Text,
+    Texts,
+    Variable,
+)
+from tidelane.model.specs.scaling import ScalingFields
+from tidelane.model.specs.simulation import JobSimulation, ServiceSimulation
+from tidelane.model.units import MINUTE, SECOND
+
+Tier = Literal["online", "offline"]
+
+
+class WorkloadSpec(ContainerFields, Spec):
+    run: Command | None = None
+    """A shell line, or a list of arguments."""
+    setup: Text | None = None
+    """A shell line that runs first, in the same shell."""
+    workdir: Text | None = None
+    """Where it runs. The default is the folder of the spec file."""
+    env: dict[Variable, Text] = Field(default_factory=dict)
+    secrets: dict[Variable, Name] = Field(default_factory=dict)
+    """Variables to fill from stored secrets, as `VARIABLE: secret-name`."""
+    labels: dict[Text, Text] = Field(default_factory=dict)
+    preset: Name | None = None
+    """A named size that fills in gpu, cpu and memory."""
+    gpu: GpuAmount | None = None
+    """GPUs per node: `8`, `0.5`, `H100:8` or `H100|H200:8`."""
+    gpu_memory: Mebibytes | None = None
+    """Memory per GPU. The default is its share of the card; without gpu it asks for that share."""
+    cpu: Milli = 0
+    """Cores to book per node."""
+    memory: Mebibytes = 0
+    """Host memory to book per node."""
+    resources: dict[Name, Count] = Field(default_factory=dict)
+    """Named resources to book per node, such as `{qpu: 1}`."""
+    selector: dict[Text, Text] = Field(default_factory=dict)
+    """Labels that its nodes must have."""
+    queue: Name = "default"
+    priority: Annotated[int, Field(ge=-(10**9), le=10**9, strict=True)] = 0
+    """Higher goes first and may preempt lower."""
+    tier: Tier = "offline"
+    """Online work outranks all offline work."""
+    preemption: Literal["suspend", "evict", "never"] = "suspend"
+    """How it gives way: by the cheapest rung, only by eviction, or not at all."""
+    offload: Literal["torch", "driver", "vllm", "none"] = "none"
+    """How its GPU state moves to host memory."""
+    grace: Nanoseconds = 30 * SECOND
+    """The time from SIGTERM to SIGKILL."""
+
+    @field_validator("gpu_memory")
+    @classmethod
+    def _is_some_memory(cls, mib: int | None) -> int | None:
+        if mib == 0:
+            raise ValueError("it is zero. Leave it out to get the GPU's share of the card.")
+        return mib
+
+    def check_runnable(self) -> None:
+        if self.run is None and self.image is None:
+            raise Refused(Problem('it is missing. Add a line like "run: python main.py".', "run"))
+
+
+class JobSpec(WorkloadSpec):
+    type: Literal["job"] = "job"
+    offload: Literal["torch", "driver", "none"] = "none"
+    """How its GPU state moves to host memory."""
+    nodes: Range = Span(1, 1)
+    """The size of its gang, on distinct nodes. A range is elastic."""
+    within: Text | None = None
+    """A label whose value all its nodes must share."""
+    prefer_within: Text | None = None
+    """A label whose value its nodes share if there is room."""
+    max_duration: Nanoseconds | None = None
+    """Its time limit. With one, it may start ahead of a larger job that it will not delay."""
+    retries: Count = 0
+    """How often it runs again after failing. Evictions do not count."""
+    array: Range | None = None
+    """One job for each index of a range; a count n means `0..n-1`."""
+    array_parallel: Count = 0
+    """How many of the array run at once; 0 is no limit."""
+    after: Texts = ()
+    """Jobs that must succeed first."""
+    after_any: Texts = ()
+    """Jobs that must end first, in any way."""
+    after_failure: Texts = ()
+    """Jobs that must fail first."""
+    port: Annotated[int, Field(ge=1, le=65535)] | None = None
+    """A port of the job that gets an authenticated URL."""
+    idle_timeout: Nanoseconds | None = None
+    """Makes it interactive: it starts ahead of batch work, and ends after idling this long."""
+    simulate: JobSimulation | None = None
+
+    @field_validator("nodes")
+    @classmethod
+    def _has_a_node(cls, nodes: Span) -> Span:
+        if nodes.least < 1:
+            raise ValueError("a job needs at least one node. Write 1, or a range such as 1..4.")
+        return nodes
+
+    def array_indexes(self) -> range:
+        if self.array is None:
+            return range(0)
+        least, most = self.array.least, self.array.most
+        return range(most or 1) if least == most else range(least, most + 1)
+
+
+class ServiceSpec(ScalingFields, WorkloadSpec):
+    type: Literal["service"] = "service"
+    tier: Tier = "online"
+    """Online work outranks all offline work."""
+    health: Annotated[Text, Field(pattern=r"^/[!-~]*$")] | None = None
+    """A path that answers 2xx when a replica is ready. Without one, an open port is enough."""
+    auth: bool = True
+    """False opens its gateway URL to anyone."""
+    start_timeout: Nanoseconds = 15 * MINUTE
+    """How long a replica may take to become ready."""
+    queue_timeout: Nanoseconds = 2 * MINUTE
+    """How long a request may wait for a replica."""
+    drain_timeout: Nanoseconds = 15 * MINUTE
+    """How long a replica that must stop may take to finish its requests."""
+    deadline: Nanoseconds = 10 * SECOND
+    """How soon it needs a GPU back. A job that cannot offload in that time is evicted."""
+    simulate: ServiceSimulation | None = None

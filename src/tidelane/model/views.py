@@ -1,0 +1,122 @@
+"""What the API and `--json` show. These fields are public: add to them, never change them."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from tidelane.model.states import FINISHED, WorkloadState
+
+
+@dataclass(frozen=True)
+class Applied:
+    """What became of one spec."""
+
+    type: str
+    name: str
+    action: str
+    """created, updated, replaced, unchanged or deleted."""
+    id: str | None = None
+    ends: list[str] = field(default_factory=list)
+    """Running workloads that the change ends."""
+    warnings: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class WorkloadView:
+    id: str
+    name: str
+    owner: str
+    type: str
+    queue: str
+    state: WorkloadState
+    reason: str
+    gpus: dict[str, list[int]]
+    exit_code: int | None
+    priority: int
+    restarts: int
+    emulated: bool
+    submitted_at: float
+    """Seconds since 1970, like every time in the API."""
+    started_at: float | None = None
+    finished_at: float | None = None
+    array: str | None = None
+    """The id of the array that it is part of."""
+    url: str | None = None
+    ready: int | None = None
+    pauses: int = 0
+    """How often requests have paused it on its present node."""
+    paused_seconds: float = 0
+    pause_latency_ms: float | None = None
+    """The mean time from a request's arrival at the node to the job's confirmed stop."""
+
+    @property
+    def finished(self) -> bool:
+        return self.state in FINISHED
+
+
+@dataclass(frozen=True)
+class AllocationView:
+    id: str
+    node: str
+    rank: int
+    gpus: list[int]
+    stage: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class EventView:
+    time: float
+    event: str
+    workload: str
+    gpus: dict[str, list[int]]
+    reason: str
+    took_seconds: float
+
+
+@dataclass(frozen=True)
+class WorkloadDetail(WorkloadView):
+    spec: dict[str, Any] = field(default_factory=dict)
+    allocations: list[AllocationView] = field(default_factory=list)
+    events: list[EventView] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Explanation:
+    """Why a workload is in its state."""
+
+    name: str
+    state: WorkloadState
+    reason: str
+    remedies: list[str] = field(default_factory=list)
+    expected_start_at: float | None = None
+
+
+@dataclass(frozen=True)
+class GpuView:
+    index: int
+    model: str
+    memory_mib: int
+    booked_mib: int
+    foreign_mib: int
+    state: str
+    """idle, training, serving, shared or faulty."""
+    workloads: list[str]
+    utilization: float | None = None
+    fault: str = ""
+
+
+@dataclass(frozen=True)
+class NodeView:
+    name: str
+    state: str
+    """ready, draining, closed or silent."""
+    reason: str
+    emulated: bool
+    pool: str
+    gpus: list[GpuView]
+    cpu: float
+    cpu_booked: float
+    memory_mib: int
+    memory_booked_mib: int
+    labels: dict[str, str]
+    resources: dict[str, int]
