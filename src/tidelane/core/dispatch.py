@@ -1,0 +1,13 @@
+"""The table from events to their handlers."""
+
+from functools import singledispatch
+
+from tidelane.core.state.state import State
+from tidelane.model.changes import Answer
+from tidelane.model.events import Event
+
+
+@singledispatch
+def handle(event: Event, state: State) -> Answer:
+    """Apply one event. A handler that raises `TidelaneError` is rolled back."""
+    raise TypeError(f"no handler is registered for {type(event).__name__}")

@@ -1,0 +1,6 @@
+"""One function for each kind of event. Importing a module registers its handlers."""
+
+from tidelane.core.dispatch import handle
+from tidelane.core.handlers import applying, nodes, observations, workloads
+
+__all__ = ["applying", "handle", "nodes", "observations", "workloads"]

@@ -1,0 +1,74 @@
+"""What agents see of their allocations. Reports may come late, twice or out of order."""
+
+from msgspec.structs import replace
+
+from tidelane.core.dispatch import handle
+from tidelane.core.endings import released
+from tidelane.core.orders import announce, evict, move, unit_of
+from tidelane.core.state.state import State
+from tidelane.model.changes import Happening
+from tidelane.model.events import Measured, Observed
+from tidelane.model.records import Allocation
+from tidelane.model.reports import Status
+from tidelane.model.states import TERMS, Phase, Stage
+
+_ARRIVALS = {
+    (Stage.STARTING, Phase.RUNNING): Stage.RUNNING,
+    (Stage.RESTORING, Phase.RUNNING): Stage.RUNNING,
+    (Stage.PAUSING, Phase.PAUSED): Stage.PAUSED,
+    (Stage.OFFLOADING, Phase.OFFLOADED): Stage.OFFLOADED,
+}
+_UNDER_WAY = frozenset({Stage.RESTORING, Stage.PAUSING, Stage.OFFLOADING})
+_NEWS = {Stage.PAUSED: Happening.PAUSED, Stage.OFFLOADED: Happening.OFFLOADED}
+
+
+@handle.register
+def _observed(event: Observed, state: State) -> None:
+    for status in event.statuses:
+        allocation = state.allocations.get(status.allocation)
+        if allocation and allocation.node == event.node and allocation.stage is not Stage.RESERVED:
+            _take_in(state, allocation, status)
+
+
+@handle.register
+def _measured(event: Measured, state: State) -> None:
+    if room := state.rooms.get(event.node):
+        state.device_loads[event.node] = event.devices
+        state.loads.update(
+            (m.allocation, m) for m in event.loads if m.allocation in room.allocations
+        )
+
+
+def _take_in(state: State, allocation: Allocation, status: Status) -> None:
+    if status.saved_ns > allocation.saved_ns:
+        allocation = state.put(replace(allocation, saved_ns=min(status.saved_ns, state.now)))
+    if status.phase is Phase.EXITED:
+        released(state, allocation, status)
+        return
+    if status.order != allocation.order:
+        return
+    booked = any(hold.parking for hold in TERMS[allocation.stage][:2])
+    if status.phase is Phase.RUNNING and not booked:
+        facts = {"can_offload": status.can_offload, "state_mib": status.state_mib}
+        allocation = state.put(replace(allocation, **facts))
+    if status.fault and allocation.stage in _UNDER_WAY:
+        evict(state, allocation, f"{allocation.stage} failed: {status.fault}")
+    elif stage := _ARRIVALS.get((allocation.stage, status.phase)):
+        _arrive(state, allocation, stage)
+    elif allocation.stage is Stage.RUNNING and status.phase is Phase.STARTING:
+        move(state, allocation, Stage.STARTING, "it fails its health check")
+
+
+def _arrive(state: State, allocation: Allocation, stage: Stage) -> None:
+    workload = state.workloads[allocation.workload]
+    took_ns = state.now - allocation.since_ns
+    if stage is Stage.RUNNING:
+        arrived = move(state, allocation, Stage.HELD if workload.held else stage)
+        if workload.is_service:
+            announce(state, arrived, Happening.READY, took_ns=took_ns)
+            if workload.failures and allocation.version == workload.version:
+                state.put(replace(workload, failures=0, note=""))
+        return
+    arrived = move(state, allocation, stage, allocation.cause)
+    if all(member.stage is stage for member in unit_of(state, arrived)):
+        announce(state, arrived, _NEWS[stage], allocation.cause, took_ns)

@@ -1,0 +1,172 @@
+"""Moving allocations from stage to stage, each with its time-out."""
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from tidelane.core.state.free import book, grant_mib, overdraws
+from tidelane.core.state.state import State
+from tidelane.model.changes import Happening, Notice
+from tidelane.model.records import Allocation, Workload
+from tidelane.model.states import EVERYTHING, IN_TRANSIT, LEAVING, PARKED, RESIDENT, TERMS, Stage
+from tidelane.model.units import GIB, HOUR, MINUTE, NEVER, SECOND
+
+STOP_MARGIN_NS = 30 * SECOND
+"""How long past its grace an allocation may live before plans stop counting on its room."""
+STEP_BOUNDARY_NS = 30 * SECOND
+COPY_MIB_PER_S = {"driver": GIB * 13 // 10, "torch": 40 * GIB, "vllm": 40 * GIB, "none": 40 * GIB}
+"""Rates of offload on an H100, by method. A job that attaches by itself declares none."""
+
+
+class Seat(NamedTuple):
+    node: str
+    devices: tuple[int, ...]
+
+
+def allocate(
+    state: State, workload: Workload, ranks: Iterable[int], seats: Sequence[Seat], stage: Stage
+) -> list[Allocation]:
+    """Book seats, either `STARTING` in free room or `RESERVED` in room that is being left."""
+    present = [] if workload.is_service else state.members(workload.id)
+    attempt = workload.attempt
+    if present or workload.is_service:
+        # A rank can come again within one attempt, and an id must not.
+        workload = state.put(replace(workload, serial=workload.serial + 1))
+    booked = [
+        state.put(
+            Allocation(
+                id=f"{workload.id}-{attempt}-{workload.serial}-{rank}",
+                workload=workload.id,
+                node=seat.node,
+                rank=rank,
+                devices=seat.devices,
+                shape=workload.shape,
+                stage=stage,
+                since_ns=state.now,
+                started_ns=state.now,
+                size=len(present) + len(seats),
+                version=workload.version,
+                deadline_ns=_deadline(state, workload, stage),
+                ends_ns=present[0].ends_ns if present else _ends(state, workload, stage),
+                saved_ns=state.now,
+                can_offload=workload.spec.offload != "none",
+            )
+        )
+        for rank, seat in zip(ranks, seats, strict=False)
+    ]
+    if stage is Stage.STARTING:
+        announce(state, booked[0], Happening.RESIZED if present else Happening.STARTED)
+    return booked
+
+
+def move(
+    state: State, allocation: Allocation, stage: Stage, cause: str = "", by_ns: int = NEVER
+) -> Allocation:
+    workload = state.workloads[allocation.workload]
+    if allocation.stage is Stage.RESERVED:
+        ends_ns = _ends(state, workload, stage)
+        allocation = replace(allocation, started_ns=state.now, saved_ns=state.now, ends_ns=ends_ns)
+    elif TERMS[allocation.stage].goal != TERMS[stage].goal:
+        allocation = replace(allocation, order=allocation.order + 1)
+    # The time limit counts only while the job may compute.
+    if stage not in (Stage.STARTING, Stage.RUNNING):
+        if allocation.ends_ns != NEVER:
+            allocation = replace(allocation, ends_ns=NEVER, left_ns=allocation.ends_ns - state.now)
+    elif allocation.left_ns != NEVER:
+        allocation = replace(allocation, ends_ns=state.now + allocation.left_ns, left_ns=NEVER)
+    deadline_ns = min(by_ns, _deadline(state, workload, stage, allocation))
+    return state.put(
+        replace(allocation, stage=stage, since_ns=state.now, deadline_ns=deadline_ns, cause=cause)
+    )
+
+
+def stop(state: State, allocation: Allocation, cause: str) -> None:
+    if allocation.stage is Stage.RESERVED:
+        state.drop(allocation)
+    elif allocation.stage not in LEAVING:
+        stages = {PARKED: Stage.DISCARDING, RESIDENT: Stage.UNLOADING}
+        move(state, allocation, stages.get(TERMS[allocation.stage].now, Stage.STOPPING), cause)
+
+
+def unit_of(state: State, allocation: Allocation) -> list[Allocation]:
+    """What starts and yields together with it: its gang, or the replica alone."""
+    if state.workloads[allocation.workload].is_service:
+        return [state.allocations[allocation.id]]
+    return state.members(allocation.workload)
+
+
+def evict(state: State, allocation: Allocation, cause: str) -> None:
+    for member in unit_of(state, allocation):
+        stop(state, member, cause)
+
+
+def may_offload(state: State, unit: Sequence[Allocation]) -> bool:
+    """Whether it is able to, and host memory and the cards' reserves have room for it."""
+    for member in unit:
+        if not (member.can_offload and member.devices and member.stage is Stage.RUNNING):
+            return False
+        room = state.rooms[member.node]
+        hardware = room.node.hardware
+        for free, hold in ((room.now, IN_TRANSIT), (room.planned, PARKED)):
+            parked = book(book(free, hardware, member, EVERYTHING, -1), hardware, member, hold)
+            if room.node.silent or overdraws(free, parked):
+                return False
+    return True
+
+
+def offload_ns(state: State, allocation: Allocation) -> int:
+    """How long its offload should take. Each GPU copies over its own link."""
+    devices = state.nodes[allocation.node].hardware.devices
+    per_gpu_mib = allocation.state_mib // len(allocation.devices) or grant_mib(
+        allocation.shape, devices[allocation.devices[0]].memory_mib
+    )
+    method = state.workloads[allocation.workload].spec.offload
+    return per_gpu_mib * SECOND // COPY_MIB_PER_S[method]
+
+
+def announce(
+    state: State,
+    allocation: Allocation,
+    event: Happening,
+    reason: str = "",
+    took_ns: int = 0,
+    lost_gpu_ns: int = 0,
+) -> None:
+    """Add to the timeline of the allocation's gang or replica."""
+    workload = state.workloads[allocation.workload]
+    if workload.is_service:
+        name, unit = f"{workload.name}/{allocation.rank}", [allocation]
+    else:
+        name, unit = workload.name, state.members(workload.id) or [allocation]
+    gpus = {a.node: a.devices for a in unit if a.stage is not Stage.RESERVED}
+    state.notices.append(
+        Notice(state.now, event, workload.id, name, gpus, reason, took_ns, lost_gpu_ns)
+    )
+
+
+def _ends(state: State, workload: Workload, stage: Stage) -> int:
+    if workload.is_service or stage is Stage.RESERVED or workload.job.max_duration is None:
+        return NEVER
+    return state.now + workload.job.max_duration
+
+
+def _deadline(
+    state: State, workload: Workload, stage: Stage, allocation: Allocation | None = None
+) -> int:
+    service = workload.service if workload.is_service else None
+    draining_ns = service.drain_timeout if service else 0
+    match stage:
+        case Stage.STARTING if service:
+            return state.now + service.start_timeout
+        case Stage.STARTING | Stage.RESERVED | Stage.RECALLED | Stage.UNPAUSING:
+            return state.now + HOUR
+        case Stage.PAUSING:
+            return state.now + STEP_BOUNDARY_NS
+        case Stage.OFFLOADING if allocation:
+            return state.now + draining_ns + STEP_BOUNDARY_NS + 2 * offload_ns(state, allocation)
+        case Stage.RESTORING if allocation:
+            return state.now + 2 * MINUTE + 2 * offload_ns(state, allocation)
+        case Stage.STOPPING | Stage.DISCARDING | Stage.UNLOADING:
+            return state.now + draining_ns + workload.spec.grace + STOP_MARGIN_NS
+    return NEVER

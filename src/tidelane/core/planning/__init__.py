@@ -1,0 +1,1 @@
+"""Who goes next, and who gives way."""

@@ -1,0 +1,1 @@
+"""The records, and the indexes that follow from them."""

@@ -1,0 +1,181 @@
+"""The free room of one node, as a value, and the arithmetic of booking it."""
+
+from functools import lru_cache
+from typing import NamedTuple
+
+from tidelane.model.hardware import Counts, Hardware, model_words
+from tidelane.model.records import Allocation
+from tidelane.model.shape import Shape, Sharing
+from tidelane.model.states import EVERYTHING, NOTHING, Hold
+from tidelane.model.units import WHOLE_GPU
+
+RESERVE_PERCENT = 10
+"""Kept back from a default share of a card, for residues and small foreign processes."""
+LARGEST_RESIDUE_MIB = 3584
+"""What an offloaded PyTorch trainer leaves on an H100: its CUDA context and library buffers."""
+
+
+class Card(NamedTuple):
+    """What is free on one device, or what one allocation takes of it."""
+
+    job_milli: int
+    replica_milli: int
+    unclaimed_mib: int
+    """Counts default shares in full, so that only residues can move into the reserve."""
+    spare_mib: int
+    """Counts what may really be there: grants, residues and foreign processes."""
+    sleeper_mib: int
+    """Room for residues, so that any one sleeper can wake beside the others."""
+
+
+class Free(NamedTuple):
+    cards: tuple[Card, ...]
+    cpu_milli: int
+    memory_mib: int
+    resources: Counts
+
+
+UNUSABLE = Card(0, 0, 0, 0, 0)
+
+
+def residue_mib(card_mib: int) -> int:
+    return min(LARGEST_RESIDUE_MIB, card_mib * RESERVE_PERCENT // 200)
+
+
+def grant_mib(shape: Shape, card_mib: int) -> int:
+    """The memory that an allocation may really use on a card."""
+    claim = shape.share_of(card_mib)[1]
+    return claim if shape.gpu_memory_mib else claim - claim * RESERVE_PERCENT // 100
+
+
+def all_free(hardware: Hardware) -> Free:
+    cards = tuple(
+        UNUSABLE
+        if device.fault
+        else Card(
+            WHOLE_GPU,
+            WHOLE_GPU,
+            device.memory_mib,
+            device.memory_mib - device.foreign_mib,
+            device.memory_mib * RESERVE_PERCENT // 100 + residue_mib(device.memory_mib),
+        )
+        for device in hardware.devices
+    )
+    return Free(cards, hardware.cpu_milli, hardware.memory_mib, hardware.resources)
+
+
+@lru_cache(maxsize=16_384)
+def need(shape: Shape, card_mib: int, hold: Hold = EVERYTHING) -> Card:
+    milli, claim = shape.share_of(card_mib)
+    grant = grant_mib(shape, card_mib)
+    residue = min(grant, residue_mib(card_mib)) if hold.parking and not hold.gpu_memory else 0
+    return Card(
+        milli if hold.compute and shape.sharing is not Sharing.BURSTS else 0,
+        milli if hold.compute and shape.sharing is not Sharing.YIELDS else 0,
+        claim if hold.gpu_memory else 0,
+        grant if hold.gpu_memory else residue,
+        residue,
+    )
+
+
+@lru_cache(maxsize=16_384)
+def accepts(models: tuple[str, ...], model: str) -> bool:
+    """Whether a request for these models may have this one. A slice has to be asked for."""
+    words = model_words(model)
+    return not words.isdisjoint(models) if models else "MIG" not in words
+
+
+def take(
+    free: Free,
+    hardware: Hardware,
+    shape: Shape,
+    devices: tuple[int, ...],
+    hold: Hold = EVERYTHING,
+    times: int = 1,
+    state_mib: int = 0,
+) -> Free:
+    """What is left after booking; `times=-1` gives the booking back."""
+    if hold is NOTHING:
+        return free
+    cards, parked_mib = list(free.cards), 0
+    for index in devices:
+        card_mib = hardware.devices[index].memory_mib
+        a, b, c, d, e = cards[index]
+        p, q, r, s, t = need(shape, card_mib, hold)
+        cards[index] = Card(
+            a - p * times, b - q * times, c - r * times, d - s * times, e - t * times
+        )
+        if hold.parking:
+            parked_mib += grant_mib(shape, card_mib)
+    if hold.parking and state_mib:
+        parked_mib = state_mib
+    resources = free.resources
+    if shape.resources:
+        wanted = dict(shape.resources)
+        resources = tuple((name, n - wanted.get(name, 0) * times) for name, n in resources)
+    return Free(
+        tuple(cards),
+        free.cpu_milli - shape.cpu_milli * times,
+        free.memory_mib - (shape.memory_mib + parked_mib) * times,
+        resources,
+    )
+
+
+def book(
+    free: Free, hardware: Hardware, allocation: Allocation, hold: Hold, times: int = 1
+) -> Free:
+    return take(
+        free, hardware, allocation.shape, allocation.devices, hold, times, allocation.state_mib
+    )
+
+
+def host_fits(free: Free, shape: Shape) -> bool:
+    if shape.cpu_milli > max(free.cpu_milli, 0) or shape.memory_mib > max(free.memory_mib, 0):
+        return False
+    return all(dict(free.resources).get(name, 0) >= n for name, n in shape.resources)
+
+
+def usable_devices(free: Free, hardware: Hardware, shape: Shape) -> list[int]:
+    """The devices that could each take one of the shape's GPUs."""
+    usable, last, wanted = [], None, None
+    for index, card in enumerate(free.cards):
+        device = hardware.devices[index]
+        if device != last:
+            last = device
+            suits = not device.fault and accepts(shape.models, device.model)
+            wanted = need(shape, device.memory_mib) if suits else None
+        if wanted and (
+            card[0] >= wanted[0] and card[1] >= wanted[1]
+            and card[2] >= wanted[2] and card[3] >= wanted[3]
+        ):  # fmt: skip
+            usable.append(index)
+    return usable
+
+
+def fits(free: Free, hardware: Hardware, shape: Shape) -> bool:
+    if not host_fits(free, shape):
+        return False
+    return not shape.gpus or len(usable_devices(free, hardware, shape)) >= shape.gpus
+
+
+def overdraws(before: Free, after: Free) -> bool:
+    """Whether a booking took something that was not there."""
+    pairs = [(before.cpu_milli, after.cpu_milli), (before.memory_mib, after.memory_mib)]
+    pairs += [(b[1], a[1]) for b, a in zip(before.resources, after.resources, strict=True)]
+    for was, now in zip(before.cards, after.cards, strict=True):
+        if was is not now:
+            pairs += zip(was, now, strict=True)
+    return any(now < 0 and now < was for was, now in pairs)
+
+
+def least(a: Free, b: Free) -> Free:
+    if a == b:
+        return a
+    return Free(
+        tuple(
+            x if x == y else Card(*map(min, x, y)) for x, y in zip(a.cards, b.cards, strict=True)
+        ),
+        min(a.cpu_milli, b.cpu_milli),
+        min(a.memory_mib, b.memory_mib),
+        tuple(map(min, a.resources, b.resources)),
+    )
