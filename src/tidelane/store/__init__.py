@@ -1,0 +1,1 @@
+"""What must survive a restart: the journal, its snapshots, the archive and tokens."""

@@ -1,0 +1,57 @@
+"""Records as JSON. A spec is stored as its author wrote it."""
+
+from collections.abc import Iterable
+from typing import Any, Generic, TypeVar
+
+import msgspec
+
+from tidelane.model.changes import Change
+from tidelane.model.fleet import Machine
+from tidelane.model.records import Allocation, Declaration, Embargo, Node, Record, Workload
+from tidelane.model.specs.base import Spec
+from tidelane.model.specs.parsing import parse_spec
+
+T = TypeVar("T")
+Stored = Node | Workload | Allocation | Declaration | Embargo | Machine
+
+
+class Batch(msgspec.Struct, omit_defaults=True):
+    """One commit's changes, or a whole snapshot."""
+
+    put: list[Stored] = []
+    dropped: list[tuple[str, str]] = []
+    """The kind and id of each."""
+
+
+def key_of(record: Record) -> tuple[str, str]:
+    return type(record).__name__, record.id
+
+
+def batch_of(changes: Iterable[Change]) -> Batch:
+    """Only the last change to each record is kept."""
+    last: dict[tuple[str, str], Any] = {key_of(change.record): change.after for change in changes}
+    return Batch(
+        [record for record in last.values() if record],
+        [key for key, record in last.items() if record is None],
+    )
+
+
+def _spec_out(value: object) -> object:
+    if isinstance(value, Spec):
+        return value.written()
+    raise TypeError(f"cannot store a {type(value).__name__}")
+
+
+def _spec_in(_: type, value: object) -> Spec:
+    return parse_spec(value)
+
+
+encode = msgspec.json.Encoder(enc_hook=_spec_out).encode
+
+
+class Decoder(Generic[T]):
+    def __init__(self, kind: type[T]) -> None:
+        self._decoder = msgspec.json.Decoder(kind, dec_hook=_spec_in)
+
+    def __call__(self, data: bytes) -> T:
+        return self._decoder.decode(data)
