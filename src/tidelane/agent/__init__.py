@@ -1,0 +1,1 @@
+"""One node: its devices, its processes, and the reflex that pauses jobs for requests."""

@@ -1,0 +1,158 @@
+"""The small process that stays with a job, so that the job can outlive its agent.
+
+A keeper starts the command, adopts its orphans, stops it with grace and writes down how it ended.
+When its agent's connection drops it continues the job, so nothing stays paused by a dead reflex.
+
+Starting Python for each job would take longer than the rest of a hand-over. So the agent starts
+this module once, and it forks a keeper for each folder and listening socket that it is sent.
+"""
+
+import ctypes
+import json
+import os
+import select
+import signal
+import socket
+import sys
+import time
+from contextlib import suppress
+from typing import Any
+
+from tidelane.agent.tree import signal_descendants, signal_one, stat_fields
+
+COMMAND_FILE, KEEPER_FILE, EXIT_FILE, LOG_FILE = "command.json", "keeper.json", "exit.json", "log"
+STOP = b"s"
+CANNOT_LAUNCH = 127
+
+_PR_SET_CHILD_SUBREAPER = 36
+_LEFTOVERS_GRACE_S = 2.0
+_KILL_AGAIN_S = 0.05
+_prctl = ctypes.CDLL(None).prctl
+
+
+class Keeper:
+    def __init__(self, folder: str, listener: socket.socket) -> None:
+        self._folder, self._listener = folder, listener
+        self._agents: list[socket.socket] = []
+        self._kill_at: float | None = None
+        self._grace_s = 0.0
+        self._child = 0
+        self._ending: dict[str, Any] = {"exit_code": None, "stopped": False}
+
+    def run(self) -> None:
+        os.setsid()
+        _prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+        signals, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
+        for number in (signal.SIGCHLD, signal.SIGTERM):
+            signal.signal(number, lambda *_: None)
+        self._note(KEEPER_FILE, {"pid": os.getpid()})
+        try:
+            self._spawn()
+        except (OSError, ValueError) as error:
+            fault = (
+                f"{error.filename}: {error.strerror}" if isinstance(error, OSError) else str(error)
+            )
+            self._note(EXIT_FILE, {"exit_code": CANNOT_LAUNCH, "launched": False, "fault": fault})
+            return
+        while self._has_children():
+            self._attend(signals)
+        self._note(EXIT_FILE, self._ending)
+
+    def _spawn(self) -> None:
+        path = os.path.join(self._folder, COMMAND_FILE)
+        with open(path, "rb") as file:
+            command = json.load(file)
+        os.unlink(path)  # It may hold secrets.
+        self._grace_s = command["grace_s"]
+        log = os.open(os.path.join(self._folder, LOG_FILE), os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+        for stream in (1, 2):
+            os.dup2(log, stream)
+        os.chdir(command["cwd"])
+        os.environ["PATH"] = command["env"].get("PATH", os.defpath)
+        argv, ignored = (
+            command["argv"],
+            (signal.SIGPIPE, signal.SIGXFSZ, signal.SIGINT, signal.SIGHUP),
+        )
+        self._child = os.posix_spawnp(argv[0], argv, command["env"], setsid=True, setsigdef=ignored)
+        born = int(stat_fields(self._child)[19])
+        self._note(KEEPER_FILE, {"pid": os.getpid(), "child": self._child, "child_born": born})
+
+    def _attend(self, signals: int) -> None:
+        wait_s = None if self._kill_at is None else max(self._kill_at - time.monotonic(), 0)
+        sources: list[Any] = [*self._agents, self._listener, signals]
+        for source in select.select(sources, [], [], wait_s)[0]:
+            if source is self._listener:
+                self._agents.append(self._listener.accept()[0])
+                with suppress(OSError):
+                    self._agents[-1].sendall(b"%d\n" % os.getpid())
+            elif source == signals:
+                if signal.SIGTERM in os.read(signals, 256):
+                    self._stop()
+            else:
+                self._hear(source)
+        if self._kill_at is not None and time.monotonic() >= self._kill_at:
+            signal_descendants(os.getpid(), signal.SIGKILL)
+            self._kill_at = time.monotonic() + _KILL_AGAIN_S
+
+    def _hear(self, agent: socket.socket) -> None:
+        with suppress(OSError):
+            if agent.recv(64):
+                self._stop()
+                return
+        self._agents.remove(agent)
+        agent.close()
+        signal_descendants(os.getpid(), signal.SIGCONT)
+
+    def _stop(self) -> None:
+        if self._has_children() and self._kill_at is None:
+            self._ending["stopped"] = True
+            self._terminate(self._grace_s)
+
+    def _terminate(self, grace_s: float) -> None:
+        self._kill_at = time.monotonic() + grace_s
+        # Stop all first: the children of a shell that died mid-walk would move and be missed.
+        pids = signal_descendants(os.getpid(), signal.SIGSTOP)
+        for number in (signal.SIGTERM, signal.SIGCONT):
+            for pid in pids:
+                signal_one(pid, number)
+
+    def _has_children(self) -> bool:
+        try:
+            while (reaped := os.waitpid(-1, os.WNOHANG))[0]:
+                if reaped[0] == self._child:
+                    code = os.waitstatus_to_exitcode(reaped[1])
+                    self._ending["exit_code"] = code if code >= 0 else 128 - code
+        except ChildProcessError:
+            return False
+        if self._ending["exit_code"] is not None and self._kill_at is None:
+            self._terminate(min(self._grace_s, _LEFTOVERS_GRACE_S))
+        return True
+
+    def _note(self, name: str, facts: dict[str, Any]) -> None:
+        path = os.path.join(self._folder, name)
+        with open(f"{path}.new", "wb", buffering=0) as file:
+            file.write(json.dumps(facts).encode())
+        os.replace(f"{path}.new", path)
+
+
+def fork_keepers(agent: socket.socket) -> None:
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    while True:
+        folder, listeners, _, _ = socket.recv_fds(agent, 4096, 1)
+        if not folder:
+            return
+        os.set_inheritable(listeners[0], False)
+        with socket.socket(fileno=listeners[0]) as listener:
+            if os.fork() == 0:
+                try:
+                    agent.close()
+                    Keeper(os.fsdecode(folder), listener).run()
+                except Exception:
+                    sys.excepthook(*sys.exc_info())
+                finally:
+                    os._exit(0)
+
+
+if __name__ == "__main__":
+    fork_keepers(socket.socket(fileno=int(sys.argv[1])))

@@ -1,0 +1,90 @@
+"""Starting an agent."""
+
+import gc
+import secrets
+import socket
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from urllib.parse import urlsplit
+
+import msgspec
+
+from tidelane.agent.devices import find_devices, visibility
+from tidelane.agent.processes import Processes
+from tidelane.agent.proxy import Proxy
+from tidelane.agent.tasks import Tasks
+from tidelane.agent.uplink import Uplink
+from tidelane.client.link import Link, stay_linked
+from tidelane.gateway import relay
+from tidelane.host.home import claim, home, write_private
+from tidelane.host.listening import Listening
+from tidelane.model.errors import Refused, TidelaneError
+from tidelane.model.protocol import AGENT_PATH, Hello, Orders, ToAgent
+from tidelane.model.reports import Contact
+from tidelane.model.units import NEVER, counted
+
+
+@dataclass(frozen=True)
+class AgentOptions:
+    name: str
+    listening: Listening = field(default_factory=Listening)
+    emulate_gpus: str | None = None
+    without_gpus: bool = False
+    labels: tuple[tuple[str, str], ...] = ()
+    pool: str = ""
+    expires_ns: int = NEVER
+
+
+async def serve(options: AgentOptions) -> None:
+    if "/" in options.name or options.name.startswith("."):
+        raise Refused(f"--name: {options.name!r} is not a name. Use letters, digits and . _ -")
+    devices = find_devices(options.emulate_gpus, options.without_gpus)
+    folder = home() / "agents" / options.name
+    claim(folder, "agent")
+    tls = options.listening.tls()
+    listener, contact = _open_door(folder / "contact.json", options.listening)
+    found = scheduled = msgspec.structs.replace(devices.hardware(), labels=options.labels)
+    greeted = False
+
+    def on_orders(orders: Orders) -> None:
+        nonlocal scheduled, greeted
+        scheduled = orders.hardware or scheduled
+        tasks.follow(orders)
+        if not greeted:
+            greeted = True
+            gpus = counted(len(scheduled.devices), "emulated GPU" if found.emulated else "GPU")
+            print(f"Agent {options.name} ready with {gpus}", flush=True)
+
+    async def talk(link: Link) -> None:
+        hello = Hello(options.name, found, contact, options.pool, options.expires_ns)
+        await Uplink(link, tasks, devices, on_orders).talk(hello)
+
+    async with relay.upstream_session() as session:
+        tasks = Tasks(
+            folder / "tasks",
+            Processes(),
+            session,
+            lambda launch: visibility(devices, scheduled, launch.devices),
+        )
+        tasks.adopt()
+        async with relay.serving(Proxy(tasks, session, contact.proxy_key).handle, listener, tls):
+            gc.freeze()
+            await stay_linked(AGENT_PATH, ToAgent, talk)
+
+
+def _open_door(path: Path, listening: Listening) -> tuple[socket.socket, Contact]:
+    """Keep the last port and key if possible, so that gateways' routes stay good over a restart."""
+    try:
+        contact = msgspec.json.decode(path.read_bytes(), type=Contact)
+    except (OSError, msgspec.DecodeError):
+        contact = Contact(instance=secrets.token_hex(8), proxy_key=secrets.token_hex(16))
+    listener = None
+    with suppress(TidelaneError):
+        last_port = urlsplit(contact.proxy_url).port or 0
+        listener = replace(listening, port=listening.port or last_port).bind()
+    listener = listener or listening.bind()
+    url = listening.url(listener)
+    contact = msgspec.structs.replace(contact, proxy_url=url, address=urlsplit(url).hostname)
+    write_private(path, msgspec.json.encode(contact))
+    return listener, contact

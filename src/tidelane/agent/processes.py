@@ -1,0 +1,122 @@
+"""The runtime for plain processes: the agent's side of a keeper."""
+
+import asyncio
+import os
+import signal
+import socket
+import subprocess
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import msgspec
+
+from tidelane.agent import keeper, tree
+from tidelane.agent.runtime import Ending
+from tidelane.host.listening import LOOPBACK
+from tidelane.model.protocol import Launch
+from tidelane.model.units import SECOND
+
+
+class Process:
+    host = LOOPBACK
+
+    def __init__(self, folder: Path, connection: socket.socket, keeper_pid: int) -> None:
+        self._folder, self._connection, self._keeper_pid = folder, connection, keeper_pid
+
+    def pids(self) -> list[int]:
+        return tree.descendants(self._keeper_pid)
+
+    def freeze(self) -> list[int]:
+        return tree.signal_descendants(self._keeper_pid, signal.SIGSTOP)
+
+    def thaw(self) -> None:
+        tree.signal_descendants(self._keeper_pid, signal.SIGCONT)
+
+    def stop(self) -> None:
+        with suppress(OSError):
+            self._connection.send(keeper.STOP)
+
+    async def ending(self) -> Ending:
+        with self._connection:
+            await _receive(self._connection)
+        return _ending(self._folder)
+
+
+class Processes:
+    def __init__(self) -> None:
+        # The agent's own token must not reach the jobs of other users.
+        self.base_env = {k: v for k, v in os.environ.items() if not k.startswith("TIDELANE_")}
+        self._forker: subprocess.Popen[bytes] | None = None
+        self._start_forker()
+
+    async def start(self, folder: Path, launch: Launch, env: Mapping[str, str]) -> Process | Ending:
+        command = {
+            "argv": launch.command,
+            "env": {**self.base_env, **env},
+            "cwd": launch.workdir or str(Path.home()),
+            "grace_s": launch.grace_ns / SECOND,
+        }
+        (folder / keeper.COMMAND_FILE).write_bytes(msgspec.json.encode(command))
+        if self._forker and self._forker.poll() is not None:
+            self._start_forker()
+        # The socket listens before the keeper exists. So for an agent that restarts at any
+        # moment, a refused connection proves that no keeper is there and that none will come.
+        with socket.socket(socket.AF_UNIX) as listener, _socket_path(folder) as path:
+            Path(path).unlink(missing_ok=True)
+            listener.bind(path)
+            listener.listen()
+            socket.send_fds(self._requests, [os.fsencode(folder)], [listener.fileno()])
+        return await self.adopt(folder) or Ending(launched=False, fault="its keeper did not start")
+
+    async def adopt(self, folder: Path) -> Process | Ending | None:
+        connection = socket.socket(socket.AF_UNIX)
+        connection.setblocking(False)
+        with suppress(OSError), _socket_path(folder) as path:
+            connection.connect(path)
+            if greeting := await _receive(connection):
+                return Process(folder, connection, int(greeting))
+        connection.close()
+        return _ending(folder) if (folder / keeper.KEEPER_FILE).exists() else None
+
+    def _start_forker(self) -> None:
+        self._requests, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        with theirs:
+            self._forker = subprocess.Popen(
+                [sys.executable, "-P", "-m", keeper.__name__, str(theirs.fileno())],
+                pass_fds=[theirs.fileno()],
+                env=self.base_env,
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                start_new_session=True,
+            )
+
+
+@contextmanager
+def _socket_path(folder: Path) -> Iterator[str]:
+    """A socket's path may have only 107 bytes, so name it through the folder's descriptor."""
+    descriptor = os.open(folder, os.O_PATH)
+    try:
+        yield f"/proc/self/fd/{descriptor}/keeper.sock"
+    finally:
+        os.close(descriptor)
+
+
+async def _receive(connection: socket.socket) -> bytes:
+    try:
+        return await asyncio.get_running_loop().sock_recv(connection, 64)
+    except OSError:
+        return b""
+
+
+def _ending(folder: Path) -> Ending:
+    with suppress(OSError, msgspec.DecodeError):
+        return msgspec.json.decode((folder / keeper.EXIT_FILE).read_bytes(), type=Ending)
+    with suppress(OSError, msgspec.DecodeError, KeyError):
+        facts = msgspec.json.decode((folder / keeper.KEEPER_FILE).read_bytes())
+        # Its time of birth tells the job from a later process with the same number.
+        if int(tree.stat_fields(facts["child"])[19]) == facts["child_born"]:
+            for pid in (facts["child"], *tree.descendants(facts["child"]), -facts["child"]):
+                tree.signal_one(pid, signal.SIGKILL)
+    return Ending(fault="its keeper was killed, or its node restarted")

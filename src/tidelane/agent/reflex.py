@@ -1,0 +1,91 @@
+"""A request pauses the jobs on its replica's GPUs, and quiet resumes them. No server is asked."""
+
+import asyncio
+import time
+from collections import Counter
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+
+from tidelane.agent.brake import Brake
+
+QUIET_S = 0.02
+"""Longer than the gap between back-to-back requests, and shorter than a training step."""
+_HOLDER = "reflex"
+
+
+@dataclass
+class Yielder:
+    devices: Sequence[int]
+    brake: Brake
+    pauses: int = 0
+    stopping_ns: int = 0
+    paused_since_ns: int | None = None
+    earlier_paused_ns: int = 0
+    resuming: asyncio.TimerHandle | None = None
+
+    @property
+    def paused_ns(self) -> int:
+        since_ns = self.paused_since_ns
+        return self.earlier_paused_ns + (0 if since_ns is None else time.monotonic_ns() - since_ns)
+
+    def pause(self) -> bool:
+        """Returns whether it was running."""
+        if self.resuming:
+            self.resuming.cancel()
+            self.resuming = None
+        if self.paused_since_ns is not None:
+            return False
+        self.paused_since_ns = time.monotonic_ns()
+        self.pauses += 1
+        self.brake.apply(_HOLDER)
+        return True
+
+    def resume(self) -> None:
+        self.earlier_paused_ns, self.paused_since_ns, self.resuming = self.paused_ns, None, None
+        self.brake.release(_HOLDER)
+
+
+class Reflex:
+    def __init__(self) -> None:
+        self.yielders: dict[str, Yielder] = {}
+        self._requests: Counter[int] = Counter()
+
+    def enlist(self, allocation: str, devices: Sequence[int], brake: Brake) -> None:
+        if allocation not in self.yielders:
+            yielder = self.yielders[allocation] = Yielder(devices, brake)
+            if self._busy(yielder):
+                yielder.pause()
+
+    def discharge(self, allocation: str) -> None:
+        if yielder := self.yielders.pop(allocation, None):
+            if yielder.resuming:
+                yielder.resuming.cancel()
+            yielder.resume()
+
+    @asynccontextmanager
+    async def clearing(self, devices: Sequence[int]) -> AsyncIterator[None]:
+        """Inside, every job that yields on these devices is confirmed stopped."""
+        began_ns = time.monotonic_ns()
+        self._requests.update(devices)
+        try:
+            sharing = self._on(devices)
+            newly = [yielder for yielder in sharing if yielder.pause()]
+            for yielder in sharing:
+                await yielder.brake.stopped()
+            for yielder in newly:
+                yielder.stopping_ns += time.monotonic_ns() - began_ns
+            yield
+        finally:
+            self._requests.subtract(devices)
+            for yielder in self._on(devices):
+                if not (self._busy(yielder) or yielder.resuming):
+                    yielder.resuming = asyncio.get_running_loop().call_later(
+                        QUIET_S, yielder.resume
+                    )
+
+    def _on(self, devices: Sequence[int]) -> list[Yielder]:
+        return [y for y in self.yielders.values() if any(d in devices for d in y.devices)]
+
+    def _busy(self, yielder: Yielder) -> bool:
+        return any(self._requests[device] for device in yielder.devices)

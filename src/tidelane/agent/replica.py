@@ -1,0 +1,84 @@
+"""A replica as its node sees it: healthy or not, and with how many requests in hand."""
+
+import asyncio
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+
+import aiohttp
+
+from tidelane.model.protocol import Serving
+from tidelane.model.units import SECOND
+
+FIRST_PROBE_S = 0.02
+SLOWEST_STARTING_PROBE_S = 0.25
+PROBE_EVERY_S = 2.0
+PROBE_TIMEOUT_S = 10.0
+MISSES_TO_FAIL = 3
+
+
+class Replica:
+    def __init__(self, serving: Serving, host: str, port: int) -> None:
+        self._serving, self._host, self._port = serving, host, port
+        self.url = f"http://{host}:{port}"
+        self.ready = False
+        self.accepting = True
+        self._in_hand = 0
+        self._idle = asyncio.Event()
+        self._idle.set()
+        self._busy_since_ns = self._earlier_busy_ns = 0
+
+    @property
+    def busy_ns(self) -> int:
+        open_ns = time.monotonic_ns() - self._busy_since_ns if self._in_hand else 0
+        return self._earlier_busy_ns + open_ns
+
+    @contextmanager
+    def handling(self) -> Iterator[None]:
+        if not self._in_hand:
+            self._busy_since_ns = time.monotonic_ns()
+            self._idle.clear()
+        self._in_hand += 1
+        try:
+            yield
+        finally:
+            if self._in_hand == 1:
+                self._earlier_busy_ns = self.busy_ns
+                self._idle.set()
+            self._in_hand -= 1
+
+    async def drain(self) -> None:
+        self.accepting = False
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._idle.wait(), self._serving.drain_ns / SECOND)
+
+    async def watch(self, session: aiohttp.ClientSession, became_ready: Callable[[], None]) -> None:
+        """Returns when a replica that was ready has failed. Probes go past the reflex."""
+        pause_s = FIRST_PROBE_S
+        while not await self._probe(session):
+            await asyncio.sleep(pause_s)
+            pause_s = min(pause_s * 1.2, SLOWEST_STARTING_PROBE_S)
+        self.ready = True
+        became_ready()
+        misses = 0
+        while misses < MISSES_TO_FAIL:
+            await asyncio.sleep(PROBE_EVERY_S)
+            verdict = await self._probe(session)
+            # A server that takes one request at a time cannot answer a probe while it works.
+            excused = not self.accepting or (verdict is None and self._in_hand)
+            misses = 0 if verdict or excused else misses + 1
+
+    async def _probe(self, session: aiohttp.ClientSession) -> bool | None:
+        """None if it gave no answer in time."""
+        try:
+            async with asyncio.timeout(PROBE_TIMEOUT_S):
+                if self._serving.health is None:
+                    (await asyncio.open_connection(self._host, self._port))[1].close()
+                    return True
+                async with session.get(self.url + self._serving.health) as answer:
+                    await answer.read()
+                    return answer.ok
+        except TimeoutError:
+            return None
+        except (OSError, aiohttp.ClientError):
+            return False

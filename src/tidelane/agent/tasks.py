@@ -1,0 +1,74 @@
+"""All the tasks of a node, kept equal to the server's latest orders."""
+
+import asyncio
+import shutil
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from pathlib import Path
+
+import aiohttp
+import msgspec
+
+from tidelane.agent.keeper import KEEPER_FILE
+from tidelane.agent.reflex import Reflex
+from tidelane.agent.runtime import Runtime
+from tidelane.agent.task import MEMO_FILE, Memo, Surroundings, Task
+from tidelane.model.protocol import Launch, Orders
+from tidelane.model.states import Phase
+
+
+class Tasks:
+    def __init__(
+        self,
+        folder: Path,
+        runtime: Runtime,
+        session: aiohttp.ClientSession,
+        device_env: Callable[[Launch], Mapping[str, str]],
+    ) -> None:
+        self.folder = folder
+        self.reflex = Reflex()
+        self.by_id: dict[str, Task] = {}
+        self.unreported: dict[str, Task] = {}
+        self.news = asyncio.Event()
+        self._surroundings = Surroundings(runtime, self.reflex, session, device_env, self._changed)
+        self._wanted: set[str] | None = None
+        self._running: set[asyncio.Task[None]] = set()
+        folder.mkdir(exist_ok=True)
+
+    def adopt(self) -> None:
+        """Take over what an earlier agent started. The rest waits for new orders."""
+        for folder in sorted(self.folder.iterdir()):
+            with suppress(OSError, msgspec.DecodeError):
+                if (folder / KEEPER_FILE).exists():
+                    self._begin(msgspec.json.decode((folder / MEMO_FILE).read_bytes(), type=Memo))
+
+    def follow(self, orders: Orders) -> None:
+        self._wanted = {assignment.allocation for assignment in orders.assignments}
+        for assignment in orders.assignments:
+            if task := self.by_id.get(assignment.allocation):
+                task.assign(assignment)
+            else:
+                self._begin(Memo(assignment))
+        for task in self.by_id.values():
+            if task.id not in self._wanted:
+                task.abandon()
+
+    def spent(self) -> list[Task]:
+        """Tasks whose end the server has committed, or that it never knew."""
+        wanted = self._wanted
+        exited = (task for task in self.by_id.values() if task.status.phase is Phase.EXITED)
+        return [] if wanted is None else [task for task in exited if task.id not in wanted]
+
+    def forget(self, task: Task) -> None:
+        del self.by_id[task.id]
+        shutil.rmtree(task.folder, ignore_errors=True)
+
+    def _begin(self, memo: Memo) -> None:
+        task = Task(self._surroundings, self.folder / memo.assignment.allocation, memo)
+        self.by_id[task.id] = task
+        self._running.add(running := asyncio.create_task(task.run()))
+        running.add_done_callback(self._running.discard)
+
+    def _changed(self, task: Task) -> None:
+        self.unreported[task.id] = task
+        self.news.set()

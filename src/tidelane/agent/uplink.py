@@ -1,0 +1,111 @@
+"""One connection to the server: orders come down; statuses, loads and logs go up."""
+
+import asyncio
+import os
+from collections.abc import Callable
+
+from tidelane.agent.devices import Devices
+from tidelane.agent.keeper import LOG_FILE
+from tidelane.agent.task import Task
+from tidelane.agent.tasks import Tasks
+from tidelane.client.link import Link
+from tidelane.host.daemon import race, woken
+from tidelane.model.protocol import (
+    HEARTBEAT_S,
+    Heartbeat,
+    Hello,
+    LogChunk,
+    LogsWanted,
+    Orders,
+    Report,
+)
+from tidelane.model.reports import Load
+from tidelane.model.states import Phase
+
+LOG_EVERY_S = 0.2
+CHUNK_BYTES = 1 << 18
+CHUNKS_AT_A_TIME = 16
+
+
+class Uplink:
+    def __init__(
+        self, link: Link, tasks: Tasks, devices: Devices, on_orders: Callable[[Orders], None]
+    ) -> None:
+        self._link, self._tasks, self._devices, self._on_orders = link, tasks, devices, on_orders
+        self._log_offsets: dict[str, int] = {}
+        self._flushing: dict[str, Task] = {}
+        """Jobs that ended by themselves, whose exit is told once their log is complete."""
+
+    async def talk(self, hello: Hello) -> None:
+        await self._link.send(hello)
+        self._tasks.unreported.update(self._tasks.by_id)
+        await race(self._listen(), self._report(), self._beat(), self._ship_logs())
+
+    async def _listen(self) -> None:
+        async for message in self._link:
+            if isinstance(message, Orders):
+                self._on_orders(message)
+            elif isinstance(message, LogsWanted) and message.allocation in self._tasks.by_id:
+                self._log_offsets[message.allocation] = message.offset
+
+    async def _report(self) -> None:
+        while True:
+            changed, self._tasks.unreported = self._tasks.unreported, {}
+            statuses = []
+            for task in changed.values():
+                status = task.status
+                if (
+                    status.phase is Phase.EXITED
+                    and not status.stopped
+                    and not await self._ship(task)
+                ):
+                    self._flushing[task.id] = task
+                elif status.phase is not Phase.STARTING:
+                    statuses.append(status)
+            if statuses:
+                await self._link.send(Report(tuple(statuses)))
+            await woken(self._tasks.news)
+
+    async def _beat(self) -> None:
+        while True:
+            devices = await asyncio.to_thread(self._devices.loads)
+            loads = tuple(self._load(task) for task in self._tasks.by_id.values() if task.running)
+            await self._link.send(Heartbeat(loads, devices))
+            await asyncio.sleep(HEARTBEAT_S)
+
+    def _load(self, task: Task) -> Load:
+        if yielder := self._tasks.reflex.yielders.get(task.id):
+            paused = yielder.paused_since_ns is not None
+            return Load(task.id, paused, yielder.pauses, yielder.paused_ns, yielder.stopping_ns)
+        return Load(task.id, busy_ns=task.replica.busy_ns if task.replica else 0)
+
+    async def _ship_logs(self) -> None:
+        while True:
+            spent = self._tasks.spent()
+            behind = {
+                task.id for task in list(self._tasks.by_id.values()) if not await self._ship(task)
+            }
+            for id_ in self._flushing.keys() - behind:
+                await self._link.send(Report((self._flushing.pop(id_).status,)))
+            for task in spent:
+                if task.id not in behind:
+                    self._tasks.forget(task)
+                    self._log_offsets.pop(task.id, None)
+                    await asyncio.sleep(0)
+            await asyncio.sleep(0.005 if behind else LOG_EVERY_S)
+
+    async def _ship(self, task: Task) -> bool:
+        """Send some of what is new in a log. Returns whether that was all of it."""
+        path = os.path.join(task.folder, LOG_FILE)
+        for _ in range(CHUNKS_AT_A_TIME):
+            offset = self._log_offsets.get(task.id, 0)
+            try:
+                if os.stat(path).st_size <= offset:
+                    return True
+                with open(path, "rb") as file:
+                    data = os.pread(file.fileno(), CHUNK_BYTES, offset)
+            except OSError:
+                return True
+            self._log_offsets[task.id] = offset + len(data)
+            await self._link.send(LogChunk(task.id, offset, data))
+        return False

@@ -1,0 +1,146 @@
+"""The Python client."""
+
+import secrets
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Self
+from urllib.parse import quote
+
+from tidelane.client.transport import Transport
+from tidelane.host.home import find_access
+from tidelane.model.errors import NotFound, Unavailable
+from tidelane.model.views import Applied, Explanation, NodeView, WorkloadDetail, WorkloadView
+
+_LONG_POLL_S = 20.0
+_OUTAGE_S = 30.0
+
+
+class Client:
+    """A server, as the caller's token may use it.
+
+    Without arguments it finds the server as commands do. A `name` is an id, the caller's newest
+    workload of that name, or `owner/name`. Specs are dictionaries with the fields of a spec file.
+    """
+
+    def __init__(
+        self, url: str | None = None, token: str | None = None, *, timeout: float = 60
+    ) -> None:
+        self._given, self._timeout_s = (url, token), timeout
+        self._http = Transport(find_access(url, token), timeout)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._http.close()
+
+    def apply(
+        self,
+        specs: Sequence[Mapping[str, Any]],
+        *,
+        dry_run: bool = False,
+        rerun: bool = False,
+        replace: bool = False,
+    ) -> list[Applied]:
+        """Make the cluster match these specs: all of them, or none and `Refused`."""
+        body = {"specs": specs, "dry_run": dry_run, "rerun": rerun, "replace": replace}
+        return self._http.call("POST", "/apply", list[Applied], body=body)
+
+    def submit(self, job: Mapping[str, Any], *, idempotency_key: str | None = None) -> WorkloadView:
+        """Make a new job. Repeating a call with the same key gives the same job."""
+        headers = {"Idempotency-Key": quote(idempotency_key or secrets.token_hex(16))}
+        body = {"type": "job", **job}
+        return self._http.call("POST", "/jobs", WorkloadView, body=body, headers=headers)
+
+    def specs(self, type: str | None = None, name: str | None = None) -> list[dict[str, Any]]:
+        """Applied specs, in the form that `apply` takes."""
+        query = {"type": type, "name": name}
+        return self._http.call("GET", "/specs", list[dict[str, Any]], query=query)
+
+    def delete(self, type: str, name: str) -> list[Applied]:
+        return self._http.call("DELETE", f"/specs/{_path(type)}/{_path(name)}", list[Applied])
+
+    def workloads(self, *, finished: bool = False, limit: int = 10_000) -> list[WorkloadView]:
+        """What has not ended and, with `finished`, the last `limit` that have."""
+        query = {"finished": finished, "limit": limit}
+        return self._http.call("GET", "/workloads", list[WorkloadView], query=query)
+
+    def describe(self, name: str) -> WorkloadDetail:
+        return self._http.call("GET", _workload(name), WorkloadDetail)
+
+    def why(self, name: str) -> Explanation:
+        return self._http.call("GET", f"{_workload(name)}/why", Explanation)
+
+    def cancel(self, name: str) -> WorkloadView:
+        return self._http.call("POST", f"{_workload(name)}/cancel", WorkloadView)
+
+    def pause(self, name: str) -> WorkloadView:
+        return self._http.call("POST", f"{_workload(name)}/pause", WorkloadView)
+
+    def resume(self, name: str) -> WorkloadView:
+        return self._http.call("POST", f"{_workload(name)}/resume", WorkloadView)
+
+    def wait(self, name: str, *, timeout: float | None = None) -> WorkloadView:
+        """Block until it has ended, through a restart of the server. Raises `TimeoutError`."""
+        started = heard = time.monotonic()
+        while True:
+            left = _LONG_POLL_S if timeout is None else started + timeout - time.monotonic()
+            query = {"timeout": max(min(left, _LONG_POLL_S, self._timeout_s / 2), 0)}
+            try:
+                view = self._http.call("GET", f"{_workload(name)}/wait", WorkloadView, query=query)
+            except Unavailable:
+                if left <= 0 or not self._bears_outage(heard):
+                    raise
+                continue
+            name, heard = view.array or view.id, time.monotonic()
+            if view.finished:
+                return view
+            if left <= 0:
+                raise TimeoutError(f"{view.name} is still {view.state} after {timeout:g}s.")
+
+    def logs(self, name: str, *, follow: bool = False, rank: int | None = None) -> Iterator[bytes]:
+        """Its output so far or, with `follow`, until it ends. `rank` picks a member or replica."""
+        offset, heard = 0, time.monotonic()
+        while True:
+            query = {"follow": follow, "rank": rank, "skip": offset}
+            began = time.monotonic()
+            try:
+                for chunk in self._http.stream(f"{_workload(name)}/logs", query):
+                    offset += len(chunk)
+                    yield chunk
+            except Unavailable:
+                heard = time.monotonic() if time.monotonic() - began > 1 else heard
+                if not (follow and self._bears_outage(heard)):
+                    raise
+            else:
+                return
+
+    def nodes(self) -> list[NodeView]:
+        return self._http.call("GET", "/nodes", list[NodeView])
+
+    def drain(self, node: str, *, force: bool = False) -> None:
+        """Move work off a node. With `force`, a silent node is taken for dead."""
+        self._http.call("POST", f"/nodes/{_path(node)}/drain", bytes, query={"force": force})
+
+    def undrain(self, node: str) -> None:
+        self._http.call("POST", f"/nodes/{_path(node)}/undrain", bytes)
+
+    def _bears_outage(self, since_s: float) -> bool:
+        time.sleep(0.25)
+        # A server that was started with --port 0 comes back at another URL.
+        self._http = Transport(find_access(*self._given), self._timeout_s)
+        return time.monotonic() - since_s < _OUTAGE_S + _LONG_POLL_S
+
+
+def _path(part: str) -> str:
+    if not part.strip("./"):
+        raise NotFound(f'there is nothing called "{part}".')
+    return quote(part, safe="", errors="replace")
+
+
+def _workload(name: str) -> str:
+    # A slash cannot be part of a path segment, so the API spells owner/name as owner:name.
+    return f"/workloads/{_path(name.replace('/', ':'))}"

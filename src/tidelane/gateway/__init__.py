@@ -1,0 +1,1 @@
+"""Routing requests to replicas, and counting demand."""

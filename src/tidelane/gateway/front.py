@@ -1,0 +1,124 @@
+"""What a caller's request meets: its route, the token check, and a replica."""
+
+import asyncio
+import time
+from urllib.parse import unquote
+
+import aiohttp
+from aiohttp import web
+from multidict import CIMultiDict
+
+from tidelane.gateway import relay
+from tidelane.gateway.lane import Lane
+from tidelane.model.identity import bearer_token, digest
+from tidelane.model.protocol import (
+    ALLOCATION_HEADER,
+    DECLINED_HEADER,
+    PROXY_KEY_HEADER,
+    Pass,
+    Route,
+    Routes,
+)
+from tidelane.model.units import SECOND, roughly
+
+MOST_WAITING = 10_000
+_SAFE_TO_REPEAT = frozenset({"GET", "HEAD", "OPTIONS"})
+_REPEATS = 2
+
+
+class Front:
+    def __init__(self, session: aiohttp.ClientSession) -> None:
+        self._session = session
+        self.lanes: dict[str, Lane] = {}
+        self._passes: dict[str, Pass] = {}
+        self.routed = asyncio.Event()
+        self.demand_rose = asyncio.Event()
+
+    def reroute(self, routes: Routes) -> None:
+        lanes = {}
+        for route in routes.routes:
+            lanes[route.prefix] = self.lanes.get(route.prefix) or Lane(route, self.demand_rose.set)
+            lanes[route.prefix].reroute(route)
+        self.lanes, self._passes = lanes, routes.passes
+        self.routed.set()
+
+    async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
+        began_s = time.monotonic()
+        path, mark, query = request.raw_path.partition("?")
+        _, owner, name, below = (*path.split("/", 3), "", "", "")[:4]
+        if not self.routed.is_set():
+            return relay.failure(503, "the gateway has not yet heard from the server.")
+        if (lane := self.lanes.get(unquote(f"/{owner}/{name}"))) is None:
+            return relay.failure(404, 'no service is at this path. "tidelane ps" shows their URLs.')
+        if refusal := self._refusal(request, lane.route):
+            return refusal
+        if (body := await relay.read_body(request)) is None:
+            limit = relay.LARGEST_BODY_BYTES >> 20
+            return relay.failure(413, f"the request is above the limit of {limit}MiB.")
+        headers = relay.end_to_end(request.headers)
+        if lane.route.auth:
+            del headers["Authorization"]
+        headers["X-Forwarded-For"] = request.remote or ""
+        headers["X-Forwarded-Prefix"] = f"/{owner}/{name}"
+        with lane.counting():
+            return await self._forward(
+                request, lane, f"/{below}{mark}{query}", headers, body, began_s
+            )
+
+    def _refusal(self, request: web.BaseRequest, route: Route) -> web.Response | None:
+        if not route.auth:
+            return None
+        token = bearer_token(request.headers.get("Authorization", ""))
+        caller = self._passes.get(digest(token))
+        if caller is None or caller.expires_ns < time.time_ns():
+            message = 'this service needs a Tidelane token. Send "Authorization: Bearer TOKEN".'
+            return relay.failure(401, message, {"WWW-Authenticate": "Bearer"})
+        if route.only_for is not None and not caller.admin and caller.user not in route.only_for:
+            return relay.failure(403, "this service is not open to you.")
+        return None
+
+    async def _forward(
+        self,
+        request: web.BaseRequest,
+        lane: Lane,
+        target: str,
+        headers: CIMultiDict[str],
+        body: bytes,
+        began_s: float,
+    ) -> web.StreamResponse:
+        def fail(status: int, message: str) -> web.Response:
+            lane.answered(status, time.monotonic() - began_s)
+            return relay.failure(status, message, {"Retry-After": "1"})
+
+        if lane.load > MOST_WAITING + len(lane.route.endpoints) * lane.route.concurrency:
+            return fail(503, f"more than the limit of {MOST_WAITING} requests are waiting.")
+        patience_ns = lane.route.queue_timeout_ns
+        repeats = _REPEATS if request.method in _SAFE_TO_REPEAT else 0
+        while True:
+            try:
+                async with asyncio.timeout(began_s + patience_ns / SECOND - time.monotonic()):
+                    endpoint = await lane.acquire()
+            except TimeoutError:
+                return fail(503, f"no replica had room within {roughly(patience_ns)}.")
+            headers[PROXY_KEY_HEADER], headers[ALLOCATION_HEADER] = (
+                endpoint.key,
+                endpoint.allocation,
+            )
+            try:
+                url = endpoint.url + target
+                async with await relay.send(
+                    self._session, request.method, url, headers, body
+                ) as answer:
+                    if DECLINED_HEADER not in answer.headers:
+                        lane.answered(answer.status, time.monotonic() - began_s)
+                        return await relay.pass_back(request, answer)
+                lane.rest(endpoint)
+            except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError):
+                lane.rest(endpoint)
+            except aiohttp.ClientError:
+                # The replica may have acted on it, so only a request without effects goes again.
+                lane.rest(endpoint)
+                if (repeats := repeats - 1) < 0:
+                    return fail(502, "the replica's node dropped the connection.")
+            finally:
+                lane.release(endpoint)

@@ -1,0 +1,1 @@
+"""What every Tidelane process needs of its machine: a state folder, ports and signals."""

@@ -1,0 +1,89 @@
+"""The state folder, and how a program finds its server."""
+
+import fcntl
+import json
+import os
+import pwd
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from tidelane.model.errors import TidelaneError, Unavailable
+
+
+def home() -> Path:
+    if given := os.environ.get("TIDELANE_HOME"):
+        return Path(given).expanduser().absolute()
+    return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state") / "tidelane"
+
+
+def unix_user() -> str:
+    try:
+        return pwd.getpwuid(os.getuid()).pw_name
+    except KeyError:
+        return f"uid-{os.getuid()}"
+
+
+def claim(folder: Path, role: str) -> None:
+    """Make a folder and keep it to this process. The kernel frees the lock however it ends."""
+    try:
+        home().mkdir(mode=0o700, parents=True, exist_ok=True)
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        lock = os.open(folder / f"{role}.lock", os.O_RDWR | os.O_CREAT, 0o600)
+    except OSError as error:
+        raise TidelaneError(
+            f"cannot use the state folder {folder}: {error.strerror}. Set TIDELANE_HOME to another."
+        ) from None
+    try:
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        holder = os.read(lock, 32).decode()
+        os.close(lock)
+        raise TidelaneError(
+            f"another {role} (process {holder}) uses the state folder {folder}. "
+            "Stop it, or set TIDELANE_HOME to another."
+        ) from None
+    os.ftruncate(lock, 0)
+    os.write(lock, str(os.getpid()).encode())
+
+
+def write_private(path: Path, data: bytes) -> None:
+    """Readers see the old file or the new one, and other users see neither."""
+    draft = path.with_name(f".{path.name}.{os.getpid()}")
+    with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
+        file.write(data)
+    draft.replace(path)
+
+
+@dataclass(frozen=True)
+class Access:
+    url: str
+    token: str = field(repr=False)
+    ca_file: str | None = None
+    """Certificates to trust in place of the system's."""
+
+    def save(self) -> None:
+        fields = {name: value for name, value in vars(self).items() if value}
+        write_private(home() / "client.json", json.dumps(fields).encode())
+
+
+def saved_access() -> Access | None:
+    try:
+        saved = json.loads((home() / "client.json").read_bytes())
+        return Access(str(saved["url"]), str(saved["token"]), saved.get("ca_file"))
+    except (OSError, ValueError, KeyError, TypeError):
+        return None
+
+
+def find_access(url: str | None = None, token: str | None = None) -> Access:
+    saved = saved_access()
+    url = (url or os.environ.get("TIDELANE_URL") or (saved.url if saved else "")).rstrip("/")
+    if not url:
+        raise Unavailable(
+            f'no server has run in {home()}. Start one with "tidelane up", or set TIDELANE_URL.'
+        )
+    # The saved token is an admin's, so it goes only to the server that issued it.
+    own = saved if saved and saved.url == url else Access(url, "")
+    token = (token or os.environ.get("TIDELANE_TOKEN") or own.token).strip()
+    if not (token and token.isascii() and token.isprintable()):
+        raise TidelaneError(f"there is no usable token for {url}. Set TIDELANE_TOKEN.")
+    return Access(url, token, os.environ.get("TIDELANE_CA_FILE") or own.ca_file)

@@ -1,0 +1,57 @@
+"""The ASGI app: its routes, and errors in one form."""
+
+import pkgutil
+from dataclasses import asdict
+from importlib import import_module
+from typing import Any
+
+from fastapi import FastAPI, Request
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import JSONResponse
+from starlette.exceptions import HTTPException
+
+import tidelane
+from tidelane.model import errors
+from tidelane.server import routes
+from tidelane.server.auth import Viewer
+from tidelane.server.context import Context
+
+_STATUS: dict[type[Exception], int] = {
+    errors.Refused: 422,
+    errors.Unauthenticated: 401,
+    errors.Forbidden: 403,
+    errors.NotFound: 404,
+    errors.Unavailable: 503,
+}
+
+
+def make_app(context: Context) -> FastAPI:
+    app = FastAPI(title="Tidelane", version=tidelane.__version__, openapi_url=None)
+    app.state.context = context
+    for module in pkgutil.iter_modules(routes.__path__):
+        app.include_router(import_module(f"{routes.__name__}.{module.name}").router)
+
+    @app.get("/api/v1/openapi.json", include_in_schema=False)
+    async def openapi(_: Viewer) -> dict[str, Any]:
+        schemes = {"token": {"type": "http", "scheme": "bearer"}}
+        description = app.openapi()
+        description["components"]["securitySchemes"] = schemes
+        return description | {"security": [{"token": []}]}
+
+    for kind in (errors.TidelaneError, RequestValidationError, HTTPException):
+        app.add_exception_handler(kind, _explain)
+    return app
+
+
+async def _explain(_: Request, error: Exception) -> JSONResponse:
+    if isinstance(error, HTTPException):
+        return JSONResponse({"error": error.detail}, error.status_code, error.headers)
+    if isinstance(error, RequestValidationError):
+        error = errors.Refused(
+            *(errors.Problem(e["msg"], ".".join(map(str, e["loc"]))) for e in error.errors())
+        )
+    body: dict[str, Any] = {"error": str(error)}
+    if isinstance(error, errors.Refused):
+        body["problems"] = [asdict(problem) for problem in error.problems]
+    status = _STATUS.get(type(error), 500)
+    return JSONResponse(body, status, {"WWW-Authenticate": "Bearer"} if status == 401 else None)

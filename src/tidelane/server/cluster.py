@@ -1,0 +1,114 @@
+"""The one writer: events in, one step, one commit, and only then answers and orders out."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable
+
+from sqlalchemy.exc import SQLAlchemyError
+
+from tidelane.core.engine import Engine
+from tidelane.core.state.state import State
+from tidelane.host.daemon import woken
+from tidelane.model.changes import Answer, Decision
+from tidelane.model.errors import TidelaneError, Unavailable
+from tidelane.model.events import Event
+from tidelane.model.units import SECOND
+from tidelane.model.views import Applied
+from tidelane.store.database import cause_of
+from tidelane.store.journal import Journal
+
+log = logging.getLogger(__name__)
+
+LONGEST_SLEEP_S = 60.0
+AFTER_FAILURE_S = 1.0
+
+Listener = Callable[[list[Event], Decision], None]
+
+
+class Cluster:
+    """A step and its commit run without yielding, so other tasks see only what is on disk."""
+
+    def __init__(self, journal: Journal) -> None:
+        self.journal = journal
+        self.engine = Engine(journal.load())
+        self.engine.state.now = time.time_ns()
+        self.listeners: list[Listener] = []
+        """Called after each commit, with the events that led to it. They must be quick."""
+        self.on_reload: list[Callable[[], None]] = []
+        """Called when a step was lost, and what was posted for it must be said again."""
+        self.last_step_s = 0.0
+        self._inbox: list[tuple[Event, asyncio.Future[Answer] | None]] = []
+        self._wake = asyncio.Event()
+
+    @property
+    def state(self) -> State:
+        return self.engine.state
+
+    def post(self, event: Event) -> None:
+        self._inbox.append((event, None))
+        self._wake.set()
+
+    async def ask(self, event: Event) -> list[Applied]:
+        """Returns once the event's effects are durable; raises what the core refused it with."""
+        future: asyncio.Future[Answer] = asyncio.get_running_loop().create_future()
+        self._inbox.append((event, future))
+        self._wake.set()
+        answer = await future
+        if isinstance(answer, TidelaneError):
+            raise answer
+        return list(answer or ())
+
+    async def run(self) -> None:
+        while True:
+            if not self._step():
+                await asyncio.sleep(AFTER_FAILURE_S)
+            sleep_s = (self.engine.next_step_ns - time.time_ns()) / SECOND
+            await woken(self._wake, min(max(sleep_s, 0.001), LONGEST_SLEEP_S))
+
+    def _step(self) -> bool:
+        inbox, self._inbox = self._inbox, []
+        events = [event for event, _ in inbox]
+        began_s = time.perf_counter()
+        try:
+            decision = self.engine.step(time.time_ns(), events)
+            if decision.changes:
+                self.journal.commit(self.state.now, decision)
+        except Exception as error:
+            failure = self._start_over(error)
+            _answer(inbox, [failure] * len(inbox))
+            return False
+        self.last_step_s = time.perf_counter() - began_s
+        for listener in self.listeners:
+            try:
+                listener(events, decision)
+            except Exception:
+                log.exception("a listener failed")
+        _answer(inbox, decision.answers)
+        if self.journal.wants_snapshot:
+            try:
+                self.journal.snapshot(self.state.records())
+            except SQLAlchemyError as error:
+                log.warning("cannot write a snapshot: %s", cause_of(error))
+        return True
+
+    def _start_over(self, error: Exception) -> Unavailable:
+        """Memory is ahead of the disk, so go back to the disk."""
+        if isinstance(error, SQLAlchemyError):
+            message = f"the server cannot write to its database: {cause_of(error)}."
+            log.error("%s", message)
+        else:
+            message = "the server failed to decide. Its log has the details."
+            log.error("a step failed", exc_info=error)
+        self.engine = Engine(self.journal.load())
+        for reloaded in self.on_reload:
+            reloaded()
+        return Unavailable(message)
+
+
+def _answer(
+    inbox: list[tuple[Event, "asyncio.Future[Answer] | None"]], answers: list[Answer]
+) -> None:
+    for (_, future), answer in zip(inbox, answers, strict=True):
+        if future and not future.done():
+            future.set_result(answer)

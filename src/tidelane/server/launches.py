@@ -1,0 +1,82 @@
+"""An allocation as its agent needs it: a command, an environment and a goal."""
+
+import shlex
+import zlib
+
+from tidelane.core.state.free import grant_mib
+from tidelane.core.state.state import State
+from tidelane.model.protocol import Launch, Serving
+from tidelane.model.records import Allocation, Workload
+from tidelane.model.shape import Sharing
+from tidelane.model.specs.workloads import WorkloadSpec
+
+# Below the ports that Linux hands out by itself, and below Kubernetes's node ports.
+_RENDEZVOUS_PORTS = range(20_000, 30_000)
+
+
+def launch_of(state: State, allocation: Allocation) -> Launch:
+    workload = state.workloads[allocation.workload]
+    spec, shape = workload.spec, allocation.shape
+    devices = state.nodes[allocation.node].hardware.devices
+    service = workload.service if workload.is_service else None
+    return Launch(
+        workload=workload.id,
+        name=workload.name,
+        owner=workload.owner,
+        command=_command(spec),
+        env=_environment(state, workload, allocation) | spec.env,
+        workdir=spec.workdir,
+        devices=allocation.devices,
+        grace_ns=spec.grace,
+        gpu_memory_mib=min(
+            (grant_mib(shape, devices[i].memory_mib) for i in allocation.devices), default=0
+        ),
+        cpu_milli=shape.cpu_milli,
+        memory_mib=shape.memory_mib,
+        yields=shape.sharing is Sharing.YIELDS,
+        serving=Serving(service.health, service.drain_timeout) if service else None,
+        spec=spec.written(),
+    )
+
+
+def _command(spec: WorkloadSpec) -> tuple[str, ...]:
+    if spec.setup is None or spec.run is None:
+        return ("/bin/sh", "-c", spec.run) if isinstance(spec.run, str) else spec.run or ()
+    line = spec.run if isinstance(spec.run, str) else f"exec {shlex.join(spec.run)}"
+    return ("/bin/sh", "-c", f"set -e\n{spec.setup}\n[ $? = 0 ]\nset +e\n{line}")
+
+
+def _environment(state: State, workload: Workload, allocation: Allocation) -> dict[str, str]:
+    env = {
+        "TIDELANE_JOB": workload.id,
+        "TIDELANE_JOB_NAME": workload.name,
+        "TIDELANE_NODE": allocation.node,
+        "TIDELANE_RESTART_COUNT": str(workload.attempt),
+    }
+    if workload.is_service:
+        return env | {"TIDELANE_REPLICA": str(allocation.rank)}
+    if workload.array_index is not None:
+        env["TIDELANE_ARRAY_INDEX"] = str(workload.array_index)
+    members, span = state.members(workload.id), workload.job.nodes
+    address = state.nodes[members[0].node].contact.address
+    draw = zlib.crc32(f"{workload.id}-{workload.attempt}".encode())
+    port = str(_RENDEZVOUS_PORTS[draw % len(_RENDEZVOUS_PORTS)])
+    rendezvous = {
+        "MASTER_ADDR": address,
+        "MASTER_PORT": port,
+        "NODE_RANK": str(allocation.rank),
+        "NNODES": str(allocation.size),
+    }
+    # torchrun takes the default of each of its flags from a variable that starts with PET_.
+    torchrun = {**rendezvous, "NPROC_PER_NODE": str(len(allocation.devices) or 1)}
+    if span.least < span.most:
+        torchrun |= {
+            "NNODES": f"{span.least}:{span.most}",
+            "RDZV_BACKEND": "c10d",
+            "RDZV_ENDPOINT": f"{address}:{port}",
+            "RDZV_ID": workload.id,
+            "RDZV_CONF": f"is_host={int(allocation.rank == 0)},last_call_timeout=5",
+            "MAX_RESTARTS": "100",
+        }
+    env["TIDELANE_NODES"] = ",".join(member.node for member in members)
+    return env | rendezvous | {f"PET_{name}": value for name, value in torchrun.items()}

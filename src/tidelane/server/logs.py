@@ -1,0 +1,76 @@
+"""The server's copy of every workload's output, which outlives the node that it came from."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator
+from pathlib import Path
+
+from tidelane.model.changes import Decision
+from tidelane.model.events import Event
+from tidelane.model.protocol import LogChunk
+from tidelane.model.records import Allocation
+from tidelane.server.cluster import Cluster
+
+log = logging.getLogger(__name__)
+
+CHUNK_BYTES = 1 << 18
+POLL_S = 0.05
+REMEMBERED_LEAVERS = 10_000
+
+
+class Logs:
+    """One file for each allocation, in a folder for each workload."""
+
+    def __init__(self, cluster: Cluster, folder: Path) -> None:
+        self._cluster, self.folder = cluster, folder
+        self._left: dict[str, Allocation] = {}
+        """An evicted job's last lines arrive after its exit, so that they delay no hand-over."""
+        cluster.listeners.append(self._committed)
+
+    def append(self, node: str, chunk: LogChunk) -> int | None:
+        """Returns where the copy ends, if the chunk does not go on from there."""
+        id_ = chunk.allocation
+        allocation = self._cluster.state.allocations.get(id_) or self._left.get(id_)
+        if allocation is None or allocation.node != node:
+            return None
+        path = self.folder / allocation.workload / f"{id_}.log"
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with path.open("ab") as file:
+                end = file.tell()
+                if chunk.offset > end or chunk.offset + len(chunk.data) < end:
+                    return end
+                file.write(chunk.data[end - chunk.offset :])
+        except OSError as error:
+            log.warning("cannot keep the log of %s: %s", id_, error.strerror)
+        return None
+
+    async def read(self, workload: str, follow: bool, rank: int | None) -> AsyncIterator[bytes]:
+        """Attempt after attempt, and within one, member after member."""
+        offsets: dict[Path, int] = {}
+        while True:
+            record = self._cluster.state.workloads.get(workload)
+            last_pass = not follow or record is None or record.finished_ns is not None
+            for path in sorted((self.folder / workload).glob("*.log"), key=_numbers):
+                if rank not in (None, _numbers(path)[-1]):
+                    continue
+                with path.open("rb") as file:
+                    file.seek(offsets.get(path, 0))
+                    while data := file.read(CHUNK_BYTES):
+                        yield data
+                    offsets[path] = file.tell()
+            if last_pass:
+                return
+            await asyncio.sleep(POLL_S)
+
+    def _committed(self, _: list[Event], decision: Decision) -> None:
+        for change in decision.changes:
+            if change.after is None and isinstance(change.before, Allocation):
+                self._left[change.before.id] = change.before
+                if len(self._left) > REMEMBERED_LEAVERS:
+                    del self._left[next(iter(self._left))]
+
+
+def _numbers(path: Path) -> list[int]:
+    """An allocation's id ends in its attempt, serial and rank."""
+    return [int(part) for part in path.stem.split("-")[-3:]]

@@ -1,0 +1,26 @@
+"""Where agents and gateways connect. They learn of a bad token in words, over the link."""
+
+from fastapi import APIRouter, WebSocket
+
+from tidelane.model.protocol import AGENT_PATH, GATEWAY_PATH, FromAgent, FromGateway
+from tidelane.server.auth import identify
+from tidelane.server.context import Server
+from tidelane.server.peer import Peer
+
+router = APIRouter()
+
+
+@router.websocket(AGENT_PATH)
+async def agent(server: Server, socket: WebSocket) -> None:
+    async def talk(peer: Peer) -> None:
+        await server.agents.talk(peer, await identify(socket))
+
+    await Peer(socket, FromAgent).converse(talk)
+
+
+@router.websocket(GATEWAY_PATH)
+async def gateway(server: Server, socket: WebSocket) -> None:
+    async def talk(peer: Peer) -> None:
+        await server.gateways.talk(peer, await identify(socket))
+
+    await Peer(socket, FromGateway).converse(talk)

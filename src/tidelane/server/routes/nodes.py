@@ -1,0 +1,27 @@
+"""The fleet's nodes."""
+
+from fastapi import APIRouter
+
+from tidelane.model.events import Drain, Undrain
+from tidelane.model.views import NodeView
+from tidelane.server.auth import Admin, Viewer
+from tidelane.server.context import Server
+from tidelane.server.views import node_view
+
+router = APIRouter(prefix="/api/v1/nodes", tags=["nodes"])
+
+
+@router.get("")
+async def nodes(server: Server, _: Viewer) -> list[NodeView]:
+    return [node_view(server.state, name) for name in sorted(server.state.nodes)]
+
+
+@router.post("/{node}/drain", status_code=204)
+async def drain(server: Server, _: Admin, node: str, force: bool = False) -> None:
+    """Move its work elsewhere. With `force`, a silent node is taken for dead and forgotten."""
+    await server.cluster.ask(Drain(node, force=force))
+
+
+@router.post("/{node}/undrain", status_code=204)
+async def undrain(server: Server, _: Admin, node: str) -> None:
+    await server.cluster.ask(Undrain(node))

@@ -1,0 +1,112 @@
+"""Applying, listing and deleting specs."""
+
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Body, Header
+from pydantic import BaseModel, ConfigDict
+
+from tidelane.model.errors import Forbidden, NotFound, Problem, Refused, suggestion
+from tidelane.model.events import Cancel, Undeclare
+from tidelane.model.identity import Identity
+from tidelane.model.records import Workload
+from tidelane.model.specs.parsing import SPEC_TYPES
+from tidelane.model.views import Applied, WorkloadView
+from tidelane.server.auth import Member, Viewer, check_owns
+from tidelane.server.context import Context, Server
+from tidelane.server.intake import take_in
+from tidelane.server.names import by_id, resolve
+from tidelane.server.views import workload_view
+
+router = APIRouter(prefix="/api/v1", tags=["specs"])
+
+Key = Annotated[str | None, Header(alias="Idempotency-Key", max_length=1024)]
+_WORKLOADS = ("job", "service")
+
+
+class ApplyRequest(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    specs: list[dict[str, Any]]
+    dry_run: bool = False
+    rerun: bool = False
+    replace: bool = False
+
+
+@router.post("/apply")
+async def apply(
+    server: Server, caller: Member, body: ApplyRequest, key: Key = None
+) -> list[Applied]:
+    """Make the cluster match these specs: all of them, or none."""
+    return await take_in(
+        server,
+        caller,
+        body.specs,
+        key=key,
+        rerun=body.rerun,
+        replace_running=body.replace,
+        dry_run=body.dry_run,
+    )
+
+
+@router.post("/jobs")
+async def submit(
+    server: Server, caller: Member, job: Annotated[dict[str, Any], Body()], key: Key = None
+) -> WorkloadView:
+    """Make a new job. Repeating an `Idempotency-Key` gives the same job."""
+    if job.setdefault("type", "job") != "job":
+        raise Refused(Problem("only jobs are submitted. Apply other specs.", "type"))
+    [applied] = await take_in(server, caller, [job], key=key, always_new=True)
+    return workload_view(server, by_id(server, applied.id or "")[0])
+
+
+@router.get("/specs")
+async def specs(
+    server: Server, caller: Viewer, type: str | None = None, name: str | None = None
+) -> list[dict[str, Any]]:
+    """Declarations, and the caller's workloads that have not ended, as they were written."""
+    kind = _spec_type(type) if type else None
+    if kind in _WORKLOADS and name:
+        return [_owned(server, caller, kind, name)[0].spec.written()]
+    state = server.state
+    own = {
+        w.spec.name: w.spec
+        for w in state.workloads.values()
+        if w.owner == caller.user and not w.outcome
+    }
+    declared = [state.declarations[id_].spec for id_ in sorted(state.declarations)]
+    found = [
+        s for s in (*declared, *own.values()) if kind in (None, s.type) and name in (None, s.name)
+    ]
+    if name and not found:
+        raise NotFound(f'there is no {kind or "spec"} "{name}".')
+    return [spec.written() for spec in found]
+
+
+@router.delete("/specs/{type}/{name:path}")
+async def delete(server: Server, caller: Member, type: str, name: str) -> list[Applied]:
+    """Remove a declaration, or end a workload."""
+    kind = _spec_type(type)
+    if kind not in _WORKLOADS:
+        if not caller.admin:
+            raise Forbidden(f"only an admin may delete a {kind}.")
+        return await server.cluster.ask(Undeclare(kind, name))
+    first, *others = _owned(server, caller, kind, name)
+    for workload in others:
+        server.cluster.post(Cancel(workload.id, f"deleted by {caller.user}"))
+    await server.cluster.ask(Cancel(first.id, f"deleted by {caller.user}"))
+    return [Applied(kind, first.spec.name, "deleted", first.id)]
+
+
+def _owned(server: Context, caller: Identity, kind: str, name: str) -> list[Workload]:
+    workloads = resolve(server, caller, name)
+    check_owns(caller, workloads[0])
+    if workloads[0].spec.type != kind:
+        raise NotFound(f'"{name}" is a {workloads[0].spec.type}, not a {kind}.')
+    return workloads
+
+
+def _spec_type(word: str) -> str:
+    singular = word.lower().replace("policies", "policy").removesuffix("s")
+    if singular not in SPEC_TYPES:
+        raise Refused(f'"{word}" is not a type of spec. {suggestion(word, SPEC_TYPES)}')
+    return singular

@@ -1,0 +1,134 @@
+"""Records as users see them."""
+
+from tidelane.core.state.state import State
+from tidelane.core.status import ready_replicas, status_of
+from tidelane.model.changes import Notice
+from tidelane.model.records import Workload
+from tidelane.model.states import TERMS, Stage
+from tidelane.model.units import MILLISECOND, SECOND
+from tidelane.model.views import (
+    AllocationView,
+    EventView,
+    GpuView,
+    NodeView,
+    WorkloadDetail,
+    WorkloadView,
+)
+from tidelane.server.context import Context
+from tidelane.server.gateways import prefix_of
+
+LONGEST_TIMELINE = 200
+
+
+def workload_view(server: Context, workload: Workload) -> WorkloadView:
+    state = server.state
+    condition, reason = status_of(state, workload)
+    placed = [m for m in state.members(workload.id) if m.stage is not Stage.RESERVED]
+    gpus: dict[str, list[int]] = {}
+    for member in placed:
+        gpus[member.node] = sorted({*gpus.get(member.node, ()), *member.devices})
+    loads = [state.loads[member.id] for member in placed if member.id in state.loads]
+    pauses = sum(load.pauses for load in loads)
+    stopping_ms = sum(load.stopping_ns for load in loads) / MILLISECOND
+    serves = workload.is_service and workload.finished_ns is None and server.gateways.url
+    return WorkloadView(
+        id=workload.id,
+        name=workload.name,
+        owner=workload.owner,
+        type=workload.spec.type,
+        queue=workload.spec.queue,
+        state=condition,
+        reason=reason,
+        gpus=gpus,
+        exit_code=workload.exit_code,
+        priority=workload.spec.priority,
+        restarts=workload.attempt,
+        emulated=any(state.nodes[node].hardware.emulated for node in gpus),
+        submitted_at=workload.submitted_ns / SECOND,
+        started_at=_seconds(min((m.started_ns for m in placed), default=workload.started_ns)),
+        finished_at=_seconds(workload.finished_ns),
+        array=workload.array or None,
+        url=f"{server.gateways.url}{prefix_of(workload)}" if serves else None,
+        ready=len(ready_replicas(state, workload.id)) if workload.is_service else None,
+        pauses=pauses,
+        paused_seconds=sum(load.paused_ns for load in loads) / SECOND,
+        pause_latency_ms=stopping_ms / pauses if pauses else None,
+    )
+
+
+def workload_detail(server: Context, workload: Workload, with_spec: bool) -> WorkloadDetail:
+    return WorkloadDetail(
+        **vars(workload_view(server, workload)),
+        spec=workload.spec.written() if with_spec else {},
+        allocations=[
+            AllocationView(m.id, m.node, m.rank, list(m.devices), m.stage, m.cause)
+            for m in server.state.members(workload.id)
+        ],
+        events=list(map(_event_view, server.archive.timeline(workload.id, LONGEST_TIMELINE))),
+    )
+
+
+def node_view(state: State, name: str) -> NodeView:
+    room = state.rooms[name]
+    node, hardware = room.node, room.node.hardware
+    if node.silent:
+        condition, reason = "silent", "its agent does not answer"
+    else:
+        condition = "draining" if node.draining else "closed" if node.closed else "ready"
+        reason = node.closed
+    return NodeView(
+        name=name,
+        state=condition,
+        reason=reason,
+        emulated=hardware.emulated,
+        pool=node.pool,
+        gpus=[_gpu_view(state, name, index) for index in range(len(hardware.devices))],
+        cpu=hardware.cpu_milli / 1000,
+        cpu_booked=(hardware.cpu_milli - room.now.cpu_milli) / 1000,
+        memory_mib=hardware.memory_mib,
+        memory_booked_mib=hardware.memory_mib - room.now.memory_mib,
+        labels=dict(hardware.labels),
+        resources=dict(hardware.resources),
+    )
+
+
+def _gpu_view(state: State, node: str, index: int) -> GpuView:
+    room = state.rooms[node]
+    device = room.node.hardware.devices[index]
+    holders = [
+        a for a in room.allocations.values() if index in a.devices and TERMS[a.stage].now.gpu_memory
+    ]
+    workloads = [state.workloads[holder.workload] for holder in holders]
+    uses = {"serving" if workload.is_service else "training" for workload in workloads}
+    loads = state.device_loads.get(node, ())
+    return GpuView(
+        index=index,
+        model=device.model,
+        memory_mib=device.memory_mib,
+        booked_mib=sum(holder.shape.share_of(device.memory_mib)[1] for holder in holders),
+        foreign_mib=device.foreign_mib,
+        state="faulty"
+        if device.fault
+        else "shared"
+        if len(uses) > 1
+        else min(uses, default="idle"),
+        workloads=[workload.name for workload in workloads],
+        utilization=loads[index].busy_milli / 1000 if index < len(loads) else None,
+        fault=device.fault,
+    )
+
+
+def _event_view(notice: Notice) -> EventView:
+    gpus = {node: list(devices) for node, devices in notice.gpus.items()}
+    return EventView(
+        notice.time_ns / SECOND,
+        notice.event,
+        notice.name,
+        gpus,
+        notice.reason,
+        notice.took_ns / SECOND,
+    )
+
+
+def _seconds(ns: int | None) -> float | None:
+    return None if ns is None else ns / SECOND
