@@ -1,0 +1,40 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+PIP := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
+SUITES := $(notdir $(wildcard tests/suites/*))
+
+.PHONY: demo test lint format suites
+
+demo: $(VENV)/.installed
+	$(BIN)/tidelane demo
+
+test: $(VENV)/.developer
+	$(BIN)/pytest --numprocesses 2 --ignore tests/suites
+
+# A suite tests against a real outside system, which its install script fetches.
+test-%: $(VENV)/.developer
+	PATH="$(abspath $(BIN)):$$PATH" testbeds/$*/install
+	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/pytest tests/suites/$*
+
+suites: $(addprefix test-,$(SUITES))
+
+lint: $(VENV)/.developer
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: $(VENV)/.developer
+	$(BIN)/ruff format .
+	$(BIN)/ruff check --fix .
+
+$(VENV)/.installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(VENV)
+	$(PIP) --editable .
+	touch $@
+
+$(VENV)/.developer: $(VENV)/.installed
+	$(PIP) "pip>=25.1"
+	$(PIP) --editable ".[all]" --group dev
+	touch $@

@@ -1,0 +1,134 @@
+"""The long-lived processes: all together, or each by itself."""
+
+import socket
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from tidelane.host.listening import LOOPBACK, Listening
+from tidelane.model.errors import Refused
+
+commands = typer.Typer()
+PANEL = "Run a cluster"
+SERVER_PORT = 7420
+GATEWAY_PORT = SERVER_PORT + 1
+
+Port = Annotated[int, typer.Option(min=0, max=65534, help="The port; 0 picks a free one.")]
+Listen = Annotated[str, typer.Option(metavar="HOST", help="The address to listen on.")]
+Advertise = Annotated[
+    str | None, typer.Option(metavar="URL", help="How others reach this process.")
+]
+Cert = Annotated[Path | None, typer.Option(help="A PEM certificate, to serve HTTPS.")]
+Key = Annotated[Path | None, typer.Option(help="The certificate's key.")]
+Database = Annotated[
+    str | None,
+    typer.Option(
+        metavar="URL", envvar="TIDELANE_DATABASE", help="The default is SQLite in the state folder."
+    ),
+]
+NodeName = Annotated[str | None, typer.Option(help="The node's name; the default is the host's.")]
+Emulate = Annotated[
+    str | None,
+    typer.Option(metavar="MODEL:COUNT", help="Book these GPUs while the processes run on the CPU."),
+]
+NoGpus = Annotated[bool, typer.Option("--no-gpus", help="Do not look for NVIDIA GPUs.")]
+
+
+@commands.command(rich_help_panel=PANEL)
+def up(
+    port: Port = SERVER_PORT,
+    emulate_gpus: Emulate = None,
+    no_gpus: NoGpus = False,
+    name: NodeName = None,
+    listen: Listen = LOOPBACK,
+    advertise_url: Advertise = None,
+    tls_cert: Cert = None,
+    tls_key: Key = None,
+    database: Database = None,
+) -> None:
+    """Run a server, a gateway (on the next port) and this machine's agent, in the foreground."""
+    from tidelane.agent.devices import find_devices
+    from tidelane.host.trio import Trio
+
+    find_devices(emulate_gpus, no_gpus)
+    door = _flags(listen=listen, tls_cert=tls_cert, tls_key=tls_key)
+    trio = Trio(
+        server=[*door, *_flags(port=port, advertise_url=advertise_url)],
+        gateway=[*door, *_flags(port=port and port + 1)],
+        agent=_flags(name=name, emulate_gpus=emulate_gpus) + ["--no-gpus"] * no_gpus,
+        server_env={"TIDELANE_DATABASE": database} if database else {},
+    )
+    raise typer.Exit(trio.run_in_foreground())
+
+
+@commands.command(rich_help_panel=PANEL)
+def server(
+    port: Port = SERVER_PORT,
+    database: Database = None,
+    listen: Listen = LOOPBACK,
+    advertise_url: Advertise = None,
+    tls_cert: Cert = None,
+    tls_key: Key = None,
+) -> None:
+    """Run the scheduler and its API."""
+    from tidelane.host.daemon import run_daemon
+    from tidelane.server.main import serve
+
+    run_daemon(serve(Listening(port, listen, advertise_url, tls_cert, tls_key), database))
+
+
+@commands.command(rich_help_panel=PANEL)
+def gateway(
+    port: Port = GATEWAY_PORT,
+    listen: Listen = LOOPBACK,
+    advertise_url: Advertise = None,
+    tls_cert: Cert = None,
+    tls_key: Key = None,
+) -> None:
+    """Route requests to the replicas of services."""
+    from tidelane.gateway.main import serve
+    from tidelane.host.daemon import run_daemon
+
+    run_daemon(serve(Listening(port, listen, advertise_url, tls_cert, tls_key)))
+
+
+@commands.command(rich_help_panel=PANEL)
+def agent(
+    name: NodeName = None,
+    emulate_gpus: Emulate = None,
+    no_gpus: NoGpus = False,
+    label: Annotated[
+        list[str] | None, typer.Option(metavar="KEY=VALUE", help="A node label.")
+    ] = None,
+    pool: Annotated[str, typer.Option(help="The pool that lent this node.")] = "",
+    expires_at: Annotated[
+        float | None, typer.Option(help="When the loan ends, in seconds since 1970.")
+    ] = None,
+    port: Port = 0,
+    listen: Listen = LOOPBACK,
+    advertise_url: Advertise = None,
+    tls_cert: Cert = None,
+    tls_key: Key = None,
+) -> None:
+    """Run this machine's jobs and replicas. Gateways reach the replicas at its port."""
+    from tidelane.agent.main import AgentOptions, serve
+    from tidelane.host.daemon import run_daemon
+    from tidelane.model.units import NEVER, SECOND
+
+    if bare := [pair for pair in label or () if "=" not in pair]:
+        raise Refused(f'--label: "{bare[0]}" has no value. Write it like site=lab.')
+    options = AgentOptions(
+        name=name or socket.gethostname(),
+        listening=Listening(port, listen, advertise_url, tls_cert, tls_key),
+        emulate_gpus=emulate_gpus,
+        without_gpus=no_gpus,
+        labels=tuple(sorted(dict(pair.split("=", 1) for pair in label or ()).items())),
+        pool=pool,
+        expires_ns=NEVER if expires_at is None else int(expires_at * SECOND),
+    )
+    run_daemon(serve(options))
+
+
+def _flags(**values: object) -> list[str]:
+    return [f"--{k.replace('_', '-')}={value}" for k, value in values.items() if value is not None]

@@ -1,0 +1,101 @@
+"""Commands that take or give spec files."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from tidelane.cli.output import AsJson, plain, print_json
+from tidelane.client.api import Client
+from tidelane.model.errors import Refused
+from tidelane.model.units import counted
+from tidelane.model.views import Applied
+
+commands = typer.Typer()
+PANEL = "Specs"
+
+_FILE = typer.Option("--file", "-f", help="A spec file, a folder of them, or - for standard input.")
+Files = Annotated[list[Path], _FILE]
+Type = Annotated[str | None, typer.Argument(help="job, service, queue, node, ...")]
+Name = Annotated[str | None, typer.Argument(help="The spec's name.")]
+
+
+@commands.command(rich_help_panel=PANEL)
+def apply(
+    files: Files,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would change.")] = False,
+    rerun: Annotated[
+        bool, typer.Option("--rerun", help="Run unchanged, finished jobs again.")
+    ] = False,
+    replace: Annotated[
+        bool, typer.Option("--replace", help="Stop running jobs that changed.")
+    ] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Make the cluster match spec files: all of them, or nothing if one is wrong."""
+    from tidelane.formats.spec_files import located, read_specs
+
+    documents = read_specs(files)
+    specs = [document.spec.written() for document in documents]
+    try:
+        results = Client().apply(specs, dry_run=dry_run, rerun=rerun, replace=replace)
+    except Refused as refusal:
+        raise located(refusal, documents) from None
+    _show(results, as_json, " (dry run)" if dry_run else "")
+
+
+@commands.command(rich_help_panel=PANEL)
+def validate(files: Files, as_json: AsJson = False) -> None:
+    """Check spec files. It needs no server."""
+    from tidelane.formats.spec_files import read_specs
+
+    specs = [document.spec.written() for document in read_specs(files)]
+    if as_json:
+        print_json(specs)
+    else:
+        print(f"{counted(len(specs), 'spec')}, all valid.")
+
+
+@commands.command(rich_help_panel=PANEL)
+def get(type: Type = None, name: Name = None, as_json: AsJson = False) -> None:
+    """Print applied specs, in a form that apply takes back."""
+    specs = Client().specs(type, name)
+    if as_json:
+        print_json(specs)
+    elif specs:
+        from tidelane.formats.spec_files import to_yaml
+
+        print(to_yaml(specs), end="")
+
+
+@commands.command(rich_help_panel=PANEL)
+def delete(
+    type: Type = None,
+    name: Name = None,
+    files: Annotated[list[Path] | None, _FILE] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Remove specs, by type and name or by file. A job or service is stopped."""
+    if files:
+        from tidelane.formats.spec_files import read_specs
+
+        specs = [document.spec for document in reversed(read_specs(files))]
+        targets = [(spec.type, spec.name) for spec in specs]
+        targets.sort(key=lambda target: target[0] not in ("job", "service"))
+    elif type and name:
+        targets = [(type, name)]
+    else:
+        raise Refused('say what to delete, like "tidelane delete service chat" or "-f FILE".')
+    client = Client()
+    _show([result for target in targets for result in client.delete(*target)], as_json)
+
+
+def _show(results: list[Applied], as_json: bool, suffix: str = "") -> None:
+    if as_json:
+        print_json(results)
+        return
+    for result in results:
+        ends = f", ending {', '.join(result.ends)}" if result.ends else ""
+        print(plain(f"{result.type}/{result.name} {result.action}{ends}{suffix}"))
+        for warning in result.warnings:
+            typer.echo(f"warning: {plain(warning)}", err=True)

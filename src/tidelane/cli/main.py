@@ -1,0 +1,60 @@
+"""The entry point. Exit codes: 0 done, 2 refused input, 1 any other failure."""
+
+import os
+import sys
+from importlib import import_module
+from typing import Annotated
+
+import typer
+
+import tidelane
+from tidelane.cli import commands
+from tidelane.cli.output import plain
+from tidelane.model.errors import Refused, TidelaneError
+
+MOST_PROBLEMS_SHOWN = 30
+
+
+def make_app() -> typer.Typer:
+    app = typer.Typer(
+        name="tidelane",
+        no_args_is_help=True,
+        pretty_exceptions_enable=False,
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
+    app.callback()(_tidelane)
+    for file in sorted(os.listdir(commands.__path__[0])):
+        if file.endswith(".py") and not file.startswith("_"):
+            app.add_typer(import_module(f"{commands.__name__}.{file[:-3]}").commands)
+    return app
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(f"tidelane {tidelane.__version__}")
+        raise typer.Exit
+
+
+def _tidelane(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the version.")
+    ] = False,
+) -> None:
+    """Lend idle inference GPUs to training, and take them back without losing work.
+
+    Try "tidelane demo", or start a cluster on this machine with "tidelane up".
+    """
+
+
+def main() -> None:
+    try:
+        make_app()(prog_name="tidelane")
+    except Refused as refusal:
+        for problem in refusal.problems[:MOST_PROBLEMS_SHOWN]:
+            print(plain(problem), file=sys.stderr)
+        if (more := len(refusal.problems) - MOST_PROBLEMS_SHOWN) > 0:
+            print(f"... and {more} more.", file=sys.stderr)
+        sys.exit(2)
+    except (TidelaneError, TimeoutError) as error:
+        print(f"tidelane: {plain(error)}", file=sys.stderr)
+        sys.exit(1)
