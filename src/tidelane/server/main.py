@@ -14,6 +14,7 @@ from tidelane.host.listening import Listening
 from tidelane.model.identity import Role
 from tidelane.server.app import make_app
 from tidelane.server.context import Context
+from tidelane.server.duties import begin_duties
 from tidelane.store.database import open_database
 
 
@@ -43,8 +44,8 @@ async def serve(listening: Listening, database_url: str | None) -> None:
         ssl_keyfile=listening.tls_key,
     )
     await race(
+        *begin_duties(context),
         context.cluster.run(),
-        context.agents.watch_for_silence(),
         _answer_requests(_Http(config), listener, context, listening),
     )
 
