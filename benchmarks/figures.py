@@ -8,10 +8,8 @@ import numpy as np
 
 
 def heading(title: str) -> None:
-    cores = len(os.sched_getaffinity(0))
-    print(
-        f"\n{title} ({cores} cores, load {os.getloadavg()[0]:.1f}, Python {platform.python_version()})"
-    )
+    cores, load = len(os.sched_getaffinity(0)), os.getloadavg()[0]
+    print(f"\n{title} ({cores} cores, load {load:.1f}, Python {platform.python_version()})")
 
 
 def row(name: str, value: str) -> None:
