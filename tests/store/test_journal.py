@@ -6,7 +6,8 @@ from tidelane import TidelaneError
 from tidelane.store.archive import Archive
 from tidelane.store.database import open_database
 from tidelane.store.journal import Journal
-from tidelane.store.schema import FORMAT_VERSION, stored_format
+from tidelane.store.migrations import newest_format
+from tidelane.store.schema import stored_format
 
 
 class Journaled(Cluster):
@@ -18,11 +19,6 @@ class Journaled(Cluster):
         decision = super().step(*sent)
         self.journal.commit(self.now, decision)
         return decision
-
-
-@pytest.fixture
-def url(tmp_path):
-    return f"sqlite:///{tmp_path}/tidelane.db"
 
 
 def by_id(records):
@@ -54,7 +50,7 @@ def test_a_finished_job_leaves_the_core_and_stays_in_the_archive(url):
 
 def test_a_newer_format_is_refused(url):
     with open_database(url).begin() as connection:
-        connection.execute(update(stored_format).values(version=FORMAT_VERSION + 1))
+        connection.execute(update(stored_format).values(version=newest_format() + 1))
 
     with pytest.raises(TidelaneError, match="left untouched"):
         open_database(url)

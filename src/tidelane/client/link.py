@@ -1,28 +1,46 @@
-"""The WebSocket that an agent or a gateway keeps to the server, through any outage."""
+"""The WebSocket that an agent or a gateway keeps to the leader, through any outage."""
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Awaitable, Callable
+import time
+from collections.abc import AsyncIterator, Callable, Coroutine
+from contextlib import suppress
 from typing import Any
 
 import aiohttp
 import msgspec
 
-from tidelane.host.home import find_access
+from tidelane.host.daemon import race
+from tidelane.host.home import Access, find_access
 from tidelane.host.listening import trusting
 from tidelane.model.errors import TidelaneError, Unavailable
-from tidelane.model.protocol import Message, Rejected
+from tidelane.model.protocol import Elsewhere, Message, Ping, Pong, Rejected, decode_known
 
 log = logging.getLogger(__name__)
 
 RETRY_S = 0.25
-PING_S = 10.0
+PING_S = 2.0
+GIVE_UP_AFTER_PINGS = 10
+MOST_SERVERS = 16
+
+
+def uptime_ns() -> int:
+    """A clock that all processes of a machine share, and that runs on while it sleeps."""
+    return time.clock_gettime_ns(time.CLOCK_BOOTTIME)
 
 
 class Link:
-    def __init__(self, socket: aiohttp.ClientWebSocketResponse, incoming: Any) -> None:
-        self._socket = socket
-        self._decoder: msgspec.msgpack.Decoder[Message] = msgspec.msgpack.Decoder(incoming)
+    def __init__(
+        self, socket: aiohttp.ClientWebSocketResponse, incoming: Any, servers: "_Servers"
+    ) -> None:
+        self._socket, self._servers = socket, servers
+        self._decoder = msgspec.msgpack.Decoder(incoming | Pong | Elsewhere)
+        self._unanswered = 0
+        self.heard_ns = uptime_ns()
+        """By `uptime_ns`, a time after which the server is known to have heard from this end."""
+        self.on_heard: Callable[[], None] = lambda: None
+        self.led = False
+        """Whether the other end has shown itself to be the leader."""
 
     async def send(self, message: Message) -> None:
         await self._socket.send_bytes(msgspec.msgpack.encode(message))
@@ -31,30 +49,98 @@ class Link:
         async for frame in self._socket:
             if frame.type is not aiohttp.WSMsgType.BINARY:
                 return
-            message = self._decoder.decode(frame.data)
-            if isinstance(message, Rejected):
-                raise TidelaneError(message.reason)
-            yield message
+            match message := decode_known(self._decoder, frame.data):
+                case Rejected():
+                    raise TidelaneError(message.reason)
+                case Elsewhere():
+                    self._servers.prefer(message.url)
+                    raise Unavailable("it is a standby")
+                case Pong():
+                    self._unanswered, self.heard_ns = 0, message.sent_ns
+                    self._servers.learned = message.servers[:MOST_SERVERS]
+                    self.on_heard()
+                case Message():
+                    self.led = True
+                    yield message
+
+    async def watch(self) -> None:
+        """A server that is merely slow keeps its links, or a thousand agents would slow it more."""
+        while self._unanswered < GIVE_UP_AFTER_PINGS:
+            self._unanswered += 1
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self.send(Ping(uptime_ns())), PING_S)
+            await asyncio.sleep(PING_S)
+            if self._unanswered and await self._servers.another_leads():
+                break
+        raise Unavailable("it has stopped answering")
 
 
-async def stay_linked(path: str, incoming: Any, talk: Callable[[Link], Awaitable[None]]) -> None:
+class _Servers:
+    """Those that the user named, and those that a leader has told of."""
+
+    def __init__(self, session: aiohttp.ClientSession) -> None:
+        self._session = session
+        self.learned: tuple[str, ...] = ()
+        self._current = self._preferred = ""
+
+    def prefer(self, url: str) -> None:
+        self._preferred = url
+
+    async def connect(self, path: str) -> aiohttp.ClientWebSocketResponse:
+        access = find_access()
+        urls = self._urls(access)
+        after = urls.index(self._current) + 1 if self._current in urls else 0
+        self._current = self._preferred if self._preferred in urls else urls[after % len(urls)]
+        self._preferred = ""
+        async with asyncio.timeout(PING_S if len(urls) > 1 else PING_S * GIVE_UP_AFTER_PINGS):
+            return await self._session.ws_connect(
+                self._current + path,
+                headers={"Authorization": f"Bearer {access.token}"},
+                ssl=_tls(access),
+                max_msg_size=0,
+                timeout=aiohttp.ClientWSTimeout(ws_close=RETRY_S),
+            )
+
+    async def another_leads(self) -> bool:
+        access = find_access()
+        for url in self._urls(access):
+            if url != self._current:
+                with suppress(aiohttp.ClientError, OSError):
+                    async with asyncio.timeout(PING_S / 2):
+                        async with self._session.get(f"{url}/readyz", ssl=_tls(access)) as answer:
+                            if answer.status == 200:
+                                self.prefer(url)
+                                return True
+        return False
+
+    def _urls(self, access: Access) -> list[str]:
+        # A token that was given for TLS is never sent in the clear.
+        scheme = access.url.partition(":")[0]
+        told = (url for url in (*self.learned, self._preferred) if url.startswith(f"{scheme}:"))
+        return list(dict.fromkeys((access.url, *access.others, *told)))
+
+
+def _tls(access: Access) -> Any:
+    return trusting(access.ca_file) if access.url.startswith("https") else True
+
+
+async def stay_linked(
+    path: str, incoming: Any, talk: Callable[[Link], Coroutine[Any, Any, None]]
+) -> None:
     """Call `talk` on each new connection. Only a refusal by the server ends this."""
     complained = False
-    async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(total=10)) as session:
+    async with aiohttp.ClientSession() as session:
+        servers = _Servers(session)
         while True:
+            link = None
             try:
-                access = find_access()
-                async with session.ws_connect(
-                    access.url + path,
-                    headers={"Authorization": f"Bearer {access.token}"},
-                    ssl=trusting(access.ca_file) if access.url.startswith("https") else True,
-                    heartbeat=PING_S,
-                    max_msg_size=0,
-                ) as socket:
-                    complained = False
-                    await talk(Link(socket, incoming))
+                async with await servers.connect(path) as socket:
+                    link = Link(socket, incoming, servers)
+                    await race(talk(link), link.watch())
             except (aiohttp.ClientError, OSError, Unavailable) as error:
-                if not complained:
-                    log.warning("waiting for the server: %s", error or "no answer")
+                if not complained or (link and link.led):
+                    log.warning("waiting for the server: %s", str(error) or "no answer")
                 complained = True
+            else:
+                complained = complained and not link.led
             await asyncio.sleep(RETRY_S)

@@ -16,6 +16,10 @@ def home() -> Path:
     return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state") / "tidelane"
 
 
+def default_database() -> str:
+    return f"sqlite:///{home() / 'tidelane.db'}"
+
+
 def unix_user() -> str:
     try:
         return pwd.getpwuid(os.getuid()).pw_name
@@ -60,6 +64,8 @@ class Access:
     token: str = field(repr=False)
     ca_file: str | None = None
     """Certificates to trust in place of the system's."""
+    others: tuple[str, ...] = ()
+    """More servers of the same cluster, to try when this one is gone."""
 
     def save(self) -> None:
         fields = {name: value for name, value in vars(self).items() if value}
@@ -76,14 +82,16 @@ def saved_access() -> Access | None:
 
 def find_access(url: str | None = None, token: str | None = None) -> Access:
     saved = saved_access()
-    url = (url or os.environ.get("TIDELANE_URL") or (saved.url if saved else "")).rstrip("/")
+    given = url or os.environ.get("TIDELANE_URL") or (saved.url if saved else "")
+    url, *others = (each.strip().rstrip("/") for each in given.split(","))
     if not url:
         raise Unavailable(
             f'no server has run in {home()}. Start one with "tidelane up", or set TIDELANE_URL.'
         )
     # The saved token is an admin's, so it goes only to the server that issued it.
-    own = saved if saved and saved.url == url else Access(url, "")
+    own = saved if saved and saved.url in (url, *others) else Access(url, "")
     token = (token or os.environ.get("TIDELANE_TOKEN") or own.token).strip()
     if not (token and token.isascii() and token.isprintable()):
         raise TidelaneError(f"there is no usable token for {url}. Set TIDELANE_TOKEN.")
-    return Access(url, token, os.environ.get("TIDELANE_CA_FILE") or own.ca_file)
+    ca_file = os.environ.get("TIDELANE_CA_FILE") or own.ca_file
+    return Access(url, token, ca_file, tuple(filter(None, others)))

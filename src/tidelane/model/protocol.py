@@ -1,11 +1,12 @@
 """Messages between the server and its agents and gateways, as MessagePack over a WebSocket.
 
-Readers skip fields that they do not know, so either end can be upgraded first.
+Readers skip fields and messages that they do not know, so either end can be upgraded first.
 """
 
 from typing import Any
 
-from msgspec import Struct
+from msgspec import Struct, ValidationError
+from msgspec.msgpack import Decoder
 
 from tidelane.model.hardware import Hardware
 from tidelane.model.reports import Contact, Demand, DeviceLoad, Load, Status
@@ -16,6 +17,8 @@ AGENT_PATH = "/api/v1/links/agent"
 GATEWAY_PATH = "/api/v1/links/gateway"
 HEARTBEAT_S = 1.0
 
+STANDBY_HEADER = "Tidelane-Leader"
+"""Marks a standby's answer, to a request that had no effect: the leader's URL, or "none"."""
 PROXY_KEY_HEADER = "Tidelane-Proxy-Key"
 ALLOCATION_HEADER = "Tidelane-Allocation"
 DECLINED_HEADER = "Tidelane-Declined"
@@ -85,6 +88,25 @@ class Rejected(Message, frozen=True):
     reason: str
 
 
+class Ping(Message, frozen=True):
+    sent_ns: int
+    """By the sender's own clock."""
+
+
+class Pong(Message, frozen=True):
+    """The leader has heard the ping that was sent at this time."""
+
+    sent_ns: int
+    servers: tuple[str, ...] = ()
+    """The URLs at which another leader may appear."""
+
+
+class Elsewhere(Message, frozen=True):
+    """A standby's only answer: where the leader was last seen."""
+
+    url: str
+
+
 class Hello(Message, frozen=True):
     node: str
     hardware: Hardware
@@ -147,6 +169,17 @@ class GatewayHello(Message, frozen=True):
 
 class Traffic(Message, frozen=True):
     demands: tuple[Demand, ...]
+
+
+def decode_known(decoder: Decoder[Any], data: bytes) -> Message | None:
+    """None for a kind of message that a later version has added."""
+    try:
+        message: Message = decoder.decode(data)
+    except ValidationError as error:
+        if not str(error).endswith("`$.type`"):
+            raise
+        return None
+    return message
 
 
 ToAgent = Orders | LogsWanted | Rejected

@@ -5,9 +5,10 @@ from dataclasses import asdict
 from importlib import import_module
 from typing import Any
 
-from fastapi import FastAPI, Request
+from fastapi import APIRouter, FastAPI, Request
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
+from sqlalchemy.exc import OperationalError
 from starlette.exceptions import HTTPException
 
 import tidelane
@@ -15,6 +16,7 @@ from tidelane.model import errors
 from tidelane.server import routes
 from tidelane.server.auth import Viewer
 from tidelane.server.context import Context
+from tidelane.store.database import cause_of
 
 _STATUS: dict[type[Exception], int] = {
     errors.Refused: 422,
@@ -25,11 +27,16 @@ _STATUS: dict[type[Exception], int] = {
 }
 
 
+def import_routes() -> list[APIRouter]:
+    modules = pkgutil.iter_modules(routes.__path__)
+    return [import_module(f"{routes.__name__}.{module.name}").router for module in modules]
+
+
 def make_app(context: Context) -> FastAPI:
     app = FastAPI(title="Tidelane", version=tidelane.__version__, openapi_url=None)
     app.state.context = context
-    for module in pkgutil.iter_modules(routes.__path__):
-        app.include_router(import_module(f"{routes.__name__}.{module.name}").router)
+    for router in import_routes():
+        app.include_router(router)
 
     @app.get("/api/v1/openapi.json", include_in_schema=False)
     async def openapi(_: Viewer) -> dict[str, Any]:
@@ -40,6 +47,7 @@ def make_app(context: Context) -> FastAPI:
 
     for kind in (errors.TidelaneError, RequestValidationError, HTTPException):
         app.add_exception_handler(kind, _explain)
+    app.add_exception_handler(OperationalError, _explain)
     return app
 
 
@@ -50,8 +58,10 @@ async def _explain(_: Request, error: Exception) -> JSONResponse:
         error = errors.Refused(
             *(errors.Problem(e["msg"], ".".join(map(str, e["loc"]))) for e in error.errors())
         )
+    if isinstance(error, OperationalError):
+        error = errors.Unavailable(f"the server cannot use its database: {cause_of(error)}.")
     body: dict[str, Any] = {"error": str(error)}
     if isinstance(error, errors.Refused):
         body["problems"] = [asdict(problem) for problem in error.problems]
-    status = _STATUS.get(type(error), 500)
+    status = next((code for kind, code in _STATUS.items() if isinstance(error, kind)), 500)
     return JSONResponse(body, status, {"WWW-Authenticate": "Bearer"} if status == 401 else None)

@@ -15,8 +15,9 @@ from tidelane.model.errors import TidelaneError, Unavailable
 from tidelane.model.events import Event
 from tidelane.model.units import SECOND
 from tidelane.model.views import Applied
-from tidelane.store.database import cause_of
+from tidelane.store.database import cause_of, explained
 from tidelane.store.journal import Journal
+from tidelane.store.leadership import Deposed
 
 log = logging.getLogger(__name__)
 
@@ -38,8 +39,11 @@ class Cluster:
         self.on_reload: list[Callable[[], None]] = []
         """Called when a step was lost, and what was posted for it must be said again."""
         self.last_step_s = 0.0
+        self.failure = ""
+        """Why the last commit failed; empty if it did not."""
         self._inbox: list[tuple[Event, asyncio.Future[Answer] | None]] = []
         self._wake = asyncio.Event()
+        self._stopped: Unavailable | None = None
 
     @property
     def state(self) -> State:
@@ -51,6 +55,8 @@ class Cluster:
 
     async def ask(self, event: Event) -> list[Applied]:
         """Returns once the event's effects are durable; raises what the core refused it with."""
+        if self._stopped:
+            raise self._stopped
         future: asyncio.Future[Answer] = asyncio.get_running_loop().create_future()
         self._inbox.append((event, future))
         self._wake.set()
@@ -60,11 +66,16 @@ class Cluster:
         return list(answer or ())
 
     async def run(self) -> None:
-        while True:
-            if not self._step():
-                await asyncio.sleep(AFTER_FAILURE_S)
-            sleep_s = (self.engine.next_step_ns - time.time_ns()) / SECOND
-            await woken(self._wake, min(max(sleep_s, 0.001), LONGEST_SLEEP_S))
+        """Raises `Unavailable` when the database is out of reach or has another leader."""
+        try:
+            while True:
+                if not self._step():
+                    await asyncio.sleep(AFTER_FAILURE_S)
+                sleep_s = (self.engine.next_step_ns - time.time_ns()) / SECOND
+                await woken(self._wake, min(max(sleep_s, 0.001), LONGEST_SLEEP_S))
+        finally:
+            self._stopped = Unavailable("this server has stopped leading. Try again.")
+            _answer(self._inbox, [self._stopped] * len(self._inbox))
 
     def _step(self) -> bool:
         inbox, self._inbox = self._inbox, []
@@ -74,9 +85,13 @@ class Cluster:
             decision = self.engine.step(time.time_ns(), events)
             if decision.changes:
                 self.journal.commit(self.state.now, decision)
+                self.failure = ""
         except Exception as error:
-            failure = self._start_over(error)
-            _answer(inbox, [failure] * len(inbox))
+            self.failure = _explain(error)
+            _answer(inbox, [Unavailable(self.failure)] * len(inbox))
+            if isinstance(error, Deposed):
+                raise
+            self._start_over()
             return False
         self.last_step_s = time.perf_counter() - began_s
         for listener in self.listeners:
@@ -92,18 +107,24 @@ class Cluster:
                 log.warning("cannot write a snapshot: %s", cause_of(error))
         return True
 
-    def _start_over(self, error: Exception) -> Unavailable:
+    def _start_over(self) -> None:
         """Memory is ahead of the disk, so go back to the disk."""
-        if isinstance(error, SQLAlchemyError):
-            message = f"the server cannot write to its database: {cause_of(error)}."
-            log.error("%s", message)
-        else:
-            message = "the server failed to decide. Its log has the details."
-            log.error("a step failed", exc_info=error)
-        self.engine = Engine(self.journal.load())
+        with explained("cannot read the database"):
+            self.engine = Engine(self.journal.load())
+        self.state.now = time.time_ns()
         for reloaded in self.on_reload:
             reloaded()
-        return Unavailable(message)
+
+
+def _explain(error: Exception) -> str:
+    if isinstance(error, Deposed):
+        return str(error)
+    if isinstance(error, SQLAlchemyError):
+        message = f"the server cannot write to its database: {cause_of(error)}."
+        log.error("%s", message)
+        return message
+    log.error("a step failed", exc_info=error)
+    return "the server failed to decide. Its log has the details."
 
 
 def _answer(

@@ -1,17 +1,18 @@
 """The parts of a running server, as routes reach them."""
 
+import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, TypeVar, cast
 
 from fastapi import Depends
 from fastapi.requests import HTTPConnection
-from sqlalchemy import Engine
 
 from tidelane.core.state.state import State
 from tidelane.server.agents import Agents
 from tidelane.server.cluster import Cluster
 from tidelane.server.gateways import Gateways
+from tidelane.server.leader import Leader
 from tidelane.server.logs import Logs
 from tidelane.store.archive import Archive
 from tidelane.store.journal import Journal
@@ -21,14 +22,19 @@ T = TypeVar("T")
 
 
 class Context:
-    def __init__(self, database: Engine, home: Path, url: str) -> None:
-        self.database, self.home, self.url = database, home, url
+    """Made anew each time that this server becomes the leader. A standby has none."""
+
+    def __init__(self, leader: Leader, home: Path, url: str) -> None:
+        self.leader, self.home, self.url = leader, home, url
+        self.database = database = leader.term.database
+        """It refuses every write once another server has taken over."""
         self.cluster = Cluster(Journal(database))
         self.archive = Archive(database)
         self.tokens = Tokens(database)
-        self.logs = Logs(self.cluster, home / "logs")
+        self.logs = Logs(self.cluster, Path(os.environ.get("TIDELANE_LOGS") or home / "logs"))
         self.agents = Agents(self.cluster, self.logs)
         self.gateways = Gateways(self.cluster, self.tokens)
+        self.cluster.on_reload.append(self.gateways.refresh)
         self._parts: dict[Callable[[Context], Any], Any] = {}
 
     @property

@@ -1,21 +1,31 @@
-"""Starting a server."""
+"""A server's life: standing by, leading, and standing by again."""
 
 import asyncio
 import gc
+import logging
 import socket
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 
 import uvicorn
+from starlette.types import ASGIApp
 
 from tidelane.host.daemon import race
-from tidelane.host.home import Access, claim, home, saved_access, unix_user
+from tidelane.host.home import Access, claim, default_database, home, saved_access, unix_user
 from tidelane.host.listening import Listening
+from tidelane.model.errors import Unavailable
 from tidelane.model.identity import Role
-from tidelane.server.app import make_app
+from tidelane.server.app import import_routes, make_app
 from tidelane.server.context import Context
 from tidelane.server.duties import begin_duties
-from tidelane.store.database import open_database
+from tidelane.server.leader import Leader
+from tidelane.server.standby import Standby
+from tidelane.store.database import connect, explained
+from tidelane.store.leadership import Term
+from tidelane.store.migrations import bring_up_to_date
+
+log = logging.getLogger(__name__)
 
 
 class _Http(uvicorn.Server):
@@ -27,52 +37,106 @@ class _Http(uvicorn.Server):
 async def serve(listening: Listening, database_url: str | None) -> None:
     listening.tls()
     claim(home(), "server")
-    listener = listening.bind()
-    database = open_database(database_url or f"sqlite:///{home() / 'tidelane.db'}")
-    context = Context(database, home(), listening.url(listener))
-    config = uvicorn.Config(
-        make_app(context),
-        log_config=None,
-        access_log=False,
-        server_header=False,
-        ws="websockets-sansio",
-        ws_per_message_deflate=False,
-        ws_ping_interval=None,
-        timeout_keep_alive=75,
-        timeout_graceful_shutdown=1,
-        ssl_certfile=listening.tls_cert,
-        ssl_keyfile=listening.tls_key,
-    )
-    await race(
-        *begin_duties(context),
-        context.cluster.run(),
-        _answer_requests(_Http(config), listener, context, listening),
-    )
+    await _Server(listening, database_url or default_database()).run()
 
 
-async def _answer_requests(
-    http: _Http, listener: socket.socket, context: Context, listening: Listening
-) -> None:
-    serving = asyncio.create_task(http.serve([listener]))
-    try:
-        while not (http.started or serving.done()):
-            await asyncio.sleep(0.005)
-        if http.started:
-            gc.freeze()  # Or a full collection would walk every imported module, mid-request.
-            _announce(context, listening)
-        await asyncio.shield(serving)
-    finally:
-        http.should_exit = True
-        await serving
+class _Server:
+    def __init__(self, listening: Listening, database_url: str) -> None:
+        self._listening, self._database_url = listening, database_url
+        self._listener = listening.bind()
+        self._url = listening.url(self._listener)
+        self._database = connect(database_url)
+        self._standby = Standby(self._database, self._url)
+        self._announced = False
 
+    async def run(self) -> None:
+        import_routes()
+        epoch = self._standby.join()
+        try:
+            while True:
+                try:
+                    await self._lead(epoch or await self._stand_by())
+                except Unavailable as error:
+                    if self._database.dialect.name == "sqlite":
+                        raise
+                    log.warning("standing by: %s", error)
+                epoch = None
+        finally:
+            self._standby.leave()
 
-def _announce(context: Context, listening: Listening) -> None:
-    saved = saved_access()
-    known = context.tokens.identify(saved.token) if saved else None
-    if saved and known and known.admin:
-        token = saved.token
-    else:
-        token = context.tokens.create(unix_user(), Role.ADMIN)
-    ca_file = str(listening.tls_cert.absolute()) if listening.tls_cert else None
-    Access(context.url, token, ca_file).save()
-    print(f"Server ready at {context.url}", flush=True)
+    async def _stand_by(self) -> int:
+        ready = partial(self._announce, "Server standing by")
+        answering = asyncio.create_task(self._answer_requests(self._standby, ready))
+        try:
+            return await self._standby.win()
+        finally:
+            answering.cancel()
+            await asyncio.gather(answering, return_exceptions=True)
+
+    async def _lead(self, epoch: int) -> None:
+        # Each term has connections of its own, so a straggler from an earlier one stays fenced.
+        leader = Leader(Term(connect(self._database_url), epoch))
+        try:
+            with explained("cannot use the database"):
+                with leader.term.database.begin() as connection:
+                    bring_up_to_date(connection)
+                context = Context(leader, home(), self._url)
+                await race(
+                    *begin_duties(context),
+                    leader.hold(),
+                    context.cluster.run(),
+                    self._answer_requests(make_app(context), partial(self._open_up, context)),
+                )
+        finally:
+            leader.step_down()
+            leader.term.database.dispose()
+            gc.unfreeze()
+
+    async def _answer_requests(self, app: ASGIApp, ready: Callable[[], None]) -> None:
+        config = uvicorn.Config(
+            app,
+            lifespan="off",
+            log_config=None,
+            access_log=False,
+            server_header=False,
+            ws="websockets-sansio",
+            ws_per_message_deflate=False,
+            ws_ping_interval=None,
+            timeout_keep_alive=75,
+            timeout_graceful_shutdown=1,
+            ssl_certfile=self._listening.tls_cert,
+            ssl_keyfile=self._listening.tls_key,
+        )
+        http = _Http(config)
+        # It closes the copy. The port stays open, so callers wait through a change of role.
+        copy: socket.socket = self._listener.dup()
+        serving = asyncio.create_task(http.serve([copy]))
+        try:
+            while not (http.started or serving.done()):
+                await asyncio.sleep(0.005)
+            if http.started:
+                ready()
+            await asyncio.shield(serving)
+        finally:
+            http.should_exit = True
+            await serving
+
+    def _open_up(self, context: Context) -> None:
+        gc.freeze()  # Or a full collection would walk every imported module, mid-request.
+        saved = saved_access()
+        known = context.tokens.identify(saved.token) if saved else None
+        if saved and known and known.admin:
+            token = saved.token
+        else:
+            token = context.tokens.create(unix_user(), Role.ADMIN)
+        certificate = self._listening.tls_cert
+        Access(self._url, token, str(certificate.absolute()) if certificate else None).save()
+        self._announce("Server ready")
+
+    def _announce(self, what: str) -> None:
+        """Whoever started the process reads one line of its output, and no more."""
+        if self._announced:
+            log.info("%s at %s", what, self._url)
+        else:
+            print(f"{what} at {self._url}", flush=True)
+        self._announced = True

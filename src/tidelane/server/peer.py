@@ -9,13 +9,15 @@ import msgspec
 from fastapi import WebSocket, WebSocketDisconnect
 
 from tidelane.model.errors import Forbidden, TidelaneError, Unavailable
-from tidelane.model.protocol import Message, Rejected
+from tidelane.model.protocol import Message, Ping, Pong, Rejected, decode_known
 
 
 class Peer:
-    def __init__(self, socket: WebSocket, incoming: Any) -> None:
-        self._socket = socket
-        self._decoder: msgspec.msgpack.Decoder[Message] = msgspec.msgpack.Decoder(incoming)
+    def __init__(
+        self, socket: WebSocket, incoming: Any, servers: Callable[[], tuple[str, ...]] = tuple
+    ) -> None:
+        self._socket, self._servers = socket, servers
+        self._decoder = msgspec.msgpack.Decoder(incoming | Ping)
         self.stale = asyncio.Event()
         """Set when what it was last told is out of date."""
         self.dismissed = False
@@ -29,10 +31,15 @@ class Peer:
         await self._socket.send_bytes(msgspec.msgpack.encode(message))
 
     async def receive(self) -> Message:
-        try:
-            return self._decoder.decode(await self._socket.receive_bytes())
-        except (msgspec.DecodeError, KeyError) as error:
-            raise Forbidden(f"the server cannot read a message: {error}") from None
+        while True:
+            try:
+                message = decode_known(self._decoder, await self._socket.receive_bytes())
+            except (msgspec.DecodeError, KeyError) as error:
+                raise Forbidden(f"the server cannot read a message: {error}") from None
+            if isinstance(message, Ping):
+                await self.send(Pong(message.sent_ns, self._servers()))
+            elif message:
+                return message
 
     async def keep_told(self, latest: Callable[[], Message]) -> None:
         """Only the latest state is ever sent, so a slow reader has no queue building up."""

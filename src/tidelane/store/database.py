@@ -1,44 +1,84 @@
 """Opening a database, and refusing one that this version must not touch."""
 
 import pkgutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib import import_module
 from typing import Any
 
-from sqlalchemy import Engine, create_engine, event, insert, inspect, select
-from sqlalchemy.exc import SQLAlchemyError
+from sqlalchemy import URL, Engine, create_engine, event, make_url
+from sqlalchemy.exc import ArgumentError, SQLAlchemyError
 
 import tidelane.store
-from tidelane.model.errors import TidelaneError
-from tidelane.store.schema import FORMAT_VERSION, metadata, stored_format
+from tidelane.model.errors import Refused, TidelaneError, Unavailable
+from tidelane.store.migrations import bring_up_to_date, check_format
+
+# Without these, a database that has dropped off the network holds a commit for a quarter hour.
+_PATIENCE = {
+    "connect_timeout": "3",
+    "tcp_user_timeout": "5000",
+    "keepalives_idle": "2",
+    "keepalives_interval": "1",
+}
 
 
 def open_database(url: str) -> Engine:
+    """A database in this version's format: made, or migrated, if need be."""
+    database = connect(url)
+    with explained("cannot open the database"), database.begin() as connection:
+        bring_up_to_date(connection)
+    return database
+
+
+def open_untouched(url: str) -> Engine:
+    """A database that this version can read, as it is."""
+    database = connect(url)
+    with explained("cannot open the database"), database.connect() as connection:
+        check_format(connection)
+    return database
+
+
+def connect(url: str) -> Engine:
     for module in pkgutil.iter_modules(tidelane.store.__path__):
         import_module(f"tidelane.store.{module.name}")  # Each defines its own tables.
+    address = _parsed(url)
+    if address.drivername == "sqlite":
+        database = create_engine(address)
+        event.listen(database, "connect", _make_durable)
+        return database
     try:
-        database = create_engine(url)
-        if database.dialect.name == "sqlite":
-            event.listen(database, "connect", _make_durable)
-        with database.begin() as connection:
-            version = None
-            if inspect(connection).has_table(stored_format.name):
-                version = connection.scalar(select(stored_format.c.version))
-            if version is not None and version > FORMAT_VERSION:
-                raise TidelaneError(
-                    f"the database has format {version}, and this Tidelane reads up to "
-                    f"{FORMAT_VERSION}. It was left untouched. Upgrade Tidelane."
-                )
-            metadata.create_all(connection)
-            if version is None:
-                connection.execute(insert(stored_format).values(version=FORMAT_VERSION))
+        return create_engine(address.set(query={**_PATIENCE, **address.query}))
+    except ImportError:
+        message = 'PostgreSQL needs its driver. Install Tidelane with the extra "postgresql".'
+        raise TidelaneError(message) from None
+
+
+@contextmanager
+def explained(doing: str) -> Iterator[None]:
+    try:
+        yield
     except SQLAlchemyError as error:
-        raise TidelaneError(f"cannot open the database: {cause_of(error)}") from None
-    return database
+        raise Unavailable(f"{doing}: {cause_of(error)}") from None
 
 
 def cause_of(error: SQLAlchemyError) -> str:
     """The driver's own words, without the statement and its values."""
-    return str(getattr(error, "orig", None) or error).splitlines()[0]
+    return (str(getattr(error, "orig", None) or error) or "no answer").splitlines()[0]
+
+
+def _parsed(url: str) -> URL:
+    try:
+        address = make_url(url)
+        if address.drivername in ("postgres", "postgresql", "postgresql+psycopg"):
+            return address.set(drivername="postgresql+psycopg")
+        if address.drivername == "sqlite" and address.database:
+            return address
+    except (ArgumentError, ValueError):
+        pass
+    # The text is not repeated, since it may hold a password.
+    raise Refused(
+        "that is not a database URL. Write postgresql://USER@HOST/NAME or sqlite:///FILE."
+    )
 
 
 def _make_durable(connection: Any, _: object) -> None:

@@ -2,13 +2,29 @@
 
 from sqlalchemy import BigInteger, Column, Index, Integer, LargeBinary, MetaData, String, Table
 
-FORMAT_VERSION = 1
-
 metadata = MetaData()
 # SQLite numbers rows by itself only for a column declared as exactly INTEGER.
 Serial = BigInteger().with_variant(Integer, "sqlite")
 
-stored_format = Table("format", metadata, Column("version", Integer, primary_key=True))
+stored_format = Table(
+    "format", metadata, Column("version", Integer, primary_key=True, autoincrement=False)
+)
+
+leader = Table(
+    "leader",
+    metadata,
+    Column("epoch", BigInteger, primary_key=True, autoincrement=False),
+    Column("beat", BigInteger, nullable=False),
+    Column("holder", String, nullable=False),
+    Column("url", String, nullable=False),
+)
+
+servers = Table(
+    "servers",
+    metadata,
+    Column("holder", String, primary_key=True),
+    Column("url", String, nullable=False),
+)
 
 journal = Table(
     "journal",
