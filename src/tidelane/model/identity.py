@@ -1,8 +1,11 @@
 """Who is calling."""
 
 import hashlib
+from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import StrEnum
+
+GROUP_MARK = "group:"
 
 
 class Role(StrEnum):
@@ -12,6 +15,12 @@ class Role(StrEnum):
     AGENT = "agent"
     """Speaks for the one node that has the identity's name."""
     GATEWAY = "gateway"
+    JOIN = "join"
+    """Good for one thing, once: getting the agent's token of the node that has its name."""
+
+
+PEOPLE = (Role.VIEWER, Role.MEMBER, Role.ADMIN)
+"""Each may do all that the one before it may."""
 
 
 @dataclass(frozen=True)
@@ -23,6 +32,15 @@ class Identity:
     @property
     def admin(self) -> bool:
         return self.role is Role.ADMIN
+
+    def among(self, names: Iterable[str]) -> bool:
+        """Whether a list such as `[ada, group:research]` takes it in. `*` is everyone."""
+        own = {"*", self.user, *(GROUP_MARK + group for group in self.groups)}
+        return not own.isdisjoint(names)
+
+
+SERVER = Identity("(tidelane)", Role.ADMIN)
+"""Who the audit log names for what the server does by itself. No user can have this name."""
 
 
 def digest(token: str) -> str:

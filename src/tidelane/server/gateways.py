@@ -7,14 +7,12 @@ from tidelane.host.daemon import race
 from tidelane.model.changes import Decision
 from tidelane.model.errors import Forbidden
 from tidelane.model.events import DemandSeen, Event
-from tidelane.model.identity import Identity, Role
+from tidelane.model.identity import PEOPLE, Identity, Role
 from tidelane.model.protocol import Endpoint, GatewayHello, Pass, Route, Routes, Traffic
 from tidelane.model.records import Allocation, Node, Workload
 from tidelane.server.cluster import Cluster
 from tidelane.server.peer import Peer
 from tidelane.store.tokens import Tokens
-
-_CALLERS = (Role.VIEWER, Role.MEMBER, Role.ADMIN)
 
 
 def prefix_of(workload: Workload) -> str:
@@ -56,9 +54,9 @@ class Gateways:
     def _routes(self) -> Routes:
         state = self._cluster.state
         passes = {
-            digest: Pass(identity.user, identity.admin)
-            for digest, identity in self._tokens.by_digest.items()
-            if identity.role in _CALLERS
+            digest: Pass(token.identity.user, token.identity.admin, token.expires_ns)
+            for digest, token in (self._tokens.by_digest | self._tokens.vouched).items()
+            if token.identity.role in PEOPLE
         }
         return Routes(tuple(self._route(state.workloads[id_]) for id_ in state.services), passes)
 

@@ -1,28 +1,126 @@
-"""Issuing tokens."""
+"""Who is calling, their tokens, and the log of what they did."""
 
-from fastapi import APIRouter
-from pydantic import BaseModel
+from typing import Annotated, Any, Literal
 
-from tidelane.model.identity import Role
-from tidelane.model.specs.fields import Name
-from tidelane.server.auth import Admin
-from tidelane.server.context import Server
+from fastapi import APIRouter, Query, Request
+from pydantic import BaseModel, ConfigDict
 
-router = APIRouter(prefix="/api/v1/tokens", tags=["identity"])
+from tidelane.model.errors import NotFound, Problem, Refused
+from tidelane.model.identity import PEOPLE, Identity, Role
+from tidelane.model.specs.fields import Name, Nanoseconds, Texts
+from tidelane.model.team_views import AuditEntry, Caller, NewToken, TokenView
+from tidelane.model.units import DAY, NEVER, SECOND
+from tidelane.policy.rights import open_queues
+from tidelane.server.audit import note
+from tidelane.server.auth import Admin, Joiner, OpenSockets, Viewer, token_of
+from tidelane.server.context import Context, Server
+from tidelane.store.audit import read_entries
+from tidelane.store.tokens import JOIN_LIFETIME_NS, Token
+
+router = APIRouter(prefix="/api/v1", tags=["identity"])
+
+_LIFETIMES_NS = {**dict.fromkeys(PEOPLE, 90 * DAY), Role.JOIN: JOIN_LIFETIME_NS}
+Filter = Annotated[str | None, Query(pattern=r"^[^\x00]*$")]
 
 
 class TokenRequest(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
     user: Name
     role: Role = Role.MEMBER
+    groups: Texts = ()
+    expires: Literal["never"] | Nanoseconds | None = None
 
 
-class NewToken(TokenRequest):
-    token: str
+@router.get("/whoami")
+async def whoami(server: Server, caller: Viewer, request: Request) -> Caller:
+    token = server.tokens.find(token_of(request))
+    queues = [] if caller.role is Role.VIEWER else open_queues(server.state, caller)
+    expires_at = _facts(token)["expires_at"] if token else None
+    return Caller(caller.user, caller.role, list(caller.groups), queues, expires_at)
 
 
-@router.post("")
-async def create(server: Server, _: Admin, body: TokenRequest) -> NewToken:
-    """The token is shown this once. For the role `agent`, the user is the node's name."""
-    token = server.tokens.create(body.user, body.role)
+@router.post("/tokens")
+async def create_token(server: Server, caller: Admin, body: TokenRequest) -> NewToken:
+    """The token is shown this once. For the roles `agent` and `join`, the user is a node's name.
+
+    By default a person's token lasts 90 days, a join token 30 minutes, and others until revoked.
+    """
+    if body.expires == 0:
+        raise Refused(Problem('it is zero. Write a duration such as 30d, or "never".', "expires"))
+    wanted_ns = NEVER if isinstance(body.expires, str) else body.expires
+    lifetime_ns = wanted_ns or _LIFETIMES_NS.get(body.role, NEVER)
+    made = _new(server, server.tokens.create(body.user, body.role, lifetime_ns, body.groups))
+    note(server, caller, "create token", [(f"token/{made.id}", "created", _whose(made))])
     server.gateways.refresh()
-    return NewToken(user=body.user, role=body.role, token=token)
+    return made
+
+
+@router.post("/tokens/join")
+async def join(server: Server, caller: Joiner, request: Request) -> NewToken:
+    """Spend a join token on the token of its node's agent."""
+    made = _new(server, server.tokens.redeem(token_of(request)))
+    note(server, caller, "join", [(f"token/{made.id}", "created", _whose(made))])
+    return made
+
+
+@router.get("/tokens")
+async def tokens(server: Server, caller: Viewer) -> list[TokenView]:
+    """The caller's own or, for an admin, everyone's."""
+    found = sorted(server.tokens.by_digest.values(), key=lambda token: token.created_ns)
+    return [TokenView(**_facts(token)) for token in found if _manages(caller, token)]
+
+
+@router.delete("/tokens/{name}")
+async def revoke_token(server: Server, caller: Viewer, name: str) -> list[TokenView]:
+    """Revoke the token of that id, or every token of the user or node of that name."""
+    revoked = server.tokens.revoke(
+        lambda t: name in (t.id, t.identity.user) and _manages(caller, t)
+    )
+    if not revoked:
+        raise NotFound(f'no token has the id or user "{name}". See "tidelane token list".')
+    views = [TokenView(**_facts(token)) for token in revoked]
+    note(server, caller, "revoke token", [(f"token/{v.id}", "revoked", _whose(v)) for v in views])
+    server.gateways.refresh()
+    await server.part(OpenSockets).close_lapsed()
+    return views
+
+
+@router.get("/audit")
+async def audit(
+    server: Server,
+    _: Admin,
+    user: Filter = None,
+    target: Filter = None,
+    since: Annotated[float, Query(ge=0, le=NEVER // SECOND)] = 0,
+    limit: Annotated[int, Query(ge=1, le=100_000)] = 200,
+) -> list[AuditEntry]:
+    """The last `limit` entries, oldest first. `target` may be any part of one."""
+    return read_entries(server.database, user, target, int(since * SECOND), limit)
+
+
+def _manages(caller: Identity, token: Token) -> bool:
+    """A user's lesser token does not reach their greater ones."""
+    lesser = PEOPLE[: PEOPLE.index(caller.role) + 1]
+    return caller.admin or (token.identity.user == caller.user and token.identity.role in lesser)
+
+
+def _new(server: Context, text: str) -> NewToken:
+    token = server.tokens.find(text)
+    assert token
+    return NewToken(**_facts(token), token=text)
+
+
+def _facts(token: Token) -> dict[str, Any]:
+    return {
+        "id": token.id,
+        "user": token.identity.user,
+        "role": token.identity.role,
+        "groups": list(token.identity.groups),
+        "created_at": token.created_ns / SECOND,
+        "expires_at": None if token.expires_ns == NEVER else token.expires_ns / SECOND,
+    }
+
+
+def _whose(token: TokenView) -> str:
+    return f"{token.role} {token.user}"

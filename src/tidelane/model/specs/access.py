@@ -1,0 +1,44 @@
+"""Who is trusted to say who a caller is, and what members may do beyond the ordinary."""
+
+from typing import Annotated, Literal
+from urllib.parse import urlsplit
+
+from pydantic import AfterValidator, Field
+
+from tidelane.model.specs.base import Spec
+from tidelane.model.specs.fields import Name, Text, Texts
+from tidelane.model.specs.money import Url
+
+
+def check_secure(url: str) -> str:
+    parts = urlsplit(url)
+    if parts.scheme != "https" and parts.hostname not in ("127.0.0.1", "::1", "localhost"):
+        raise ValueError(f"signing keys from {url} could be forged on the way. Use https.")
+    return url
+
+
+class GrantSpec(Spec):
+    type: Literal["grant"] = "grant"
+    to: Texts
+    """Users, groups as `group:NAME`, or `*` for every member."""
+    queue: Name | None = None
+    """The one queue that it holds for. The default is every queue."""
+    online: bool = False
+    """Whether they may run work in the online tier, as services do."""
+    priority: Annotated[int, Field(ge=0, le=10**9, strict=True)] = 0
+    """The highest priority that they may ask for."""
+
+
+class OidcSpec(Spec):
+    type: Literal["oidc"] = "oidc"
+    issuer: Annotated[Url, AfterValidator(check_secure)]
+    """The provider's URL, exactly as its tokens give it in `iss`."""
+    audience: Text
+    """The client id that a token must have been issued for."""
+    user_claim: Text = "email"
+    groups_claim: Text = "groups"
+    """The claim that lists the user's groups. Dots reach into nested claims."""
+    admins: Texts = ()
+    """Users, groups as `group:NAME`, or `*`. Who is in none of the three lists is turned away."""
+    members: Texts = ()
+    viewers: Texts = ()

@@ -1,0 +1,1 @@
+"""Accepting, completing or refusing a workload's spec."""

@@ -1,0 +1,44 @@
+"""The audit log: who changed what, or tried to. Entries are only ever added."""
+
+from collections.abc import Sequence
+
+from sqlalchemy import BigInteger, Column, Engine, Index, String, Table, insert, select
+
+from tidelane.model.team_views import AuditEntry
+from tidelane.model.units import SECOND
+from tidelane.store.schema import Serial, metadata
+
+_TEXTS = ("user", "role", "action", "target", "outcome", "detail")
+
+audit = Table(
+    "audit",
+    metadata,
+    Column("position", Serial, primary_key=True),
+    Column("time_ns", BigInteger, nullable=False),
+    *(Column(name, String, nullable=False) for name in _TEXTS),
+    Index("audit_by_user", "user", "position"),
+)
+_INSERT = insert(audit)
+
+
+def append_entries(database: Engine, entries: Sequence[AuditEntry]) -> None:
+    rows = [
+        {"time_ns": int(entry.time * SECOND), **{name: getattr(entry, name) for name in _TEXTS}}
+        for entry in entries
+    ]
+    with database.begin() as connection:
+        connection.execute(_INSERT, rows)
+
+
+def read_entries(
+    database: Engine, user: str | None, target: str | None, since_ns: int, limit: int
+) -> list[AuditEntry]:
+    """The last `limit` that match, oldest first."""
+    query = select(audit).where(audit.c.time_ns >= since_ns)
+    if user:
+        query = query.where(audit.c.user == user)
+    if target:
+        query = query.where(audit.c.target.contains(target, autoescape=True))
+    with database.connect() as connection:
+        rows = connection.execute(query.order_by(audit.c.position.desc()).limit(limit)).all()
+    return [AuditEntry(row.time_ns / SECOND, *row[2:]) for row in reversed(rows)]
