@@ -1,11 +1,15 @@
 """What a scenario says that only the simulator may see."""
 
-from typing import Literal
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, model_validator
 
 from tidelane.model.errors import Problem, Refused
 from tidelane.model.specs.base import Spec
-from tidelane.model.specs.fields import Name, Nanoseconds, Section, Text
-from tidelane.model.units import MINUTE
+from tidelane.model.specs.fields import Mebibytes, Name, Nanoseconds, Section, Text
+from tidelane.model.units import GIB, MILLISECOND, MINUTE, SECOND
+
+Rate = Annotated[Mebibytes, Field(gt=0)]
 
 
 class WorkloadSimulation(Section):
@@ -13,26 +17,80 @@ class WorkloadSimulation(Section):
     """When it arrives."""
     start: Nanoseconds = MINUTE
     """Its cold start, during which it holds its GPUs and does no work."""
+    state: Mebibytes | None = None
+    """What an offload copies from each GPU. The default is all the memory that it may use."""
 
 
 class JobSimulation(WorkloadSimulation):
     duration: Nanoseconds
-    """The work to do. The scheduler never sees it."""
+    """The work to do, at its smallest size. The scheduler never sees it."""
     checkpoint_every: Nanoseconds = 30 * MINUTE
+    """An eviction loses the work since the last one. 0 is never."""
     start_on: Name | None = None
     """The node of its first start, to set a scene."""
 
 
 class ServiceSimulation(WorkloadSimulation):
     traffic: Text | None = None
-    peak_replicas: float | None = None
+    """A CSV file of its demand over time."""
+    peak_replicas: Annotated[float, Field(ge=0, le=100_000)] | None = None
+    """How many replicas the peak needs. Without it, the series counts requests in hand."""
+
+
+class Costs(Section):
+    """How long each hand-over takes. The defaults were measured on an H100."""
+
+    pause: Nanoseconds = 24 * MILLISECOND
+    stop: Nanoseconds = 150 * MILLISECOND
+    """From SIGTERM to free memory."""
+    wake: Nanoseconds = SECOND
+    """What waking a replica adds to its copy."""
+    offload_rate: Rate = 45 * GIB
+    """Copied to host memory in a second, from each GPU."""
+    restore_rate: Rate = 37 * GIB
+    driver_offload_rate: Rate = GIB * 13 // 10
+    driver_restore_rate: Rate = GIB * 33 // 10
+
+
+class Fault(Section):
+    """Nodes that lose power, and with it all that runs on them."""
+
+    at: Nanoseconds | Literal["peak"]
+    """When; `peak` is the moment of the highest demand."""
+    node: Name | None = None
+    site: Text | None = None
+    """Every node with this `site` label."""
+    lasts: Nanoseconds | None = None
+    """How long until they return. Without it they never do."""
+    confirmed_after: Nanoseconds = 5 * MINUTE
+    """How long until they are known to be gone, so that their jobs may run elsewhere."""
+
+    @model_validator(mode="after")
+    def _has_one_target(self) -> Self:
+        if (self.node is None) == (self.site is None):
+            raise ValueError('say what is lost, with either "node: NAME" or "site: NAME".')
+        return self
 
 
 class SimulationSpec(Spec):
     type: Literal["simulation"] = "simulation"
     name: Name = "simulation"
     until: Nanoseconds | None = None
+    """The end. Without it, the run ends when nothing more can happen."""
     warm_up: Nanoseconds = 0
+    """The time that is left out of the figures."""
+    jobs: Text | None = None
+    """A job trace."""
+    job_defaults: dict[str, Any] = Field(default_factory=dict)
+    """Fields for each job of the trace."""
+    faults: tuple[Fault, ...] = ()
+    costs: Costs = Costs.model_construct()
+
+    @model_validator(mode="after")
+    def _leaves_time_to_measure(self) -> Self:
+        if self.until is not None and self.warm_up >= self.until:
+            raise ValueError("warm_up leaves no time to measure. Make until later than it.")
+        return self
 
     def check_runnable(self) -> None:
         raise Refused(Problem('a simulation cannot be applied. Use "tidelane simulate".', "type"))

@@ -1,0 +1,138 @@
+"""Running simulations with a progress bar, and printing what they found."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from rich.console import Console
+from rich.progress import Progress as Bar
+
+from tidelane.cli.output import print_facts, print_json, print_table
+from tidelane.formats.pod_lists import read_nodes, read_pods
+from tidelane.model.errors import Problem, Refused
+from tidelane.model.units import SECOND, roughly
+from tidelane.sim.event_log import EventLog
+from tidelane.sim.modes import Mode
+from tidelane.sim.packing import pack
+from tidelane.sim.results import Result
+from tidelane.sim.runs import Progress, simulate
+from tidelane.sim.scenario import Scenario
+
+
+def run_modes(scenario: Scenario, modes: Sequence[Mode], events: Path | None) -> list[Result]:
+    results = []
+    for mode in modes:
+        with _event_log(events) as log, _progress_bar(mode) as progress:
+            results.append(simulate(scenario, mode, log, progress))
+    return results
+
+
+def run_packing(nodes: Path, jobs: Path, events: Path | None, as_json: bool) -> None:
+    hardware, pods = read_nodes(nodes), read_pods(jobs)
+    with _event_log(events) as log, _progress_bar("packing") as progress:
+        packing = pack(hardware, pods, log, progress)
+    if as_json:
+        print_json(packing)
+        return
+    print_facts(
+        {
+            "GPUs allocated": f"{packing.allocation:.2%} of {packing.gpus}",
+            "Pods": f"{packing.placed} placed, {packing.rejected} dropped",
+            "Multi-GPU pods placed by 90% load": f"{packing.multi_gpu_placed:.1%}",
+        }
+    )
+
+
+def show(results: Sequence[Result], as_json: bool) -> None:
+    if as_json:
+        figures = {result.mode: _figures(result, results) for result in results}
+        print_json(figures if len(results) > 1 else figures[results[0].mode])
+        return
+    last = results[-1]
+    left_out = f", the first {_duration(last.warm_up_s)} left out" if last.warm_up_s else ""
+    print(f"Simulated {_duration(last.seconds)} on {last.gpus:.0f} GPUs{left_out}.\n")
+    columns = [_column(result, results) for result in results]
+    rows = ([name, *(column.get(name) for column in columns)] for name in columns[-1])
+    print_table(["", *(result.mode.upper() for result in results)], rows)
+    if last.jobs:
+        print()
+        _print_jobs(results)
+
+
+def _figures(result: Result, results: Sequence[Result]) -> dict[str, Any]:
+    figures: dict[str, Any] = msgspec.to_builtins(result)
+    del figures["timeline"]
+    figures |= figures.pop("extras")
+    if len(results) > 1:
+        figures["gpus_saved"] = _gpus_saved(result, results[0])
+    return figures
+
+
+def _gpus_saved(result: Result, baseline: Result) -> float:
+    """The GPUs, always busy, that the baseline would have to add to do as much useful work."""
+    return round(result.goodput * result.gpus - baseline.goodput * baseline.gpus, 1)
+
+
+def _column(result: Result, results: Sequence[Result]) -> dict[str, object]:
+    column: dict[str, object] = {
+        "Goodput": f"{result.goodput:.1%}",
+        "  serving": f"{result.serving:.1%}",
+        "  training": f"{result.training:.1%}",
+        "Allocated": f"{result.allocation:.1%}",
+        "Demand unserved": f"{result.unserved:.3%}",
+        "Work lost, GPU-hours": f"{result.lost_gpu_hours:.1f}",
+        "Wait, median": _duration(result.wait_median_s),
+        "Wait, 95th percentile": _duration(result.wait_p95_s),
+    }
+    for event in ("finished", "offloaded", "evicted", "rejected"):
+        column[f"Jobs {event}"] = result.events.get(event, 0)
+    if len(results) > 1:
+        column["GPUs saved"] = f"{_gpus_saved(result, results[0]):g}"
+    for name, value in result.extras.items():
+        if isinstance(value, int | float):
+            column[name.replace("_", " ").capitalize()] = f"{value:,.2f}"
+    return column
+
+
+def _print_jobs(results: Sequence[Result]) -> None:
+    print_table(
+        ["MODE", "JOB GPUS", "JOBS", "STARTED", "FINISHED", "TRAINING", "MEDIAN WAIT", "P95 WAIT"],
+        (
+            [
+                result.mode,
+                f"{jobs.gpus:g}{' (gang)' if jobs.gang else ''}",
+                *(jobs.submitted, jobs.started, jobs.finished, f"{jobs.training_share:.1%}"),
+                *(_duration(jobs.wait_median_s), _duration(jobs.wait_p95_s)),
+            ]
+            for result in results
+            for jobs in result.jobs
+        ),
+    )
+
+
+def _duration(seconds: float) -> str:
+    return roughly(int(seconds * SECOND))
+
+
+@contextmanager
+def _event_log(path: Path | None) -> Iterator[EventLog | None]:
+    if path is None:
+        yield None
+        return
+    try:
+        file = path.open("wb")
+    except OSError as error:
+        message = f"cannot write it: {(error.strerror or '').lower()}."
+        raise Refused(Problem(message, place=str(path))) from None
+    with file:
+        yield EventLog(file)
+
+
+@contextmanager
+def _progress_bar(label: str) -> Iterator[Progress]:
+    console = Console(stderr=True)
+    with Bar(console=console, transient=True, disable=not console.is_terminal) as bar:
+        task = bar.add_task(label, total=1)
+        yield lambda done: bar.update(task, completed=done)

@@ -1,0 +1,73 @@
+"""Histories of jobs: when each came, how long it ran and how many GPUs it had."""
+
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from tidelane.formats.tables import Column, parse_table
+from tidelane.formats.text import MIB, place_of, read_text
+
+LARGEST_FILE_BYTES = 256 * MIB
+_YEAR_2001_S = 1e9
+_LATEST_S = 4e9
+_LONGEST_S = 1e9
+_MOST_GPUS = 100_000
+_SUBMIT = ("submission_time", "submit_time", "submit", "timestamp", "time_s")
+_DURATION = ("duration", "duration_s")
+_GPUS = ("num_gpu", "num_gpus", "gpus", "gpu_num")
+
+
+class TracedJob(NamedTuple):
+    name: str
+    """Empty where the trace has none."""
+    submit_s: float
+    """From the start of the trace, or since 1970."""
+    duration_s: float
+    gpus: float
+    """In all. What is above one node's GPUs becomes a gang."""
+    fields: Mapping[str, Any] = {}
+    """Fields of a job spec that the trace states, as they would be written in a file."""
+    owner: str = ""
+
+
+Reader = Callable[[str, str], list[TracedJob] | None]
+"""Takes a file's text and its name. Returns None if the text is not of its format."""
+
+
+def read_job_trace(path: Path) -> list[TracedJob]:
+    """In order of submission. A trace with dates starts at its first job."""
+    text, place = read_text(path, LARGEST_FILE_BYTES), place_of(path)
+    jobs = next(jobs for read in _READERS if (jobs := read(text, place)) is not None)
+    jobs.sort(key=lambda job: job.submit_s)
+    if jobs and (first_s := jobs[0].submit_s) > _YEAR_2001_S:
+        return [job._replace(submit_s=job.submit_s - first_s) for job in jobs]
+    return jobs
+
+
+def _read_table(text: str, place: str) -> list[TracedJob]:
+    table = parse_table(text, place, (*_SUBMIT, *_DURATION, *_GPUS))
+    names, owners = table.find("job_id", "name"), table.find("user", "owner")
+    blanks = [""] * len(table.lines)
+    return [
+        TracedJob(name, submit_s, duration_s, gpus, owner=owner)
+        for name, submit_s, duration_s, gpus, owner in zip(
+            names.cells if names else blanks,
+            within(table.need(*_SUBMIT), _LATEST_S, times=True),
+            within(table.need(*_DURATION), _LONGEST_S),
+            within(table.need(*_GPUS), _MOST_GPUS),
+            owners.cells if owners else blanks,
+            strict=True,
+        )
+    ]
+
+
+def within(column: Column, most: float, *, times: bool = False) -> list[float]:
+    """A column's numbers, each of which must be from 0 to `most`."""
+    numbers = column.times_s() if times else column.numbers()
+    for row, number in enumerate(numbers):
+        if not 0 <= number <= most:
+            raise column.refuse(row, f"{number:g} is out of range. Write 0 to {most:,.0f}.")
+    return numbers
+
+
+_READERS: tuple[Reader, ...] = (_read_table,)

@@ -1,0 +1,66 @@
+"""Workloads with the time at which they come, and the jobs of a trace as such."""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from math import ceil
+from typing import Any, NamedTuple
+
+from tidelane.formats.job_traces import TracedJob
+from tidelane.model.errors import Refused
+from tidelane.model.hardware import Hardware
+from tidelane.model.specs.parsing import parse_spec
+from tidelane.model.specs.simulation import SimulationSpec, WorkloadSimulation
+from tidelane.model.specs.workloads import JobSpec, WorkloadSpec
+from tidelane.model.units import SECOND
+
+OWNER = "simulation"
+USUAL_NODE_GPUS = 8
+
+
+class Arrival(NamedTuple):
+    at_ns: int
+    name: str
+    spec: WorkloadSpec
+    """Equal jobs of a trace share one, whatever their names."""
+    facts: WorkloadSimulation
+    """What the scheduler is not told."""
+    owner: str = OWNER
+
+
+def traced_arrivals(
+    jobs: Sequence[TracedJob], settings: SimulationSpec, nodes: dict[str, Hardware], taken: set[str]
+) -> Iterator[Arrival]:
+    per_node = max((len(node.devices) for node in nodes.values()), default=0) or USUAL_NODE_GPUS
+    kinds: dict[tuple[float, str], tuple[JobSpec, WorkloadSimulation]] = {}
+    for number, job in enumerate(jobs):
+        at_ns = round(job.submit_s * SECOND)
+        if settings.until is not None and at_ns >= settings.until:
+            return
+        if (key := (job.gpus, repr(job.fields))) not in kinds:
+            size = _size(job.gpus, per_node)
+            kinds[key] = _kind({**size, **settings.job_defaults, **job.fields})
+        spec, facts = kinds[key]
+        name = re.sub(r"[^\w.@+-]", "_", job.name[:100]).lstrip(".@+-") or f"job-{number}"
+        taken.add(name := f"{name}-{number}" if name in taken else name)
+        facts = facts.model_copy(update={"duration": round(job.duration_s * SECOND)})
+        yield Arrival(at_ns, name, spec, facts, job.owner or OWNER)
+
+
+def _size(gpus: float, per_node: int) -> dict[str, Any]:
+    """The fewest nodes, with equal parts on each. An odd total is rounded up."""
+    nodes = ceil(gpus / per_node)
+    return {"gpu": ceil(gpus / nodes), "nodes": nodes} if gpus > 1 else {"gpu": gpus or None}
+
+
+def _kind(fields: dict[str, Any]) -> tuple[JobSpec, WorkloadSimulation]:
+    if isinstance(facts := fields.get("simulate") or {}, dict):
+        facts = {**facts, "duration": "0s"}
+    try:
+        spec = parse_spec({**fields, "type": "job", "name": "job", "simulate": facts})
+    except Refused as refusal:
+        problems = (replace(p, field=f"job_defaults.{p.field}") for p in refusal.problems)
+        raise Refused(*problems) from None
+    assert isinstance(spec, JobSpec)
+    assert spec.simulate
+    return spec.model_copy(update={"simulate": None}), spec.simulate

@@ -1,0 +1,143 @@
+"""The figures of a run. Shares are fractions of 1, and leave out the warm-up."""
+
+from typing import Any
+
+import numpy as np
+from msgspec import Struct
+
+from tidelane.model.units import SECOND
+from tidelane.sim.simulation import Simulation
+from tidelane.sim.tally import Floats
+from tidelane.sim.training import Size, Training
+
+POINTS = 1008
+HOUR_S = 3600
+
+
+class Timeline(Struct):
+    """Mean GPUs in equal slices of the whole run, warm-up included."""
+
+    time_s: list[float]
+    capacity: list[float]
+    allocated: list[float]
+    demand: list[float]
+    ready: list[float]
+    serving: list[float]
+    training: list[float]
+    lost: list[float]
+
+
+class JobClass(Struct):
+    """The jobs of one size."""
+
+    gpus: float
+    gang: bool
+    submitted: int
+    started: int
+    finished: int
+    training_share: float
+    wait_median_s: float
+    """Until the first start. A job that never started counts with its wait so far."""
+    wait_p95_s: float
+
+
+class Result(Struct):
+    mode: str
+    seconds: float
+    warm_up_s: float
+    gpus: float
+    """The mean number that were up."""
+    goodput: float
+    allocation: float
+    unserved: float
+    serving: float
+    training: float
+    lost_gpu_hours: float
+    gang_share: float
+    """The part of the kept training time that went to jobs above one node."""
+    wait_median_s: float
+    wait_p95_s: float
+    events: dict[str, int]
+    """How often each happened to jobs."""
+    jobs: list[JobClass]
+    unserved_by_service: dict[str, float]
+    extras: dict[str, Any]
+    timeline: Timeline | None = None
+
+
+def result_of(simulation: Simulation, mode: str) -> Result:
+    shop, services = simulation.workshop, simulation.gateway.services
+    for job in shop.jobs:
+        job.close()
+    end_s = simulation.end_ns / SECOND
+    from_s = min(simulation.scenario.settings.warm_up / SECOND, end_s)
+    window = np.array([from_s, end_s])
+    capacity = simulation.machines.gpus.sums(window)[0]
+    kept = {size: tally.sums(window)[0] for size, tally in shop.kept.items()}
+    demands = [(s, *(float(sums[0]) for sums in s.sums(window))) for s in services]
+    served = sum((demand - short) * s.gpus_each for s, demand, short in demands)
+    trained = sum(kept.values())
+    by_size: dict[Size, list[Training]] = {}
+    for job in shop.jobs:
+        by_size.setdefault(job.size, []).append(job)
+    return Result(
+        mode,
+        end_s,
+        from_s,
+        _share(capacity, end_s - from_s),
+        _share(served + trained, capacity),
+        _share(simulation.agents.allocated.sums(window)[0], capacity),
+        _share(sum(short for *_, short in demands), sum(demand for _, demand, _ in demands)),
+        _share(served, capacity),
+        _share(trained, capacity),
+        _share(shop.lost.sums(window)[0], HOUR_S),
+        _share(sum(seconds for (gang, _), seconds in kept.items() if gang), trained),
+        *_waits_s(shop.jobs, from_s, end_s),
+        events={str(event): count for event, count in sorted(simulation.counts.items()) if count},
+        jobs=[
+            JobClass(
+                size[1],
+                size[0],
+                len(jobs),
+                sum(job.started_ns is not None for job in jobs),
+                sum(job.finished_ns is not None for job in jobs),
+                _share(kept.get(size, 0), trained),
+                *_waits_s(jobs, from_s, end_s),
+            )
+            for size, jobs in sorted(by_size.items())
+        ],
+        unserved_by_service={s.service.name: _share(short, all_) for s, all_, short in demands},
+        extras={k: v for extra in simulation.extras for k, v in extra(from_s, end_s).items()},
+        timeline=_timeline(simulation, np.linspace(0, end_s or 1, POINTS + 1)),
+    )
+
+
+def _share(part: float, whole: float) -> float:
+    return round(float(part / whole), 9) if whole else 0.0
+
+
+def _waits_s(jobs: list[Training], from_s: float, end_s: float) -> tuple[float, float]:
+    waits_s = [
+        started_s - job.submitted_ns / SECOND
+        for job in jobs
+        if (started_s := end_s if job.started_ns is None else job.started_ns / SECOND) >= from_s
+    ]
+    median_s, p95_s = np.quantile(waits_s or [0], [0.5, 0.95]).round(3).tolist()
+    return median_s, p95_s
+
+
+def _timeline(simulation: Simulation, edges_s: Floats) -> Timeline:
+    demand, ready, unserved, training = np.zeros((4, POINTS))
+    for service in simulation.gateway.services:
+        wanted, short = service.sums(edges_s)
+        demand += wanted * service.gpus_each
+        unserved += short * service.gpus_each
+        ready += service.ready.sums(edges_s) * service.gpus_each
+    for tally in simulation.workshop.kept.values():
+        training += tally.sums(edges_s)
+    capacity = simulation.machines.gpus.sums(edges_s)
+    allocated = simulation.agents.allocated.sums(edges_s)
+    lost = simulation.workshop.lost.sums(edges_s)
+    series = (capacity, allocated, demand, ready, demand - unserved, training, lost)
+    means = ((sums / np.diff(edges_s)).round(3).tolist() for sums in series)
+    return Timeline(edges_s[:-1].round(3).tolist(), *means)

@@ -1,0 +1,41 @@
+"""Running a scenario from start to end."""
+
+from collections.abc import Callable, Sequence
+
+from tidelane.model.units import HOUR
+from tidelane.sim.event_log import EventLog
+from tidelane.sim.modes import Mode, in_mode
+from tidelane.sim.results import Result, result_of
+from tidelane.sim.scenario import Scenario
+from tidelane.sim.simulation import Simulation
+
+Progress = Callable[[float], None]
+"""Takes the part that is done, from 0 to 1."""
+
+PARTS: Sequence[Callable[[Simulation], object]] = ()
+"""Each joins a simulation before its first step."""
+
+
+def prepare(scenario: Scenario, mode: Mode = Mode.TIDAL) -> Simulation:
+    simulation = Simulation(in_mode(scenario, mode))
+    for join in PARTS:
+        join(simulation)
+    return simulation
+
+
+def simulate(
+    scenario: Scenario,
+    mode: Mode = Mode.TIDAL,
+    log: EventLog | None = None,
+    progress: Progress = lambda _: None,
+) -> Result:
+    simulation = prepare(scenario, mode)
+    clock = simulation.clock
+    if log:
+        simulation.listeners.append(log.decided)
+        simulation.on_rejection.append(lambda name, why: log.rejected(clock.now, name, why))
+    until_ns, arrivals = scenario.settings.until, len(scenario.arrivals)
+    while simulation.run(clock.now + HOUR):
+        progress(clock.now / until_ns if until_ns else simulation.arrived / (arrivals + 1))
+    progress(1)
+    return result_of(simulation, mode)

@@ -1,0 +1,108 @@
+"""What is to be simulated, read from spec files and the traces that they name."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+from tidelane.core.declarations import overlay
+from tidelane.formats.job_traces import read_job_trace
+from tidelane.formats.spec_files import Document, read_specs
+from tidelane.formats.traffic import Series, read_traffic
+from tidelane.model.errors import Problem, Refused
+from tidelane.model.hardware import Hardware
+from tidelane.model.specs.base import Spec
+from tidelane.model.specs.node import NodeSpec
+from tidelane.model.specs.simulation import SimulationSpec, WorkloadSimulation
+from tidelane.model.specs.workloads import JobSpec, ServiceSpec, WorkloadSpec
+from tidelane.sim.arrivals import Arrival, traced_arrivals
+
+
+class Traffic(NamedTuple):
+    series: Series
+    peak_replicas: float | None = None
+
+
+@dataclass(frozen=True)
+class Scenario:
+    settings: SimulationSpec
+    nodes: dict[str, Hardware]
+    arrivals: Sequence[Arrival]
+    """In order of time."""
+    declarations: Sequence[Spec] = ()
+    traffic: dict[str, Traffic] = field(default_factory=dict)
+    """By the name of the service."""
+
+
+def read_scenario(paths: Iterable[Path]) -> Scenario:
+    return scenario_of(read_specs(list(paths), runnable=False))
+
+
+def scenario_of(documents: Sequence[Document]) -> Scenario:
+    nodes: dict[str, Hardware] = {}
+    arrivals, declarations, traffic = [], [], {}
+    settings: Document | None = None
+    for document in documents:
+        spec = document.spec
+        try:
+            if isinstance(spec, SimulationSpec):
+                if settings:
+                    raise Refused(Problem("a scenario has one simulation. Merge them.", "type"))
+                settings = document
+            elif isinstance(spec, WorkloadSpec):
+                arrivals.append(_arrival(spec))
+                if isinstance(spec, ServiceSpec) and spec.simulate and spec.simulate.traffic:
+                    series = read_traffic(document.folder / spec.simulate.traffic)
+                    traffic[spec.name] = Traffic(series, spec.simulate.peak_replicas)
+            elif isinstance(spec, NodeSpec):
+                for name in spec.node_names():
+                    nodes[name] = overlay(nodes.get(name, _AMPLE_HOST), spec)
+            else:
+                declarations.append(spec)
+        except Refused as refusal:
+            raise _located(refusal, document) from None
+    if not nodes and not any(spec.type == "pool" for spec in declarations):
+        raise Refused('the scenario has no hardware. Add "type: node" with "gpu: H100:8".')
+    simulation = settings.spec if settings else SimulationSpec()
+    assert isinstance(simulation, SimulationSpec)
+    if settings:
+        try:
+            _check_faults(simulation, nodes)
+            if simulation.jobs:
+                jobs = read_job_trace(settings.folder / simulation.jobs)
+                arrivals += traced_arrivals(jobs, simulation, nodes, {a.name for a in arrivals})
+        except Refused as refusal:
+            raise _located(refusal, settings) from None
+    arrivals.sort(key=lambda arrival: arrival.at_ns)
+    return Scenario(simulation, nodes, arrivals, declarations, traffic)
+
+
+def nodes_at(site: str, nodes: dict[str, Hardware]) -> list[str]:
+    return [name for name, hardware in nodes.items() if ("site", site) in hardware.labels]
+
+
+_AMPLE_HOST = Hardware(cpu_milli=10**9, memory_mib=1 << 30)
+"""What a node has where its spec leaves out cpu or memory: so much that neither is in the way."""
+
+
+def _arrival(spec: WorkloadSpec) -> Arrival:
+    assert isinstance(spec, JobSpec | ServiceSpec)
+    if isinstance(spec, JobSpec) and spec.simulate is None:
+        raise Refused(Problem('it is missing. Add "simulate: {duration: 2h}".', "simulate"))
+    facts = spec.simulate or WorkloadSimulation()
+    # Without the block, the scheduler could not see a job's duration even if it looked.
+    return Arrival(facts.submit, spec.name, spec.model_copy(update={"simulate": None}), facts)
+
+
+def _check_faults(simulation: SimulationSpec, nodes: dict[str, Hardware]) -> None:
+    for fault in simulation.faults:
+        if fault.node and fault.node not in nodes:
+            message = f'there is no node "{fault.node}". Name one such as {next(iter(nodes), "")}.'
+            raise Refused(Problem(message, "faults"))
+        if fault.site and not nodes_at(fault.site, nodes):
+            message = f'no node is at that site. Give some "labels: {{site: {fault.site}}}".'
+            raise Refused(Problem(message, "faults"))
+
+
+def _located(refusal: Refused, document: Document) -> Refused:
+    return Refused(*(p if p.place else document.locate(p) for p in refusal.problems))
