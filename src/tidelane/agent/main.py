@@ -11,8 +11,10 @@ from urllib.parse import urlsplit
 import msgspec
 
 from tidelane.agent.devices import find_devices, visibility
+from tidelane.agent.joining import redeem
 from tidelane.agent.processes import Processes
 from tidelane.agent.proxy import Proxy
+from tidelane.agent.runtime import Runtime
 from tidelane.agent.tasks import Tasks
 from tidelane.agent.uplink import Uplink
 from tidelane.client.link import Link, stay_linked
@@ -22,6 +24,7 @@ from tidelane.host.listening import Listening
 from tidelane.model.errors import Refused, TidelaneError
 from tidelane.model.protocol import AGENT_PATH, Hello, Orders, ToAgent
 from tidelane.model.reports import Contact
+from tidelane.model.tickets import Ticket
 from tidelane.model.units import NEVER, counted
 
 
@@ -34,14 +37,17 @@ class AgentOptions:
     labels: tuple[tuple[str, str], ...] = ()
     pool: str = ""
     expires_ns: int = NEVER
+    ticket: Ticket | None = field(default=None, repr=False)
 
 
-async def serve(options: AgentOptions) -> None:
+async def serve(options: AgentOptions, runtime: Runtime | None = None) -> None:
     if "/" in options.name or options.name.startswith("."):
         raise Refused(f"--name: {options.name!r} is not a name. Use letters, digits and . _ -")
     devices = find_devices(options.emulate_gpus, options.without_gpus)
     folder = home() / "agents" / options.name
     claim(folder, "agent")
+    if options.ticket:
+        await redeem(options.ticket, folder)
     tls = options.listening.tls()
     listener, contact = _open_door(folder / "contact.json", options.listening)
     found = scheduled = msgspec.structs.replace(devices.hardware(), labels=options.labels)
@@ -63,7 +69,7 @@ async def serve(options: AgentOptions) -> None:
     async with relay.upstream_session() as session:
         tasks = Tasks(
             folder / "tasks",
-            Processes(),
+            runtime or Processes(),
             session,
             lambda launch: visibility(devices, scheduled, launch.devices),
         )

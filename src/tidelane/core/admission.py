@@ -1,12 +1,12 @@
 """Refusing at once what could never run, so that it does not wait for ever."""
 
+from tidelane.core.fleet.pools import kinds_on_offer
 from tidelane.core.state.free import accepts, all_free, fits
 from tidelane.core.state.state import State
 from tidelane.model.errors import Problem, Refused, suggestion
 from tidelane.model.events import Apply
 from tidelane.model.hardware import Hardware
 from tidelane.model.shape import Shape, shape_of
-from tidelane.model.specs.pool import PoolSpec
 from tidelane.model.specs.queue import QueueSpec
 from tidelane.model.specs.workloads import WorkloadSpec
 from tidelane.model.units import format_milli, format_size
@@ -17,9 +17,9 @@ def check_workload(state: State, event: Apply, spec: WorkloadSpec) -> None:
         queues = {"default", *(queue.name for queue in state.declared(QueueSpec))}
         message = f'there is no queue "{spec.queue}". {suggestion(spec.queue, queues)}'
         raise Refused(Problem(message, "queue"))
-    if state.declared(PoolSpec):
-        return
-    if problem := misfit(shape_of(spec), {node.hardware for node in state.nodes.values()}):
+    offered = set(kinds_on_offer(state))
+    kinds = {kind for kind in offered if kind} | {node.hardware for node in state.nodes.values()}
+    if None not in offered and (problem := misfit(shape_of(spec), kinds)):
         raise Refused(problem)
 
 

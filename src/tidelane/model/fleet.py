@@ -1,9 +1,135 @@
-"""Machines that pools lend."""
+"""Machines that pools lend, what providers see of them, and the events that tell the core."""
 
+from enum import StrEnum
+
+from msgspec import Struct
+
+from tidelane.model.events import Event
+from tidelane.model.hardware import Hardware
 from tidelane.model.records import Record
+from tidelane.model.specs.pool import PoolSpec
+from tidelane.model.units import NEVER
+
+
+class MachineStage(StrEnum):
+    REQUESTED = "requested"
+    """The intent is on disk. The provider may or may not have heard of it."""
+    STARTING = "starting"
+    JOINED = "joined"
+    CLOSING = "closing"
+    """Its work is leaving."""
+    RETURNING = "returning"
+    """It costs, and counts toward its pool's limit, until it is seen gone."""
 
 
 class Machine(Record, frozen=True):
-    """A node that a pool was asked for, from the intent to the confirmed return."""
+    """A node that a pool was asked for, from the intent to the confirmed return.
+
+    Its id is the name of its node.
+    """
 
     pool: str
+    request: str = ""
+    """Shared by the machines that were asked for together, and never used again."""
+    rank: int = 0
+    """Its place in the request."""
+    offer: str = ""
+    stage: MachineStage = MachineStage.REQUESTED
+    since_ns: int = 0
+    gpus: int = 0
+    price_micro: int = 0
+    """Per GPU-hour."""
+    standing: bool = False
+    """It exists whether or not it is held, so its agent's joining proves nothing."""
+    together: bool = False
+    """It can be given back only with the rest of its request."""
+    seen: bool = False
+    """The provider has shown it, so its absence means that it is gone."""
+    held: bool = False
+    """The provider has granted it."""
+    handle: str = ""
+    """What the provider calls it, such as an instance or job id."""
+    unsure_until_ns: int = 0
+    """Until then it may exist although the provider does not show it."""
+    surplus_since_ns: int | None = None
+    leave_by_ns: int = NEVER
+    """When its provider will take it away."""
+    note: str = ""
+    last_spec: PoolSpec | None = None
+    """Set when its pool is deleted, since giving it back still needs the provider."""
+
+
+class Offer(Struct, frozen=True, omit_defaults=True):
+    """One kind of node that a pool could get. Of equal prices, the earlier offer is tried first."""
+
+    name: str
+    hardware: Hardware = Hardware()
+    """What is left out comes from the pool's spec. CPU and memory that stay 0 count as enough."""
+    price: float | None = None
+    """Per GPU-hour, if not the pool's."""
+    nodes: tuple[str, ...] | None = None
+    """The nodes of this kind, held or not, where they have names already. Else any number."""
+    together: bool = False
+    """The machines of one request come and go as one."""
+    alike: tuple[str, ...] = ()
+    """Labels whose value is not known yet, but will be the same throughout one request."""
+
+
+class LoanState(StrEnum):
+    PENDING = "pending"
+    HELD = "held"
+    ENDING = "ending"
+    """The provider is taking it away, or is in the course of taking it back."""
+    GONE = "gone"
+    """Nothing of ours can run there any more. Leaving a loan out of a survey says the same."""
+    UNKNOWN = "unknown"
+
+
+class Loan(Struct, frozen=True, omit_defaults=True):
+    """A machine as its provider sees it."""
+
+    machine: str
+    state: LoanState
+    handle: str = ""
+    note: str = ""
+    """Why it is pending, ending or gone."""
+    ends_ns: int = NEVER
+    """When an ending loan is over, if that is known."""
+
+
+class Survey(Struct, frozen=True, omit_defaults=True):
+    offers: tuple[Offer, ...] = ()
+    loans: tuple[Loan, ...] = ()
+    """Every loan that bears this cluster's and this pool's tag, known to the core or not."""
+    trouble: str = ""
+    """What is wrong with a part of the pool, while the rest works."""
+
+
+class Surveyed(Event, frozen=True):
+    pool: str
+    survey: Survey
+    began_ns: int
+
+
+class PoolFailed(Event, frozen=True):
+    """The provider cannot be asked anything."""
+
+    pool: str
+    reason: str
+
+
+class Requested(Event, frozen=True):
+    """The one attempt at a request is over, for better or worse."""
+
+    pool: str
+    machines: tuple[str, ...]
+    unsure_for_ns: int
+    error: str = ""
+    declined: bool = False
+    """It is certain that nothing came of it."""
+
+
+class ReturnFailed(Event, frozen=True):
+    pool: str
+    machines: tuple[str, ...]
+    error: str

@@ -1,5 +1,6 @@
 """The long-lived processes: all together, or each by itself."""
 
+import os
 import socket
 from pathlib import Path
 from typing import Annotated
@@ -105,6 +106,10 @@ def agent(
     expires_at: Annotated[
         float | None, typer.Option(help="When the loan ends, in seconds since 1970.")
     ] = None,
+    ticket_file: Annotated[
+        Path | None,
+        typer.Option(help="A file with a ticket to join by. TIDELANE_TICKET may hold one instead."),
+    ] = None,
     port: Port = 0,
     listen: Listen = LOOPBACK,
     advertise_url: Advertise = None,
@@ -113,18 +118,23 @@ def agent(
 ) -> None:
     """Run this machine's jobs and replicas. Gateways reach the replicas at its port."""
     from tidelane.agent.main import AgentOptions, serve
+    from tidelane.formats.text import read_text
     from tidelane.host.daemon import run_daemon
+    from tidelane.model.tickets import Ticket
     from tidelane.model.units import NEVER, SECOND
 
     if bare := [pair for pair in label or () if "=" not in pair]:
         raise Refused(f'--label: "{bare[0]}" has no value. Write it like site=lab.')
+    written = read_text(ticket_file, 1 << 16) if ticket_file else os.environ.get("TIDELANE_TICKET")
+    ticket = Ticket.parse(written) if written else None
     options = AgentOptions(
-        name=name or socket.gethostname(),
+        name=name or (ticket.node if ticket else socket.gethostname()),
+        ticket=ticket,
         listening=Listening(port, listen, advertise_url, tls_cert, tls_key),
         emulate_gpus=emulate_gpus,
         without_gpus=no_gpus,
         labels=tuple(sorted(dict(pair.split("=", 1) for pair in label or ()).items())),
-        pool=pool,
+        pool=pool or (ticket.pool if ticket else ""),
         expires_ns=NEVER if expires_at is None else int(expires_at * SECOND),
     )
     run_daemon(serve(options))

@@ -5,6 +5,8 @@ from msgspec.structs import replace
 from tidelane.core.declarations import described, keeping_used_devices
 from tidelane.core.dispatch import handle
 from tidelane.core.endings import released
+from tidelane.core.fleet.lending import GOING_BACK, NOT_LENT, open_if_lent, pool_of_node
+from tidelane.core.fleet.pools import declared_pool, with_pool_facts
 from tidelane.core.orders import evict, stop
 from tidelane.core.planning.promises import withdraw
 from tidelane.core.state.state import State
@@ -24,16 +26,23 @@ def _joined(event: NodeJoined, state: State) -> None:
                 f'one another --name, or run "tidelane drain --force {event.node}" if that is gone.'
             )
         before = None
-    hardware = described(state, event.node, event.hardware)
+    pool = pool_of_node(state, event.node, event.pool)
+    spec = declared_pool(state, pool)
+    found = with_pool_facts(event.hardware, spec) if spec else event.hardware
+    hardware = described(state, event.node, found)
     node = Node(
         event.node,
-        found=event.hardware,
+        found=found,
         hardware=keeping_used_devices(state, event.node, hardware),
         contact=event.contact,
-        pool=event.pool,
+        pool=pool,
         expires_ns=event.expires_ns,
     )
-    state.put(replace(node, closed=before.closed, draining=before.draining) if before else node)
+    if before:
+        node = replace(node, closed=before.closed, draining=before.draining)
+    state.put(node)
+    if pool:
+        open_if_lent(state, node)
 
 
 @handle.register
@@ -60,7 +69,10 @@ def _drain(event: Drain, state: State) -> None:
 
 @handle.register
 def _undrain(event: Undrain, state: State) -> None:
-    state.put(replace(_node(state, event.node), closed="", draining=False))
+    node = _node(state, event.node)
+    if node.closed in (NOT_LENT, GOING_BACK):
+        raise Refused(f"{node.id} is not drained but {node.closed}. It opens when work needs it.")
+    open_if_lent(state, state.put(replace(node, closed="", draining=False)))
 
 
 def drain_node(state: State, node: Node, reason: str) -> None:

@@ -1,0 +1,54 @@
+"""Joining with a ticket, which is spent once for a token that the node keeps."""
+
+import asyncio
+import logging
+import os
+from pathlib import Path
+
+import msgspec
+
+from tidelane.client.transport import Transport
+from tidelane.host.home import Access, write_private
+from tidelane.model.errors import TidelaneError, Unauthenticated, Unavailable
+from tidelane.model.identity import digest
+from tidelane.model.tickets import Ticket
+
+log = logging.getLogger(__name__)
+
+RETRY_S = 2.0
+
+
+class _Pass(msgspec.Struct):
+    token: str
+    ticket: str = ""
+    """The digest of the ticket that was spent for it."""
+
+
+async def redeem(ticket: Ticket, folder: Path) -> None:
+    """Points this process at the ticket's server. Jobs inherit none of these variables."""
+    ca_file = None
+    if ticket.certificates:
+        write_private(folder / "server.pem", ticket.certificates.encode())
+        ca_file = os.environ["TIDELANE_CA_FILE"] = str(folder / "server.pem")
+    path = folder / "pass.json"
+    kept = msgspec.json.decode(path.read_bytes(), type=_Pass) if path.exists() else None
+    if kept is None or kept.ticket != digest(ticket.token):
+        token = await _spend(Transport(Access(ticket.url, ticket.token, ca_file), timeout_s=30))
+        write_private(path, msgspec.json.encode(kept := _Pass(token, digest(ticket.token))))
+    os.environ.update(TIDELANE_URL=ticket.url, TIDELANE_TOKEN=kept.token)
+
+
+async def _spend(server: Transport) -> str:
+    complained = False
+    while True:
+        try:
+            return (await asyncio.to_thread(server.call, "POST", "/tokens/join", _Pass)).token
+        except Unauthenticated:
+            raise TidelaneError(
+                'the ticket has been used or has expired. Make another with "tidelane invite".'
+            ) from None
+        except Unavailable as error:
+            if not complained:
+                log.warning("waiting for the server: %s", error)
+            complained = True
+        await asyncio.sleep(RETRY_S)

@@ -1,0 +1,1 @@
+"""Deciding when to get nodes and when to give them back."""

@@ -1,0 +1,52 @@
+"""Work that has no room, and whether it may have a node got for it."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from tidelane.core.capacity.demand import Demands
+from tidelane.core.state.state import State
+from tidelane.core.state.waiting import rank_of
+from tidelane.model.records import Embargo, Workload
+from tidelane.model.specs.queue import QueueSpec
+from tidelane.model.states import TERMS
+
+MOST_PER_LINE = 4096
+
+
+class Need(NamedTuple):
+    """Equal requests in their order. When one finds no room, neither do the rest."""
+
+    workloads: list[Workload]
+    """A service is listed once for each replica."""
+
+
+def needs(state: State, ahead_ns: int) -> list[Need]:
+    found = [Need(replicas) for replicas in _missing_replicas(state, ahead_ns) if replicas]
+    found += [
+        Need([state.workloads[id_] for _, id_ in line[:MOST_PER_LINE]])
+        for line in state.waiting.lines.values()
+    ]
+    firsts = {need.workloads[0].id: need.workloads[0] for need in found}
+    order = {id_: (rank_of(w), -w.number) for id_, w in firsts.items()}
+    return sorted(found, key=lambda need: order[need.workloads[0].id], reverse=True)
+
+
+def may_rent(state: State, workload: Workload) -> bool:
+    embargoes = state.table(Embargo).values()
+    if not embargoes:
+        return True
+    queues: list[str | None] = ["", workload.spec.queue]
+    while declaration := state.declarations.get(f"queue/{queues[-1]}"):
+        assert isinstance(declaration.spec, QueueSpec)
+        queues.append(declaration.spec.parent)
+    return not any(e.queue in queues and e.owner in ("", workload.owner) for e in embargoes)
+
+
+def _missing_replicas(state: State, ahead_ns: int) -> Iterator[list[Workload]]:
+    for service in (state.workloads[id_] for id_ in state.services):
+        present = sum(
+            TERMS[replica.stage].planned.compute and state.rooms[replica.node].open
+            for replica in state.members(service.id)
+        )
+        if not service.not_before_ns:
+            yield [service] * (state.part(Demands).replicas(service) - present)

@@ -1,0 +1,94 @@
+"""One decision across pools, after the work that has room has been placed."""
+
+from msgspec.structs import replace
+
+from tidelane.core.fleet.getting import Getter
+from tidelane.core.fleet.leaving import close
+from tidelane.core.fleet.needs import needs
+from tidelane.core.fleet.pools import Fleet, Pool
+from tidelane.core.fleet.rehearsal import Rehearsal
+from tidelane.core.fleet.surplus import expiring, find_surplus, in_service, rehouse
+from tidelane.core.fleet.upkeep import return_emptied
+from tidelane.core.state.state import State
+from tidelane.model.fleet import Machine, MachineStage
+from tidelane.model.units import MILLISECOND, NEVER, SECOND
+
+REVIEW_NS = 15 * SECOND
+"""Forecasts and checkpoints change the answer without changing a record."""
+FREE_WORK = 200
+REST_PER_TRY_NS = MILLISECOND
+
+
+class Pace:
+    def __init__(self, _: State) -> None:
+        self.last_ns = self.not_before_ns = 0
+        self.due_ns = NEVER
+
+
+def size_pools(state: State) -> None:
+    fleet, pace = state.part(Fleet), state.part(Pace)
+    if not any(pool.spec.elastic for pool in fleet.pools.values()):
+        return
+    fleet.stale |= bool(state.changes) or state.now >= min(pace.due_ns, pace.last_ns + REVIEW_NS)
+    if fleet.stale and state.now >= pace.not_before_ns:
+        changes = len(state.changes)
+        work, pace.due_ns = _size(state, fleet)
+        # A large rehearsal is followed by a rest, so that it takes a bounded share of the time.
+        pace.not_before_ns = state.now + (work * REST_PER_TRY_NS if work > FREE_WORK else 0)
+        pace.last_ns, fleet.stale = state.now, False
+        if len(state.changes) > changes:
+            return_emptied(state, fleet)
+            pace.due_ns = state.now + 1
+    state.set_alarm("pools", max(pace.not_before_ns, 0 if fleet.stale else pace.due_ns))
+
+
+def _size(state: State, fleet: Fleet) -> tuple[int, int]:
+    """Returns how much work it was, and when to look again."""
+    pools = [pool for pool in fleet.pools.values() if pool.spec.elastic]
+    rehearsal, mark = Rehearsal(state, fleet), state.mark()
+    getter = Getter(rehearsal)
+    rehearsal.pretend_the_coming()
+    ending, renewal_ns = expiring(state, fleet)
+    for machine in ending:
+        state.put(replace(state.nodes[machine.id], closed="expiring"))
+    if fleet.machines or getter.has_room():
+        for need in needs(state, max(pool.spec.lead_time for pool in pools)):
+            getter.provide(need)
+    surplus = find_surplus(rehearsal, getter)
+    state.roll_back(mark)
+    replaceable = [machine for machine in ending if rehouse(rehearsal, machine)]
+
+    fleet.awaited = getter.awaited
+    for machine in getter.wanted.values():
+        state.put(machine)
+    for machine in replaceable:
+        close(state, machine, "replaced before its loan ends", evict=False)
+    due = [getter.again_ns, renewal_ns, *(_shrink(state, fleet, p, surplus) for p in pools)]
+    due += (s.until_ns for p in pools for s in p.setbacks.values() if s.until_ns > state.now)
+    return rehearsal.tries + len(fleet.machines) // 4, min(due)
+
+
+def _shrink(state: State, fleet: Fleet, pool: Pool, surplus: set[str]) -> int:
+    """Start or stop each machine's idle timer, and close those whose timer has run out."""
+    due_ns, machines = NEVER, in_service(fleet, pool)
+    staying = {m.request for m in machines if m.together and m.id not in surplus}
+    excess = len(machines) - pool.spec.nodes.most
+    for machine in sorted(machines, key=lambda m: (m.id not in surplus, _load(state, m))):
+        if excess > 0:
+            excess -= 1
+            close(state, machine, "above its pool's limit")
+        elif machine.id not in surplus or machine.request in staying:
+            state.put(replace(machine, surplus_since_ns=None))
+        else:
+            since_ns = state.now if machine.surplus_since_ns is None else machine.surplus_since_ns
+            machine = state.put(replace(machine, surplus_since_ns=since_ns))
+            if (over_ns := since_ns + pool.spec.idle_timeout) > state.now:
+                due_ns = min(due_ns, over_ns)
+            elif machine.stage is not MachineStage.REQUESTED:
+                close(state, machine, "no longer needed")
+    return due_ns
+
+
+def _load(state: State, machine: Machine) -> int:
+    room = state.rooms.get(machine.id)
+    return len(room.allocations) if room else -1

@@ -1,0 +1,33 @@
+"""What the API and `--json` show of pools. These fields are public."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class MachineView:
+    name: str
+    state: str
+    """requested, starting, joined, closing or terminating."""
+    reason: str
+    kind: str
+    provider_id: str
+    gpus: int
+    price: float
+    """Per GPU-hour."""
+    since: float
+
+
+@dataclass(frozen=True)
+class PoolView:
+    name: str
+    provider: str
+    state: str
+    """ready, connecting, troubled or deleting."""
+    reason: str
+    nodes: int
+    """How many of its nodes take work."""
+    least: int
+    most: int | None
+    price: float
+    hourly_cost: float
+    machines: list[MachineView]

@@ -1,0 +1,39 @@
+"""The fields of an `ec2` pool."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from tidelane.model.specs.fields import Mebibytes, Section, Text, Texts
+
+Price = Annotated[float, Field(ge=0, le=10**6, allow_inf_nan=False)]
+
+
+class Ec2Fields(Section):
+    region: Text | None = None
+    """ec2: the default is that of the server's AWS configuration."""
+    instance_type: Texts = ()
+    """ec2: one type, or several to fall back on."""
+    image: Text | None = None
+    """ec2: the AMI. It needs cloud-init, the GPU driver, and Tidelane or a `setup` line."""
+    spot: bool | Literal["prefer"] = False
+    """ec2: true for spot only; `prefer` falls back to on-demand."""
+    spot_price: Price | None = None
+    """ec2: what to count for a spot GPU-hour. The default is `price`."""
+    zones: Texts = ()
+    """ec2: availability zones to try in order, where no subnets are given."""
+    subnets: Texts = ()
+    """ec2: subnets to try in order."""
+    security_groups: Texts = ()
+    instance_profile: Text | None = None
+    """ec2: the name of the IAM instance profile."""
+    key_name: Text | None = None
+    """ec2: an SSH key pair."""
+    disk: Mebibytes | None = None
+    """ec2: the size of the root volume."""
+    tags: dict[Text, Text] = Field(default_factory=dict)
+    """ec2: more tags for instances and their volumes."""
+    profile: Text | None = None
+    """ec2: a profile of the server's AWS configuration."""
+    setup: Text | None = None
+    """ec2: shell lines that run as root before the agent starts."""

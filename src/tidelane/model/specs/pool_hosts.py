@@ -1,0 +1,32 @@
+"""The fields of a `hosts` pool."""
+
+from urllib.parse import urlsplit
+
+from pydantic import Field, field_validator
+
+from tidelane.model.specs.fields import Name, Section, Text
+
+
+class HostsFields(Section):
+    bmc: dict[Name, Text] = Field(default_factory=dict)
+    """hosts: for each node that may be powered off, `https://HOST` (Redfish) or `ipmi://HOST`."""
+    bmc_user: Text = "admin"
+    bmc_password_file: Text | None = None
+    """hosts: a file on the server that holds the password."""
+    bmc_ca_file: Text | None = None
+    """hosts: a file on the server with the certificates that Redfish addresses are checked by."""
+
+    @field_validator("bmc")
+    @classmethod
+    def _are_addresses(cls, bmc: dict[str, str]) -> dict[str, str]:
+        for node, address in bmc.items():
+            if "@" in address:
+                raise ValueError(
+                    f"the address of {node} holds a login. Use bmc_user and bmc_password_file."
+                )
+            url = urlsplit(address)
+            if url.scheme not in ("https", "http", "ipmi") or not url.hostname or url.port == 0:
+                raise ValueError(
+                    f"the address of {node} is not a BMC's. Write https://HOST or ipmi://HOST."
+                )
+        return bmc

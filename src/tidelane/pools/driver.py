@@ -1,0 +1,151 @@
+"""Carrying out one pool's records through its provider, and reporting back."""
+
+import asyncio
+import logging
+import time
+from collections import defaultdict
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+
+from tidelane.host.daemon import woken
+from tidelane.model.errors import TidelaneError
+from tidelane.model.events import Event
+from tidelane.model.fleet import (
+    Machine,
+    MachineStage,
+    PoolFailed,
+    Requested,
+    ReturnFailed,
+    Surveyed,
+)
+from tidelane.model.specs.pool import PoolSpec
+from tidelane.model.tickets import without_tickets
+from tidelane.model.units import SECOND
+from tidelane.pools.provider import Declined, Provider, Site, open_provider
+
+log = logging.getLogger(__name__)
+
+CALL_TIMEOUT_S = 120.0
+CALLS_AT_ONCE = 8
+AFTER_FAILURE_S = 5.0
+WHILE_CHANGING_S = 2.0
+BETWEEN_ROUNDS_S = 0.02
+LONGEST_REASON = 400
+
+
+class Driver:
+    """Each pool has one, as a task of its own, so that a slow provider holds up only itself."""
+
+    def __init__(
+        self,
+        site: Site,
+        wake: asyncio.Event,
+        records: Callable[[], tuple[PoolSpec | None, list[Machine]]],
+        tell: Callable[[Event], Awaitable[object]],
+        inherited: Iterable[str],
+    ) -> None:
+        self._site, self._wake, self._records, self._tell = site, wake, records, tell
+        self._attempted = set(inherited)
+        """Requests that this server or an earlier one may have made. None is made twice."""
+        self._returned_s: dict[str, float] = {}
+        self._opened: tuple[PoolSpec, Provider] | None = None
+        self._calls = asyncio.Semaphore(CALLS_AT_ONCE)
+
+    async def run(self) -> None:
+        """Ends when the pool is deleted and its last machine is gone."""
+        try:
+            while spec := self._records()[0]:
+                try:
+                    pause_s = await self._round(spec)
+                except TidelaneError as error:  # The server could not record a report.
+                    log.warning("pool %s: %s", spec.name, error)
+                    pause_s = AFTER_FAILURE_S
+                await asyncio.sleep(BETWEEN_ROUNDS_S)
+                await woken(self._wake, pause_s)
+        finally:
+            await self._close()
+
+    async def _round(self, spec: PoolSpec) -> float:
+        began_ns = time.time_ns()
+        try:
+            async with asyncio.timeout(CALL_TIMEOUT_S):
+                provider = await self._provider(spec)
+                survey = await provider.survey(self._records()[1])
+        except Exception as error:
+            await self._tell(PoolFailed(spec.name, reason := _reason(spec, error)))
+            for request, machines in self._by_request(MachineStage.REQUESTED).items():
+                if request not in self._attempted:
+                    await self._tell(Requested(spec.name, _ids(machines), 0, reason, declined=True))
+            return AFTER_FAILURE_S
+        if self._records()[0] != spec:
+            return 0
+        await self._tell(Surveyed(spec.name, survey, began_ns))
+        calls = [
+            self._request(spec, provider, m)
+            for m in self._by_request(MachineStage.REQUESTED).values()
+        ]
+        returning = self._by_request(MachineStage.RETURNING)
+        self._returned_s = {k: at_s for k, at_s in self._returned_s.items() if k in returning}
+        calls += [
+            self._give_back(spec, provider, machines)
+            for request, machines in returning.items()
+            if time.monotonic() - self._returned_s.get(request, -AFTER_FAILURE_S) >= AFTER_FAILURE_S
+        ]
+        for outcome in await asyncio.gather(*calls, return_exceptions=True):
+            if isinstance(outcome, BaseException):
+                raise outcome
+        settled = all(m.stage is MachineStage.JOINED for m in self._records()[1])
+        every_s = provider.survey_every_s
+        return 0 if calls else every_s if settled else min(every_s, WHILE_CHANGING_S)
+
+    async def _request(self, spec: PoolSpec, provider: Provider, machines: list[Machine]) -> None:
+        error, declined = "", False
+        if (request := machines[0].request) not in self._attempted:
+            self._attempted.add(request)
+            try:
+                async with self._calls, asyncio.timeout(CALL_TIMEOUT_S):
+                    await provider.request(machines)
+            except Exception as failure:
+                error, declined = _reason(spec, failure), isinstance(failure, Declined)
+        unsure_ns = int(provider.settle_s * SECOND)
+        await self._tell(Requested(spec.name, _ids(machines), unsure_ns, error, declined))
+        self._attempted.discard(request)
+
+    async def _give_back(self, spec: PoolSpec, provider: Provider, machines: list[Machine]) -> None:
+        try:
+            async with self._calls, asyncio.timeout(CALL_TIMEOUT_S):
+                await provider.give_back(machines)
+        except Exception as error:
+            await self._tell(ReturnFailed(spec.name, _ids(machines), _reason(spec, error)))
+        finally:
+            self._returned_s[machines[0].request] = time.monotonic()
+
+    async def _provider(self, spec: PoolSpec) -> Provider:
+        if self._opened is None or self._opened[0] != spec:
+            await self._close()
+            self._opened = spec, open_provider(spec, self._site)
+        return self._opened[1]
+
+    async def _close(self) -> None:
+        opened, self._opened = self._opened, None
+        if opened:
+            await opened[1].close()
+
+    def _by_request(self, stage: MachineStage) -> dict[str, list[Machine]]:
+        requests = defaultdict(list)
+        for machine in sorted(self._records()[1], key=lambda machine: machine.rank):
+            if machine.stage is stage:
+                requests[machine.request].append(machine)
+        return requests
+
+
+def _ids(machines: Sequence[Machine]) -> tuple[str, ...]:
+    return tuple(machine.id for machine in machines)
+
+
+def _reason(spec: PoolSpec, error: Exception) -> str:
+    if isinstance(error, TidelaneError):
+        return " ".join(without_tickets(str(error)).split())[:LONGEST_REASON]
+    if isinstance(error, TimeoutError):
+        return f"its provider did not answer within {CALL_TIMEOUT_S:.0f}s"
+    log.error("pool %s failed", spec.name, exc_info=error)
+    return f"its provider failed with a {type(error).__name__}. The server's log has the details."

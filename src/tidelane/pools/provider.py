@@ -1,0 +1,67 @@
+"""What a provider is: three calls, none of which decides anything.
+
+The module `tidelane.pools.NAME` has a function `open_pool(spec, site)` that returns one. It is
+called again whenever the pool's spec changes, or after it has raised.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from importlib import import_module
+from pathlib import Path
+from typing import Protocol, cast
+
+from tidelane.model.errors import TidelaneError
+from tidelane.model.fleet import Machine, Survey
+from tidelane.model.specs.pool import PoolSpec
+
+
+class Declined(TidelaneError):
+    """A request that certainly created nothing. After any other error it may have."""
+
+
+@dataclass(frozen=True)
+class Site:
+    """What a provider may know of the server."""
+
+    cluster: str
+    """Tells this cluster's loans from all others. It lasts as long as the database."""
+    url: str
+    folder: Path
+    """For this pool's scratch files. Another server may take over without them."""
+    ticket: Callable[[str], str]
+    """Makes the secret with which an agent can join once, as the named node."""
+    wake: Callable[[], None]
+    """Asks for a survey now. Call it from the server's loop."""
+
+
+class Provider(Protocol):
+    """Calls run on the server's loop, so they must not block.
+
+    The message of a `TidelaneError` becomes the pool's reason, and must hold no secret.
+    """
+
+    settle_s: float
+    """How long after a request its machines may still be missing from a survey."""
+    survey_every_s: float
+
+    async def survey(self, machines: Sequence[Machine]) -> Survey:
+        """What could be had, and what is held. It never runs beside the other calls."""
+
+    async def request(self, machines: Sequence[Machine]) -> None:
+        """Ask for one request's machines, all or none. It is never called twice for them."""
+
+    async def give_back(self, machines: Sequence[Machine]) -> None:
+        """Called again and again until a survey shows them gone."""
+
+    async def close(self) -> None:
+        """Let go of connections. Loans stay as they are."""
+
+
+def open_provider(spec: PoolSpec, site: Site) -> Provider:
+    try:
+        module = import_module(f"tidelane.pools.{spec.provider}")
+    except ModuleNotFoundError as error:
+        raise TidelaneError(
+            f'the server lacks the package {error.name}. Install "tidelane[{spec.provider}]".'
+        ) from None
+    return cast(Provider, module.open_pool(spec, site))
