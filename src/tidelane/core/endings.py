@@ -7,6 +7,7 @@ from tidelane.core.state.state import State
 from tidelane.model.changes import Happening, Notice
 from tidelane.model.records import Allocation, Workload
 from tidelane.model.reports import Status
+from tidelane.model.specs.batch import REQUEUE_EXIT_CODE
 from tidelane.model.states import LEAVING, Stage, WorkloadState
 from tidelane.model.units import MILLISECOND, MINUTE
 
@@ -101,6 +102,9 @@ def _saved_on_the_way_out(allocation: Allocation) -> bool:
 
 
 def _after_failure(state: State, job: Workload, status: Status) -> Workload:
+    if job.job.slurm and status.exit_code == REQUEUE_EXIT_CODE:
+        not_before_ns = state.now + _backoff_ns(min(job.attempt, 4))
+        return replace(job, note="it asked to be requeued", not_before_ns=not_before_ns)
     if status.launched:
         job = replace(job, failures=job.failures + 1)
         tries, again = job.failures, job.failures <= job.job.retries

@@ -1,5 +1,6 @@
 """Specs of the two kinds of work: jobs, which end, and services, which answer requests."""
 
+from collections.abc import Sequence
 from typing import Annotated, Literal
 
 from pydantic import Field, field_validator
@@ -7,6 +8,7 @@ from pydantic import Field, field_validator
 from tidelane.model.amounts import Span
 from tidelane.model.errors import Problem, Refused
 from tidelane.model.specs.base import Spec
+from tidelane.model.specs.batch import BatchSettings, array_indexes
 from tidelane.model.specs.container import ContainerFields
 from tidelane.model.specs.fields import (
     Command,
@@ -105,6 +107,8 @@ class JobSpec(WorkloadSpec):
     """A port of the job that gets an authenticated URL."""
     idle_timeout: Nanoseconds | None = None
     """Makes it interactive: it starts ahead of batch work, and ends after idling this long."""
+    slurm: BatchSettings | None = None
+    """Makes `run` a Slurm script, which runs on the first node and has `srun`."""
     simulate: JobSimulation | None = None
 
     @field_validator("nodes")
@@ -114,9 +118,11 @@ class JobSpec(WorkloadSpec):
             raise ValueError("a job needs at least one node. Write 1, or a range such as 1..4.")
         return nodes
 
-    def array_indexes(self) -> range:
+    def array_indexes(self) -> Sequence[int]:
         if self.array is None:
             return range(0)
+        if self.slurm and self.slurm.array:
+            return array_indexes(self.slurm.array)
         least, most = self.array.least, self.array.most
         return range(most or 1) if least == most else range(least, most + 1)
 
