@@ -3,6 +3,8 @@
 from collections.abc import Iterable
 
 from tidelane.core.capacity.replicas import scale_services
+from tidelane.core.fleet.sizing import size_pools
+from tidelane.core.fleet.upkeep import tend_machines
 from tidelane.core.handlers import handle
 from tidelane.core.planning.promises import keep_promises
 from tidelane.core.planning.rounds import schedule_jobs
@@ -25,10 +27,12 @@ class Engine:
         answers = [self._answer(event) for event in events]
         state.pop_alarms()
         expire(state)
+        tend_machines(state)
         keep_promises(state)
         scale_services(state)
         schedule_jobs(state)
         keep_promises(state)
+        size_pools(state)
         decision = Decision(state.changes, state.notices, answers)
         state.changes, state.notices = [], []
         return decision
