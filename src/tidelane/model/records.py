@@ -72,6 +72,9 @@ class Workload(Record, frozen=True):
     """The node of its first start, where a simulation sets a scene."""
     held: bool = False
     """Paused by its owner."""
+    by_admin: bool = False
+    finishing: bool = False
+    """A member of this attempt has ended well, so an elastic gang must not grow again."""
     note: str = ""
     """What last happened to it, in plain words."""
     outcome: WorkloadState | None = None
@@ -142,3 +145,12 @@ class Embargo(Record, frozen=True):
     bars: Literal["renting", "starting"]
     queue: str = ""
     owner: str = ""
+
+
+class Usage(Record, frozen=True):
+    """A queue's past use, as an average that forgets. Its id is the queue's name."""
+
+    at_ns: int
+    gpu_milli: float = 0
+    cpu_milli: float = 0
+    memory_mib: float = 0
