@@ -7,8 +7,10 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from tidelane.model.errors import Problem, Refused, suggestion
+from tidelane.model.specs.access import GrantSpec, OidcSpec
 from tidelane.model.specs.base import Spec
-from tidelane.model.specs.governance import BudgetSpec, PolicySpec, PresetSpec
+from tidelane.model.specs.governance import PolicySpec, PresetSpec, policy_of_manifest
+from tidelane.model.specs.money import BudgetSpec, PriceSpec
 from tidelane.model.specs.node import NodeSpec
 from tidelane.model.specs.pool import PoolSpec
 from tidelane.model.specs.queue import QueueSpec
@@ -24,6 +26,9 @@ SPEC_TYPES: dict[str, type[Spec]] = {
     "policy": PolicySpec,
     "preset": PresetSpec,
     "budget": BudgetSpec,
+    "price": PriceSpec,
+    "grant": GrantSpec,
+    "oidc": OidcSpec,
     "simulation": SimulationSpec,
 }
 
@@ -40,6 +45,7 @@ def parse_spec(data: object, document: int | None = None) -> Spec:
     """Raises `Refused` with every problem of the spec."""
     if not isinstance(data, Mapping):
         raise Refused(Problem('a spec is a mapping that starts like "type: job".', "", document))
+    data = policy_of_manifest(data)
     kind = data.get("type")
     if not isinstance(kind, str) or kind.lower() not in SPEC_TYPES:
         cause = "it is missing." if kind is None else f"{kind!r} is not a type of spec."
