@@ -7,12 +7,12 @@ import msgspec
 
 from tidelane.model.changes import Change
 from tidelane.model.fleet import Machine
-from tidelane.model.records import Allocation, Declaration, Embargo, Node, Record, Workload
+from tidelane.model.records import Allocation, Declaration, Embargo, Node, Record, Usage, Workload
 from tidelane.model.specs.base import Spec
 from tidelane.model.specs.parsing import parse_spec
 
 T = TypeVar("T")
-Stored = Node | Workload | Allocation | Declaration | Embargo | Machine
+Stored = Node | Workload | Allocation | Declaration | Embargo | Usage | Machine
 
 
 class Batch(msgspec.Struct, omit_defaults=True):
