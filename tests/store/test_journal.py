@@ -1,28 +1,14 @@
 import pytest
 from sqlalchemy import update
 
-from harness.core import Cluster, job, node, queue, service
+from harness.core import job, node, queue, service
+from harness.journaled import Journaled, by_id
 from tidelane import TidelaneError
 from tidelane.store.archive import Archive
 from tidelane.store.database import open_database
 from tidelane.store.journal import Journal
 from tidelane.store.migrations import newest_format
 from tidelane.store.schema import stored_format
-
-
-class Journaled(Cluster):
-    def __init__(self, url, *nodes):
-        self.journal = Journal(open_database(url))
-        super().__init__(*nodes)
-
-    def step(self, *sent):
-        decision = super().step(*sent)
-        self.journal.commit(self.now, decision)
-        return decision
-
-
-def by_id(records):
-    return {record.id: record for record in records}
 
 
 def test_a_snapshot_and_the_journal_after_it_give_back_every_record(url):

@@ -4,8 +4,10 @@ import asyncio
 import os
 from collections.abc import Callable
 
+from tidelane.agent import lease
 from tidelane.agent.devices import Devices
 from tidelane.agent.keeper import LOG_FILE
+from tidelane.agent.output import next_chunk
 from tidelane.agent.task import Task
 from tidelane.agent.tasks import Tasks
 from tidelane.client.link import Link
@@ -14,16 +16,15 @@ from tidelane.model.protocol import (
     HEARTBEAT_S,
     Heartbeat,
     Hello,
-    LogChunk,
     LogsWanted,
     Orders,
     Report,
 )
 from tidelane.model.reports import Load
 from tidelane.model.states import Phase
+from tidelane.model.units import SECOND
 
 LOG_EVERY_S = 0.2
-CHUNK_BYTES = 1 << 18
 CHUNKS_AT_A_TIME = 16
 
 
@@ -33,6 +34,7 @@ class Uplink:
     ) -> None:
         self._link, self._tasks, self._devices, self._on_orders = link, tasks, devices, on_orders
         self._log_offsets: dict[str, int] = {}
+        self._lease_ns = 0
         self._flushing: dict[str, Task] = {}
         """Jobs that ended by themselves, whose exit is told once their log is complete."""
 
@@ -44,9 +46,15 @@ class Uplink:
     async def _listen(self) -> None:
         async for message in self._link:
             if isinstance(message, Orders):
+                self._lease_ns, self._link.on_heard = message.lease_ns, self._renew_lease
+                self._renew_lease()
                 self._on_orders(message)
             elif isinstance(message, LogsWanted) and message.allocation in self._tasks.by_id:
                 self._log_offsets[message.allocation] = message.offset
+
+    def _renew_lease(self) -> None:
+        deadline_s = (self._link.heard_ns + self._lease_ns) / SECOND if self._lease_ns else None
+        lease.set_deadline(str(self._tasks.folder.parent), deadline_s)
 
     async def _report(self) -> None:
         while True:
@@ -98,14 +106,21 @@ class Uplink:
         """Send some of what is new in a log. Returns whether that was all of it."""
         path = os.path.join(task.folder, LOG_FILE)
         for _ in range(CHUNKS_AT_A_TIME):
-            offset = self._log_offsets.get(task.id, 0)
             try:
-                if os.stat(path).st_size <= offset:
-                    return True
-                with open(path, "rb") as file:
-                    data = os.pread(file.fileno(), CHUNK_BYTES, offset)
+                chunk = next_chunk(task.id, path, self._log_offsets.get(task.id, 0))
             except OSError:
                 return True
-            self._log_offsets[task.id] = offset + len(data)
-            await self._link.send(LogChunk(task.id, offset, data))
+            if chunk is None:
+                return True
+            self._log_offsets[task.id] = chunk.offset + len(chunk.data)
+            await self._link.send(chunk)
         return False
+
+
+async def keep_to_lease(tasks: Tasks) -> None:
+    """For work that has no keeper, such as pods."""
+    while True:
+        await asyncio.sleep(lease.LOOK_EVERY_S)
+        if lease.has_lapsed(str(tasks.folder.parent)):
+            for task in tasks.by_id.values():
+                task.abandon()

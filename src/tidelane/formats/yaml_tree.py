@@ -30,6 +30,10 @@ class Tree:
 
 def read_trees(text: str, source: str) -> Iterator[Tree]:
     """Each document of a file. A list at the top counts as one document for each item."""
+    # Parsing this many would take seconds, so they are counted first, in a rough and quick way.
+    if text.count("\n") + text.count(",") > MOST_VALUES:
+        message = f"it is above the limit of {MOST_VALUES} values, counting lines and commas."
+        raise Refused(Problem(f"{message} Split it.", place=source))
     reader = _Reader(source)
     try:
         for node in YAML(typ="safe", pure=True).compose_all(text):

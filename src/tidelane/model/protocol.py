@@ -16,6 +16,8 @@ from tidelane.model.units import NEVER
 AGENT_PATH = "/api/v1/links/agent"
 GATEWAY_PATH = "/api/v1/links/gateway"
 HEARTBEAT_S = 1.0
+LOG_TAIL_BYTES = 256 << 20
+"""How much of the end of a log is kept, on its node and on the server."""
 
 STANDBY_HEADER = "Tidelane-Leader"
 """Marks a standby's answer, to a request that had no effect: the leader's URL, or "none"."""
@@ -128,6 +130,8 @@ class LogChunk(Message, frozen=True):
     allocation: str
     offset: int
     data: bytes
+    after_gap: bool = False
+    """The node no longer has what came before it."""
 
 
 class Endpoint(Struct, frozen=True):

@@ -12,10 +12,12 @@ from sqlalchemy.exc import OperationalError
 from starlette.exceptions import HTTPException
 
 import tidelane
+from tidelane.formats.yaml_tree import DEEPEST
 from tidelane.model import errors
 from tidelane.server import routes
 from tidelane.server.auth import Viewer
 from tidelane.server.context import Context
+from tidelane.server.limits import Limits, requests_per_s
 from tidelane.store.database import cause_of
 
 _STATUS: dict[type[Exception], int] = {
@@ -35,6 +37,7 @@ def import_routes() -> list[APIRouter]:
 def make_app(context: Context) -> FastAPI:
     app = FastAPI(title="Tidelane", version=tidelane.__version__, openapi_url=None)
     app.state.context = context
+    app.add_middleware(Limits, per_s=requests_per_s())
     for router in import_routes():
         app.include_router(router)
 
@@ -52,6 +55,8 @@ def make_app(context: Context) -> FastAPI:
 
 
 async def _explain(_: Request, error: Exception) -> JSONResponse:
+    if isinstance(error.__cause__, RecursionError):
+        error = errors.Refused(f"the body nests past the limit of {DEEPEST}. Flatten it.")
     if isinstance(error, HTTPException):
         return JSONResponse({"error": error.detail}, error.status_code, error.headers)
     if isinstance(error, RequestValidationError):

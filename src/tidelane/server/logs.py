@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections.abc import AsyncIterator
+from contextlib import suppress
 from pathlib import Path
 
 from tidelane.model.changes import Decision
@@ -10,10 +11,10 @@ from tidelane.model.events import Event
 from tidelane.model.protocol import LogChunk
 from tidelane.model.records import Allocation
 from tidelane.server.cluster import Cluster
+from tidelane.store.log_files import LogFile
 
 log = logging.getLogger(__name__)
 
-CHUNK_BYTES = 1 << 18
 POLL_S = 0.05
 REMEMBERED_LEAVERS = 10_000
 
@@ -33,32 +34,24 @@ class Logs:
         allocation = self._cluster.state.allocations.get(id_) or self._left.get(id_)
         if allocation is None or allocation.node != node:
             return None
-        path = self.folder / allocation.workload / f"{id_}.log"
+        file = LogFile(self.folder / allocation.workload / f"{id_}.log")
         try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            with path.open("ab") as file:
-                end = file.tell()
-                if chunk.offset > end or chunk.offset + len(chunk.data) < end:
-                    return end
-                file.write(chunk.data[end - chunk.offset :])
+            return file.append(chunk.offset, chunk.data, chunk.after_gap)
         except OSError as error:
             log.warning("cannot keep the log of %s: %s", id_, error.strerror)
-        return None
+            return None
 
     async def read(self, workload: str, follow: bool, rank: int | None) -> AsyncIterator[bytes]:
         """Attempt after attempt, and within one, member after member."""
-        offsets: dict[Path, int] = {}
+        files: dict[Path, LogFile] = {}
         while True:
             record = self._cluster.state.workloads.get(workload)
             last_pass = not follow or record is None or record.finished_ns is not None
             for path in sorted((self.folder / workload).glob("*.log"), key=_numbers):
-                if rank not in (None, _numbers(path)[-1]):
-                    continue
-                with path.open("rb") as file:
-                    file.seek(offsets.get(path, 0))
-                    while data := file.read(CHUNK_BYTES):
-                        yield data
-                    offsets[path] = file.tell()
+                if rank in (None, _numbers(path)[-1]):
+                    with suppress(FileNotFoundError):
+                        for data in files.setdefault(path, LogFile(path)).news():
+                            yield data
             if last_pass:
                 return
             await asyncio.sleep(POLL_S)

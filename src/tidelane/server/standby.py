@@ -13,11 +13,11 @@ from starlette.types import Receive, Scope, Send
 from starlette.websockets import WebSocket
 
 from tidelane.host.home import home
-from tidelane.model.errors import Unavailable
+from tidelane.model.errors import TidelaneError, Unavailable
 from tidelane.model.protocol import STANDBY_HEADER, Elsewhere, FromAgent
 from tidelane.server.peer import Peer
 from tidelane.store.database import explained
-from tidelane.store.leadership import Seat, enrol, read_seat, take_seat, withdraw
+from tidelane.store.leadership import MOVED, Seat, enrol, read_seat, take_seat, withdraw
 from tidelane.store.migrations import bring_up_to_date, check_format
 
 log = logging.getLogger(__name__)
@@ -63,6 +63,8 @@ class Standby:
     def _look(self) -> int | None:
         with explained("cannot reach the database"):
             seat = read_seat(self._database)
+            if seat.holder == MOVED:
+                raise TidelaneError("this database was moved. Name the new one with --database.")
             if seat != self._seen:
                 self._seen, self._seen_at_s = seat, time.monotonic()
             # The lock on the state folder shows that an earlier holder of this name has ended.

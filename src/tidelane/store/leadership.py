@@ -7,6 +7,9 @@ from sqlalchemy import Connection, Engine, delete, event, insert, select, text, 
 from tidelane.model.errors import Unavailable
 from tidelane.store.schema import leader, servers
 
+MOVED = "moved"
+"""The holder of a database whose data has gone to another."""
+
 _READS = ("SELECT", "PRAGMA", "BEGIN", "SHOW")
 
 # The epoch is the row's key. A shared lock on the key holds up a take-over, which changes it,

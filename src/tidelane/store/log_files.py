@@ -1,0 +1,58 @@
+"""One allocation's output on disk, in pieces, so that the middle of a long one can be dropped.
+
+The first piece is `ID.log`, and each later one is `ID.log.OFFSET`.
+"""
+
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from tidelane.model.protocol import LOG_TAIL_BYTES
+
+PIECE_BYTES = LOG_TAIL_BYTES // 4
+CHUNK_BYTES = 1 << 18
+
+
+class LogFile:
+    def __init__(self, first: Path) -> None:
+        self._first = first
+        self._read = 0
+
+    def append(self, offset: int, data: bytes, after_gap: bool) -> int | None:
+        """Returns where the copy ends, if the data does not go on from there."""
+        self._first.parent.mkdir(parents=True, exist_ok=True)
+        self._first.touch()
+        starts = self._starts()
+        end = starts[-1] + self._piece(starts[-1]).stat().st_size
+        if (offset > end and not after_gap) or offset + len(data) < end:
+            return end
+        if offset > end or end - starts[-1] >= PIECE_BYTES:
+            end = max(offset, end)
+            starts.append(end)
+            for start in starts[1:]:
+                if start < end - LOG_TAIL_BYTES:
+                    self._piece(start).unlink()
+        with self._piece(starts[-1]).open("ab") as file:
+            file.write(data[end - offset :])
+        return None
+
+    def news(self) -> Iterator[bytes]:
+        """What has been added since the last call."""
+        for start in self._starts():
+            with suppress(FileNotFoundError), self._piece(start).open("rb") as file:
+                if start > self._read:
+                    yield b"\n[tidelane: %d bytes are left out here]\n" % (start - self._read)
+                    self._read = start
+                file.seek(self._read - start)
+                while data := file.read(CHUNK_BYTES):
+                    self._read += len(data)
+                    yield data
+
+    def _piece(self, start: int) -> Path:
+        return Path(f"{self._first}.{start}") if start else self._first
+
+    def _starts(self) -> list[int]:
+        prefix = f"{self._first.name}."
+        later = (name for name in os.listdir(self._first.parent) if name.startswith(prefix))
+        return sorted((0, *(int(name.removeprefix(prefix)) for name in later)))
