@@ -1,0 +1,115 @@
+"""Host memory for GPU state, and the moves there and back."""
+
+import threading
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+import torch
+
+from tidelane.torch._survey import Block
+
+ALIGNMENT = 512
+_PORTABLE = 1
+"""cudaHostRegisterPortable: pinned for every GPU of the process."""
+
+
+class Garage:
+    def __init__(self) -> None:
+        self._slabs: list[Any] = []
+        self._building = threading.Lock()
+        self._parked: list[tuple[Block, Any]] = []
+
+    def build_ahead(self, blocks: Sequence[Block]) -> None:
+        """Pinning takes twenty times as long as the copy, so it is done before the need."""
+        sizes, device = [block.size for block in blocks], _a_gpu(blocks)
+        if device is not None and not self._building.locked():
+            threading.Thread(target=self._build_if_room, args=(sizes, device), daemon=True).start()
+
+    def park(self, blocks: Sequence[Block]) -> None:
+        with self._building:
+            bays = self._bays([block.size for block in blocks], _a_gpu(blocks))
+        wait_for(blocks)
+        for block, bay in zip(blocks, bays, strict=True):
+            bay.copy_(block.storage, non_blocking=True)
+        wait_for(blocks)
+        self._parked = list(zip(blocks, bays, strict=True))
+        for block in blocks:
+            block.storage.resize_(0)
+        if _a_gpu(blocks) is not None:
+            torch._C._cuda_clearCublasWorkspaces()
+            torch.cuda.empty_cache()
+
+    def fetch(self) -> None:
+        """If it fails for want of memory, the copies are still whole."""
+        for block, bay in self._parked:
+            if not block.storage.nbytes():
+                block.storage.resize_(block.size)
+            block.storage.copy_(bay, non_blocking=True)
+        wait_for([block for block, _ in self._parked])
+        self._parked = []
+
+    def settle_here(self) -> None:
+        """Point every parked tensor at its copy for good, so it can be saved without a GPU."""
+        with torch._C.DisableTorchFunction():
+            for block, bay in self._parked:
+                for tensor in block.tensors:
+                    with torch.inference_mode(tensor.is_inference()):
+                        twin = torch.empty(0, dtype=tensor.dtype, device="cpu")
+                        twin.set_(bay, tensor.storage_offset(), tensor.size(), tensor.stride())
+                        tensor.data = twin
+        self._parked = []
+
+    def _build_if_room(self, sizes: list[int], device: Any) -> None:
+        with self._building:
+            missing = sum(sizes) - sum(slab.nbytes() for slab in self._slabs)
+            if 0 < 2 * missing <= _available_bytes():
+                torch.cuda.set_device(device)  # Or this thread would open a context on GPU 0.
+                self._bays(sizes, device)
+
+    def _bays(self, sizes: Sequence[int], device: Any) -> list[Any]:
+        """A place for each size: in the slabs that there are, largest first, then in a new one."""
+        used = [0] * (len(self._slabs) + 1)
+        limits = [*(slab.nbytes() for slab in self._slabs), float("inf")]
+        places = {}
+        for index in sorted(range(len(sizes)), key=lambda i: -sizes[i]):
+            slab = next(n for n, limit in enumerate(limits) if used[n] + sizes[index] <= limit)
+            places[index] = slab, used[slab]
+            used[slab] += -(-sizes[index] // ALIGNMENT) * ALIGNMENT
+        if used[-1]:
+            self._slabs.append(_slab(used[-1], pin=device is not None))
+        return [
+            self._slabs[slab][start : start + sizes[index]]
+            for index, (slab, start) in sorted(places.items())
+        ]
+
+
+def wait_for(blocks: Sequence[Block]) -> None:
+    for device in {block.storage.device for block in blocks}:
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)
+
+
+def _a_gpu(blocks: Sequence[Block]) -> Any:
+    device = blocks[0].storage.device if blocks else None
+    return device if device is not None and device.type == "cuda" else None
+
+
+def _slab(size: int, pin: bool) -> Any:
+    slab = torch.UntypedStorage(size, device="cpu")
+    # PyTorch's own pinned memory is rounded up to a power of two, which could double the need.
+    if pin and int(torch.cuda.cudart().cudaHostRegister(slab.data_ptr(), size, _PORTABLE)):
+        # It still works unpinned. CUDA keeps the error for the next launch, so spend it here.
+        with suppress(RuntimeError):
+            torch.ones(1, device="cuda")
+    return slab
+
+
+def _available_bytes() -> int:
+    with open("/proc/meminfo") as lines:
+        available = next(int(n.split()[1]) << 10 for n in lines if n.startswith("MemAvailable"))
+    with suppress(OSError, ValueError), open("/proc/self/cgroup") as groups:
+        folder = "/sys/fs/cgroup" + groups.read().rpartition("::")[2].strip()
+        with open(f"{folder}/memory.max") as most, open(f"{folder}/memory.current") as now:
+            return min(available, int(most.read()) - int(now.read()))
+    return available

@@ -1,0 +1,81 @@
+"""Bringing one process to what its agent has ordered, and telling the agent how that went."""
+
+import os
+import sys
+import time
+
+import torch
+
+from tidelane.torch._garage import Garage, wait_for
+from tidelane.torch._line import OFFLOAD, PAUSE, RUN, Line
+from tidelane.torch._survey import Survey, survey
+
+CONTEXT_MIB = 768
+"""Of a process's share, this is left for what PyTorch's allocator does not count."""
+_LONGEST_REASON = 400
+
+
+class Mover:
+    def __init__(self, line: Line) -> None:
+        self._line, self._garage = line, Garage()
+        # On emulated GPUs the CPU's tensors stand in, so that all the rest is the real thing.
+        self._device_type = "cpu" if os.environ.get("TIDELANE_EMULATED") else "cuda"
+        self.reached = RUN
+        self._failed_at = self._obstacle = ""
+
+    def look_around(self, obstacle: str = "") -> None:
+        found = self._survey()
+        if self._note(found, obstacle):
+            self._garage.build_ahead(found.blocks)
+
+    def obey(self) -> None:
+        """Call it only while nothing uses the process's tensors."""
+        goal = self._line.goal
+        if goal in (self.reached, self._failed_at):
+            return
+        try:
+            if goal == OFFLOAD:
+                self._offload()
+            elif self.reached == OFFLOAD:
+                self._garage.fetch()
+            elif goal == PAUSE:
+                wait_for(self._survey().blocks)
+        except (RuntimeError, MemoryError) as error:
+            self._failed_at = goal
+            self._line.tell(fault=(str(error) or repr(error)).splitlines()[0][:_LONGEST_REASON])
+        else:
+            self.reached, self._failed_at = goal, ""
+            self._line.tell(reached=goal, fault="")
+
+    def settle_on_host(self) -> None:
+        self._garage.settle_here()
+
+    def _offload(self) -> None:
+        began_ns, found = time.monotonic_ns(), self._survey()
+        if not self._note(found):
+            raise RuntimeError(found.obstacle)
+        self._garage.park(found.blocks)
+        self._line.tell(copy_ns=time.monotonic_ns() - began_ns)
+
+    def _survey(self) -> Survey:
+        return survey(self._device_type)
+
+    def _note(self, found: Survey, obstacle: str = "") -> bool:
+        """Returns whether it can offload."""
+        obstacle = obstacle or found.obstacle
+        if obstacle and obstacle != self._obstacle:
+            message = f"tidelane: this process will be evicted, not offloaded: {obstacle}."
+            print(message, file=sys.stderr, flush=True)
+        self._obstacle = obstacle
+        self._line.tell(state_mib=max(-(-found.size >> 20), 1), obstacle=obstacle)
+        return not obstacle
+
+
+def hold_to_share() -> None:
+    """Past its share, PyTorch raises its usual out-of-memory error."""
+    share_mib = int(os.environ.get("TIDELANE_GPU_MEMORY_MIB", 0))
+    if share_mib:
+        device = torch.cuda.current_device()
+        allowed = max(share_mib - CONTEXT_MIB, share_mib // 2) << 20
+        total = torch.cuda.get_device_properties(device).total_memory
+        torch.cuda.set_per_process_memory_fraction(min(allowed / total, 1.0), device)
