@@ -23,6 +23,8 @@ class Yielder:
     paused_since_ns: int | None = None
     earlier_paused_ns: int = 0
     resuming: asyncio.TimerHandle | None = None
+    excused: bool = False
+    """It is giving way by order, and has to run to do so."""
 
     @property
     def paused_ns(self) -> int:
@@ -52,16 +54,21 @@ class Reflex:
         self._requests: Counter[int] = Counter()
 
     def enlist(self, allocation: str, devices: Sequence[int], brake: Brake) -> None:
-        if allocation not in self.yielders:
-            yielder = self.yielders[allocation] = Yielder(devices, brake)
-            if self._busy(yielder):
-                yielder.pause()
+        yielder = self.yielders.setdefault(allocation, Yielder(devices, brake))
+        yielder.excused = False
+        if self._busy(yielder):
+            yielder.pause()
 
-    def discharge(self, allocation: str) -> None:
-        if yielder := self.yielders.pop(allocation, None):
+    def excuse(self, allocation: str) -> None:
+        if yielder := self.yielders.get(allocation):
             if yielder.resuming:
                 yielder.resuming.cancel()
             yielder.resume()
+            yielder.excused = True
+
+    def discharge(self, allocation: str) -> None:
+        self.excuse(allocation)
+        self.yielders.pop(allocation, None)
 
     @asynccontextmanager
     async def clearing(self, devices: Sequence[int]) -> AsyncIterator[None]:
@@ -85,7 +92,8 @@ class Reflex:
                     )
 
     def _on(self, devices: Sequence[int]) -> list[Yielder]:
-        return [y for y in self.yielders.values() if any(d in devices for d in y.devices)]
+        liable = (yielder for yielder in self.yielders.values() if not yielder.excused)
+        return [yielder for yielder in liable if any(d in devices for d in yielder.devices)]
 
     def _busy(self, yielder: Yielder) -> bool:
         return any(self._requests[device] for device in yielder.devices)

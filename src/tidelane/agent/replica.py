@@ -7,6 +7,7 @@ from contextlib import contextmanager, suppress
 
 import aiohttp
 
+from tidelane.agent.offload.vllm import is_for_callers
 from tidelane.model.protocol import Serving
 from tidelane.model.units import SECOND
 
@@ -18,11 +19,13 @@ MISSES_TO_FAIL = 3
 
 
 class Replica:
-    def __init__(self, serving: Serving, host: str, port: int) -> None:
+    def __init__(self, serving: Serving, host: str, port: int, method: str, asleep: bool) -> None:
         self._serving, self._host, self._port = serving, host, port
         self.url = f"http://{host}:{port}"
         self.ready = False
-        self.accepting = True
+        self.accepting = not asleep
+        self._method, self._asleep = method, asleep
+        self._probing = asyncio.Lock()
         self._in_hand = 0
         self._idle = asyncio.Event()
         self._idle.set()
@@ -32,6 +35,10 @@ class Replica:
     def busy_ns(self) -> int:
         open_ns = time.monotonic_ns() - self._busy_since_ns if self._in_hand else 0
         return self._earlier_busy_ns + open_ns
+
+    def hides(self, target: str) -> bool:
+        """Whether callers are kept from a path, because it controls the replica."""
+        return self._method == "vllm" and not is_for_callers(target)
 
     @contextmanager
     def handling(self) -> Iterator[None]:
@@ -52,6 +59,16 @@ class Replica:
         with suppress(TimeoutError):
             await asyncio.wait_for(self._idle.wait(), self._serving.drain_ns / SECOND)
 
+    async def hush(self) -> bool:
+        """Let nothing reach it, probes included. Returns whether its requests ended in time."""
+        await self.drain()
+        async with self._probing:
+            self._asleep = True
+        return not self._in_hand
+
+    def reopen(self) -> None:
+        self._asleep, self.accepting = False, True
+
     async def watch(self, session: aiohttp.ClientSession, became_ready: Callable[[], None]) -> None:
         """Returns when a replica that was ready has failed. Probes go past the reflex."""
         pause_s = FIRST_PROBE_S
@@ -71,7 +88,9 @@ class Replica:
     async def _probe(self, session: aiohttp.ClientSession) -> bool | None:
         """None if it gave no answer in time."""
         try:
-            async with asyncio.timeout(PROBE_TIMEOUT_S):
+            async with self._probing, asyncio.timeout(PROBE_TIMEOUT_S):
+                if self._asleep:
+                    return True
                 if self._serving.health is None:
                     (await asyncio.open_connection(self._host, self._port))[1].close()
                     return True

@@ -2,21 +2,28 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Mapping
+import signal
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import aiohttp
 import msgspec
 from msgspec.structs import asdict, replace
 
-from tidelane.agent.brake import Brake
+from tidelane.agent.control import Control
+from tidelane.agent.ladder import Ladder
+from tidelane.agent.offload import Failed, vllm
 from tidelane.agent.reflex import Reflex
 from tidelane.agent.replica import Replica
 from tidelane.agent.runtime import Ending, Running, Runtime
+from tidelane.agent.tree import signal_one
 from tidelane.host.daemon import race, woken
 from tidelane.host.home import write_private
 from tidelane.host.listening import free_port
+from tidelane.model.hardware import Hardware
 from tidelane.model.protocol import Assignment, Launch
 from tidelane.model.reports import Status
 from tidelane.model.states import Goal, Phase
@@ -24,7 +31,6 @@ from tidelane.model.states import Goal, Phase
 log = logging.getLogger(__name__)
 
 MEMO_FILE = "task.json"
-_HOLDER = "order"
 
 
 class Memo(msgspec.Struct):
@@ -32,6 +38,8 @@ class Memo(msgspec.Struct):
 
     assignment: Assignment
     port: int = 0
+    parked: bool = False
+    """Set before an offload begins, and cleared when its state is back."""
 
 
 @dataclass(frozen=True)
@@ -41,6 +49,8 @@ class Surroundings:
     session: aiohttp.ClientSession
     device_env: Callable[[Launch], Mapping[str, str]]
     changed: Callable[["Task"], None]
+    hardware: Callable[[], Hardware]
+    room_for: Callable[["Task"], Awaitable[None]]
 
 
 class Task:
@@ -50,7 +60,9 @@ class Task:
         self.status = Status(self.id, Phase.STARTING)
         self.running: Running | None = None
         self.replica: Replica | None = None
-        self._ordered = asyncio.Event()
+        self._control = Control(folder, self.refresh)
+        self._ladder: Ladder | None = None
+        self._ordered, self._told_to_stop = asyncio.Event(), asyncio.Event()
         self._ending: Ending | None = None
         self._fault = ""
 
@@ -58,24 +70,42 @@ class Task:
     def assignment(self) -> Assignment:
         return self._memo.assignment
 
+    @property
+    def devices(self) -> tuple[int, ...]:
+        return self.assignment.launch.devices
+
     def assign(self, assignment: Assignment) -> None:
         """Its launch stays as it was: a changed spec gets new allocations."""
         if assignment.order > self.assignment.order and self.assignment.goal is not Goal.STOP:
-            self._memo.assignment = replace(assignment, launch=self.assignment.launch)
-            if self.replica:
-                self.replica.accepting = assignment.goal is Goal.RUN
-            self._ordered.set()
+            self._take(replace(assignment, launch=self.assignment.launch))
 
     def abandon(self, fault: str = "") -> None:
         """Stop it on the node's own authority."""
         self._fault = self._fault or fault
-        self._memo.assignment = replace(self.assignment, goal=Goal.STOP)
-        self._ordered.set()
+        self._take(replace(self.assignment, goal=Goal.STOP))
+
+    def kill(self, fault: str) -> None:
+        """The same without grace, for work that is harming others."""
+        self.abandon(fault)
+        for pid in self.running.pids() if self.running else ():
+            signal_one(pid, signal.SIGKILL)
+
+    def complain(self, fault: str) -> None:
+        """Tell the core that the rung which it has taken is not enough."""
+        self._publish(replace(self.status, fault=fault))
+
+    def pace(self, beside_replica: bool) -> None:
+        self._control.pace(beside_replica and self.assignment.launch.yields)
+
+    def refresh(self) -> None:
+        """Tell of a new checkpoint, or of a change in how it could offload."""
+        if self.running:
+            self._publish(replace(self.status, **self._news()))
 
     async def run(self) -> None:
         try:
             begun = await self._begin()
-        except OSError as error:
+        except (OSError, Failed) as error:
             begun = Ending(launched=False, fault=str(error))
         if isinstance(begun, Ending):
             self._ending = begun
@@ -83,75 +113,126 @@ class Task:
             self.running = begun
             await race(self._await_ending(begun), self._obey(begun))
             self._node.reflex.discharge(self.id)
-            self.running = self.replica = None
+            self.running = self.replica = self._ladder = None
+        self._control.close()
         assert self._ending
         ending = replace(self._ending, fault=self._fault or self._ending.fault)
-        self._report(Phase.EXITED, **asdict(ending))
+        self._report(Phase.EXITED, self.assignment.order, **asdict(ending))
+
+    def _take(self, assignment: Assignment) -> None:
+        self._memo.assignment = assignment
+        if self.replica and assignment.goal is not Goal.RUN:
+            self.replica.accepting = False
+        (self._told_to_stop if assignment.goal is Goal.STOP else self._ordered).set()
 
     async def _begin(self) -> Running | Ending:
-        if self.folder.exists() and (found := await self._node.runtime.adopt(self.folder)):
+        node, launch = self._node, self.assignment.launch
+        if self.folder.exists() and (found := await node.runtime.adopt(self.folder)):
+            with suppress(OSError):  # Work that runs must be adopted even without its socket.
+                await self._control.open()
             return found
-        launch = self.assignment.launch
         if self.assignment.goal is Goal.STOP:
             return Ending(stopped=True)
         if self.assignment.started:
             return Ending(fault="its node has no trace of it")
-        env = {**launch.env, **self._node.device_env(launch)}
+        if self.devices and not node.hardware().emulated:
+            await race(self._await_room(), self._await_stop())
+            if self._told_to_stop.is_set():
+                return Ending(stopped=True)
+        self.folder.mkdir(mode=0o700, exist_ok=True)
+        env = {**launch.env, **node.device_env(launch)}
+        env |= self._control.furnish(launch, node.hardware().emulated)
+        if launch.spec.get("offload") == "vllm":
+            env |= vllm.ENV
         if launch.serving:
             self._memo.port = free_port()
             env["PORT"] = str(self._memo.port)
-        self.folder.mkdir(mode=0o700, exist_ok=True)
+        await self._control.open()
         self._save()
-        return await self._node.runtime.start(self.folder, launch, env)
+        return await node.runtime.start(self.folder, launch, env)
+
+    async def _await_room(self) -> None:
+        await self._node.room_for(self)
+
+    async def _await_stop(self) -> None:
+        await self._told_to_stop.wait()
 
     async def _await_ending(self, running: Running) -> None:
         self._ending = await running.ending()
 
     async def _obey(self, running: Running) -> None:
-        if serving := self.assignment.launch.serving:
-            self.replica = Replica(serving, running.host, self._memo.port)
-            await race(self._follow_orders(running), self._watch_health(self.replica))
-        else:
-            await self._follow_orders(running)
+        node, launch = self._node, self.assignment.launch
+        watches = []
+        if launch.serving:
+            method = launch.spec.get("offload", "none")
+            self.replica = Replica(
+                launch.serving, running.host, self._memo.port, method, self._memo.parked
+            )
+            watches.append(self._watch_health(self.replica))
+        self._ladder = Ladder(
+            self.assignment, running, self.replica, self._control, node.reflex, node.session,
+            node.hardware(),
+        )  # fmt: skip
+        if self.assignment.goal is Goal.STOP:
+            self._told_to_stop.set()
+        await race(self._follow_orders(self._ladder), self._await_stop(), *watches)
         if self.replica and not self._fault:
             await self.replica.drain()
-        self._node.reflex.discharge(self.id)
+        node.reflex.discharge(self.id)
         running.stop()
         await asyncio.Event().wait()
 
     async def _watch_health(self, replica: Replica) -> None:
         await replica.watch(self._node.session, self._ordered.set)
-        replica.accepting = False
         self.abandon("failed its health check")
 
-    async def _follow_orders(self, running: Running) -> None:
-        """Returns when the order is to stop."""
-        brake, launch = Brake(running), self.assignment.launch
-        if launch.yields:
-            self._node.reflex.enlist(self.id, launch.devices, brake)
-        while (assignment := self.assignment).goal is not Goal.STOP:
-            if assignment.goal is Goal.PAUSE:
-                brake.apply(_HOLDER)
-                await brake.stopped()
-                self._report(Phase.PAUSED, order=assignment.order)
-            elif assignment.goal is Goal.OFFLOAD:
-                self._report(Phase.RUNNING, order=assignment.order, fault="it cannot offload")
-            else:
-                brake.release(_HOLDER)
-                if self.replica is None or self.replica.ready:
-                    self._report(Phase.RUNNING, order=assignment.order)
-            if assignment.order:
-                self._save()
+    async def _follow_orders(self, ladder: Ladder) -> None:
+        while True:
+            assignment = self.assignment
+            try:
+                if phase := await self._carry_out(assignment.goal, ladder):
+                    self._report(phase, assignment.order)
+            except Failed as failure:
+                phase = Phase.OFFLOADED if assignment.goal is Goal.RUN else Phase.RUNNING
+                self._report(phase, assignment.order, fault=str(failure))
             await woken(self._ordered)
 
-    def _report(self, phase: Phase, **facts: object) -> None:
-        self.status = replace(Status(self.id, phase, self.assignment.order), **facts)
-        self._node.changed(self)
+    async def _carry_out(self, goal: Goal, ladder: Ladder) -> Phase | None:
+        # Written first: an agent that came back to an older order would undo this one.
+        self._memo.parked |= goal is Goal.OFFLOAD
+        if self.assignment.order:
+            self._save()
+        if goal is Goal.PAUSE:
+            await ladder.pause()
+            return Phase.PAUSED
+        if goal is Goal.OFFLOAD:
+            await ladder.offload()
+            return Phase.OFFLOADED
+        if goal is Goal.STOP or (self.replica and not self.replica.ready):
+            return None
+        await ladder.run(self._await_room if self._memo.parked else None)
+        if self._memo.parked:
+            self._memo.parked = False
+            self._save()
+        return Phase.RUNNING
+
+    def _report(self, phase: Phase, order: int, **facts: Any) -> None:
+        self._publish(replace(Status(self.id, phase, order), **facts, **self._news()))
+
+    def _news(self) -> dict[str, Any]:
+        outlook = self._ladder.mover.outlook()._asdict() if self._ladder else {}
+        return {"saved_ns": self._control.saved_ns(), **outlook}
+
+    def _publish(self, status: Status) -> None:
+        if status != self.status:
+            self.status = status
+            self._node.changed(self)
 
     def _save(self) -> None:
         # The environment may hold secrets, and only a launch needs it.
         bare = replace(self.assignment, launch=replace(self.assignment.launch, env={}))
+        memo = replace(self._memo, assignment=bare)
         try:
-            write_private(self.folder / MEMO_FILE, msgspec.json.encode(Memo(bare, self._memo.port)))
+            write_private(self.folder / MEMO_FILE, msgspec.json.encode(memo))
         except OSError as error:
             log.warning("cannot write to %s: %s", self.folder, error.strerror)

@@ -9,6 +9,9 @@ from pathlib import Path
 import aiohttp
 import msgspec
 
+from tidelane.agent.devices import Declared, Devices
+from tidelane.agent.gauges import Gauges
+from tidelane.agent.guard import Guard
 from tidelane.agent.keeper import KEEPER_FILE
 from tidelane.agent.reflex import Reflex
 from tidelane.agent.runtime import Runtime
@@ -24,15 +27,27 @@ class Tasks:
         runtime: Runtime,
         session: aiohttp.ClientSession,
         device_env: Callable[[Launch], Mapping[str, str]],
+        devices: Devices | None = None,
     ) -> None:
         self.folder = folder
         self.reflex = Reflex()
         self.by_id: dict[str, Task] = {}
         self.unreported: dict[str, Task] = {}
         self.news = asyncio.Event()
-        self._surroundings = Surroundings(runtime, self.reflex, session, device_env, self._changed)
+        devices = devices or Declared()
+        self.gauges = Gauges(devices, self.by_id, self.reflex)
+        guard = Guard(devices, self.by_id)
+        self._surroundings = Surroundings(
+            runtime,
+            self.reflex,
+            session,
+            device_env,
+            self._changed,
+            self.gauges.hardware,
+            guard.room_for,
+        )
         self._wanted: set[str] | None = None
-        self._running: set[asyncio.Task[None]] = set()
+        self._running = {asyncio.create_task(self.gauges.run()), asyncio.create_task(guard.run())}
         folder.mkdir(exist_ok=True)
 
     def adopt(self) -> None:

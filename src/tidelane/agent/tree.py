@@ -5,6 +5,8 @@ from collections.abc import Callable
 from contextlib import suppress
 
 _KERNEL_LISTS_CHILDREN = os.path.exists(f"/proc/self/task/{os.getpid()}/children")
+_parents: dict[int, tuple[int, int]] = {}
+"""The inode and parent of each process at the last scan, where the kernel lists no children."""
 
 
 def descendants(root: int, visit: Callable[[int], None] | None = None) -> list[int]:
@@ -46,9 +48,24 @@ def _listed_children(pid: int) -> list[int]:
 
 
 def _scanned_children() -> Callable[[int], list[int]]:
+    """Reading every process's parent would take most of a pause, so only changes are read.
+
+    The inode tells a process from an earlier one with the same number. A parent changes only when
+    it ends, and until it is reaped it still links its children to the tree.
+    """
+    global _parents
+    with os.scandir("/proc") as entries:
+        inodes = {int(entry.name): entry.inode() for entry in entries if entry.name.isdigit()}
+    known = {pid: was[1] for pid, was in _parents.items() if inodes.get(pid) == was[0]}
+    parents: dict[int, tuple[int, int]] = {}
     children: dict[int, list[int]] = {}
-    for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):
-        children.setdefault(int(stat_fields(pid)[1]), []).append(pid)
+    for pid, inode in inodes.items():
+        parent = known.get(pid)
+        if parent is None or (parent and parent not in known):
+            parent = int(stat_fields(pid)[1])
+        parents[pid] = inode, parent
+        children.setdefault(parent, []).append(pid)
+    _parents = parents
     return lambda pid: list(children.get(pid, ()))
 
 

@@ -5,18 +5,17 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from tidelane.core.state.free import book, grant_mib, overdraws
+from tidelane.core.state.free import book, overdraws
 from tidelane.core.state.state import State
+from tidelane.core.timings import Timings
 from tidelane.model.changes import Happening, Notice
 from tidelane.model.records import Allocation, Workload
 from tidelane.model.states import EVERYTHING, IN_TRANSIT, LEAVING, PARKED, RESIDENT, TERMS, Stage
-from tidelane.model.units import GIB, HOUR, MINUTE, NEVER, SECOND
+from tidelane.model.units import HOUR, MINUTE, NEVER, SECOND
 
 STOP_MARGIN_NS = 30 * SECOND
 """How long past its grace an allocation may live before plans stop counting on its room."""
 STEP_BOUNDARY_NS = 30 * SECOND
-COPY_MIB_PER_S = {"driver": GIB * 13 // 10, "torch": 40 * GIB, "vllm": 40 * GIB, "none": 40 * GIB}
-"""Rates of offload on an H100, by method. A job that attaches by itself declares none."""
 
 
 class Seat(NamedTuple):
@@ -116,13 +115,8 @@ def may_offload(state: State, unit: Sequence[Allocation]) -> bool:
 
 
 def offload_ns(state: State, allocation: Allocation) -> int:
-    """How long its offload should take. Each GPU copies over its own link."""
-    devices = state.nodes[allocation.node].hardware.devices
-    per_gpu_mib = allocation.state_mib // len(allocation.devices) or grant_mib(
-        allocation.shape, devices[allocation.devices[0]].memory_mib
-    )
-    method = state.workloads[allocation.workload].spec.offload
-    return per_gpu_mib * SECOND // COPY_MIB_PER_S[method]
+    """How long it should take from the order to its memory being free."""
+    return state.part(Timings).offload_ns(allocation)
 
 
 def announce(

@@ -31,6 +31,11 @@ class Status(Struct, frozen=True, omit_defaults=True):
     can_offload: bool = False
     state_mib: int = 0
     saved_ns: int = 0
+    """When it last reported a checkpoint."""
+    boundary_ns: int = 0
+    """The longest that it should need to reach a point where it can give way."""
+    copy_ns: int = 0
+    """How long the offload that it reports spent on moving `state_mib`."""
 
 
 class Load(Struct, frozen=True, omit_defaults=True):
@@ -50,6 +55,10 @@ class Load(Struct, frozen=True, omit_defaults=True):
     gpu_milli: int | None = None
     """Measured use of its GPUs, as their mean; None where nothing measures it."""
     gpu_memory_mib: int | None = None
+    """The most that it holds on any one of its GPUs."""
+    power_mw: int | None = None
+    """Its part of its GPUs' draw, which is split by measured use."""
+    energy_mj: int | None = None
 
 
 class DeviceLoad(Struct, frozen=True, omit_defaults=True):

@@ -6,11 +6,12 @@ from tidelane.core.dispatch import handle
 from tidelane.core.endings import released
 from tidelane.core.orders import announce, evict, move, unit_of
 from tidelane.core.state.state import State
+from tidelane.core.timings import Timings
 from tidelane.model.changes import Happening
 from tidelane.model.events import Measured, Observed
 from tidelane.model.records import Allocation
 from tidelane.model.reports import Status
-from tidelane.model.states import TERMS, Phase, Stage
+from tidelane.model.states import TERMS, Goal, Phase, Stage
 
 _ARRIVALS = {
     (Stage.STARTING, Phase.RUNNING): Stage.RUNNING,
@@ -51,8 +52,11 @@ def _take_in(state: State, allocation: Allocation, status: Status) -> None:
     if status.phase is Phase.RUNNING and not booked:
         facts = {"can_offload": status.can_offload, "state_mib": status.state_mib}
         allocation = state.put(replace(allocation, **facts))
+    state.part(Timings).take_in(allocation, status)
     if status.fault and allocation.stage in _UNDER_WAY:
         evict(state, allocation, f"{allocation.stage} failed: {status.fault}")
+    elif status.fault and TERMS[allocation.stage].goal is Goal.OFFLOAD:
+        evict(state, allocation, f"its offload was not enough: {status.fault}")
     elif stage := _ARRIVALS.get((allocation.stage, status.phase)):
         _arrive(state, allocation, stage)
     elif allocation.stage is Stage.RUNNING and status.phase is Phase.STARTING:

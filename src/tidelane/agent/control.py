@@ -1,0 +1,165 @@
+"""The folder that a task shares with its agent, and the processes that attach through it.
+
+Each line on the socket is a JSON object with the sender's whole state, so a lost connection needs
+no repair. `tidelane.torch._line` is the other end.
+"""
+
+import asyncio
+import os
+import shutil
+import socket
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+
+from tidelane.host.daemon import woken
+from tidelane.model.protocol import Launch
+from tidelane.model.states import Goal
+
+FOLDER, SOCKET, SAVED = "control", "socket", "saved"
+_PACKAGE = Path(__file__).parents[1] / "torch"
+_LARGEST_FIGURE = 1 << 53
+_LONGEST_TEXT = 500
+
+
+class Member(msgspec.Struct, frozen=True):
+    """What one attached process says of itself."""
+
+    reached: Goal = Goal.RUN
+    local_peers: int = 1
+    """How many processes of its job are on this node, itself included."""
+    in_gang: bool = False
+    state_mib: int = 0
+    boundary_ns: int = 0
+    copy_ns: int = 0
+    obstacle: str = ""
+    """Why it could not offload, if asked."""
+    fault: str = ""
+
+    def __post_init__(self) -> None:
+        figures = (self.state_mib, self.boundary_ns, self.copy_ns)
+        if not all(0 <= figure < _LARGEST_FIGURE for figure in figures):
+            raise ValueError("a figure is out of range")
+        if len(self.obstacle + self.fault) > 2 * _LONGEST_TEXT:
+            raise ValueError("a text is too long")
+
+
+class Control:
+    def __init__(self, task_folder: Path, heard: Callable[[], None]) -> None:
+        self._folder, self._heard = task_folder / FOLDER, heard
+        self._server: asyncio.AbstractServer | None = None
+        self._peers: dict[asyncio.StreamWriter, Member | None] = {}
+        self._goal: Goal | None = None
+        self._pace = False
+        self._news = asyncio.Event()
+
+    def furnish(self, launch: Launch, emulated: bool) -> dict[str, str]:
+        """Make the folder, and return the variables that lead a process to it."""
+        self._folder.mkdir(exist_ok=True)
+        self._folder.chmod(0o755)
+        saved = self._folder / SAVED
+        saved.touch()
+        saved.chmod(0o666)
+        os.utime(saved, ns=(0, 0))
+        env = {"TIDELANE_CONTROL": str(self._folder), "TIDELANE_SAVED": str(saved)}
+        if launch.devices:
+            env["TIDELANE_GPU_MEMORY_MIB"] = str(launch.gpu_memory_mib)
+        if emulated:
+            env["TIDELANE_EMULATED"] = "1"
+        if launch.spec.get("offload") == "torch":
+            inherited = None if launch.spec.get("image") else os.environ.get("PYTHONPATH")
+            paths = (self._ship_package(), launch.env.get("PYTHONPATH", inherited))
+            env["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+        return env
+
+    async def open(self) -> None:
+        # A socket's path may have only 107 bytes, so name it through the folder's descriptor.
+        folder, listener = os.open(self._folder, os.O_PATH), socket.socket(socket.AF_UNIX)
+        try:
+            (self._folder / SOCKET).unlink(missing_ok=True)
+            listener.bind(f"/proc/self/fd/{folder}/{SOCKET}")
+            (self._folder / SOCKET).chmod(0o666)
+        except OSError:
+            listener.close()
+            raise
+        finally:
+            os.close(folder)
+        self._server = await asyncio.start_server(self._attend, sock=listener)
+
+    def close(self) -> None:
+        if self._server:
+            self._server.close()
+        for writer in self._peers:
+            writer.close()
+
+    def saved_ns(self) -> int:
+        try:
+            return (self._folder / SAVED).lstat().st_mtime_ns
+        except OSError:
+            return 0
+
+    @property
+    def members(self) -> list[Member]:
+        return [member for member in self._peers.values() if member]
+
+    @property
+    def answered(self) -> bool:
+        """Whether every process that has connected has also spoken."""
+        return all(self._peers.values())
+
+    @property
+    def complete(self) -> bool:
+        members = self.members
+        return bool(members) and len(members) >= max(member.local_peers for member in members)
+
+    def order(self, goal: Goal) -> None:
+        self._goal = goal
+        self._tell_all()
+
+    def pace(self, wanted: bool) -> None:
+        if wanted != self._pace:
+            self._pace = wanted
+            self._tell_all()
+
+    async def until(self, condition: Callable[[], bool]) -> None:
+        while not condition():
+            await woken(self._news)
+
+    def _tell_all(self) -> None:
+        for writer in self._peers:
+            self._tell(writer)
+
+    def _tell(self, writer: asyncio.StreamWriter) -> None:
+        if self._goal and not writer.is_closing():
+            writer.write(msgspec.json.encode({"goal": self._goal, "pace": self._pace}) + b"\n")
+
+    async def _attend(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        self._peers[writer] = None
+        self._tell(writer)
+        try:
+            with suppress(OSError, ValueError, msgspec.DecodeError):
+                async for line in reader:
+                    self._peers[writer] = msgspec.json.decode(line, type=Member)
+                    self._changed()
+        finally:
+            del self._peers[writer]
+            writer.close()
+            self._changed()
+
+    def _changed(self) -> None:
+        self._news.set()
+        self._heard()
+
+    def _ship_package(self) -> str:
+        """A copy of `tidelane.torch`, for a job that does not have it. Returns what starts it."""
+        package, start = self._folder / "lib" / "tidelane" / "torch", self._folder / "site"
+        package.mkdir(parents=True, exist_ok=True)
+        start.mkdir(exist_ok=True)
+        for module in _PACKAGE.glob("*.py"):
+            shutil.copyfile(module, package / module.name)
+        shutil.copyfile(_PACKAGE / "_injection.py", start / "sitecustomize.py")
+        for path in (*start.parent.glob("lib/**/*"), start.parent / "lib", start, *start.iterdir()):
+            path.chmod(0o755 if path.is_dir() else 0o644)
+        return str(start)

@@ -1,0 +1,87 @@
+"""Holding those who share a GPU to what was booked, by what the driver says is really there."""
+
+import asyncio
+import time
+from collections.abc import Mapping
+
+from tidelane.agent.devices import Devices, Memory
+from tidelane.agent.offload import Failed
+from tidelane.agent.task import Task
+from tidelane.model.states import Phase
+from tidelane.model.units import format_size
+
+PATROL_S = 0.2
+ROOM_POLL_S = 0.005
+RESIDUE_PATIENCE_S = 2.0
+"""How long memory may take to show as free before an offloaded job is blamed for it."""
+ROOM_PATIENCE_S = 60.0
+SLACK_MIB = 256
+"""The driver's own use varies by this much, and foreign use is rounded by it."""
+
+
+class Guard:
+    def __init__(self, devices: Devices, tasks: Mapping[str, Task]) -> None:
+        self._devices, self._tasks = devices, tasks
+
+    async def run(self) -> None:
+        while True:
+            await asyncio.sleep(PATROL_S)
+            await self.patrol()
+
+    async def patrol(self) -> None:
+        present = [task for task in self._tasks.values() if task.status.phase is not Phase.EXITED]
+        on: dict[int, list[Task]] = {}
+        for task in present:
+            for index in task.devices:
+                on.setdefault(index, []).append(task)
+        for task in present:
+            task.pace(any(o.replica and o.replica.accepting for i in task.devices for o in on[i]))
+        for index, sharers in on.items():
+            if len(sharers) > 1 and (memory := await self._memory(index)):
+                for task in sharers:
+                    _hold_to_share(task, index, memory)
+
+    async def room_for(self, task: Task) -> None:
+        """Returns when each of its GPUs shows as much free as it was granted."""
+        began_s, granted_mib = time.monotonic(), task.assignment.launch.gpu_memory_mib
+        for index in task.devices:
+            while memory := await self._memory(index):
+                there_mib = memory.free_mib + _held_mib(task, memory)
+                if there_mib + SLACK_MIB >= granted_mib:
+                    break
+                waited_s = time.monotonic() - began_s
+                if waited_s > ROOM_PATIENCE_S:
+                    there, granted = format_size(there_mib), format_size(granted_mib)
+                    raise Failed(f"GPU {index} has {there} free, and it was granted {granted}")
+                if waited_s > RESIDUE_PATIENCE_S:
+                    self._blame_residue(task, index, memory)
+                await asyncio.sleep(PATROL_S if waited_s > RESIDUE_PATIENCE_S else ROOM_POLL_S)
+
+    def _blame_residue(self, waiting: Task, index: int, memory: Memory) -> None:
+        parked = [
+            (held_mib, task.id)
+            for task in self._tasks.values()
+            if task is not waiting and task.status.phase is Phase.OFFLOADED
+            if (held_mib := _held_mib(task, memory))
+        ]
+        if parked:
+            held_mib, id_ = max(parked)
+            self._tasks[id_].complain(f"it left {format_size(held_mib)} on GPU {index}")
+
+    async def _memory(self, index: int) -> Memory | None:
+        if not self._devices.measured:
+            return None
+        return await asyncio.to_thread(self._devices.memory, index)
+
+
+def _held_mib(task: Task, memory: Memory) -> int:
+    return memory.held_by(task.running.pids()) if task.running else 0
+
+
+def _hold_to_share(task: Task, index: int, memory: Memory) -> None:
+    launch, held_mib = task.assignment.launch, _held_mib(task, memory)
+    if not launch.serving and held_mib > launch.gpu_memory_mib + SLACK_MIB:
+        task.kill(
+            f"it used {format_size(held_mib)} of GPU {index}, which it shares, and was granted "
+            f"{format_size(launch.gpu_memory_mib)}. Raise its gpu_memory."
+        )
