@@ -16,7 +16,7 @@ from tidelane.model.units import SECOND, roughly
 from tidelane.sim.event_log import EventLog
 from tidelane.sim.modes import Mode
 from tidelane.sim.packing import pack
-from tidelane.sim.results import Result
+from tidelane.sim.results import Result, gpus_saved
 from tidelane.sim.runs import Progress, simulate
 from tidelane.sim.scenario import Scenario
 
@@ -66,13 +66,8 @@ def _figures(result: Result, results: Sequence[Result]) -> dict[str, Any]:
     del figures["timeline"]
     figures |= figures.pop("extras")
     if len(results) > 1:
-        figures["gpus_saved"] = _gpus_saved(result, results[0])
+        figures["gpus_saved"] = gpus_saved(result, results[0])
     return figures
-
-
-def _gpus_saved(result: Result, baseline: Result) -> float:
-    """The GPUs, always busy, that the baseline would have to add to do as much useful work."""
-    return round(result.goodput * result.gpus - baseline.goodput * baseline.gpus, 1)
 
 
 def _column(result: Result, results: Sequence[Result]) -> dict[str, object]:
@@ -89,7 +84,7 @@ def _column(result: Result, results: Sequence[Result]) -> dict[str, object]:
     for event in ("finished", "offloaded", "evicted", "rejected"):
         column[f"Jobs {event}"] = result.events.get(event, 0)
     if len(results) > 1:
-        column["GPUs saved"] = f"{_gpus_saved(result, results[0]):g}"
+        column["GPUs saved"] = f"{gpus_saved(result, results[0]):g}"
     for name, value in result.extras.items():
         if isinstance(value, int | float):
             column[name.replace("_", " ").capitalize()] = f"{value:,.2f}"

@@ -112,6 +112,11 @@ def result_of(simulation: Simulation, mode: str) -> Result:
     )
 
 
+def gpus_saved(result: Result, baseline: Result) -> float:
+    """The GPUs, always busy, that the baseline would have to add to do as much useful work."""
+    return round(result.goodput * result.gpus - baseline.goodput * baseline.gpus, 1)
+
+
 def _share(part: float, whole: float) -> float:
     return round(float(part / whole), 9) if whole else 0.0
 
