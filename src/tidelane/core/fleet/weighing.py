@@ -1,0 +1,45 @@
+"""Whether offline work should wait for a pool's node and not evict others."""
+
+from tidelane.core.fleet.needs import may_rent
+from tidelane.core.fleet.pools import Fleet, Pool, expected
+from tidelane.core.state.free import all_free, fits
+from tidelane.core.state.state import State
+from tidelane.model.fleet import MachineStage
+from tidelane.model.records import Workload
+
+
+def rather_rents(state: State, workload: Workload, lost_gpu_ns: int) -> bool:
+    """Its victims would need a node as well, so the price is paid either way.
+
+    What differs is the work that they lose, against the time that it waits.
+    """
+    if workload.spec.tier == "online" or workload.is_service:
+        return False
+    fleet, size = state.part(Fleet), workload.job.nodes.least
+    gpus = max(workload.shape.gpus, 1) * size
+    return any(
+        lost_gpu_ns > pool.spec.lead_time * gpus and _could_house(state, fleet, pool, workload)
+        for pool in fleet.pools.values()
+    )
+
+
+def _could_house(state: State, fleet: Fleet, pool: Pool, job: Workload) -> bool:
+    spec = pool.spec
+    if pool.failure or spec.online_only or spec.patience or not may_rent(state, job):
+        return False
+    # A node that is late is not waited for any longer.
+    if state.now > job.submitted_ns + 2 * spec.lead_time:
+        return False
+    machines = fleet.machines_of(spec.name)
+    coming = sum(m.stage in (MachineStage.REQUESTED, MachineStage.STARTING) for m in machines)
+    if len(machines) - coming + job.job.nodes.least > spec.nodes.most:
+        return False
+    for offer in pool.offers or ():
+        idle = [n for n in offer.nodes or () if not (n in state.rooms and state.rooms[n].open)]
+        if (offer.nodes is None or idle) and not pool.resting(offer.name, state.now):
+            hardware = expected(state, pool, offer, idle[0] if idle else "")
+            labels = {"pool": spec.name, **dict(hardware.labels)}
+            suits = all(labels.get(key) == value for key, value in job.shape.selector)
+            if suits and fits(all_free(hardware), hardware, job.shape):
+                return True
+    return False
