@@ -18,6 +18,7 @@ import time
 from contextlib import suppress
 from typing import Any
 
+from tidelane.agent import lease
 from tidelane.agent.tree import signal_descendants, signal_one, stat_fields
 
 COMMAND_FILE, KEEPER_FILE, EXIT_FILE, LOG_FILE = "command.json", "keeper.json", "exit.json", "log"
@@ -47,6 +48,9 @@ class Keeper:
         for number in (signal.SIGCHLD, signal.SIGTERM):
             signal.signal(number, lambda *_: None)
         self._note(KEEPER_FILE, {"pid": os.getpid()})
+        if self._lease_lapsed():
+            self._note(EXIT_FILE, self._ending)
+            return
         try:
             self._spawn()
         except (OSError, ValueError) as error:
@@ -79,7 +83,9 @@ class Keeper:
         self._note(KEEPER_FILE, {"pid": os.getpid(), "child": self._child, "child_born": born})
 
     def _attend(self, signals: int) -> None:
-        wait_s = None if self._kill_at is None else max(self._kill_at - time.monotonic(), 0)
+        wait_s = lease.LOOK_EVERY_S
+        if self._kill_at is not None:
+            wait_s = min(max(self._kill_at - time.monotonic(), 0), wait_s)
         sources: list[Any] = [*self._agents, self._listener, signals]
         for source in select.select(sources, [], [], wait_s)[0]:
             if source is self._listener:
@@ -91,9 +97,16 @@ class Keeper:
                     self._stop()
             else:
                 self._hear(source)
+        if self._lease_lapsed():
+            self._kill_at = 0.0
         if self._kill_at is not None and time.monotonic() >= self._kill_at:
             signal_descendants(os.getpid(), signal.SIGKILL)
             self._kill_at = time.monotonic() + _KILL_AGAIN_S
+
+    def _lease_lapsed(self) -> bool:
+        lapsed = lease.has_lapsed(os.path.dirname(os.path.dirname(self._folder)))
+        self._ending["stopped"] |= lapsed and self._ending["exit_code"] is None
+        return lapsed
 
     def _hear(self, agent: socket.socket) -> None:
         with suppress(OSError):

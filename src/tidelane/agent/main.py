@@ -16,9 +16,10 @@ from tidelane.agent.processes import Processes
 from tidelane.agent.proxy import Proxy
 from tidelane.agent.runtime import Runtime
 from tidelane.agent.tasks import Tasks
-from tidelane.agent.uplink import Uplink
+from tidelane.agent.uplink import Uplink, keep_to_lease
 from tidelane.client.link import Link, stay_linked
 from tidelane.gateway import relay
+from tidelane.host.daemon import race
 from tidelane.host.home import claim, home, write_private
 from tidelane.host.listening import Listening
 from tidelane.model.errors import Refused, TidelaneError
@@ -76,7 +77,7 @@ async def serve(options: AgentOptions, runtime: Runtime | None = None) -> None:
         tasks.adopt()
         async with relay.serving(Proxy(tasks, session, contact.proxy_key).handle, listener, tls):
             gc.freeze()
-            await stay_linked(AGENT_PATH, ToAgent, talk)
+            await race(stay_linked(AGENT_PATH, ToAgent, talk), keep_to_lease(tasks))
 
 
 def _open_door(path: Path, listening: Listening) -> tuple[socket.socket, Contact]:
