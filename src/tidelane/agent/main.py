@@ -73,6 +73,7 @@ async def serve(options: AgentOptions, runtime: Runtime | None = None) -> None:
             runtime or Processes(),
             session,
             lambda launch: visibility(devices, scheduled, launch.devices),
+            devices,
         )
         tasks.adopt()
         async with relay.serving(Proxy(tasks, session, contact.proxy_key).handle, listener, tls):
