@@ -2,7 +2,7 @@
 
 import hashlib
 import secrets
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -14,7 +14,9 @@ from tidelane.model.specs.base import Spec
 from tidelane.model.specs.parsing import parse_spec
 from tidelane.model.specs.workloads import JobSpec, WorkloadSpec
 from tidelane.model.views import Applied
+from tidelane.server.audit import Deed, note
 from tidelane.server.context import Context
+from tidelane.server.vetting import Vetted, Vetting
 
 ID_LENGTH = 12
 
@@ -29,17 +31,14 @@ async def take_in(
     rerun: bool = False,
     replace_running: bool = False,
     dry_run: bool = False,
+    pods: Sequence[Mapping[str, Any]] = (),
 ) -> list[Applied]:
-    submissions, problems = [], list[Problem]()
-    for document, data in enumerate(written):
-        try:
-            spec = _accepted(caller, data)
-        except Refused as refusal:
-            problems += (replace(problem, document=document) for problem in refusal.problems)
-        else:
-            submissions.append(Submission(spec, _id(caller, key, document)))
-    if problems:
-        raise Refused(*problems)
+    """`pods` has, for work that came from Kubernetes, the real pod behind each spec."""
+    vetted = await server.part(Vetting).vet(caller, _parsed(caller, written), pods)
+    submissions = [
+        Submission(each.spec, _spelled(_id(caller, key, document), each.spec))
+        for document, each in enumerate(vetted)
+    ]
     history = [
         workload
         for submission in submissions
@@ -55,15 +54,56 @@ async def take_in(
         dry_run=dry_run,
         history=tuple(history),
     )
-    return await server.cluster.ask(event)
+    changes = [_changes(server, each.spec) for each in vetted]
+    results = await server.cluster.ask(event)
+    deeds = [
+        deed
+        for result, each, changed in zip(results, vetted, changes, strict=True)
+        if result.action != "unchanged" and not dry_run
+        for deed in _deeds(result, each, changed)
+    ]
+    note(server, caller, "submit" if always_new else "apply", deeds)
+    return [
+        replace(result, warnings=result.warnings + each.warnings)
+        for result, each in zip(results, vetted, strict=True)
+    ]
 
 
-def _accepted(caller: Identity, data: Any) -> Spec:
-    spec = parse_spec(data)
-    spec.check_runnable()
-    if not isinstance(spec, WorkloadSpec) and not caller.admin:
-        raise Forbidden(f"only an admin may apply a {spec.type}.")
-    return spec
+def _parsed(caller: Identity, written: Sequence[Any]) -> list[Spec]:
+    specs, problems = [], list[Problem]()
+    for document, data in enumerate(written):
+        try:
+            specs.append(spec := parse_spec(data))
+            spec.check_runnable()
+        except Refused as refusal:
+            problems += (replace(problem, document=document) for problem in refusal.problems)
+        else:
+            if not isinstance(spec, WorkloadSpec) and not caller.admin:
+                raise Forbidden(f"only an admin may apply a {spec.type}.")
+    if problems:
+        raise Refused(*problems)
+    return specs
+
+
+def _changes(server: Context, spec: Spec) -> str:
+    """For the audit log. A workload's command and variables are its owner's business."""
+    if isinstance(spec, WorkloadSpec):
+        return f"queue {spec.queue}"
+    declared = server.state.declarations.get(f"{spec.type}/{spec.name}")
+    before = declared.spec.written() if declared else {"type": spec.type, "name": spec.name}
+    after = spec.written()
+    return "; ".join(
+        f"{field}: {before.get(field, 'none')} -> {after.get(field, 'none')}"
+        for field in before | after
+        if before.get(field) != after.get(field)
+    )
+
+
+def _deeds(result: Applied, vetted: Vetted, changes: str) -> Iterator[Deed]:
+    target = f"{result.type}/{result.name}"
+    yield target, result.action, f"id {result.id}, {changes}" if result.id else changes
+    for finding in vetted.findings:
+        yield target, "violation", f"policy {finding.policy}: {finding.message}"
 
 
 def _id(caller: Identity, key: str | None, document: int) -> str:
@@ -71,6 +111,11 @@ def _id(caller: Identity, key: str | None, document: int) -> str:
     if key is None:
         return secrets.token_hex(ID_LENGTH // 2)
     return hashlib.sha256(repr((caller.user, key, document)).encode()).hexdigest()[:ID_LENGTH]
+
+
+def _spelled(id_: str, spec: Spec) -> str:
+    """Slurm scripts do arithmetic on their job's id, so theirs is decimal."""
+    return str(10**14 + int(id_, 16)) if isinstance(spec, JobSpec) and spec.slurm else id_
 
 
 def _history(

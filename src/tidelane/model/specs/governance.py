@@ -8,9 +8,6 @@ from pydantic import Field, model_validator
 
 from tidelane.model.specs.base import Spec
 from tidelane.model.specs.fields import Count, GpuAmount, Mebibytes, Milli, Name, Range, Text
-from tidelane.model.specs.money import BudgetSpec
-
-__all__ = ["Action", "BudgetSpec", "PolicySpec", "PresetSpec", "policy_of_manifest"]
 
 Action = Literal["refuse", "warn", "audit"]
 

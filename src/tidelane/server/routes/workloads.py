@@ -15,6 +15,7 @@ from tidelane.model.events import Cancel, Event, SetHeld
 from tidelane.model.identity import Identity
 from tidelane.model.records import Workload
 from tidelane.model.views import Explanation, WorkloadDetail, WorkloadView
+from tidelane.server.audit import note
 from tidelane.server.auth import Member, Viewer, check_owns, owns
 from tidelane.server.context import Context, Server
 from tidelane.server.names import by_id, resolve, telling
@@ -102,22 +103,24 @@ async def logs(
 
 @router.post("/{name}/cancel")
 async def cancel(server: Server, caller: Member, name: str) -> WorkloadView:
-    return await _act(server, caller, name, lambda id_: Cancel(id_, f"cancelled by {caller.user}"))
+    return await _act(
+        server, caller, "cancel", name, lambda id_: Cancel(id_, f"cancelled by {caller.user}")
+    )
 
 
 @router.post("/{name}/pause")
 async def pause(server: Server, caller: Member, name: str) -> WorkloadView:
     """Stop its processes. It keeps its GPUs."""
-    return await _act(server, caller, name, lambda id_: SetHeld(id_, True))
+    return await _act(server, caller, "pause", name, lambda id_: SetHeld(id_, True))
 
 
 @router.post("/{name}/resume")
 async def resume(server: Server, caller: Member, name: str) -> WorkloadView:
-    return await _act(server, caller, name, lambda id_: SetHeld(id_, False))
+    return await _act(server, caller, "resume", name, lambda id_: SetHeld(id_, False))
 
 
 async def _act(
-    server: Context, caller: Identity, name: str, event: Callable[[str], Event]
+    server: Context, caller: Identity, action: str, name: str, event: Callable[[str], Event]
 ) -> WorkloadView:
     found = resolve(server, caller, name)
     check_owns(caller, found[0])
@@ -125,6 +128,8 @@ async def _act(
     for workload in others:
         server.cluster.post(event(workload.id))
     await server.cluster.ask(event(last.id))
+    target = f"{last.spec.type}/{last.spec.name}"
+    note(server, caller, action, [(target, "done", f"id {last.array or last.id} of {last.owner}")])
     return _fresh_view(server, found)
 
 

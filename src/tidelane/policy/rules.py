@@ -1,0 +1,46 @@
+"""The one form that every kind of policy is read into."""
+
+from typing import Any, Literal
+
+from msgspec import Struct
+
+
+class Expression(Struct, frozen=True):
+    text: str
+    field: str = ""
+    """Where it stands in its spec."""
+
+
+class Check(Struct, frozen=True):
+    condition: Expression
+    message: str = ""
+    message_expression: Expression | None = None
+
+
+class Rule(Struct, frozen=True, omit_defaults=True):
+    policy: str
+    subject: Literal["workload", "pod"]
+    when: tuple[Expression, ...] = ()
+    checks: tuple[Check, ...] = ()
+    variables: tuple[tuple[str, Expression], ...] = ()
+    action: str = "refuse"
+    on_error: str = "refuse"
+    """The action if it cannot be evaluated; empty for none."""
+    defaults: dict[str, Any] = {}
+
+
+class Reading(Struct):
+    """What one policy spec comes to."""
+
+    rules: list[Rule] = []
+    warnings: list[str] = []
+    """Whatever in it is not honoured."""
+    needs_binding: bool = False
+    binds: str = ""
+    """For a binding, the name of its policy. Its rule gives only conditions and actions."""
+
+
+class Finding(Struct, frozen=True):
+    policy: str
+    action: str
+    message: str

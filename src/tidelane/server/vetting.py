@@ -1,0 +1,116 @@
+"""All that stands between a spec that parses and the core: presets, rules, rights and secrets."""
+
+import asyncio
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from tidelane.model.errors import Problem, Refused
+from tidelane.model.identity import Identity
+from tidelane.model.specs.base import Spec
+from tidelane.model.specs.governance import PolicySpec, PresetSpec
+from tidelane.model.specs.money import BudgetSpec, PriceSpec
+from tidelane.model.specs.queue import QueueSpec
+from tidelane.model.specs.workloads import WorkloadSpec
+from tidelane.policy.gate import Case, Gate, in_force
+from tidelane.policy.presets import presets_for
+from tidelane.policy.reading import rules_of
+from tidelane.policy.rights import overreach
+from tidelane.policy.rules import Finding, Rule
+from tidelane.policy.sandbox import CutOff
+from tidelane.server.context import Context
+from tidelane.server.vault import Vault
+
+
+@dataclass
+class Vetted:
+    spec: Spec
+    """As it is to be applied."""
+    warnings: list[str] = field(default_factory=list)
+    findings: list[Finding] = field(default_factory=list)
+
+
+class Vetting:
+    def __init__(self, server: Context) -> None:
+        self._server, self._gate, self._vault = server, Gate(), server.part(Vault)
+        self._policies: list[PolicySpec] = []
+        self._rules: list[Rule] = []
+
+    def presets(self, also: Sequence[Spec] = ()) -> dict[str, PresetSpec]:
+        state = self._server.state
+        own = [*state.declared(PresetSpec), *(s for s in also if isinstance(s, PresetSpec))]
+        return presets_for(own, (node.hardware for node in state.nodes.values()))
+
+    async def vet(
+        self, caller: Identity, specs: Sequence[Spec], pods: Sequence[Mapping[str, Any]]
+    ) -> list[Vetted]:
+        """A request's own policies and presets already hold for its workloads."""
+        vetted, applied = list(map(Vetted, specs)), self._server.state.declared(PolicySpec)
+        if any(isinstance(spec, PolicySpec) for spec in specs):
+            for place, texts in (await asyncio.to_thread(self._gate.vet, specs, applied)).items():
+                vetted[place].warnings += texts
+        if (policies := in_force(applied, specs)) != self._policies:
+            self._policies, self._rules = policies, rules_of(policies)
+        rules, problems = self._rules, list[Problem]()
+        sizes = any(rule.defaults for rule in rules) or any(getattr(s, "preset", 0) for s in specs)
+        presets = self.presets(specs) if sizes else {}
+        for place, each in enumerate(vetted):
+            try:
+                if isinstance(each.spec, WorkloadSpec):
+                    case = Case(caller, each.spec, pods[place] if pods else None, place)
+                    await self._vet_workload(each, case, rules, presets)
+                else:
+                    self._vet_declaration(each, caller, specs)
+            except Refused as refusal:
+                problems += (replace(problem, document=place) for problem in refusal.problems)
+                if isinstance(refusal, CutOff):
+                    break
+        if problems:
+            raise Refused(*problems)
+        return vetted
+
+    async def _vet_workload(
+        self, vetted: Vetted, case: Case, rules: list[Rule], presets: dict[str, PresetSpec]
+    ) -> None:
+        if rules:
+            spec, findings = await asyncio.to_thread(self._gate.review, case, rules, presets)
+        else:
+            spec, findings = self._gate.review(case, rules, presets)
+        # A tier or a priority that a policy filled in is an admin's own doing.
+        filled = {f for f in ("tier", "priority") if getattr(spec, f) != getattr(case.spec, f)}
+        problems = [
+            p for p in overreach(self._server.state, case.owner, spec) if p.field not in filled
+        ]
+        secrets = {f"secrets.{variable}": name for variable, name in spec.secrets.items()}
+        problems += self._vault.missing(case.owner.user, secrets)
+        problems += (Problem(_worded(f)) for f in findings if f.action == "refuse")
+        if problems:
+            raise Refused(*problems)
+        vetted.spec, vetted.findings = spec, findings
+        vetted.warnings += (_worded(f) for f in findings if f.action == "warn")
+
+    def _vet_declaration(self, vetted: Vetted, caller: Identity, specs: Sequence[Spec]) -> None:
+        state, spec = self._server.state, vetted.spec
+        if isinstance(spec, PriceSpec) and spec.currency:
+            prices = {
+                p.name: p for p in (*state.declared(PriceSpec), *specs) if isinstance(p, PriceSpec)
+            }
+            for other in prices.values():
+                if other.currency not in (None, spec.currency):
+                    message = (
+                        f"price {other.name} is in {other.currency}. Use one currency for all."
+                    )
+                    raise Refused(Problem(message, "currency"))
+        elif isinstance(spec, BudgetSpec):
+            queues = {q.name for q in (*state.declared(QueueSpec), *specs) if q.type == "queue"}
+            if spec.queue not in {None, "default", *queues}:
+                raise Refused(
+                    Problem(f'there is no queue "{spec.queue}". Apply it first.', "queue")
+                )
+            secrets = {"webhook_secret": spec.webhook_secret} if spec.webhook_secret else {}
+            if missing := self._vault.missing(caller.user, secrets):
+                raise Refused(*missing)
+
+
+def _worded(finding: Finding) -> str:
+    return f"policy {finding.policy}: {finding.message}"
