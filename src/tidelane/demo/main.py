@@ -22,6 +22,7 @@ from tidelane.host.home import Access
 from tidelane.host.trio import Trio
 from tidelane.model.errors import TidelaneError
 from tidelane.model.protocol import HEARTBEAT_S
+from tidelane.web import signed_in_link
 
 LINES = 24
 SET_UP_WITHIN_S = 60
@@ -36,7 +37,7 @@ def run_demo(series: Series, credit: str, seconds: float, console: Console) -> F
         client = Client(access.url, access.token)
         jobs = [a.name for a in client.apply(scene.specs(Path(folder))) if a.type == "job"]
         url = _await_start(client, jobs)
-        screen.introduce(console, credit, seconds)
+        screen.introduce(console, credit, seconds, signed_in_link(access))
         played = Played()
         asyncio.run(
             race(

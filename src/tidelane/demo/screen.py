@@ -13,10 +13,11 @@ _BAR = 14
 _CELL = 12
 
 
-def introduce(console: Console, traffic: str, seconds: float) -> None:
+def introduce(console: Console, traffic: str, seconds: float, link: str) -> None:
     console.print(
         f"A model server and {GPUS} trainers share {GPUS} emulated GPUs: the processes are real, "
-        f"and run on the CPU.\nTraffic, played in {seconds:g} s: {traffic}.\n"
+        f"and run on the CPU.\nTraffic, played in {seconds:g} s: {traffic}.\n\n"
+        f"Watch it in a browser: {link}\n"
     )
     heads = "".join(f"GPU {index}".ljust(_CELL) for index in range(GPUS))
     console.print(f"{'time':9}{'traffic':{_BAR + 2}}{heads}", style="bold")

@@ -3,7 +3,7 @@
 from tidelane.core.state.state import State
 from tidelane.core.status import ready_replicas, status_of
 from tidelane.model.changes import Notice
-from tidelane.model.records import Workload
+from tidelane.model.records import Node, Workload
 from tidelane.model.states import TERMS, Stage
 from tidelane.model.units import MILLISECOND, SECOND
 from tidelane.model.views import (
@@ -68,14 +68,17 @@ def workload_detail(server: Context, workload: Workload, with_spec: bool) -> Wor
     )
 
 
+def node_state(node: Node) -> tuple[str, str]:
+    """Its state, and the reason for it."""
+    if node.silent:
+        return "silent", "its agent does not answer"
+    return "draining" if node.draining else "closed" if node.closed else "ready", node.closed
+
+
 def node_view(state: State, name: str) -> NodeView:
     room = state.rooms[name]
     node, hardware = room.node, room.node.hardware
-    if node.silent:
-        condition, reason = "silent", "its agent does not answer"
-    else:
-        condition = "draining" if node.draining else "closed" if node.closed else "ready"
-        reason = node.closed
+    condition, reason = node_state(node)
     return NodeView(
         name=name,
         state=condition,

@@ -1,0 +1,142 @@
+"""The dashboard's files, and the answers that only its pages need. None of this is public API."""
+
+from collections.abc import Iterable
+from functools import cache
+from itertools import chain, islice
+from pathlib import Path
+from typing import Annotated, Literal
+
+import msgspec
+from fastapi import APIRouter, Query, Response
+from fastapi.responses import FileResponse
+
+from tidelane.core.status import explain
+from tidelane.model.errors import NotFound
+from tidelane.model.identity import Role
+from tidelane.model.records import Workload
+from tidelane.model.states import WorkloadState
+from tidelane.server.auth import Viewer, owns
+from tidelane.server.context import Context, Server
+from tidelane.server.names import resolve, telling
+from tidelane.server.views import node_view, workload_detail, workload_view
+from tidelane.server.watch.census import Census, words_of
+from tidelane.server.watch.watch import Watch
+from tidelane.web import STATIC
+
+router = APIRouter(include_in_schema=False)
+
+PAGE = 50
+Shown = Literal["active", "running", "waiting", "yielded", "lost", "ended"]
+_STATES: dict[Shown, tuple[WorkloadState, ...]] = {
+    "running": (WorkloadState.STARTING, WorkloadState.RUNNING, WorkloadState.STOPPING),
+    "waiting": (WorkloadState.PENDING,),
+    "yielded": (WorkloadState.PAUSED, WorkloadState.OFFLOADED),
+    "lost": (WorkloadState.LOST,),
+}
+_HEADERS = {
+    "Content-Security-Policy": "default-src 'self'; base-uri 'none'; frame-ancestors 'none'",
+    "X-Content-Type-Options": "nosniff",
+    "Referrer-Policy": "no-referrer",
+    "Cache-Control": "no-cache",
+}
+_TYPES = {
+    ".html": "text/html",
+    ".js": "text/javascript",
+    ".css": "text/css",
+    ".svg": "image/svg+xml",
+}
+
+
+@cache
+def _files() -> dict[str, Path]:
+    return {file.name: file for file in STATIC.iterdir() if file.suffix in _TYPES}
+
+
+@router.get("/")
+async def front_door() -> FileResponse:
+    return await asset("index.html")
+
+
+@router.get("/assets/{name}")
+async def asset(name: str) -> FileResponse:
+    if (file := _files().get(name)) is None:
+        raise NotFound(f'the dashboard has no file "{name}".')
+    return FileResponse(file, media_type=_TYPES[file.suffix], headers=_HEADERS)
+
+
+@router.get("/dashboard/map")
+async def fleet_map(server: Server, _: Viewer) -> Response:
+    watch = server.part(Watch)
+    return Response(watch.answer("map", lambda: watch.survey.map), media_type="application/json")
+
+
+@router.get("/dashboard/nodes/{node}")
+async def one_node(server: Server, _: Viewer, node: str) -> Response:
+    state = server.state
+    if node not in state.rooms:
+        raise NotFound(f'there is no node "{node}". It may have left the fleet.')
+    here = dict.fromkeys(a.workload for a in state.rooms[node].allocations.values())
+    workloads = [workload_view(server, state.workloads[id_]) for id_ in here]
+    return _json({"node": node_view(state, node), "workloads": workloads})
+
+
+@router.get("/dashboard/workloads")
+async def page_of_workloads(
+    server: Server,
+    _: Viewer,
+    show: Shown = "active",
+    text: Annotated[str, Query(max_length=200)] = "",
+    page: Annotated[int, Query(ge=0, le=10**6)] = 0,
+) -> Response:
+    watch = server.part(Watch)
+    body = watch.answer((show, text, page), lambda: _page(server, watch.census, show, text, page))
+    return Response(body, media_type="application/json")
+
+
+@router.get("/dashboard/workloads/{name}")
+async def one_workload(server: Server, caller: Viewer, name: str) -> Response:
+    workload = telling(resolve(server, caller, name))
+    own = owns(caller, workload)
+    logs = (server.logs.folder / workload.id).glob("*.log") if own else ()
+    return _json(
+        {
+            "workload": workload_detail(server, workload, with_spec=own),
+            "why": explain(server.state, workload),
+            "held": workload.held,
+            "may_read": own,
+            "may_act": own and caller.role is not Role.VIEWER,
+            "log_bytes": sum(file.stat().st_size for file in logs),
+        }
+    )
+
+
+def _page(server: Context, census: Census, show: Shown, text: str, page: int) -> object:
+    state, needle = server.state, text.strip().lower()
+    found: Iterable[Workload]
+    if show == "ended":
+        found = (w for w in reversed(census.ended) if needle in words_of(w))
+    else:
+        if show == "active":
+            services = [
+                (id_, census.entries[id_]) for id_ in state.services if id_ in census.entries
+            ]
+            jobs = (
+                item for item in reversed(census.entries.items()) if item[0] not in state.services
+            )
+            entries = chain(services, jobs)
+        else:
+            entries = chain(*(reversed(census.by_state[each].items()) for each in _STATES[show]))
+        found = (w for id_, e in entries if needle in e.words and (w := state.workloads.get(id_)))
+    rows = list(islice(found, page * PAGE, (page + 1) * PAGE + 1))
+    counts = {
+        name: sum(len(census.by_state[s]) for s in states) for name, states in _STATES.items()
+    }
+    return {
+        "rows": [workload_view(server, workload) for workload in rows[:PAGE]],
+        "more": len(rows) > PAGE,
+        "counts": {"active": len(census.entries), **counts},
+    }
+
+
+def _json(body: object) -> Response:
+    return Response(msgspec.json.encode(body), media_type="application/json")

@@ -1,0 +1,52 @@
+"""The front page's figures."""
+
+import time
+from collections import Counter
+
+from tidelane.core.state.state import State
+from tidelane.core.status import ready_replicas
+from tidelane.model.overview import Overview, ServiceGlance, Tide
+from tidelane.model.records import Workload
+from tidelane.server.watch import outlook
+from tidelane.server.watch.history import Window
+from tidelane.server.watch.tallies import Traffic
+from tidelane.server.watch.watch import Watch
+
+MOST_SERVICES = 20
+
+
+def overview_of(watch: Watch, state: State) -> Overview:
+    nodes: Counter[str] = Counter()
+    for (_, condition), count in watch.survey.nodes.items():
+        nodes[condition] += count
+    services = [state.workloads[id_] for id_ in state.services]
+    services.sort(key=lambda service: (-outlook.demand_replicas(state, service), service.name))
+    return Overview(
+        time=time.time(),
+        emulated=watch.survey.emulated,
+        gpus=watch.survey.use,
+        nodes=dict(nodes),
+        workloads={name.value: len(ids) for name, ids in watch.census.by_state.items() if ids},
+        services=[_service(watch, state, service) for service in services[:MOST_SERVICES]],
+        handovers=list(reversed(watch.tallies.latest.values())),
+    )
+
+
+def tide_of(watch: Watch, state: State, window: Window | None) -> Tide:
+    now_s = time.time()
+    window = window or watch.history.fitting_window(now_s)
+    return watch.history.tide(window, now_s, "USD", [])
+
+
+def _service(watch: Watch, state: State, service: Workload) -> ServiceGlance:
+    traffic = watch.tallies.traffic.get(service.id) or Traffic()
+    latencies_us = sorted(traffic.latest_us)
+    return ServiceGlance(
+        id=service.id,
+        name=service.name,
+        owner=service.owner,
+        ready=len(ready_replicas(state, service.id)),
+        demand=outlook.demand_replicas(state, service),
+        requests_per_second=traffic.per_second,
+        latency_p99_ms=latencies_us[len(latencies_us) * 99 // 100] / 1000 if latencies_us else None,
+    )

@@ -1,0 +1,192 @@
+"""What Prometheus scrapes. The names are public: add to them, never change them."""
+
+from collections.abc import Iterator
+
+from prometheus_client import PROCESS_COLLECTOR, generate_latest
+from prometheus_client.core import Metric
+from prometheus_client.registry import Collector
+
+import tidelane
+from tidelane.core.status import ready_replicas
+from tidelane.model.states import FINISHED, WorkloadState
+from tidelane.model.units import SECOND
+from tidelane.server.context import Context
+from tidelane.server.watch import outlook
+from tidelane.server.watch.families import Families
+from tidelane.server.watch.history import USES
+from tidelane.server.watch.tallies import Traffic
+from tidelane.server.watch.watch import Watch
+
+_MIB = 1 << 20
+
+
+def exposition(server: Context) -> bytes:
+    return generate_latest(_Scrape(server))
+
+
+class _Scrape(Collector):
+    def __init__(self, server: Context) -> None:
+        self._server, self._state = server, server.state
+        self._watch, self._make = server.part(Watch), server.part(Families)
+
+    def collect(self) -> Iterator[Metric]:
+        yield from self._gpus()
+        yield from self._hosts()
+        yield from self._queues()
+        yield from self._handovers()
+        yield from self._services()
+        yield from self._itself()
+
+    def _gpus(self) -> Iterator[Metric]:
+        make, tallies, total = self._make, self._watch.tallies, self._watch.tallies.total
+        groups = self._watch.survey.gpus.items()
+        yield make.gauge(
+            "gpus",
+            "GPUs by what they do. The uses add up to the fleet.",
+            ("pool", "model", "use"),
+            (((*group, use), getattr(sums, use)) for group, sums in groups for use in USES),
+        )
+        yield make.single(
+            "replica_gpus",
+            "GPUs that have a replica on them, lent between its requests or not.",
+            sum(sums.replicas for _, sums in groups),
+        )
+        yield make.total(
+            "gpu_capacity_seconds",
+            "GPU time that the fleet has had.",
+            sum(getattr(total, use) for use in USES),
+        )
+        yield make.total(
+            "gpu_allocated_seconds",
+            "GPU time that was booked, whether or not it was used.",
+            total.serving + total.training + total.held,
+        )
+        yield make.total(
+            "gpu_busy_seconds",
+            "GPU time in which kernels ran or, where no driver measures that, processes worked.",
+            tallies.busy_s,
+        )
+        yield make.counter(
+            "gpu_useful_seconds",
+            "GPU time that served requests, or did training that was kept.",
+            ("use",),
+            [(("serving",), total.serving), (("training",), tallies.kept_training_s)],
+        )
+
+    def _hosts(self) -> Iterator[Metric]:
+        make, survey = self._make, self._watch.survey
+        yield make.gauge("nodes", "Nodes by state.", ("pool", "state"), survey.nodes.items())
+        for name, unit, host, scale in (
+            ("cpu", "cores", survey.cpu_milli, 0.001),
+            ("memory", "bytes", survey.memory_mib, _MIB),
+        ):
+            for part, help_ in (
+                ("capacity", "What the nodes have."),
+                ("booked", "What workloads have booked."),
+                ("used", "What workloads use."),
+            ):
+                yield make.single(f"{name}_{part}_{unit}", help_, getattr(host, part) * scale)
+
+    def _queues(self) -> Iterator[Metric]:
+        make, state, counts = self._make, self._state, self._watch.census.counts
+        yield make.gauge(
+            "workloads",
+            "Workloads that have not ended, by state.",
+            ("type", "state"),
+            (
+                ((type_, condition.value), counts[type_, condition])
+                for type_ in ("job", "service")
+                for condition in WorkloadState
+                if condition not in FINISHED
+            ),
+        )
+        known = [(("default",), 0.0), *(((name,), 0.0) for name in self._watch.tallies.waits)]
+        lines = [((request.queue,), line) for request, line in state.waiting.lines.items()]
+        yield make.gauge(
+            "queue_waiting_jobs",
+            "Jobs that could start if there were room.",
+            ("queue",),
+            [*known, *((queue, len(line)) for queue, line in lines)],
+        )
+        ages_s = (
+            (queue, (state.now - state.workloads[line[0][1]].submitted_ns) / SECOND)
+            for queue, line in lines
+        )
+        yield make.worst(
+            "queue_oldest_job_age_seconds",
+            "The time since the oldest of them was submitted.",
+            ("queue",),
+            [*known, *ages_s],
+        )
+        yield make.histogram(
+            "queue_wait_seconds",
+            "From a job's submission to its first start.",
+            ("queue",),
+            (((queue,), waits) for queue, waits in self._watch.tallies.waits.items()),
+        )
+
+    def _handovers(self) -> Iterator[Metric]:
+        tallies = self._watch.tallies
+        yield self._make.histogram(
+            "handover_seconds",
+            "From the need for a GPU until the job on it was seen to have given way.",
+            ("rung",),
+            (((rung,), times) for rung, times in tallies.handovers.items()),
+        )
+        yield self._make.total(
+            "lost_work_gpu_seconds",
+            "GPU time since the last checkpoint that evictions and failures threw away.",
+            tallies.total.lost,
+        )
+
+    def _services(self) -> Iterator[Metric]:
+        make, state, by = self._make, self._state, ("service",)
+        services = [state.workloads[id_] for id_ in state.services]
+        named = [((f"{service.owner}/{service.name}",), service) for service in services]
+        traffic = [(name, self._watch.tallies.traffic.get(s.id) or Traffic()) for name, s in named]
+        yield make.gauge(
+            "service_ready_replicas",
+            "Replicas that can answer.",
+            by,
+            ((name, len(ready_replicas(state, service.id))) for name, service in named),
+        )
+        yield make.gauge(
+            "service_demand_replicas",
+            "Replicas that the traffic needs now.",
+            by,
+            ((name, outlook.demand_replicas(state, service)) for name, service in named),
+        )
+        yield make.counter(
+            "gateway_requests",
+            "Requests that the gateways took in.",
+            by,
+            ((name, seen.requests) for name, seen in traffic),
+        )
+        yield make.counter(
+            "gateway_failures",
+            "Requests that were answered with a status of 500 or above.",
+            by,
+            ((name, seen.failures) for name, seen in traffic),
+        )
+        yield make.histogram(
+            "gateway_latency_seconds",
+            "From a request's arrival to the first byte of its answer.",
+            by,
+            ((name, seen.latency) for name, seen in traffic),
+        )
+
+    def _itself(self) -> Iterator[Metric]:
+        make, version = self._make, tidelane.__version__
+        yield make.gauge("build_info", "The server's version.", ("version",), [((version,), 1)])
+        yield make.histogram(
+            "step_seconds",
+            "One decision of the scheduler, with its commit.",
+            (),
+            [((), self._watch.tallies.steps)],
+        )
+        failing = bool(self._server.cluster.failure)
+        yield make.single("commit_failing", "1 if the last commit failed.", failing)
+        for family in PROCESS_COLLECTOR.collect():
+            family.name = f"tidelane_{family.name}"
+            family.samples = [s._replace(name=f"tidelane_{s.name}") for s in family.samples]
+            yield family

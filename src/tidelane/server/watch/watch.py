@@ -1,0 +1,136 @@
+"""The background pass, and the readings that it leaves for everyone."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable, Hashable, Iterator
+from itertools import chain
+from typing import Any
+
+import msgspec
+from sqlalchemy.exc import SQLAlchemyError
+
+from tidelane.model.changes import Decision
+from tidelane.model.events import DemandSeen, Event, Measured
+from tidelane.model.records import Allocation
+from tidelane.server.context import Context
+from tidelane.server.watch import outlook
+from tidelane.server.watch.census import REMEMBERED_ENDINGS, Census
+from tidelane.server.watch.history import History
+from tidelane.server.watch.survey import Survey, Surveyor
+from tidelane.server.watch.tallies import Tallies
+from tidelane.store.database import cause_of
+from tidelane.store.history import Period
+
+log = logging.getLogger(__name__)
+
+SLICE_S = 0.0003
+"""The longest that the pass keeps the scheduler waiting."""
+SHARE_OF_CPU = 0.02
+SHORTEST_REST_S, LONGEST_REST_S = 1.0, 5.0
+LONGEST_SAMPLE_S = 60.0
+"""A server that was frozen for longer does not know what the fleet did meanwhile."""
+SAVE_EVERY_S = 60.0
+
+
+class Watch:
+    def __init__(self, server: Context) -> None:
+        self._server = server
+        self.history = History(server.database)
+        self.tallies = Tallies()
+        self.census = Census(server.state, server.archive.recent(REMEMBERED_ENDINGS)[::-1])
+        self.survey = Survey()
+        self._beats_ns: dict[str, int] = {}
+        self._surveyor = Surveyor(self._beats_ns, self._paused)
+        self._answers: dict[Hashable, bytes] = {}
+        self._sampled_s = time.monotonic()
+        server.cluster.listeners.append(self._committed)
+
+    def answer(self, question: Hashable, work_out: Callable[[], object]) -> bytes:
+        """JSON that is worked out once for each pass, however many ask."""
+        if question not in self._answers:
+            self._answers[question] = msgspec.json.encode(work_out())
+        return self._answers[question]
+
+    async def run(self) -> None:
+        saved_s = time.monotonic()
+        try:
+            while True:
+                try:
+                    worked_s = await self.look()
+                except Exception:
+                    log.exception("cannot survey the fleet")
+                    worked_s = LONGEST_REST_S
+                if time.monotonic() - saved_s > SAVE_EVERY_S:
+                    saved_s = time.monotonic()
+                    self._save()
+                await asyncio.sleep(
+                    min(max(worked_s / SHARE_OF_CPU, SHORTEST_REST_S), LONGEST_REST_S)
+                )
+        finally:
+            self._save()
+
+    async def look(self) -> float:
+        """One pass. Returns the seconds of work that it took."""
+        state, survey = self._server.state, Survey()
+        if self.census.state is not state:
+            self.census = Census(state, self.census.ended)
+        worked_s = await _in_slices(
+            chain(self.census.catch_up(), self._surveyor.walk(state, survey))
+        )
+        self.survey, self._answers = survey, {}
+        for node in self._beats_ns.keys() - state.nodes.keys():
+            del self._beats_ns[node]
+        self._sample()
+        return worked_s
+
+    def _sample(self) -> None:
+        state, gpus = self._server.state, self.survey.gpus.values()
+        before_s, self._sampled_s = self._sampled_s, time.monotonic()
+        seconds = min(self._sampled_s - before_s, LONGEST_SAMPLE_S)
+        services = [state.workloads[id_] for id_ in state.services]
+        rates: dict[str, Any] = vars(self.survey.use) | {
+            "demand": sum(
+                outlook.demand_replicas(state, s) * outlook.gpus_per_replica(s) for s in services
+            ),
+        }
+        sample = Period(
+            seconds=seconds,
+            peak=sum(sums.replicas for sums in gpus),
+            **{name: rate * seconds for name, rate in rates.items()},
+        )
+        self.tallies.close(state, sample, sum(sums.busy for sums in gpus) * seconds)
+        self.history.add(time.time(), sample)
+
+    def _save(self) -> None:
+        try:
+            self.history.save()
+        except SQLAlchemyError as error:
+            log.warning("cannot save the fleet's history: %s", cause_of(error))
+
+    def _committed(self, events: list[Event], decision: Decision) -> None:
+        state = self._server.state
+        self.tallies.steps.observe(self._server.cluster.last_step_s)
+        for event in events:
+            if isinstance(event, Measured):
+                self._beats_ns[event.node] = state.now
+            elif isinstance(event, DemandSeen):
+                self.tallies.demand(event)
+        self.census.note(decision.changes)
+        for notice in decision.notices:
+            self.tallies.notice(state, notice)
+
+    def _paused(self, allocation: Allocation, count: int, took_s: float) -> None:
+        job = self._server.state.workloads[allocation.workload]
+        reason = f"a replica on {allocation.node} had requests"
+        self.tallies.hand_over(time.time(), "pause", job, reason, count, took_s)
+
+
+async def _in_slices(work: Iterator[None]) -> float:
+    worked_s, began_s = 0.0, time.perf_counter()
+    for _ in work:
+        if (took_s := time.perf_counter() - began_s) > SLICE_S:
+            worked_s += took_s
+            await asyncio.sleep(0)
+            began_s = time.perf_counter()
+    return worked_s + time.perf_counter() - began_s

@@ -1,0 +1,59 @@
+// Numbers and times as people read them.
+
+const formats = [0, 1, 2, 3].map((digits) => new Intl.NumberFormat("en", { maximumFractionDigits: digits }));
+
+export function number(value) {
+  const size = Math.abs(value);
+  return formats[size >= 100 ? 0 : size >= 1 ? 1 : size >= 0.1 ? 2 : 3].format(value);
+}
+
+export const percent = (share) => `${Math.round(share * 100)}%`;
+export const counted = (count, noun) => `${number(count)} ${noun}${count === 1 ? "" : "s"}`;
+export const gibibytes = (mib) => `${number(mib / 1024)} GiB`;
+export const sum = (values) => values.reduce((total, value) => total + value, 0);
+export const capital = (text) => text.charAt(0).toUpperCase() + text.slice(1);
+
+export function money(amount, currency) {
+  const digits = Math.abs(amount) >= 1000 ? 0 : 2;
+  const style = /^[A-Z]{3}$/.test(currency) ? { style: "currency", currency } : {};
+  return amount.toLocaleString("en", { ...style, minimumFractionDigits: digits, maximumFractionDigits: digits });
+}
+
+export function duration(seconds) {
+  if (seconds < 1) return `${number(seconds * 1000)} ms`;
+  if (seconds < 90) return `${number(seconds < 10 ? seconds : Math.round(seconds))} s`;
+  if (seconds < 5400) return `${Math.round(seconds / 60)} min`;
+  return seconds < 172_800 ? `${number(seconds / 3600)} h` : `${number(seconds / 86_400)} d`;
+}
+
+export const age = (time) => duration(Math.max(Math.round(Date.now() / 1000 - time), 1));
+
+/** An amount and its unit, which is hours unless that would be a small fraction. */
+export function gpuTime(hours) {
+  if (hours >= 1 || hours === 0) return [number(hours), "GPU-hours"];
+  return hours >= 1 / 30 ? [number(hours * 60), "GPU-minutes"] : [number(hours * 3600), "GPU-seconds"];
+}
+
+const pad = (value) => String(value).padStart(2, "0");
+const MONTHS = "Jan Feb Mar Apr May Jun Jul Aug Sep Oct Nov Dec".split(" ");
+
+export function clock(time, withSeconds = true) {
+  const at = new Date(time * 1000);
+  return `${pad(at.getHours())}:${pad(at.getMinutes())}${withSeconds ? `:${pad(at.getSeconds())}` : ""}`;
+}
+
+export function day(time) {
+  const at = new Date(time * 1000);
+  return `${MONTHS[at.getMonth()]} ${at.getDate()}`;
+}
+
+export const moment = (time) => `${day(time)}, ${clock(time)}`;
+
+export function places(gpus, most = 2) {
+  const all = Object.entries(gpus).map(([node, ids]) => (ids.length ? `${node}:${span(ids)}` : node));
+  return all.slice(0, most).join(" ") + (all.length > most ? ` +${counted(all.length - most, "node")}` : "");
+}
+
+function span(ids) {
+  return ids.length > 2 && ids.at(-1) - ids[0] === ids.length - 1 ? `${ids[0]}–${ids.at(-1)}` : ids.join(",");
+}

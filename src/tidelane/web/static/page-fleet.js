@@ -1,0 +1,92 @@
+// The map: sites, their racks, their nodes and every GPU.
+
+import { get } from "./api.js";
+import { h } from "./dom.js";
+import { counted, number } from "./format.js";
+import { badge, card, empty, filter, heading, noNodes } from "./parts.js";
+import { href, hrefWith } from "./route.js";
+
+export const EVERY_S = 2;
+const USES = { s: "serving", b: "both", t: "training", h: "held", i: "idle", d: "down" };
+const LABELS = { s: "Serving", b: "Shared", t: "Training", h: "Held", i: "Idle", d: "Down" };
+const MOST_WITH_NAMES = 64;
+const UNITS_IN_A_COLUMN = 20;
+const naturally = new Intl.Collator("en", { numeric: true }).compare;
+
+export async function load() {
+  const rows = await get("dashboard/map");
+  return rows.map(([name, site, rack, pool, model, state, gpus]) => ({ name, site, rack, pool, model, state, gpus }));
+}
+
+export function view(all, { query }) {
+  if (!all.length) return [heading(h("h1", "Fleet")), h("section.card", noNodes())];
+  const nodes = all.filter((node) => matches(node, query)).sort((a, b) => naturally(a.name, b.name));
+  const draw = nodes.length > MOST_WITH_NAMES ? dense : roomy;
+  const sites = groups(nodes, "site").map(([site, here]) =>
+    card([site ? `Site ${site}` : "Nodes", h("span.soft", ` · ${size(here)}`)], legend(here), draw(groups(here, "rack"))),
+  );
+  return [
+    heading(
+      [h("h1", "Fleet"), h("span.soft", size(all))],
+      query.rack && h("a.button", { href: hrefWith({ site: null, rack: null }) }, `Rack ${query.rack} ✕`),
+      filter(query.text, "Filter by name, model, pool or state"),
+    ),
+    sites.length ? sites : h("section.card", empty("No node matches", "Try fewer words, or use the search above.")),
+  ];
+}
+
+function matches(node, { text = "", site, rack }) {
+  const words = `${node.name} ${node.site} ${node.rack} ${node.pool} ${node.model} ${node.state}`.toLowerCase();
+  const placed = !rack || (node.rack === rack && node.site === (site ?? ""));
+  return placed && text.toLowerCase().split(/\s+/).every((word) => words.includes(word));
+}
+
+function groups(nodes, field) {
+  return [...Map.groupBy(nodes, (node) => node[field])].sort(([a], [b]) => naturally(a, b));
+}
+
+const letters = (nodes) => nodes.map((node) => node.gpus).join("");
+const size = (nodes) => `${counted(letters(nodes).length, "GPU")} on ${counted(nodes.length, "node")}`;
+const tally = (gpus) => Object.keys(USES).map((letter) => [letter, gpus.split(letter).length - 1]);
+
+function legend(nodes) {
+  const keys = tally(letters(nodes)).map(([letter, count]) => h("span.key", { class: USES[letter] }, LABELS[letter], h("b", number(count))));
+  return h("div.legend", keys);
+}
+
+function summary(node) {
+  const uses = tally(node.gpus).filter(([, count]) => count).map(([letter, count]) => `${count} ${LABELS[letter].toLowerCase()}`);
+  return `${node.name}: ${[node.state, ...uses].join(", ")}`;
+}
+
+function roomy(racks) {
+  const tile = (node) =>
+    h("a.node", { href: href("fleet", node.name), title: summary(node), "aria-label": summary(node) },
+      h("div.row.apart", h("span.name", node.name), node.state === "ready" ? h("span.soft.name", node.model || "no GPUs") : badge(node.state)),
+      h("div.cells", [...node.gpus].map((letter) => h("i", { class: USES[letter] }))),
+    );
+  return h("div.roomy", racks.map(([rack, nodes]) => [rack && h("h3", `Rack ${rack}`), h("div.nodes", nodes.map(tile))]));
+}
+
+/** A node is one element, its GPUs painted on it, which keeps a thousand of them quick to draw. */
+function dense(racks) {
+  const unit = (node) =>
+    h("a.unit", { href: href("fleet", node.name), title: summary(node), tabindex: -1, style: `background:${stripes(node.gpus)}` });
+  const columns = racks.flatMap(([rack, nodes]) =>
+    Array.from({ length: Math.ceil(nodes.length / UNITS_IN_A_COLUMN) }, (_, index) => {
+      const part = nodes.slice(index * UNITS_IN_A_COLUMN, (index + 1) * UNITS_IN_A_COLUMN);
+      const label = rack ? h("a", { href: hrefWith({ site: part[0].site, rack }), title: `Rack ${rack}` }, rack) : h("span.soft", part[0].name);
+      return h("div.rack", label, part.map(unit));
+    }),
+  );
+  return h("div.racks", columns);
+}
+
+function stripes(gpus) {
+  const stops = [...(gpus || "i")].map((letter, index, all) => {
+    const [from, middle, to] = [0, 0.5, 1].map((part) => `${((index + part) / all.length) * 100}%`);
+    const colours = letter === "b" ? `var(--training) ${from} ${middle}, var(--serving)` : `var(--${USES[letter]})`;
+    return `${colours} 0 calc(${to} - 1px), transparent 0 ${to}`;
+  });
+  return `linear-gradient(90deg, ${stops.join(",")})`;
+}

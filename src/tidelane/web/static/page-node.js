@@ -1,0 +1,48 @@
+// One node: its GPUs, and what runs there.
+
+import { get, post } from "./api.js";
+import { h } from "./dom.js";
+import { capital, gibibytes, number, percent } from "./format.js";
+import { badge, bar, card, empty, facts, heading, table, workloadTable } from "./parts.js";
+
+export const EVERY_S = 1;
+const TINTS = { shared: "both", faulty: "down" };
+
+export const load = ({ name }) => get(`dashboard/nodes/${encodeURIComponent(name)}`);
+
+export function view({ node, workloads }, { me, act }) {
+  const order = (verb) => act(() => post(`api/v1/nodes/${encodeURIComponent(node.name)}/${verb}`));
+  const drain = () => confirm(`Move all work off ${node.name}?`) && order("drain");
+  const button = node.state === "draining" ? h("button", { onclick: () => order("undrain") }, "Undrain") : h("button.danger", { onclick: drain }, "Drain");
+  return [
+    heading([h("h1", node.name), badge(node.state), node.emulated && badge("emulated GPUs")], me.role === "admin" && button),
+    node.reason && h("p.note.warn", capital(node.reason)),
+    card("GPUs", null, node.gpus.length ? gpus(node.gpus) : empty("No GPUs", "This node takes only work that needs none.")),
+    card("Workloads", null, workloads.length ? workloadTable(workloads) : h("p.soft", "Nothing runs here.")),
+    card("Host", null,
+      facts({
+        CPU: `${number(node.cpu_booked)} of ${number(node.cpu)} cores booked`,
+        Memory: `${number(node.memory_booked_mib / 1024)} of ${gibibytes(node.memory_mib)} booked`,
+        Pool: node.pool,
+        Labels: pairs(node.labels),
+        Resources: pairs(node.resources),
+      }),
+    ),
+  ];
+}
+
+const pairs = (values) => Object.entries(values).map(([name, value]) => `${name}=${value}`).join(", ");
+
+function gpus(all) {
+  const foreign = (g) => (g.foreign_mib ? `, ${gibibytes(g.foreign_mib)} used by others` : "");
+  const columns = [
+    ["GPU", (g) => g.index],
+    ["Model", (g) => g.model],
+    ["State", (g) => h("span.key", { class: TINTS[g.state] ?? g.state }, g.state)],
+    ["Memory booked", (g) => bar({ serving: g.booked_mib / g.memory_mib, lost: g.foreign_mib / g.memory_mib })],
+    ["", (g) => `${number(g.booked_mib / 1024)} of ${gibibytes(g.memory_mib)}${foreign(g)}`],
+    ["Busy", (g) => (g.utilization === null ? "–" : percent(g.utilization)), "number"],
+    ["Used by", (g) => g.fault || g.workloads.join(", "), "prose"],
+  ];
+  return table(columns, all);
+}

@@ -1,0 +1,36 @@
+// Nodes, GPUs and workloads of every pool, by the same queries as `tidelane search`.
+
+import { get } from "./api.js";
+import { h } from "./dom.js";
+import { counted, number } from "./format.js";
+import { badge, empty, heading, table } from "./parts.js";
+import { href } from "./route.js";
+
+export const EVERY_S = 30;
+const MOST_HITS = 100;
+const EXAMPLES = ["model:H100 state:idle", "state:pending", "state:silent", "queue:default"];
+
+export const load = async ({ query }) => query.q?.trim() && get("api/v1/search", { q: query.q, limit: MOST_HITS });
+
+export function view(found, { query }) {
+  const count = found && h("span.soft", `${counted(found.total, "result")} for `, h("code", query.q));
+  return [heading([h("h1", "Search"), count]), h("section.card", found?.total ? results(found) : advice(found))];
+}
+
+function results({ hits, total }) {
+  const place = (hit) => (hit.kind === "workload" ? href("workloads", hit.id) : href("fleet", hit.nodes[0]));
+  const columns = [
+    ["Name", (hit) => h("a.name", { href: place(hit) }, hit.name)],
+    ["Kind", (hit) => hit.kind],
+    ["State", (hit) => badge(hit.state)],
+    ["Pool", (hit) => hit.pool],
+    ["", (hit) => hit.summary, "prose"],
+  ];
+  return [table(columns, hits), total > hits.length && h("div.row.apart.soft", `And ${number(total - hits.length)} more. Add a term to narrow it.`)];
+}
+
+function advice(found) {
+  const links = EXAMPLES.map((q) => h("a.button", { href: href("search", "", { q }) }, h("code", q)));
+  const title = found ? "Nothing matches" : "Search nodes, GPUs and workloads";
+  return empty(title, "Write part of a name, or terms that must all hold. Press / from any page.", h("div.row", links));
+}

@@ -1,0 +1,74 @@
+// One workload: why it is in its state, what happened to it, and its log.
+
+import { get, post } from "./api.js";
+import { h } from "./dom.js";
+import { capital, counted, duration, moment, number, places } from "./format.js";
+import { followLog } from "./log.js";
+import { badge, card, facts, heading, nodeLink, table } from "./parts.js";
+
+export const EVERY_S = 1;
+const MOST_NODES = 12;
+
+export const load = ({ name }) => get(`dashboard/workloads/${encodeURIComponent(name)}`);
+
+export function view({ workload: w, why, held, may_read, may_act, log_bytes }, { act }) {
+  const log = may_read
+    ? h("pre.log", { key: w.id, tabindex: 0, "aria-label": "Log", mount: (element) => followLog(element, w.id, log_bytes) })
+    : h("p.soft", `Only ${w.owner} and admins can read it.`);
+  // Requests pause a job many times a minute, and a card that came and went would shake the page.
+  const stuck = ["pending", "offloaded", "lost", "failed"].includes(w.state) || why.remedies.length > 0;
+  const title = [h("h1", w.name), w.emulated && badge("emulated GPUs"), badge(w.state), !stuck && h("span.soft", why.reason)];
+  return [
+    heading(title, may_act && !w.finished_at && actions(w, held, act)),
+    stuck && explanation(why),
+    h("div.columns", card(capital(w.type), null, summary(w)), card("Timeline", null, timeline(w))),
+    card("Log", null, log),
+    may_read && h("details.card", h("summary", "Spec"), h("pre", JSON.stringify(w.spec, null, 2))),
+  ];
+}
+
+function actions(w, held, act) {
+  const order = (verb) => act(() => post(`api/v1/workloads/${w.id}/${verb}`));
+  const [verb, title] = held ? ["resume", "Let it go on"] : ["pause", "Stop its processes. It keeps its GPUs."];
+  return [
+    w.type === "job" && h("button", { title, onclick: () => order(verb) }, capital(verb)),
+    h("button.danger", { onclick: () => confirm(`Cancel ${w.name}? This cannot be undone.`) && order("cancel") }, "Cancel"),
+  ];
+}
+
+function explanation({ state, reason, remedies, expected_start_at: expected }) {
+  return h("section.card.why",
+    h("header", h("h2", state === "pending" ? "Why it waits" : "Why"), expected && h("span.soft", `Expected to start by ${moment(expected)}`)),
+    h("p.reason", capital(reason)),
+    remedies.length > 0 && h("ul", remedies.map((remedy) => h("li", capital(remedy)))),
+  );
+}
+
+function summary(w) {
+  const nodes = Object.entries(w.gpus);
+  const where = nodes.slice(0, MOST_NODES).map(([node, ids]) => h("span", nodeLink(node), places({ "": ids })));
+  return facts({
+    Owner: w.owner,
+    Queue: `${w.queue}, priority ${w.priority}`,
+    GPUs: nodes.length > 0 && h("div.row", where, nodes.length > MOST_NODES && `+${counted(nodes.length - MOST_NODES, "node")}`),
+    URL: w.url && h("code", w.url),
+    "Replicas ready": w.ready,
+    Submitted: moment(w.submitted_at),
+    Started: w.started_at && moment(w.started_at),
+    Ended: w.finished_at && moment(w.finished_at),
+    "Exit code": w.exit_code,
+    Restarts: w.restarts || null,
+    "Paused by requests": w.pauses > 0 && `${counted(w.pauses, "time")}, ${number(w.paused_seconds)} s in all; ${duration(w.pause_latency_ms / 1000)} to stop`,
+    Id: h("code", w.id),
+  });
+}
+
+function timeline(w) {
+  const detail = (e) => [e.workload !== w.name && e.workload, places(e.gpus), e.reason, e.took_seconds > 0 && `took ${duration(e.took_seconds)}`];
+  const columns = [
+    ["When", (e) => moment(e.time)],
+    ["What", (e) => badge(e.event)],
+    ["", (e) => detail(e).filter(Boolean).join(" · "), "prose"],
+  ];
+  return h("div.timeline", { tabindex: 0 }, table(columns, w.events.toReversed()));
+}

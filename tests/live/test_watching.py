@@ -1,0 +1,31 @@
+import json
+
+from harness.live import until
+
+
+def get(box, path, **options):
+    return box.http(box.access["url"] + path, **options)
+
+
+def test_probes_need_no_token_and_metrics_do(box):
+    statuses = [get(box, path, token="")[0] for path in ("/healthz", "/readyz", "/metrics")]
+
+    assert statuses == [200, 200, 401]
+    until(lambda: b'tidelane_nodes{pool="",state="ready"} 1' in get(box, "/metrics")[1])
+
+
+def test_top_shows_a_job_giving_way(box):
+    box.sleeper("borrower", gpu=2)
+    box.sleeper("urgent", gpu=2, priority=1)
+    until(lambda: json.loads(get(box, "/api/v1/overview")[1])["gpus"]["training"] == 2)
+
+    lines = [line.split() for line in box.cli("top").stdout.splitlines()]
+
+    assert lines[0][:3] == ["2", "emulated", "GPUs"]
+    assert ["borrower", "evict", "1"] in [words[:3] for words in lines]
+
+
+def test_the_dashboard_serves_its_own_files_and_no_others(box):
+    assert b"<title>Tidelane</title>" in get(box, "/", token="")[1]
+    assert get(box, "/assets/main.js", token="")[0] == 200
+    assert get(box, "/assets/report.py", token="")[0] == 404

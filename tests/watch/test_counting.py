@@ -1,0 +1,53 @@
+from harness.core import Cluster, job, node
+from tidelane.server.watch.families import MOST_VALUES, OTHER, Families
+from tidelane.server.watch.tallies import Tallies
+from tidelane.store.history import Period
+
+
+def test_lost_work_is_paid_off_from_later_training_so_the_counter_never_falls():
+    state, tallies, kept = Cluster().state, Tallies(), []
+
+    for training, lost in ((10, 0), (10, 15), (10, 0)):
+        tallies.close(state, Period(seconds=10, training=training, lost=lost), busy_s=0)
+        kept.append(tallies.kept_training_s)
+
+    assert kept == [10, 10, 15]
+
+
+def test_an_eviction_is_a_hand_over_with_its_lost_work():
+    cluster, tallies = Cluster(node("a", gpus=2)), Tallies()
+    cluster.run(job("low", gpus=2))
+    cluster.wait("10m")
+    cluster.submit(job("high", gpus=2, priority=1))
+
+    for notice in cluster.notices:
+        tallies.notice(cluster.state, notice)
+
+    [told] = tallies.latest.values()
+    assert (told.name, told.rung, told.lost_gpu_seconds) == ("low", "evict", 1200)
+
+
+def test_a_wait_runs_from_submission_to_the_first_start():
+    cluster, tallies = Cluster(node("a", gpus=1)), Tallies()
+    cluster.submit(job("first"), job("second"))
+    cluster.wait("20s")
+    cluster.finish("first")
+
+    for notice in cluster.notices:
+        tallies.notice(cluster.state, notice)
+
+    assert (sum(tallies.waits["default"].counts), tallies.waits["default"].sum) == (2, 20)
+
+
+def test_names_past_the_bound_share_one_series_and_earlier_names_keep_theirs():
+    families = Families()
+    names = [(f"q{number}",) for number in range(MOST_VALUES + 50)]
+
+    def series(make, samples):
+        return {s.labels["queue"]: s.value for s in make("x", "", ["queue"], samples).samples}
+
+    first = series(families.gauge, [(name, 1) for name in names])
+    later = series(families.worst, [(name, n) for n, name in enumerate(reversed(names))])
+
+    assert (len(first), first[OTHER]) == (MOST_VALUES + 1, 50)
+    assert (later.keys(), later[OTHER]) == (first.keys(), 49)
