@@ -14,13 +14,11 @@ from tidelane.client.link import Link
 from tidelane.host.daemon import race, woken
 from tidelane.model.protocol import (
     HEARTBEAT_S,
-    Heartbeat,
     Hello,
     LogsWanted,
     Orders,
     Report,
 )
-from tidelane.model.reports import Load
 from tidelane.model.states import Phase
 from tidelane.model.units import SECOND
 
@@ -39,9 +37,9 @@ class Uplink:
         """Jobs that ended by themselves, whose exit is told once their log is complete."""
 
     async def talk(self, hello: Hello) -> None:
-        await self._link.send(hello)
+        await self._link.send(hello := await self._tasks.gauges.renewed(hello))
         self._tasks.unreported.update(self._tasks.by_id)
-        await race(self._listen(), self._report(), self._beat(), self._ship_logs())
+        await race(self._listen(), self._report(), self._beat(hello), self._ship_logs())
 
     async def _listen(self) -> None:
         async for message in self._link:
@@ -74,18 +72,12 @@ class Uplink:
                 await self._link.send(Report(tuple(statuses)))
             await woken(self._tasks.news)
 
-    async def _beat(self) -> None:
+    async def _beat(self, hello: Hello) -> None:
         while True:
-            devices = await asyncio.to_thread(self._devices.loads)
-            loads = tuple(self._load(task) for task in self._tasks.by_id.values() if task.running)
-            await self._link.send(Heartbeat(loads, devices))
+            if (renewed := await self._tasks.gauges.renewed(hello)) != hello:
+                await self._link.send(hello := renewed)
+            await self._link.send(self._tasks.gauges.heartbeat())
             await asyncio.sleep(HEARTBEAT_S)
-
-    def _load(self, task: Task) -> Load:
-        if yielder := self._tasks.reflex.yielders.get(task.id):
-            paused = yielder.paused_since_ns is not None
-            return Load(task.id, paused, yielder.pauses, yielder.paused_ns, yielder.stopping_ns)
-        return Load(task.id, busy_ns=task.replica.busy_ns if task.replica else 0)
 
     async def _ship_logs(self) -> None:
         while True:
