@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import suppress
 from pathlib import Path
 
@@ -26,6 +26,8 @@ class Logs:
         self._cluster, self.folder = cluster, folder
         self._left: dict[str, Allocation] = {}
         """An evicted job's last lines arrive after its exit, so that they delay no hand-over."""
+        self.censor: Callable[[LogChunk], bytes] = lambda chunk: chunk.data
+        """Gives what to keep of a chunk, at the same length."""
         cluster.listeners.append(self._committed)
 
     def append(self, node: str, chunk: LogChunk) -> int | None:
@@ -36,7 +38,7 @@ class Logs:
             return None
         file = LogFile(self.folder / allocation.workload / f"{id_}.log")
         try:
-            return file.append(chunk.offset, chunk.data, chunk.after_gap)
+            return file.append(chunk.offset, self.censor(chunk), chunk.after_gap)
         except OSError as error:
             log.warning("cannot keep the log of %s: %s", id_, error.strerror)
             return None
