@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 __all__ = ["attach", "saved", "step"]
 
-_session: "Session | None" = None
+_attached: "Session | None" = None
 
 
 def attach(save: Callable[[], object] | None = None) -> None:
@@ -25,20 +25,20 @@ def attach(save: Callable[[], object] | None = None) -> None:
     If `save` is given, SIGTERM makes every rank call it at one and the same boundary and then
     exit. If the job is offloaded at that time, its tensors are on the CPU when `save` runs.
     """
-    global _session
+    global _attached
     if folder := os.environ.get("TIDELANE_CONTROL"):
         from tidelane.torch._session import Session
 
-        _session = _session or Session(folder)
+        _attached = _attached or Session(folder)
         if save:
-            _session.save_on_the_way_out(save)
+            _attached.save_on_the_way_out(save)
 
 
 def step() -> None:
     """Mark a step boundary. Until the first call, each `optimizer.step()` ends with one."""
     attach()
-    if _session:
-        _session.marked_boundary()
+    if _attached:
+        _attached.marked_boundary()
 
 
 def saved() -> None:
