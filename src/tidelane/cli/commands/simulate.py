@@ -22,6 +22,7 @@ def simulate(
     ] = "tidal",
     compare: Annotated[bool, typer.Option("--compare", help="Run all three modes.")] = False,
     events: Annotated[Path | None, typer.Option(help="Write what happens, as JSON Lines.")] = None,
+    html: Annotated[Path | None, typer.Option(help="Write a report on all three modes.")] = None,
     pack: Annotated[bool, typer.Option("--pack", help="Only pack --jobs onto --nodes.")] = False,
     nodes: Annotated[Path | None, typer.Option(help="With --pack: a CSV list of nodes.")] = None,
     jobs: Annotated[Path | None, typer.Option(help="With --pack: a CSV list of pods.")] = None,
@@ -33,14 +34,19 @@ def simulate(
     from tidelane.sim.scenario import read_scenario
 
     if pack or nodes or jobs:
-        if files or not (pack and nodes and jobs):
+        if files or html or not (pack and nodes and jobs):
             raise Refused('to pack, write "simulate --pack --nodes CSV --jobs CSV" and no specs.')
         simulating.run_packing(nodes, jobs, events, as_json)
         return
     if not files:
         raise Refused('name the scenario, as in "tidelane simulate cluster.yaml chat.yaml".')
-    if compare and events:
-        raise Refused("--events follows one run. Give it with --mode, and not with --compare.")
+    if events and (compare or html):
+        raise Refused("--events follows one run. Give it with --mode, not --compare or --html.")
     scenario = read_scenario(files)
-    results = simulating.run_modes(scenario, list(Mode) if compare else [Mode(mode)], events)
+    if html:
+        from tidelane.cli.html_report import run_report
+
+        results = run_report(scenario, files, html)
+    else:
+        results = simulating.run_modes(scenario, list(Mode) if compare else [Mode(mode)], events)
     simulating.show(results, as_json)
