@@ -45,6 +45,7 @@ class Gateway:
         demands = []
         for serving, demand in zip(self.services, replicas, strict=True):
             requests = demand * serving.service.service.concurrency
+            serving.observe(self._clock.now, requests)
             demands.append(Demand(serving.service.id, requests, requests))
         if tuple(demands) != self._told:
             self._told = tuple(demands)

@@ -74,7 +74,9 @@ def result_of(simulation: Simulation, mode: str) -> Result:
     window = np.array([from_s, end_s])
     capacity = simulation.machines.gpus.sums(window)[0]
     kept = {size: tally.sums(window)[0] for size, tally in shop.kept.items()}
-    demands = [(s, *(float(sums[0]) for sums in s.sums(window))) for s in services]
+    demands = [
+        (s, float(sums[0][0]), float(sums[1][0])) for s in services if (sums := s.sums(window))
+    ]
     served = sum((demand - short) * s.gpus_each for s, demand, short in demands)
     trained = sum(kept.values())
     by_size: dict[Size, list[Training]] = {}

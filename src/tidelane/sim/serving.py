@@ -1,7 +1,7 @@
 """A service's demand, and the replicas that are there to meet it."""
 
 from bisect import insort
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
@@ -44,6 +44,8 @@ class Serving:
         self.service = service
         self.times_s, self.demand = curve
         self.gpus_each = 0.0
+        self.observe: Callable[[int, float], None] = lambda *_: None
+        """Is given each sample of its requests in hand."""
         self.ready, self.alive = Tally(), Tally()
         self._clock = clock
         self._replicas: list[Task] = []

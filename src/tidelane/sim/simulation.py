@@ -16,6 +16,7 @@ from tidelane.model.units import DAY, NEVER, SECOND
 from tidelane.sim.agents import Agents, Program
 from tidelane.sim.arrivals import OWNER, Arrival
 from tidelane.sim.clock import Clock
+from tidelane.sim.forecasts import Forecasts
 from tidelane.sim.gateway import Gateway
 from tidelane.sim.machines import Machines
 from tidelane.sim.scenario import Scenario
@@ -35,6 +36,7 @@ class Simulation:
         self.machines = Machines(self.clock, self.agents, self.post)
         self.workshop = Workshop(self.clock, self.agents)
         self.gateway = Gateway(self.clock, self.post)
+        self.forecasts = Forecasts(scenario.settings, self.post)
         self.listeners: list[Listener] = []
         """Called after each step, with the events that led to it."""
         self.on_rejection: list[Callable[[str, str], None]] = []
@@ -82,6 +84,8 @@ class Simulation:
             self.workshop.checkpoints.advance(at_ns)
             clock.advance(at_ns)
             ticks.advance(at_ns)
+            if at_ns >= self.forecasts.due_ns:
+                self.forecasts.renew(at_ns, self.engine.state)
             if self._inbox or core_ns <= at_ns:
                 self._step()
 
@@ -154,6 +158,7 @@ class Simulation:
             serving = Serving(self.clock, workload, facts, settings.costs, curve)
             self._programs[id_] = serving
             self.gateway.add(serving)
+            self.forecasts.add(serving)
 
     def _obey(self, id_: str, allocation: object) -> None:
         task = self.agents.tasks.get(id_)

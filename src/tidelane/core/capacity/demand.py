@@ -1,40 +1,49 @@
-"""How many replicas each service's traffic calls for."""
+"""Each service's demand, as gateways and metrics report it."""
 
-from collections import defaultdict
-from math import ceil
+from collections import deque
 
 from tidelane.core.dispatch import handle
 from tidelane.core.state.state import State
 from tidelane.model.events import DemandSeen
+from tidelane.model.forecasts import SAMPLE_NS
 from tidelane.model.records import Workload
-from tidelane.model.units import NEVER
 
 
 class Demands:
     def __init__(self, state: State) -> None:
         self._state = state
         self.by_source: dict[str, dict[str, float]] = {}
-        self._needed_until: dict[str, list[int]] = defaultdict(list)
-        """For each replica of a service, the time after which it is surplus."""
+        self._recent: dict[str, deque[tuple[int, float]]] = {}
+        """A service's latest totals, and the time from which each held."""
 
     def requests(self, service: str) -> float:
-        return sum(peaks.get(service, 0) for peaks in self.by_source.values())
+        return recent[-1][1] if (recent := self._recent.get(service)) else 0
+
+    def rise(self, service: str) -> float:
+        """By how much it is higher than one sample ago."""
+        recent = self._recent.get(service)
+        while recent and len(recent) > 1 and recent[1][0] <= self._state.now - SAMPLE_NS:
+            recent.popleft()
+        return max(recent[-1][1] - recent[0][1], 0) if recent else 0
+
+    def report(self, source: str, peaks: dict[str, float]) -> None:
+        concerned = self.by_source.pop(source, {}) | peaks
+        if peaks:
+            self.by_source[source] = peaks
+        for service in concerned:
+            if service in self._state.services:
+                total = sum([each.get(service, 0) for each in self.by_source.values()])
+                self._recent.setdefault(service, deque()).append((self._state.now, total))
 
     def replicas(self, service: Workload) -> int:
-        """Up at once; down only when a replica has not been needed for its idle time-out."""
-        state, spec = self._state, service.service
-        needed = min(ceil(self.requests(service.id) / spec.concurrency), spec.replicas.most)
-        if service.id not in self._needed_until:
-            # After a restart the replicas that exist are the only memory of recent demand.
-            needed = max(needed, len(state.members(service.id)))
-            state.set_alarm(f"first look at {service.id}", state.now + 1 if needed else NEVER)
-        fading = [min(t, state.now + spec.idle_timeout) for t in self._needed_until[service.id]]
-        until = [NEVER] * needed + [at_ns for at_ns in fading[needed:] if at_ns > state.now]
-        self._needed_until[service.id] = until
-        state.set_alarm(f"scale {service.id}", min(until, default=NEVER))
-        return min(max(len(until), spec.replicas.least), spec.replicas.most)
+        from tidelane.core.capacity.outlook import replicas_ahead
+
+        return replicas_ahead(self._state, service, 0)
+
+    def forget(self, service: str) -> None:
+        self._recent.pop(service, None)
 
 
 @handle.register
 def _seen(event: DemandSeen, state: State) -> None:
-    state.part(Demands).by_source[event.source] = {d.service: d.peak for d in event.demands}
+    state.part(Demands).report(event.source, {d.service: d.peak for d in event.demands})

@@ -1,64 +1,115 @@
-"""Bringing a service's replicas to the count that it wants, without dropping a request."""
+"""Bringing a service's replicas to its plan, without dropping a request."""
 
+from collections.abc import Iterator
 from itertools import count
 
-from tidelane.core.capacity.demand import Demands
+from tidelane.core.capacity.outlook import Plan, Plans
+from tidelane.core.capacity.roster import Roster
+from tidelane.core.capacity.spreading import bare_domains, outposts
+from tidelane.core.capacity.standby import rest, wake
 from tidelane.core.orders import stop
-from tidelane.core.planning.claims import recall, start
+from tidelane.core.planning.claims import start
 from tidelane.core.state.state import State
 from tidelane.core.state.waiting import rank_of
-from tidelane.model.records import Allocation, Workload
-from tidelane.model.states import LEAVING, TERMS, Stage
+from tidelane.model.records import Workload
+from tidelane.model.states import LEAVING, Stage
 from tidelane.model.units import counted
 
 
 def scale_services(state: State) -> None:
+    plans = state.part(Plans)
     services = [state.workloads[id_] for id_ in state.services]
-    for service in sorted(services, key=lambda s: (rank_of(s), -s.number), reverse=True):
-        _scale(state, state.workloads[service.id], state.part(Demands).replicas(service))
+    if len(services) > 1:
+        services.sort(key=lambda service: (rank_of(service), -service.number), reverse=True)
+    for service in services:
+        plan = plans[service.id]
+        before = plan.awake, plan.total
+        plans.revised(service)
+        hindered = plan.unmet and bool(state.changes or plan.roster.dozing.count)
+        if hindered or plan.roster.changed or before != (plan.awake, plan.total):
+            _scale(state, state.workloads[service.id], plan)
+            plan.roster.changed = False
+    if len(plans.by_service) > len(services):
+        plans.forget_ended()
 
 
-def _scale(state: State, service: Workload, wanted: int) -> None:
-    current: list[Allocation] = []
-    outgoing: list[Allocation] = []
-    for replica in state.members(service.id):
-        node = state.nodes[replica.node]
-        if replica.stage not in LEAVING and not node.silent:
-            stale = replica.version != service.version or node.draining
-            (outgoing if stale else current).append(replica)
-
-    # Replicas that are on their way count as supply, or each report would start more.
-    awake = [replica for replica in current if TERMS[replica.stage].planned.compute]
-    asleep = [replica for replica in current if replica.stage is Stage.OFFLOADED]
-    missing = wanted - len(awake)
-    for replica in asleep:
-        if missing > 0 and recall(state, [replica]):
-            missing -= 1
-    while missing > 0 and not service.not_before_ns and _add_replica(state, service.id):
-        missing -= 1
-    awake.sort(key=lambda replica: (replica.stage is not Stage.RUNNING, replica.rank))
-    for replica in awake[wanted:]:
-        stop(state, replica, "demand fell")
-
-    if missing > 0:
+def _scale(state: State, service: Workload, plan: Plan) -> None:
+    roster, ranks = plan.roster, _free_ranks(state, service)
+    spread = _spread(state, service, plan, ranks)
+    if roster.awake.count < plan.awake:
+        wake(state, roster, plan.awake - roster.awake.count)
+    # One that is falling asleep will be awake again before a new one is ready.
+    while roster.awake.count + _soon_asleep(state, roster) < plan.awake:
+        if not _add_replica(state, service.id, ranks):
+            break
+    if missing := max(plan.awake - roster.awake.count - _soon_asleep(state, roster), 0):
         state.obstacles[service.id] = f"no room for {counted(missing, 'more replica')}"
     else:
         state.obstacles.pop(service.id, None)
-    ready = sum(replica.stage is Stage.RUNNING for replica in awake)
-    on_their_way = len(awake) > ready or any(m.stage in LEAVING for m in state.members(service.id))
-    blocked = missing > 0 and not service.not_before_ns and not on_their_way
-    _retire(state, outgoing, keep=max(wanted - ready, 0), make_room=blocked)
+    if roster.outgoing.count:
+        _retire(state, service, plan, missing)
+    elif not missing:
+        _stock_standby(state, service, plan, ranks)
+    if roster.awake.count > plan.awake:
+        _rest_surplus(state, service, plan)
+    plan.unmet = not spread or roster.awake.count != plan.awake or bool(roster.outgoing.count)
 
 
-def _add_replica(state: State, id_: str) -> bool:
-    taken = {replica.rank for replica in state.members(id_)}
-    return start(state, state.workloads[id_], [next(n for n in count() if n not in taken)])
+def _free_ranks(state: State, service: Workload) -> Iterator[int]:
+    taken = {replica.rank for replica in state.members(service.id)}
+    yield from (rank for rank in count() if rank not in taken)
 
 
-def _retire(state: State, outgoing: list[Allocation], keep: int, make_room: bool) -> None:
+def _add_replica(
+    state: State, id_: str, ranks: Iterator[int], barred: set[str] | None = None
+) -> bool:
+    service = state.workloads[id_]
+    return not service.not_before_ns and start(state, service, [next(ranks)], barred)
+
+
+def _soon_asleep(state: State, roster: Roster) -> int:
+    since_ns = state.now - roster.start_ns
+    return sum(replica.since_ns > since_ns for replica in roster.dozing.all())
+
+
+def _spread(state: State, service: Workload, plan: Plan, ranks: Iterator[int]) -> bool:
+    """Returns whether every domain that should have a replica has one."""
+    for nodes in bare_domains(state, service, plan.roster, plan.awake):
+        if nodes in bare_domains(state, service, plan.roster, plan.awake):
+            others = state.rooms.keys() - nodes
+            if not wake(state, plan.roster, 1, others):
+                _add_replica(state, service.id, ranks, others)
+    return not bare_domains(state, service, plan.roster, plan.awake)
+
+
+def _stock_standby(state: State, service: Workload, plan: Plan, ranks: Iterator[int]) -> None:
+    roster = plan.roster
+    while roster.size < plan.total:
+        barred = {*roster.asleep.on, *roster.dozing.on}
+        if not _add_replica(state, service.id, ranks, barred):
+            break
+    if (excess := min(roster.size - plan.total, roster.asleep.count)) > 0:
+        for sleeper in sorted(roster.asleep.all(), key=lambda r: -r.rank)[:excess]:
+            stop(state, sleeper, "no longer needed on standby")
+
+
+def _rest_surplus(state: State, service: Workload, plan: Plan) -> None:
+    kept, awake = outposts(state, service, plan.roster, plan.awake), plan.roster.awake
+    # A replica that is on its way to a bare site must not yet cost another site a ready one.
+    moving = sum(state.allocations[id_].stage is not Stage.RUNNING for id_ in kept)
+    if (surplus := awake.count - plan.awake - moving) > 0:
+        rest(state, service, plan, surplus, kept)
+
+
+def _retire(state: State, service: Workload, plan: Plan, missing: int) -> None:
     """Outgoing replicas serve until new ones are ready, unless it is their room that those need."""
-    serving = [replica for replica in outgoing if replica.stage is Stage.RUNNING][:keep]
-    if make_room and serving and len(serving) == len(outgoing):
+    awake = plan.roster.awake.all()
+    outgoing = sorted(plan.roster.outgoing.all(), key=lambda replica: replica.rank)
+    ready = sum(replica.stage is Stage.RUNNING for replica in awake)
+    serving = [r for r in outgoing if r.stage is Stage.RUNNING][: max(plan.awake - ready, 0)]
+    on_their_way = len(awake) > ready or any(m.stage in LEAVING for m in state.members(service.id))
+    blocked = missing and not service.not_before_ns and not on_their_way
+    if blocked and serving and len(serving) == len(outgoing):
         serving.pop()
     for replica in outgoing:
         if replica not in serving:

@@ -1,8 +1,9 @@
 """What a scenario says that only the simulator may see."""
 
+from datetime import datetime
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import AfterValidator, Field, model_validator
 
 from tidelane.model.errors import Problem, Refused
 from tidelane.model.specs.base import Spec
@@ -10,6 +11,15 @@ from tidelane.model.specs.fields import Mebibytes, Name, Nanoseconds, Section, T
 from tidelane.model.units import GIB, MILLISECOND, MINUTE, SECOND
 
 Rate = Annotated[Mebibytes, Field(gt=0)]
+
+
+def _check_date(text: str) -> str:
+    try:
+        if datetime.fromisoformat(text).year not in range(1971, 2200):
+            raise ValueError
+    except ValueError:
+        raise ValueError(f'{text[:60]!r} is not a date. Write "2027-03-01 09:00".') from None
+    return text
 
 
 class WorkloadSimulation(Section):
@@ -79,6 +89,8 @@ class SimulationSpec(Spec):
     """The end. Without it, the run ends when nothing more can happen."""
     warm_up: Nanoseconds = 0
     """The time that is left out of the figures."""
+    begins: Annotated[Text, AfterValidator(_check_date)] = "2024-01-01"
+    """The date and time of 0 s, for services with a schedule. The default is a Monday."""
     jobs: Text | None = None
     """A job trace."""
     job_defaults: dict[str, Any] = Field(default_factory=dict)

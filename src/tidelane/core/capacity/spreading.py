@@ -1,0 +1,47 @@
+"""Keeping a replica awake at each site, so that losing one loses no service."""
+
+from tidelane.core.capacity.roster import Roster
+from tidelane.core.state.state import State
+from tidelane.model.records import Node, Record, Workload
+from tidelane.model.states import Stage
+
+
+class Domains:
+    """The open nodes that have each value of a label."""
+
+    def __init__(self, state: State) -> None:
+        self._state = state
+        self._by_label: dict[str, dict[str, set[str]]] = {}
+        state.watchers.append(self._swapped)
+
+    def __getitem__(self, label: str) -> dict[str, set[str]]:
+        if label not in self._by_label:
+            domains = self._by_label[label] = {}
+            for name, room in sorted(self._state.rooms.items()):
+                if room.open and label in room.labels:
+                    domains.setdefault(room.labels[label], set()).add(name)
+        return self._by_label[label]
+
+    def _swapped(self, before: Record | None, after: Record | None) -> None:
+        if type(after or before) is Node:
+            self._by_label.clear()
+
+
+def bare_domains(state: State, service: Workload, roster: Roster, wanted: int) -> list[set[str]]:
+    """The nodes of each domain that has no replica awake, while another has one to spare."""
+    domains = state.part(Domains)[service.service.spread].values()
+    if len(domains) < 2:
+        return []
+    bare = [nodes for nodes in domains if nodes.isdisjoint(roster.awake.on)]
+    return bare if len(domains) - len(bare) < wanted else []
+
+
+def outposts(state: State, service: Workload, roster: Roster, wanted: int) -> set[str]:
+    """One replica of each domain, which is not to be rested. Those that are ready come first."""
+    label = service.service.spread
+    if len(state.part(Domains)[label]) < 2:
+        return set()
+    firsts: dict[str | None, str] = {}
+    for replica in sorted(roster.awake.all(), key=lambda r: (r.stage is not Stage.RUNNING, r.rank)):
+        firsts.setdefault(state.rooms[replica.node].labels.get(label), replica.id)
+    return set(list(firsts.values())[:wanted])

@@ -1,0 +1,127 @@
+"""Which replicas wake and which sleep, so that the fewest GPUs stand idle around them.
+
+A replica that wakes under a job takes all that job's GPUs from it. So the next to wake are those
+whose cards are free already, then those under the smallest job. Large jobs are disturbed last,
+wherever they were placed.
+"""
+
+from collections.abc import Container
+
+from tidelane.core.capacity.outlook import Plan, can_sleep
+from tidelane.core.capacity.roster import Roster
+from tidelane.core.orders import may_offload, move, stop
+from tidelane.core.planning.claims import recall
+from tidelane.core.state.free import need
+from tidelane.core.state.room import Room
+from tidelane.core.state.state import State
+from tidelane.model.records import Allocation, Workload
+from tidelane.model.states import SET_ASIDE, TERMS, Stage
+
+Harm = tuple[bool, int]
+"""Whether work would be lost, and how many GPUs would stop."""
+HARMLESS: Harm = (False, 0)
+
+
+def wake(state: State, roster: Roster, count: int, barred: Container[str] = ()) -> int:
+    """Returns how many are on their way."""
+    woken, refused = 0, set[str]()
+    while woken < count and (sleepers := _next_to_wake(state, roster, barred, refused)):
+        for sleeper in sleepers[: count - woken]:
+            if recall(state, [sleeper]):
+                woken += 1
+            else:
+                refused.add(sleeper.id)
+    return woken
+
+
+def rest(state: State, service: Workload, plan: Plan, count: int, kept: Container[str]) -> None:
+    """Empty the nodes with the fewest replicas first, so that whole nodes go back to jobs."""
+    awake, sleeps = plan.roster.awake.on, can_sleep(service.service)
+    for name in sorted(awake, key=lambda name: (len(awake[name]), name)):
+        replicas = [replica for replica in awake[name].values() if replica.id not in kept]
+        replicas.sort(key=lambda replica: (replica.stage is Stage.RUNNING, -replica.rank))
+        if sleeps:
+            replicas = _worth_resting(state, state.rooms[name], replicas, count)
+        for replica in replicas[:count]:
+            _rest(state, replica, plan, sleeps)
+            count -= 1
+        if not count:
+            return
+
+
+def _rest(state: State, replica: Allocation, plan: Plan, sleeps: bool) -> None:
+    if not sleeps or plan.roster.size > plan.total:
+        stop(state, replica, "demand fell")
+    elif replica.stage is Stage.RECALLED:
+        move(state, replica, Stage.OFFLOADED, replica.cause)
+    elif may_offload(state, [replica]):
+        move(state, replica, Stage.OFFLOADING, "on standby")
+    elif replica.stage is Stage.RUNNING:
+        stop(state, replica, "demand fell, and it could not sleep")
+        plan.standby_limit = plan.total = plan.roster.size
+
+
+def _worth_resting(
+    state: State, room: Room, replicas: list[Allocation], count: int
+) -> list[Allocation]:
+    """While every job that wants room is too large for what they would free, they stay warm."""
+    if len(replicas) <= count:
+        return replicas
+    parked = [
+        other
+        for other in room.allocations.values()
+        if other.stage in SET_ASIDE and other.workload not in state.services
+    ]
+    by_card = {index: replica for replica in replicas for index in replica.devices}
+    in_the_way = [
+        {by_card[i].id: by_card[i] for i in job.devices if i in by_card} for job in parked
+    ]
+    if freeing := [each for each in in_the_way if 0 < len(each) <= count]:
+        return list(
+            {id_: r for each in sorted(freeing, key=len) for id_, r in each.items()}.values()
+        )
+    smallest = min((request.shape.gpus for request in state.waiting.lines), default=None)
+    if smallest is None:
+        return [] if parked else replicas
+    free = sum(card.job_milli > 0 and card.replica_milli > 0 for card in room.planned.cards)
+    return replicas if smallest <= free + count * len(replicas[0].devices) else []
+
+
+def _next_to_wake(
+    state: State, roster: Roster, barred: Container[str], refused: set[str]
+) -> list[Allocation]:
+    """Sleepers on one node, to be woken in this order."""
+    awake, asleep = roster.awake.on, roster.asleep.on
+    nodes = [name for name in asleep if name not in barred and state.rooms[name].open]
+    nodes.sort(key=lambda name: (-len(awake.get(name, ())), name))
+    options = []
+    for name in nodes:
+        room = state.rooms[name]
+        sleepers = [each for each in asleep[name].values() if each.id not in refused]
+        if name in awake and (unhindered := [each for each in sleepers if _is_free(room, each)]):
+            return unhindered
+        if sleepers:
+            options.append((room, sleepers))
+    least: tuple[Harm, list[Allocation]] | None = None
+    for room, sleepers in options:
+        harms = _harms(state, room)
+        harm = min(harms.get(sleeper.devices[0], HARMLESS) for sleeper in sleepers)
+        if least is None or harm < least[0]:
+            least = harm, [s for s in sleepers if harms.get(s.devices[0], HARMLESS) == harm]
+    return least[1] if least else []
+
+
+def _is_free(room: Room, sleeper: Allocation) -> bool:
+    card = room.planned.cards[index := sleeper.devices[0]]
+    wanted = need(sleeper.shape, room.node.hardware.devices[index].memory_mib)
+    return card.replica_milli >= wanted.replica_milli and card.unclaimed_mib >= wanted.unclaimed_mib
+
+
+def _harms(state: State, room: Room) -> dict[int, Harm]:
+    """What taking each busy card would do."""
+    harms: dict[int, Harm] = {}
+    for other in room.allocations.values():
+        if other.stage is not Stage.OFFLOADED and TERMS[other.stage].planned.compute:
+            loses = other.stage is not Stage.RUNNING or not other.can_offload
+            harms |= dict.fromkeys(other.devices, (loses, other.size * len(other.devices)))
+    return harms

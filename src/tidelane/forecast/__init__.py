@@ -1,0 +1,1 @@
+"""Demand history into a prediction, which reaches the core as an event."""

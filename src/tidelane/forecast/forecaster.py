@@ -1,0 +1,109 @@
+"""One service's demand history, and the forecasts made from it. Both shells use it alike."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from tidelane.forecast.calendar import booked_windows
+from tidelane.forecast.margins import margin_for
+from tidelane.forecast.seasonal import Seasons
+from tidelane.forecast.track import Floats, Track
+from tidelane.model.forecasts import SAMPLE_NS, Forecast, Window
+from tidelane.model.records import Workload
+from tidelane.model.units import DAY, MINUTE, SECOND
+
+STEP_NS = 5 * MINUTE
+PER_DAY = DAY // STEP_NS
+KEPT_NS = 35 * DAY
+RENEWED_NS = 15 * MINUTE
+NEW_NODE_NS = 10 * MINUTE
+"""Predictions reach at least this far beyond their renewal."""
+RECORDS_NS = 7 * DAY
+"""How long a peak or a steep rise is remembered as one that may come again."""
+LONGEST_LEAD_NS = 120 * MINUTE
+
+
+class Forecaster:
+    """History is in requests in hand, so that it outlives a change of `concurrency`."""
+
+    def __init__(self, epoch_ns: int = 0) -> None:
+        """`epoch_ns` is the time since 1970 at which the core's clock reads 0."""
+        self.samples = Track(SAMPLE_NS, DAY)
+        self.peaks = Track(STEP_NS, KEPT_NS)
+        self.rises = Track(STEP_NS, RECORDS_NS)
+        self.due_ns = 0
+        self._floors = Track(STEP_NS, 2 * DAY)
+        self._epoch_ns = epoch_ns
+
+    def observe(self, now_ns: int, requests: float) -> None:
+        self.samples.raise_to(now_ns, requests)
+        self.peaks.raise_to(now_ns, requests)
+
+    def seed(self, now_ns: int, times_s: Sequence[float], requests: Sequence[float]) -> None:
+        """Points in order of time, with lines between them except across long gaps."""
+        times = np.array(times_s)
+        longest_s = 3 * np.median(np.diff(times)) if len(times) > 1 else 0
+        for track in (self.samples, self.peaks):
+            step_s, last = track.step_ns / SECOND, now_ns // track.step_ns
+            slots = np.arange(last - track.length + 1, last + 1)
+            values = np.interp(slots * step_s, times, requests, left=np.nan, right=np.nan)
+            following = np.searchsorted(times, slots * step_s).clip(0, len(times) - 1)
+            values[times[following] - times[following - 1] > longest_s] = np.nan
+            places = (times // step_s).astype(int) - slots[0]
+            inside = (places >= 0) & (places < len(slots))
+            np.fmax.at(values, places[inside], np.array(requests)[inside])
+            track.write(int(slots[0]), values)
+        self.due_ns = 0
+
+    def forecast(self, now_ns: int, service: Workload, wake_ns: int, start_ns: int) -> Forecast:
+        """`wake_ns` and `start_ns` are the times from ordering a replica to its being ready."""
+        spec, slot = service.service, now_ns // STEP_NS
+        self.due_ns = (now_ns // RENEWED_NS + 1) * RENEWED_NS
+        booked = tuple(
+            Window(w.from_ns - self._epoch_ns, w.until_ns - self._epoch_ns, w.replicas)
+            for w in booked_windows(spec.schedule, now_ns + self._epoch_ns)
+        )
+        peaks = self.peaks.before(now_ns) / spec.concurrency
+        if not len(peaks) or spec.replicas.least == spec.replicas.most:
+            return Forecast(service.id, booked=booked)
+
+        reach_ns = RENEWED_NS + min(max(start_ns, NEW_NODE_NS), LONGEST_LEAD_NS)
+        seasons = Seasons(peaks, PER_DAY)
+        ahead = [seasons.predict(steps + 1) for steps in range(reach_ns // STEP_NS + 1)]
+        doubt = max(seasons.upper(len(ahead)) - ahead[-1].expected, 0)
+        # Only rises become floors. What is already there speaks for itself, and may fall.
+        last = np.nan_to_num(peaks[-1])
+        floors = np.array([p.lower if p.following and p.lower > last else 0 for p in ahead])
+        self._floors.write(slot, floors * spec.concurrency)
+
+        demand = self.samples.before(now_ns) / spec.concurrency
+        known = self._floors_at_samples(now_ns, len(demand)) / spec.concurrency
+        wake, start = (
+            margin_for(demand, known, lead_ns - spec.max_wait, spec.max_unserved)
+            for lead_ns in (wake_ns if spec.offload != "none" else 0, start_ns)
+        )
+        self.rises.raise_to(now_ns, start.steepest * spec.concurrency)
+        steepest = np.nanmax(self.rises.before(now_ns + STEP_NS)) / spec.concurrency
+        highest = np.nanmax(peaks[-RECORDS_NS // STEP_NS :], initial=0)
+        return Forecast(
+            service.id,
+            wake,
+            start,
+            _windows(slot, floors.tolist()),
+            booked,
+            _windows(slot, [prediction.expected + doubt for prediction in ahead]),
+            round(float(highest + steepest), 3),
+        )
+
+    def _floors_at_samples(self, now_ns: int, count: int) -> Floats:
+        slots = (now_ns // SAMPLE_NS - count + np.arange(count)) // (STEP_NS // SAMPLE_NS)
+        first = now_ns // STEP_NS - PER_DAY - 1
+        return self._floors.read(first, PER_DAY + 2)[slots - first]
+
+
+def _windows(first: int, levels: list[float]) -> tuple[Window, ...]:
+    return tuple(
+        Window(slot * STEP_NS, (slot + 1) * STEP_NS, round(level, 3))
+        for slot, level in enumerate(levels, first)
+        if level
+    )

@@ -1,0 +1,33 @@
+"""The forecasts that a server would make, from the demand that has been seen so far."""
+
+from collections.abc import Callable
+from datetime import UTC, datetime
+
+from tidelane.core.capacity.roster import Rosters
+from tidelane.core.state.state import State
+from tidelane.forecast.forecaster import Forecaster
+from tidelane.model.events import Event
+from tidelane.model.specs.simulation import SimulationSpec
+from tidelane.model.units import NEVER, SECOND
+from tidelane.sim.serving import Serving
+
+
+class Forecasts:
+    def __init__(self, settings: SimulationSpec, post: Callable[[Event], None]) -> None:
+        begins = datetime.fromisoformat(settings.begins)
+        self._epoch_ns = int(begins.replace(tzinfo=begins.tzinfo or UTC).timestamp()) * SECOND
+        self._post = post
+        self._by_service: dict[str, Forecaster] = {}
+        self.due_ns = NEVER
+
+    def add(self, serving: Serving) -> None:
+        forecaster = self._by_service[serving.service.id] = Forecaster(self._epoch_ns)
+        serving.observe, self.due_ns = forecaster.observe, 0
+
+    def renew(self, now_ns: int, state: State) -> None:
+        self._by_service = {id_: f for id_, f in self._by_service.items() if id_ in state.services}
+        for id_, forecaster in self._by_service.items():
+            if forecaster.due_ns <= now_ns:
+                service, roster = state.workloads[id_], state.part(Rosters)[id_]
+                self._post(forecaster.forecast(now_ns, service, roster.wake_ns, roster.start_ns))
+        self.due_ns = min((f.due_ns for f in self._by_service.values()), default=NEVER)
