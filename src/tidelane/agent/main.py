@@ -35,6 +35,9 @@ class AgentOptions:
     listening: Listening = field(default_factory=Listening)
     emulate_gpus: str | None = None
     without_gpus: bool = False
+    cpu_milli: int = 0
+    memory_mib: int = 0
+    """With `cpu_milli`, its part of a machine that it shares; 0 for all that it finds."""
     labels: tuple[tuple[str, str], ...] = ()
     pool: str = ""
     expires_ns: int = NEVER
@@ -51,7 +54,13 @@ async def serve(options: AgentOptions, runtime: Runtime | None = None) -> None:
         await redeem(options.ticket, folder)
     tls = options.listening.tls()
     listener, contact = _open_door(folder / "contact.json", options.listening)
-    found = scheduled = msgspec.structs.replace(devices.hardware(), labels=options.labels)
+    machine = devices.hardware()
+    found = scheduled = msgspec.structs.replace(
+        machine,
+        cpu_milli=options.cpu_milli or machine.cpu_milli,
+        memory_mib=options.memory_mib or machine.memory_mib,
+        labels=options.labels,
+    )
     greeted = False
 
     def on_orders(orders: Orders) -> None:

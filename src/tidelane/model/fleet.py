@@ -73,6 +73,8 @@ class Offer(Struct, frozen=True, omit_defaults=True):
     """The machines of one request come and go as one."""
     alike: tuple[str, ...] = ()
     """Labels whose value is not known yet, but will be the same throughout one request."""
+    queues: bool = False
+    """Requests wait in the provider's queue, so one that was recalled is made again at once."""
 
 
 class LoanState(StrEnum):

@@ -91,7 +91,9 @@ def _seen(state: State, pool: Pool | None, machine: Machine, loan: Loan) -> None
     note = loan.note if machine.stage is MachineStage.STARTING else machine.note
     machine = state.put(replace(machine, seen=True, held=held, handle=loan.handle, note=note))
     if loan.state is LoanState.ENDING:
-        if pool and machine.stage in (MachineStage.STARTING, MachineStage.JOINED):
+        queues = pool and any(o.queues for o in pool.offers or () if o.name == machine.offer)
+        joined = machine.stage is MachineStage.JOINED
+        if pool and (machine.stage is MachineStage.STARTING or (joined and not queues)):
             pool.set_back(machine, state.now, f"{machine.id} was {loan.note or 'recalled'}")
         if machine.stage is not MachineStage.RETURNING:
             machine = state.put(replace(machine, leave_by_ns=loan.ends_ns))
