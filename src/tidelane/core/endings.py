@@ -35,6 +35,9 @@ def released(state: State, allocation: Allocation, status: Status | None, cause:
     # A job that was about to be evicted may still have finished by itself.
     if status and allocation.stage in LEAVING and (status.stopped or status.exit_code != 0):
         own_exit = None
+    elif status and status.stopped and not status.fault:
+        own_exit = None  # A lease ran out, or the machine shut down: no fault of the job's.
+        allocation = replace(allocation, cause=f"its node {allocation.node} stopped it")
     else:
         own_exit = status
     workload = state.workloads[allocation.workload]
