@@ -80,6 +80,8 @@ def _member_gone(state: State, job: Workload, gone: Allocation, exited: Status |
         elif exited:
             if not others:
                 job = replace(job, outcome=WorkloadState.SUCCEEDED, exit_code=0, note="")
+            elif job.id in state.elastic:
+                job = state.put(replace(job, finishing=True))
         elif gone.rank and len(staying) >= job.job.nodes.least:
             if gone.stage is not Stage.RESERVED:
                 announce(state, gone, Happening.RESIZED, gone.cause)
@@ -92,7 +94,7 @@ def _member_gone(state: State, job: Workload, gone: Allocation, exited: Status |
     if job.outcome:
         _finish(state, replace(job, started_ns=gone.started_ns), gone)
     elif gone.stage is not Stage.RESERVED:
-        state.put(replace(job, attempt=job.attempt + 1))
+        state.put(replace(job, attempt=job.attempt + 1, finishing=False))
         lost_ns = 0 if _saved_on_the_way_out(gone) else state.now - gone.saved_ns
         gpus = gone.size * len(gone.devices) * (gone.shape.milli or 1000)
         event = Happening.FAILED if job.not_before_ns else Happening.EVICTED

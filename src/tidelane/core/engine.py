@@ -7,6 +7,7 @@ from tidelane.core.fleet.sizing import size_pools
 from tidelane.core.fleet.upkeep import tend_machines
 from tidelane.core.handlers import handle
 from tidelane.core.planning.promises import keep_promises
+from tidelane.core.planning.relief import relieve
 from tidelane.core.planning.rounds import schedule_jobs
 from tidelane.core.state.state import State
 from tidelane.core.timeouts import expire
@@ -30,6 +31,7 @@ class Engine:
         tend_machines(state)
         keep_promises(state)
         scale_services(state)
+        relieve(state)
         schedule_jobs(state)
         keep_promises(state)
         size_pools(state)

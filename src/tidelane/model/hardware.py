@@ -9,6 +9,7 @@ from tidelane.model.units import GIB
 
 Pairs = tuple[tuple[str, str], ...]
 Counts = tuple[tuple[str, int], ...]
+Matrix = tuple[tuple[int, ...], ...]
 
 _MEMORY_GIB = {
     "3090": 24, "4090": 24, "5090": 32, "910B": 64, "A10": 24, "A100": 80, "A10G": 24, "A30": 24,
@@ -47,7 +48,7 @@ class Hardware(Struct, frozen=True, omit_defaults=True):
     devices: tuple[Device, ...] = ()
     cpu_milli: int = 0
     memory_mib: int = 0
-    links: tuple[tuple[int, ...], ...] = ()
+    links: Matrix = ()
     """A `Link` for each pair of devices; empty when unknown."""
     resources: Counts = ()
     labels: Pairs = ()

@@ -8,6 +8,7 @@ from tidelane.core.admission import check_workload
 from tidelane.core.declarations import check_declarations, declare, undeclare
 from tidelane.core.dispatch import handle
 from tidelane.core.endings import end
+from tidelane.core.quota.admission import check_quota
 from tidelane.core.state.state import State
 from tidelane.core.submission import latest, submit, with_id
 from tidelane.model.errors import Problem, Refused
@@ -78,6 +79,7 @@ def _apply_one(state: State, event: Apply, submission: Submission) -> Applied:
         return Applied(spec.type, spec.name, "unchanged", earlier[0].array or earlier[0].id)
 
     check_workload(state, event, spec)
+    check_quota(state, spec, event.admin)
     running = [workload for workload in active if state.members(workload.id)]
     if running and not event.replace:
         message = "this job is running with another spec. Add --replace to stop it and start anew."
@@ -93,12 +95,14 @@ def _update_service(state: State, event: Apply, service: Workload, spec: Service
     if _same(service.spec, spec):
         return Applied(spec.type, spec.name, "unchanged", service.id)
     check_workload(state, event, spec)
+    check_quota(state, spec, event.admin)
     rolls_out = not _same(service.spec, spec, but=_NEEDS_NO_NEW_REPLICAS)
     state.put(
         replace(
             service,
             spec=spec,
             shape=shape_of(spec),
+            by_admin=event.admin,
             version=service.version + rolls_out,
             failures=0,
             not_before_ns=0,

@@ -1,52 +1,182 @@
 """One round over the jobs that want room, best first."""
 
-from heapq import heapify, heappop, heappush
+from collections.abc import Collection
+from itertools import count
 
-from tidelane.core.planning.backfill import Reservation, reserve
-from tidelane.core.planning.claims import recall, start
-from tidelane.core.state.state import State
-from tidelane.core.state.waiting import rank_of
+from tidelane.core.orders import allocate
+from tidelane.core.placement.index import Indexes
+from tidelane.core.placement.search import find_seats
+from tidelane.core.planning.backfill import PATIENCE_NS, Reservation, gives_way, reserve
+from tidelane.core.planning.claims import recall, start, start_by
+from tidelane.core.planning.moves import Moves, defragment, move_job
+from tidelane.core.planning.parked import Parked, is_long_parked, parked_members
+from tidelane.core.planning.rights import Rights, Seniority
+from tidelane.core.planning.shedding import is_short_of_quota
+from tidelane.core.planning.turns import Turns
+from tidelane.core.quota.allowance import embargo_on
+from tidelane.core.quota.fairness import save_usage
+from tidelane.core.quota.queues import Queues
+from tidelane.core.state.state import ROUND_ALARM, State
 from tidelane.model.records import Workload
-from tidelane.model.states import SET_ASIDE
+from tidelane.model.states import Stage
+from tidelane.model.units import MINUTE, NEVER
 
 BACKFILL_DEPTH = 32
+BLOCKED_CONSIDERED = 4
+"""How many jobs at the head are asked in turn whether keeping nodes would help them."""
+DEFRAGMENT_AFTER_NS = MINUTE
+RETRY_NS = MINUTE
+MOST_ROUNDS = 3
+
+
+class Head:
+    """What is remembered from round to round of the first job that cannot start."""
+
+    def __init__(self, _: State) -> None:
+        self.reservation: Reservation | None = None
+        self.id, self.push_ns = "", 0
 
 
 def schedule_jobs(state: State) -> None:
-    if not state.changes:
-        return
-    firsts = [line[0][1] for line in state.waiting.lines.values()]
-    parked = [id_ for id_ in state.set_aside.groups if id_ not in state.services]
-    turns = [_turn(state.workloads[id_]) for id_ in firsts + parked]
-    heapify(turns)
-    reservation: Reservation | None = None
-    while turns:
-        job = state.workloads[heappop(turns)[-1]]
-        request = state.waiting.request_by_id.get(job.id)
-        if request is None:
-            members = state.members(job.id)
-            if members and not job.held and all(m.stage in SET_ASIDE for m in members):
-                recall(state, members)
-        elif _start_one_of(state, state.waiting.lines[request], reservation):
-            if line := state.waiting.lines.get(request):
-                heappush(turns, _turn(state.workloads[line[0][1]]))
-        elif reservation is None:
-            reservation = reserve(state, job)
+    for _ in range(MOST_ROUNDS):
+        if not state.stirred:
+            return
+        changes = len(state.changes)
+        Round(state).run()
+        # A queue that has just passed its guarantee has become open to claims that failed.
+        state.stirred = len(state.changes) > changes and state.part(Queues).have_guarantees
+        if state.changes:
+            save_usage(state)
 
 
-def _turn(job: Workload) -> tuple[bool, int, int, str]:
-    online, priority = rank_of(job)
-    return not online, -priority, job.number, job.id
+class Round:
+    def __init__(self, state: State) -> None:
+        self._state = state
+        self._head, self._moves = state.part(Head), state.part(Moves)
+        self._indexes = state.part(Indexes)
+        self._kept: frozenset[str] = frozenset()
+        self._blocked: list[Workload] = []
+        self._asked = 0
+        self._reservation: Reservation | None = None
 
+    def run(self) -> None:
+        state, parked, moved = self._state, self._state.part(Parked), False
+        for job in self._moves.waiting():
+            start(state, job, range(job.job.nodes.least))
+        self._kept = self._moves.kept_nodes()
+        firsts = [state.workloads[line[0][1]] for line in state.waiting.lines.values()]
+        turns = Turns(state, firsts + parked.that_would_move(), parked.that_may_return())
+        for job, returning in turns:
+            if returning:
+                if members := parked_members(state, job):
+                    recall(state, members)
+            elif request := state.waiting.request_by_id.get(job.id):
+                line = state.waiting.lines[request]
+                if self._serve(line, request.time_limited) and line:
+                    turns.add(state.workloads[line[0][1]])
+            elif self._has_room(job) and is_long_parked(state, job):
+                cause = "moved, since it was parked for long and other GPUs are free"
+                if move_job(state, job, cause, self._barred(job), counted=False):
+                    self._kept, moved = self._moves.kept_nodes(), True
+        for id_ in list(state.elastic):
+            self._grow(state.workloads[id_])
+        parked.round_over(moved)
 
-def _start_one_of(state: State, line: list[tuple[int, str]], kept: Reservation | None) -> bool:
-    """The first of a line, or else the first that ends in time to use the nodes that are kept."""
-    tried: list[set[str]] = []
-    for _, id_ in line[: BACKFILL_DEPTH if kept else 1]:
-        job = state.workloads[id_]
-        barred = kept.barred_for(job, state.now) if kept else set()
-        if barred not in tried:
-            if start(state, job, range(job.job.nodes.least), barred):
+    def _serve(self, line: list[tuple[int, str]], time_limited: bool) -> bool:
+        """Start the first of a line, or else the first whose shorter time limit lets it in."""
+        state = self._state
+        first = state.workloads[line[0][1]]
+        if embargo_on(state, first):
+            return False
+        if self._start(first):
+            return True
+        if len(self._blocked) < BLOCKED_CONSIDERED and self._lacks_only_room(first):
+            if not self._blocked and self._push(first):
                 return True
-            tried.append(barred)
-    return False
+            self._blocked.append(first)
+        if time_limited and self._has_room(first):
+            shortest_ns = first.job.max_duration or NEVER
+            for _, id_ in line[1:BACKFILL_DEPTH]:
+                job = state.workloads[id_]
+                if (limit_ns := job.job.max_duration or NEVER) < shortest_ns:
+                    shortest_ns = limit_ns
+                    if self._start(job):
+                        return True
+        return False
+
+    def _start(self, job: Workload) -> bool:
+        state, span = self._state, job.job.nodes
+        if self._has_room(job):
+            # An elastic gang takes its extra nodes only when nobody else is waiting for them.
+            most = span.most if len(state.waiting.request_by_id) == 1 else span.least
+            if seats := find_seats(state, job, span.least, self._barred(job), most):
+                allocate(state, job, range(len(seats)), seats, Stage.STARTING)
+                return True
+        rights = Rights(state, job)
+        if not (state.in_transit or rights.might_displace_anyone()):
+            return False
+        mark, ranks = state.mark(), range(span.least)
+        if not start_by(rights, ranks, self._kept):
+            return False
+        seated = [member.node for member in state.members(job.id)]
+        if not self._blocked:
+            return True
+        # Working out a reservation is dear, so it waits until there is something to bar.
+        state.roll_back(mark)
+        barred = self._barred(job)
+        return start_by(rights, ranks, barred if any(n in barred for n in seated) else self._kept)
+
+    def _has_room(self, job: Workload) -> bool:
+        return self._indexes[job.shape.selector].holds(job.shape)
+
+    def _lacks_only_room(self, job: Workload) -> bool:
+        if not self._state.part(Queues).bind_anyone:
+            return True
+        return not is_short_of_quota(Rights(self._state, job), job.job.nodes.least)
+
+    def _push(self, job: Workload) -> bool:
+        """The dearer ways to start the first job that is blocked, tried now and then."""
+        state, head = self._state, self._head
+        if head.id != job.id:
+            head.id, head.push_ns = job.id, job.submitted_ns + DEFRAGMENT_AFTER_NS
+        again_ns = head.push_ns
+        if state.now >= head.push_ns:
+            patient_ns = job.submitted_ns + PATIENCE_NS
+            if state.now >= patient_ns and state.can_offload:
+                ranks = range(job.job.nodes.least)
+                if start_by(Seniority(state, job), ranks, self._kept):
+                    return True
+            if defragment(state, job, self._kept):
+                self._kept = self._moves.kept_nodes()
+                return True
+            head.push_ns = state.now + RETRY_NS
+            again_ns = max(patient_ns, head.push_ns) if state.now < patient_ns else NEVER
+        state.set_alarm(ROUND_ALARM + "first in line", again_ns)
+        return False
+
+    def _barred(self, job: Workload) -> Collection[str]:
+        state, head = self._state, self._head
+        while self._reservation is None and self._asked < len(self._blocked):
+            first, last = self._blocked[self._asked], head.reservation
+            if not state.time_limited and (
+                state.now < first.submitted_ns + PATIENCE_NS or gives_way(state, job, first)
+            ):
+                return self._kept
+            kept = last.nodes if last and last.job.id == first.id else ()
+            self._reservation = head.reservation = reserve(state, first, kept)
+            self._asked += 1
+        if self._reservation and self._reservation.bars(state, job):
+            return self._kept | self._reservation.nodes
+        return self._kept
+
+    def _grow(self, job: Workload) -> None:
+        state, members = self._state, self._state.members(job.id)
+        lacking = job.job.nodes.most - len(members)
+        if not lacking or job.finishing or job.outcome or embargo_on(state, job):
+            return
+        if all(member.stage is Stage.RUNNING for member in members) and self._has_room(job):
+            barred = {*self._barred(job), *(member.node for member in members)}
+            if seats := find_seats(state, job, 1, barred, lacking):
+                taken = {member.rank for member in members}
+                ranks = (rank for rank in count() if rank not in taken)
+                allocate(state, job, ranks, seats, Stage.STARTING)

@@ -31,6 +31,7 @@ _LEAVES: dict[Rung, Hold] = {
     Rung.SHRINK: NOTHING,
     Rung.EVICT: NOTHING,
 }
+_UNDER_WAY = {Stage.PAUSING: Rung.PAUSE, Stage.OFFLOADING: Rung.OFFLOAD}
 
 
 class Victim(NamedTuple):
@@ -39,6 +40,8 @@ class Victim(NamedTuple):
     rank: Rank
     cost_ns: int
     """GPU time that its whole gang loses."""
+    milli: int
+    """The GPUs that its queue gives up."""
 
 
 Price = tuple[Rank, int]
@@ -60,7 +63,9 @@ def ladder(state: State, allocation: Allocation, within_ns: int, may_pause: bool
     gpus_milli = len(unit) * max(len(allocation.devices) * (allocation.shape.milli or WHOLE_GPU), 1)
 
     def victim(rung: Rung, lost_ns: int) -> Victim:
-        return Victim(allocation, rung, rank, NUISANCE_NS + lost_ns * gpus_milli // WHOLE_GPU)
+        cost_ns = NUISANCE_NS + lost_ns * gpus_milli // WHOLE_GPU
+        milli = gpus_milli // len(unit) if rung is Rung.SHRINK else gpus_milli
+        return Victim(allocation, rung, rank, cost_ns, milli)
 
     rungs = []
     if workload.spec.preemption == "suspend":
@@ -80,20 +85,22 @@ def ladder(state: State, allocation: Allocation, within_ns: int, may_pause: bool
 
 
 def cheapest(
-    room: Room, ladders: Sequence[list[Victim]], enough: Callable[[Free], bool]
+    room: Room,
+    yielding: Sequence[Allocation],
+    ladder_of: Callable[[Allocation], list[Victim]],
+    enough: Callable[[Free], bool],
+    overreaches: Callable[[Sequence[Victim]], bool],
 ) -> tuple[list[Victim], Free] | None:
     """The victims that make `enough` true of a node, and what is then free there.
 
     It takes everyone, then spares whom it can, dearest first. Dearest in all and dearest per GPU
-    each miss cases that the other finds, so it tries both.
+    each miss cases that the other finds, so it tries both, and then smallest first if both take
+    more from a queue than it has borrowed.
     """
-    if enough(room.planned):
-        return [], room.planned
     hardware, bare = room.node.hardware, room.planned
-    for rungs in ladders:
-        allocation = rungs[0].allocation
+    for allocation in yielding:
         bare = book(bare, hardware, allocation, TERMS[allocation.stage].planned, -1)
-    if not enough(bare):
+    if not yielding or not enough(bare):
         return None
 
     def sparing(order: list[list[Victim]]) -> tuple[list[Victim], Free]:
@@ -104,22 +111,25 @@ def cheapest(
                 free = spared
                 continue
             for victim in rungs:
-                if enough(left := book(free, hardware, allocation, _LEAVES[victim.rung])):
+                left = book(free, hardware, allocation, _LEAVES[victim.rung])
+                if left is free or enough(left):
                     free = left
                     taken.append(victim)
                     break
         return taken, free
 
-    in_all = sorted(
-        ladders, key=lambda r: (r[0].rank, r[0].cost_ns, r[0].allocation.id), reverse=True
-    )
+    ladders = map(ladder_of, yielding)
+    in_all = sorted(ladders, key=lambda r: (r[0].rank, r[0].cost_ns), reverse=True)
     per_gpu = sorted(
         in_all,
         key=lambda r: (r[0].rank, r[0].cost_ns // max(len(r[0].allocation.devices), 1)),
         reverse=True,
     )
-    orders = [in_all] if per_gpu == in_all else [in_all, per_gpu]
-    return min(map(sparing, orders), key=lambda plan: price(plan[0]))
+    plans = list(map(sparing, [in_all] if per_gpu == in_all else [in_all, per_gpu]))
+    if all(overreaches(victims) for victims, _ in plans):
+        plans = [sparing(sorted(in_all, key=lambda r: r[0].milli))]
+    fair = [plan for plan in plans if not overreaches(plan[0])]
+    return min(fair, key=lambda plan: price(plan[0]), default=None)
 
 
 def displace(state: State, victim: Victim, for_whom: str, by_ns: int) -> None:
@@ -127,8 +137,13 @@ def displace(state: State, victim: Victim, for_whom: str, by_ns: int) -> None:
     allocation = state.allocations.get(victim.allocation.id)
     if allocation is None or allocation.stage in LEAVING:
         return
+    if _UNDER_WAY.get(allocation.stage, -1) >= victim.rung:
+        return  # Its gang has been told already, for another of its nodes.
     unit = [member for member in unit_of(state, allocation) if member.stage not in LEAVING]
-    if victim.rung is Rung.SHRINK:
+    if (
+        victim.rung is Rung.SHRINK
+        and len(unit) > state.workloads[allocation.workload].job.nodes.least
+    ):
         stop(state, allocation, f"gave a node to {for_whom}")
     elif victim.rung is Rung.PAUSE:
         for member in unit:

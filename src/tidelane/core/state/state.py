@@ -1,27 +1,32 @@
 """Every record, with an undo log: try, mark, roll back."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from heapq import heappop, heappush
+from operator import attrgetter
 from typing import Any, TypeVar, cast
 
+from tidelane.core.state.census import Census
 from tidelane.core.state.grouping import Grouping
 from tidelane.core.state.room import Room
-from tidelane.core.state.waiting import Waiting
+from tidelane.core.state.waiting import Rank, Waiting, rank_of
 from tidelane.model.changes import Change, Notice
 from tidelane.model.records import Allocation, Declaration, Node, Record, Workload
 from tidelane.model.reports import DeviceLoad, Load
 from tidelane.model.specs.base import Spec
-from tidelane.model.states import AWAITING_ROOM, SET_ASIDE
+from tidelane.model.states import AWAITING_ROOM, SET_ASIDE, Stage
 from tidelane.model.units import MINUTE, NEVER
 
 R = TypeVar("R", bound=Record)
 S = TypeVar("S", bound=Spec)
 T = TypeVar("T")
 Mark = tuple[int, int]
+_RANK = attrgetter("rank")
 
 KEEP_FINISHED_NS = MINUTE
 """After this a finished workload is found only in the store's archive."""
+ROUND_ALARM = "round: "
+"""An alarm whose purpose starts with this has the waiting jobs looked at again."""
 
 
 def due_ns(record: Record) -> int:
@@ -58,6 +63,23 @@ class State:
         """Paused and offloaded allocations, by workload."""
         self._members: dict[str, dict[str, Allocation]] = {}
         self.last_number = 0
+        self.census = Census()
+        self.node_changes = 0
+        self.faulty: dict[str, None] = {}
+        """Nodes with a failing device."""
+        self.in_transit: dict[str, Room] = {}
+        """Nodes whose free room is about to change."""
+        self.elastic: dict[str, None] = {}
+        """Placed jobs whose size is a range."""
+        self.time_limited = self.can_offload = 0
+        """How many allocations have a time limit running, and how many are able to offload."""
+        self.last_parked_ns = 0
+        self._ranks: Counter[Rank] = Counter()
+        self._rank_of: dict[str, Rank] = {}
+        self.stirred = True
+        """Whether anything has changed since the last round that could let a job start."""
+        self.change_logs: dict[object, dict[str, None]] = {}
+        """For each reader, the nodes whose room has changed since it last emptied its log."""
         self.watchers: list[Callable[[Record | None, Record | None], None]] = []
         """Indexes kept elsewhere. Each sees every swap of records, roll-backs included."""
 
@@ -94,7 +116,26 @@ class State:
     def members(self, workload: str) -> list[Allocation]:
         """A workload's allocations, by rank."""
         members = self._members.get(workload)
-        return sorted(members.values(), key=lambda a: a.rank) if members else []
+        if not members:
+            return []
+        return sorted(members.values(), key=_RANK) if len(members) > 1 else [*members.values()]
+
+    def is_placed(self, workload: str) -> bool:
+        return workload in self._members
+
+    @property
+    def lowest_rank(self) -> Rank | None:
+        """Of the placed workloads that may be preempted."""
+        return min(self._ranks, default=None)
+
+    def room_changed(self, room: Room) -> None:
+        name = room.node.id
+        for log in self.change_logs.values():
+            log[name] = None
+        if room.now is room.planned:
+            self.in_transit.pop(name, None)
+        else:
+            self.in_transit[name] = room
 
     def put(self, record: R) -> R:
         before = self._tables[type(record)].get(record.id)
@@ -128,6 +169,7 @@ class State:
         rung = [purpose for purpose, at_ns in self._alarms.items() if at_ns <= self.now]
         for purpose in rung:
             del self._alarms[purpose]
+            self.stirred |= purpose.startswith(ROUND_ALARM)
         return rung
 
     def next_due_ns(self) -> int:
@@ -165,21 +207,34 @@ class State:
         elif kind is Workload:
             self._index_workload(before, after)
         elif kind is Node:
-            self._index_node(record, after is not None)
+            self._index_node(before, after)
+        else:
+            self.stirred = True
         for watcher in self.watchers:
             watcher(before, after)
 
-    def _index_node(self, node: Node, exists: bool) -> None:
-        if not exists:
-            del self.rooms[node.id]
-        elif room := self.rooms.get(node.id):
-            room.describe(node)
-        else:
-            self.rooms[node.id] = Room(node)
+    def _index_node(self, before: Node | None, after: Node | None) -> None:
+        self.node_changes += 1
+        self.stirred = True
+        if before:
+            self.census.count(before, -1)
+            self.faulty.pop(before.id, None)
+            room = self.rooms[before.id]
+            if after:
+                room.describe(after)
+            else:
+                del self.rooms[before.id]
+        elif after:
+            room = self.rooms[after.id] = Room(after)
+        if after:
+            self.census.count(after, 1)
+            if any(device.fault for device in after.hardware.devices):
+                self.faulty[after.id] = None
+        self.room_changed(room)
 
     def _index_workload(self, before: Workload | None, after: Workload | None) -> None:
         if before:
-            self.waiting.discard(before)
+            self.stirred |= self.waiting.discard(before)
             for dependency in before.waits_for:
                 self.dependents.discard(dependency.workload, before.id)
             if not after:
@@ -198,17 +253,38 @@ class State:
                 self.services[after.id] = None
             else:
                 self.services.pop(after.id, None)
+            if after.id in self._members:
+                self._rank(after)
+                if before and before.held != after.held:
+                    self.stirred = True
+                    for member in self._members[after.id].values():
+                        self.room_changed(self.rooms[member.node])
             self._line_up(after)
 
     def _index_allocation(
         self, record: Allocation, before: Allocation | None, after: Allocation | None
     ) -> None:
-        self.rooms[record.node].swap(before, after)
-        for grouping, stages in ((self.awaiting_room, AWAITING_ROOM), (self.set_aside, SET_ASIDE)):
-            if after and after.stage in stages:
-                grouping.add(record.workload, record.id)
-            elif before and before.stage in stages:
-                grouping.discard(record.workload, record.id)
+        room = self.rooms[record.node]
+        if room.swap(before, after):
+            self.room_changed(room)
+            self.stirred |= before is not None
+        elif after and after.stage is Stage.RUNNING:
+            self.stirred |= record.workload in self.elastic
+        if before:
+            self.time_limited -= before.ends_ns != NEVER
+            self.can_offload -= before.can_offload
+            if before.stage in AWAITING_ROOM:
+                self.awaiting_room.discard(record.workload, record.id)
+            elif before.stage in SET_ASIDE:
+                self.set_aside.discard(record.workload, record.id)
+        if after:
+            self.time_limited += after.ends_ns != NEVER
+            self.can_offload += after.can_offload
+            if after.stage in AWAITING_ROOM:
+                self.awaiting_room.add(record.workload, record.id)
+            elif after.stage in SET_ASIDE:
+                self.set_aside.add(record.workload, record.id)
+                self.last_parked_ns = max(self.last_parked_ns, after.since_ns)
         members = self._members.setdefault(record.workload, {})
         if after:
             members[record.id] = after
@@ -216,12 +292,29 @@ class State:
             del members[record.id]
             if not members:
                 del self._members[record.workload]
-        if not (before and after):
-            self._line_up(self.workloads[record.workload])
+        if not (before and after) and len(members) == (after is not None):
+            workload = self.workloads[record.workload]
+            self._rank(workload)
+            self._line_up(workload)
+
+    def _rank(self, workload: Workload) -> None:
+        """Count a workload among the placed, or stop counting it."""
+        if rank := self._rank_of.pop(workload.id, None):
+            self._ranks[rank] -= 1
+            if not self._ranks[rank]:
+                del self._ranks[rank]
+        if workload.id not in self._members:
+            self.elastic.pop(workload.id, None)
+            return
+        if workload.spec.preemption != "never":
+            rank = self._rank_of[workload.id] = rank_of(workload)
+            self._ranks[rank] += 1
+        if not workload.is_service and workload.job.nodes.least < workload.job.nodes.most:
+            self.elastic[workload.id] = None
 
     def _line_up(self, workload: Workload) -> None:
         barred = workload.outcome or workload.held or workload.not_before_ns or workload.waits_for
         if barred or workload.is_service or workload.id in self._members:
             self.waiting.discard(workload)
         else:
-            self.waiting.add(workload)
+            self.stirred |= self.waiting.add(workload)

@@ -29,7 +29,11 @@ class Request(NamedTuple):
     shape: Shape
     nodes: Span
     within: str | None
-    preemptible: bool
+    preemption: str
+    by_admin: bool
+    offload: str
+    time_limited: bool
+    start_on: str
 
 
 def request_of(workload: Workload) -> Request:
@@ -42,7 +46,11 @@ def request_of(workload: Workload) -> Request:
         workload.shape,
         job.nodes,
         job.within,
-        job.preemption != "never",
+        job.preemption,
+        workload.by_admin and job.preemption == "never",
+        job.offload,
+        job.max_duration is not None,
+        "" if workload.attempt else workload.start_on,
     )
 
 
@@ -52,14 +60,25 @@ class Waiting:
         """The number and id of each job, oldest first."""
         self.request_by_id: dict[str, Request] = {}
 
-    def add(self, workload: Workload) -> None:
-        if workload.id not in self.request_by_id:
-            request = self.request_by_id[workload.id] = request_of(workload)
-            insort(self.lines.setdefault(request, []), (workload.number, workload.id))
+    def add(self, workload: Workload) -> bool:
+        """Returns whether it might start although those ahead of it in its line could not."""
+        if workload.id in self.request_by_id:
+            return False
+        request = request_of(workload)
+        if (line := self.lines.get(request)) is None:
+            line = self.lines[request] = []
+        else:
+            request = self.request_by_id[line[0][1]]  # One object for the line saves memory.
+        self.request_by_id[workload.id] = request
+        insort(line, (workload.number, workload.id))
+        return request.time_limited or line[0][1] == workload.id
 
-    def discard(self, workload: Workload) -> None:
-        if request := self.request_by_id.pop(workload.id, None):
-            line = self.lines[request]
-            del line[bisect_left(line, (workload.number, workload.id))]
-            if not line:
-                del self.lines[request]
+    def discard(self, workload: Workload) -> bool:
+        """Returns whether it was the first of its line."""
+        if (request := self.request_by_id.pop(workload.id, None)) is None:
+            return False
+        line = self.lines[request]
+        del line[place := bisect_left(line, (workload.number, workload.id))]
+        if not line:
+            del self.lines[request]
+        return place == 0

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field, PlainSerializer, WithJsonSchema
 
 from tidelane.model.specs.base import Spec
-from tidelane.model.specs.fields import Milli, Name, Text, Texts
+from tidelane.model.specs.fields import Count, Milli, Name, Text, Texts
 from tidelane.model.units import format_milli
 
 ANY_MODEL = "*"
@@ -39,5 +39,7 @@ class QueueSpec(Spec):
     """The most GPUs that it may hold, in all or by model."""
     weight: Annotated[float, Field(gt=0, le=10**6)] = 1
     """Its part of what is not guaranteed, against its siblings' weights."""
+    moves_per_hour: Count = 10
+    """How many of its running jobs may be moved in an hour, to gather GPUs or to leave bad ones."""
     members: Texts | None = None
     """Who may use it. Without this it is open to all."""

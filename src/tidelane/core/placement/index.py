@@ -1,0 +1,183 @@
+"""Open nodes by class, and for each shape the classes that hold it, cheapest first.
+
+Nothing is done when a node changes but to note its name. A search then files the noted nodes, and
+prices only the classes that have appeared since that shape was last asked for.
+"""
+
+from bisect import insort
+from collections.abc import Iterator
+from heapq import heappop, heappush
+
+from tidelane.core.placement.learning import Learning
+from tidelane.core.placement.offers import Kind, NodeClass, Offer
+from tidelane.core.placement.scarcity import Scarcity
+from tidelane.core.state.free import Free
+from tidelane.core.state.room import Room
+from tidelane.core.state.state import State
+from tidelane.model.hardware import Device, Hardware, Pairs
+from tidelane.model.records import Node
+from tidelane.model.shape import Shape
+
+MOST_SELECTORS = 32
+MOST_SHAPES = 1024
+
+Entry = tuple[float, int, NodeClass, Offer]
+
+
+class Ranking:
+    __slots__ = ("entries", "listed", "read")
+
+    def __init__(self) -> None:
+        self.entries: list[Entry] = []
+        self.listed: set[int] = set()
+        self.read = 0
+
+
+class Index:
+    """Covers the nodes that match one selector."""
+
+    def __init__(self, state: State, selector: Pairs) -> None:
+        self._state, self._selector = state, selector
+        self._learning = state.part(Learning)
+        self._waste = self._learning.waste()
+        self.changed = dict.fromkeys(state.rooms)
+        self.free_milli = 0
+        self._kinds: dict[tuple[Hardware, int, bool], Kind] = {}
+        self._kind_of: dict[str, tuple[Node, Kind | None]] = {}
+        self._classes: dict[tuple[Kind, Free, int], NodeClass] = {}
+        self._class_of: dict[str, NodeClass] = {}
+        self._appeared: list[NodeClass] = []
+        self._rankings: dict[Shape, Ranking] = {}
+        self._scarcity = Scarcity()
+        self._made = 0
+
+    def classes(self) -> list[NodeClass]:
+        self.refresh()
+        return [each for each in self._classes.values() if each.rooms]
+
+    def holds(self, shape: Shape) -> bool:
+        return bool(self._ranking(shape).entries)
+
+    def offers(self, shape: Shape) -> Iterator[tuple[NodeClass, Offer]]:
+        """The state must not change while this is read."""
+        entries = self._ranking(shape).entries
+        if entries:
+            self._scarcity.look(self.free_milli)
+        dearer: list[Entry] = []
+        for price, number, each, offer in entries:
+            if not each.rooms:
+                continue
+            while dearer and dearer[0][0] < price:
+                yield heappop(dearer)[2:]
+            if each.whole:
+                price += self._scarcity.surcharge(each.kind.family)
+                heappush(dearer, (price, number, each, offer))
+            else:
+                yield each, offer
+        while dearer:
+            yield heappop(dearer)[2:]
+
+    def refresh(self) -> None:
+        families = len(self._scarcity.kinds)
+        for name in self.changed:
+            self._file(name)
+        self.changed.clear()
+        waste = self._learning.waste()
+        if waste is not self._waste or len(self._rankings) > MOST_SHAPES:
+            self._waste, families = waste, -1
+            self._start_over(keep_prices=False)
+        elif len(self._appeared) > 16 * len(self._class_of) + 4096:
+            self._start_over(keep_prices=True)
+        if families != len(self._scarcity.kinds):
+            self._scarcity.learn(waste)
+
+    def _ranking(self, shape: Shape) -> Ranking:
+        self.refresh()
+        ranking = self._rankings.get(shape) or self._rankings.setdefault(shape, Ranking())
+        entries, listed = ranking.entries, ranking.listed
+        if ranking.read < len(self._appeared):
+            for each in self._appeared[ranking.read :]:
+                if (
+                    each.rooms
+                    and each.number not in listed
+                    and (offer := each.offer(shape, self._waste))
+                ):
+                    listed.add(each.number)
+                    insort(entries, (offer.price, each.number, each, offer))
+            ranking.read = len(self._appeared)
+        while entries and not entries[0][2].rooms:
+            listed.remove(entries.pop(0)[1])
+        return ranking
+
+    def _file(self, name: str) -> None:
+        room = self._state.rooms.get(name)
+        old, new = self._class_of.get(name), room and self._class_for(room)
+        if new is old:
+            return
+        if old:
+            del old.rooms[name], self._class_of[name]
+            self.free_milli -= old.free_milli
+            if old.whole:
+                self._scarcity.empty_nodes[old.kind.family] -= 1
+        if room and new:
+            if not new.rooms:
+                self._appeared.append(new)
+            new.rooms[name], self._class_of[name] = room, new
+            self.free_milli += new.free_milli
+            if new.whole:
+                self._scarcity.empty_nodes[new.kind.family] += 1
+        elif not room:
+            self._kind_of.pop(name, None)
+
+    def _class_for(self, room: Room) -> NodeClass | None:
+        known = self._kind_of.get(room.node.id)
+        if known is None or known[0] is not room.node:
+            known = self._kind_of[room.node.id] = room.node, self._kind_for(room)
+        if (kind := known[1]) is None:
+            return None
+        free = room.free
+        if kind.uniform:
+            free = Free(tuple(sorted(free[0])), free[1], free[2], free[3])
+        key = kind, free, len(room.hot)
+        if (found := self._classes.get(key)) is None:
+            self._made += 1
+            found = self._classes[key] = NodeClass(self._made, *key)
+        return found
+
+    def _kind_for(self, room: Room) -> Kind | None:
+        if not room.open or not room.matches(self._selector):
+            return None
+        node, hardware = room.node, room.node.hardware
+        devices = tuple(Device(device.model, device.memory_mib) for device in hardware.devices)
+        plain = Hardware(devices, hardware.cpu_milli, hardware.memory_mib)
+        key = plain, node.expires_ns, room.borrowed
+        if key not in self._kinds:
+            kind = self._kinds[key] = Kind(*key)
+            self._scarcity.kinds.setdefault(kind.family, kind)
+        return self._kinds[key]
+
+    def _start_over(self, keep_prices: bool) -> None:
+        if not keep_prices or len(self._classes) > 4 * len(self._class_of) + 4096:
+            self._classes = {key: each for key, each in self._classes.items() if each.rooms}
+            used = {kind for _, kind in self._kind_of.values()}
+            self._kinds = {key: kind for key, kind in self._kinds.items() if kind in used}
+        self._appeared = [each for each in self._classes.values() if each.rooms]
+        self._rankings.clear()
+        if not keep_prices:
+            for each in self._appeared:
+                each.forget_prices()
+
+
+class Indexes:
+    def __init__(self, state: State) -> None:
+        self._state = state
+        self._by_selector: dict[Pairs, Index] = {}
+
+    def __getitem__(self, selector: Pairs) -> Index:
+        if (index := self._by_selector.get(selector)) is None:
+            if len(self._by_selector) >= MOST_SELECTORS:
+                oldest = self._by_selector.pop(next(key for key in self._by_selector if key))
+                del self._state.change_logs[oldest]
+            index = self._by_selector[selector] = Index(self._state, selector)
+            self._state.change_logs[index] = index.changed
+        return index

@@ -1,0 +1,73 @@
+"""Which paused and offloaded jobs are worth a look in this round."""
+
+from tidelane.core.quota.queues import Queues
+from tidelane.core.state.state import ROUND_ALARM, State
+from tidelane.model.records import Allocation, Workload
+from tidelane.model.shape import Shape
+from tidelane.model.states import SET_ASIDE
+from tidelane.model.units import MINUTE, NEVER
+
+LONG_NS = 15 * MINUTE
+"""After this, a parked job gives up its place if there is room elsewhere."""
+LOOK_EVERY_NS = MINUTE
+
+
+class Parked:
+    def __init__(self, state: State) -> None:
+        self._state = state
+        self._changed = state.change_logs[self] = dict.fromkeys(state.rooms)
+        self._long: list[str] = []
+        self._look_ns = 0
+
+    def that_may_return(self) -> list[Workload]:
+        """A job can return only to its own nodes, so nothing else need have changed for it."""
+        state = self._state
+        if not state.set_aside.groups:
+            return []
+        if state.part(Queues).bind_anyone:
+            return self._whole(list(state.set_aside.groups))
+        rooms = (state.rooms[name] for name in self._changed if name in state.rooms)
+        here = (a.workload for r in rooms for a in r.allocations.values() if a.stage in SET_ASIDE)
+        return self._whole(list(dict.fromkeys(here)))
+
+    def that_would_move(self) -> list[Workload]:
+        """Of those parked for long, the oldest of each size."""
+        state = self._state
+        if not state.set_aside.groups:
+            return []
+        if state.now >= self._look_ns:
+            oldest: dict[tuple[Shape, int], str] = {}
+            for job in sorted(self._whole(list(state.set_aside.groups)), key=lambda j: j.number):
+                if is_long_parked(state, job):
+                    oldest.setdefault((job.shape, job.job.nodes.least), job.id)
+            self._long, self._look_ns = list(oldest.values()), state.now + LOOK_EVERY_NS
+        return [job for job in self._whole(self._long) if is_long_parked(state, job)]
+
+    def round_over(self, moved_any: bool) -> None:
+        self._changed.clear()
+        if moved_any:
+            self._look_ns = 0
+        state = self._state
+        # Whether a job has been parked for long changes with no event to say so.
+        young = state.last_parked_ns + LONG_NS + LOOK_EVERY_NS > state.now
+        wanted = moved_any or (young and state.set_aside.groups)
+        state.set_alarm(
+            ROUND_ALARM + "parked", max(self._look_ns, state.now + 1) if wanted else NEVER
+        )
+
+    def _whole(self, ids: list[str]) -> list[Workload]:
+        state = self._state
+        jobs = (state.workloads[id_] for id_ in ids if id_ in state.set_aside.groups)
+        return [job for job in jobs if not job.is_service and parked_members(state, job)]
+
+
+def parked_members(state: State, job: Workload) -> list[Allocation]:
+    """All its members if all are set aside, and its owner has not paused it; else none."""
+    aside = state.set_aside.groups.get(job.id, ())
+    members = state.members(job.id) if aside and not job.held else []
+    return members if len(members) == len(aside) else []
+
+
+def is_long_parked(state: State, job: Workload) -> bool:
+    members = parked_members(state, job)
+    return bool(members) and state.now >= members[0].since_ns + LONG_NS

@@ -1,0 +1,120 @@
+"""Whom a workload may displace. Priority, reclaim and defragmentation differ only in this."""
+
+from collections.abc import Sequence
+
+from tidelane.core.planning.holdings import Party
+from tidelane.core.planning.victims import Victim, ladder
+from tidelane.core.quota.lending import borrowed, branches, is_owed
+from tidelane.core.quota.queues import Queue, Queues, gpus_of
+from tidelane.core.state.state import State
+from tidelane.core.state.waiting import Rank, rank_of
+from tidelane.model.records import Allocation, Workload
+from tidelane.model.units import NEVER, WHOLE_GPU
+
+
+def gpu_milli(workload: Workload, members: int = 0) -> int:
+    """Of so many members, or else of its smallest gang."""
+    members = members or (1 if workload.is_service else workload.job.nodes.least)
+    return members * workload.shape.gpus * (workload.shape.milli or WHOLE_GPU)
+
+
+class Rights:
+    """Online work displaces any offline work. Within a tier, a higher priority displaces a lower
+    and a queue takes back its guarantee, but neither takes what another queue is guaranteed.
+    """
+
+    def __init__(self, state: State, claimant: Workload) -> None:
+        self.state, self.claimant, self.rank = state, claimant, rank_of(claimant)
+        self.queues = state.part(Queues)
+        self.queue = self.queues[claimant.spec.queue]
+        self.within_ns = claimant.service.deadline if claimant.is_service else NEVER
+        self._known: dict[tuple[str, Rank, bool], bool] = {}
+
+    def might_displace_anyone(self) -> bool:
+        lowest = self.state.lowest_rank
+        return lowest is not None and (lowest < self.rank or self.queues.have_guarantees)
+
+    def over_party(self, party: Party) -> bool:
+        """Whether `over` can be true of any of its allocations."""
+        if not party.preemptible:
+            return False
+        key = party.queue, party.rank, party.rank < self.rank or self._over_equals(party)
+        if key not in self._known:
+            models = self.state.census.gpus or ("",)
+            self._known[key] = any(self._spare(*key, model) > 0 for model in models)
+        return self._known[key]
+
+    def over(self, allocation: Allocation) -> int:
+        """How many milli-GPUs may be taken from the allocation's queue; none if it is to stay."""
+        other = self.state.workloads[allocation.workload]
+        if other.spec.preemption == "never" or other.id == self.claimant.id:
+            return 0
+        rank = rank_of(other)
+        outranks = rank < self.rank or (rank == self.rank and self._over_equal(other, allocation))
+        model = gpus_of(self.state, allocation)[0] if self.queues.have_guarantees else ""
+        return max(self._spare(other.spec.queue, rank, outranks, model), 0)
+
+    def ladder(self, allocation: Allocation) -> list[Victim]:
+        return ladder(self.state, allocation, self.within_ns, may_pause=self.claimant.is_service)
+
+    def overreaches(self, victims: Sequence[Victim]) -> bool:
+        """Whether some victim would go after its queue had stopped borrowing."""
+        if len(victims) < 2 or not self.queues.have_guarantees:
+            return False
+        taken: dict[str, int] = {}
+        for victim in sorted(victims, key=lambda victim: victim.milli):
+            queue = self.state.workloads[victim.allocation.workload].spec.queue
+            if taken.get(queue, 0) >= self.over(victim.allocation):
+                return True
+            taken[queue] = taken.get(queue, 0) + victim.milli
+        return False
+
+    def _over_equals(self, party: Party) -> bool:
+        return False
+
+    def _over_equal(self, other: Workload, allocation: Allocation) -> bool:
+        return False
+
+    def _spare(self, queue: str, rank: Rank, outranks: bool, model: str) -> int:
+        if rank[0] != self.rank[0]:
+            return NEVER if self.rank[0] else 0
+        if not self.queues.have_guarantees:
+            return NEVER if outranks else 0
+        theirs: Queue = self.queues[queue]
+        mine, other = branches(self.queue, theirs)
+        if outranks or is_owed(mine, model, gpu_milli(self.claimant)):
+            return borrowed(other, model)
+        return 0
+
+
+class Returning(Rights):
+    """A parked job also displaces younger jobs of its rank, which moved in while it was away.
+
+    Otherwise small jobs would fill a gang's GPUs one by one, and keep it out for good.
+    """
+
+    def _over_equal(self, other: Workload, allocation: Allocation) -> bool:
+        return other.number > self.claimant.number and not other.is_service
+
+
+class Seniority(Rights):
+    """A job that has waited long also displaces those that it let pass, which lose nothing."""
+
+    def might_displace_anyone(self) -> bool:
+        return True
+
+    def _over_equals(self, party: Party) -> bool:
+        return party.rank == self.rank and party.offloads and self._is_larger(party.width_milli)
+
+    def _over_equal(self, other: Workload, allocation: Allocation) -> bool:
+        return self.lets_pass(other)
+
+    def lets_pass(self, other: Workload) -> bool:
+        spec = other.spec
+        offloads = spec.offload != "none" and spec.preemption == "suspend" and not other.is_service
+        return (
+            offloads and other.number > self.claimant.number and self._is_larger(gpu_milli(other))
+        )
+
+    def _is_larger(self, other_milli: int) -> bool:
+        return other_milli < gpu_milli(self.claimant)

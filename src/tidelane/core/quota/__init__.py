@@ -1,0 +1,1 @@
+"""What each queue may hold, and whose turn it is."""

@@ -1,0 +1,33 @@
+"""Refusing work that its queue could never hold."""
+
+from tidelane.core.quota.queues import Queues
+from tidelane.core.state.free import accepts
+from tidelane.core.state.state import State
+from tidelane.model.errors import Problem, Refused
+from tidelane.model.shape import shape_of
+from tidelane.model.specs.queue import ANY_MODEL
+from tidelane.model.specs.workloads import JobSpec, WorkloadSpec
+from tidelane.model.units import format_milli
+
+
+def check_quota(state: State, spec: WorkloadSpec, admin: bool) -> None:
+    queue = state.part(Queues)[spec.queue]
+    if not queue.limited and (admin or spec.preemption != "never"):
+        return
+    shape = shape_of(spec)
+    milli = shape.gpus * shape.milli * (spec.nodes.least if isinstance(spec, JobSpec) else 1)
+    for account in (account for above in queue.path for account in above.accounts):
+        only_this = shape.models and all(accepts((account.model,), m) for m in shape.models)
+        if milli > account.limit and (account.model == ANY_MODEL or only_this):
+            message = (
+                f"it needs {format_milli(milli)} GPUs, and queue {account.queue} has a limit of "
+                f"{format_milli(account.limit)}. Ask for fewer, or use another queue."
+            )
+            raise Refused(Problem(message, "gpu"))
+    guarantee = max(account.guarantee for account in queue.accounts)
+    if spec.preemption == "never" and not admin and max(milli, 1) > guarantee:
+        message = (
+            f'"never" needs an admin, or a guarantee that covers the work; queue {queue.name} is '
+            f'guaranteed {format_milli(guarantee)} GPUs. Write "evict", or leave it out.'
+        )
+        raise Refused(Problem(message, "preemption"))

@@ -1,0 +1,62 @@
+"""How much more a workload's queue may take."""
+
+from tidelane.core.quota.queues import Account, Queue, Queues
+from tidelane.core.state.state import State
+from tidelane.model.records import Embargo, Workload
+from tidelane.model.units import NEVER
+
+
+class Allowance:
+    """What is left under each limit, less what has been taken for the members seated so far."""
+
+    def __init__(self, queue: Queue, planned: bool, only_guaranteed: bool) -> None:
+        self._queue, self._planned, self._only_guaranteed = queue, planned, only_guaranteed
+        self._taken: dict[Account, int] = {}
+
+    def held(self, account: Account) -> int:
+        held = account.planned if self._planned else account.now + account.promised
+        return held + self._taken.get(account, 0)
+
+    def binding(self, model: str, milli: int) -> Account | None:
+        """The account whose limit this much would pass."""
+        for account in self._queue.charged_for(model):
+            if account.limit != NEVER and self.held(account) + milli > account.limit:
+                return account
+        return None
+
+    def has(self, model: str, milli: int) -> bool:
+        if not milli:
+            return True
+        if self._only_guaranteed and not any(
+            account.covers(model) and self.held(account) + milli <= account.guarantee
+            for account in self._queue.accounts
+        ):
+            return False
+        return self.binding(model, milli) is None
+
+    def take(self, model: str, milli: int) -> bool:
+        if not self.has(model, milli):
+            return False
+        for account in self._queue.charged_for(model):
+            self._taken[account] = self._taken.get(account, 0) + milli
+        return True
+
+
+def only_guaranteed(workload: Workload) -> bool:
+    """Borrowed GPUs must be able to go back, so work that never yields may not borrow."""
+    return workload.spec.preemption == "never" and not workload.by_admin
+
+
+def allowance_for(state: State, workload: Workload, planned: bool = False) -> Allowance | None:
+    """None if nothing limits it. With `planned`, what others are leaving counts as left."""
+    queue, guaranteed = state.part(Queues)[workload.spec.queue], only_guaranteed(workload)
+    return Allowance(queue, planned, guaranteed) if queue.limited or guaranteed else None
+
+
+def embargo_on(state: State, workload: Workload, bars: str = "starting") -> Embargo | None:
+    for embargo in state.table(Embargo).values():
+        if embargo.bars == bars and embargo.owner in ("", workload.owner):
+            path = state.part(Queues)[workload.spec.queue].path
+            if not embargo.queue or any(queue.name == embargo.queue for queue in path):
+                return embargo
+    return None

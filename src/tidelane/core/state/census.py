@@ -1,0 +1,26 @@
+"""What the fleet's nodes add up to."""
+
+from collections import Counter
+
+from tidelane.model.records import Node
+
+
+class Census:
+    def __init__(self) -> None:
+        self.gpus: Counter[str] = Counter()
+        """By model."""
+        self.cpu_milli = self.memory_mib = 0
+        self.labels: dict[str, Counter[str]] = {}
+        """For each label, how many nodes have each value."""
+
+    def count(self, node: Node, times: int) -> None:
+        hardware = node.hardware
+        for device in hardware.devices:
+            self.gpus[device.model] += times
+        self.cpu_milli += hardware.cpu_milli * times
+        self.memory_mib += hardware.memory_mib * times
+        for label, value in hardware.labels:
+            values = self.labels.setdefault(label, Counter())
+            values[value] += times
+            if not values[value]:
+                del values[value]
