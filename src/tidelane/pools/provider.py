@@ -13,6 +13,7 @@ from typing import Protocol, cast
 from tidelane.model.errors import TidelaneError
 from tidelane.model.fleet import Machine, Survey
 from tidelane.model.specs.pool import PoolSpec
+from tidelane.pools.hosting import Scheduler
 
 
 class Declined(TidelaneError):
@@ -32,6 +33,8 @@ class Site:
     """Makes the secret with which an agent can join once, as the named node."""
     wake: Callable[[], None]
     """Asks for a survey now. Call it from the server's loop."""
+    scheduler: Scheduler | None = None
+    """For a provider that also runs the work."""
 
 
 class Provider(Protocol):
