@@ -38,6 +38,8 @@ class Agents:
         self.peers: dict[str, Peer] = {}
         self.launch_hooks: list[Callable[[Allocation, Launch], Launch]] = []
         """Each may add to a launch what the journal must not hold, such as secrets."""
+        self.hello_hooks: list[Callable[[Hello], Hello]] = []
+        """Each may add what a pool knows of a node and its agent cannot."""
         self.lease_of: Callable[[Node], int] = lambda _: 0
         self._beats_left: dict[str, int] = {}
         self._launches: dict[str, Launch] = {}
@@ -58,7 +60,7 @@ class Agents:
             check_name(node)
         except ValueError as error:
             raise Refused(str(error)) from None
-        await self._cluster.ask(_joined(hello))
+        await self._cluster.ask(self._joined(hello))
         if earlier := self.peers.get(node):
             earlier.dismiss()
         self.peers[node], self._beats_left[node] = peer, BEATS_OF_SILENCE
@@ -92,22 +94,27 @@ class Agents:
                 case Heartbeat():
                     self._cluster.post(Measured(node, message.loads, message.devices))
                 case Hello() if message.node == node:
-                    self._cluster.post(_joined(message))
+                    self._cluster.post(self._joined(message))
                 case LogChunk():
                     if (end := self._logs.append(node, message)) is not None:
                         await peer.send(LogsWanted(message.allocation, end))
 
+    def _joined(self, hello: Hello) -> NodeJoined:
+        for hook in self.hello_hooks:
+            hello = hook(hello)
+        return NodeJoined(hello.node, hello.hardware, hello.contact, hello.pool, hello.expires_ns)
+
     def _orders(self, node: str) -> Orders:
         room = self._cluster.state.rooms[node]
         assignments = tuple(
-            Assignment(a.id, goal, a.order, self._launch(a), a.stage is not Stage.STARTING, a.cause)
+            Assignment(a.id, goal, a.order, self.launch(a), a.stage is not Stage.STARTING, a.cause)
             for a in room.allocations.values()
             if (goal := TERMS[a.stage].goal)
         )
         position = self._cluster.journal.position
         return Orders(position, assignments, room.node.hardware, self.lease_of(room.node))
 
-    def _launch(self, allocation: Allocation) -> Launch:
+    def launch(self, allocation: Allocation) -> Launch:
         if allocation.id not in self._launches:
             launch = launch_of(self._cluster.state, allocation)
             for hook in self.launch_hooks:
@@ -131,10 +138,6 @@ class Agents:
     def _dismiss_all(self) -> None:
         for peer in self.peers.values():
             peer.dismiss()
-
-
-def _joined(hello: Hello) -> NodeJoined:
-    return NodeJoined(hello.node, hello.hardware, hello.contact, hello.pool, hello.expires_ns)
 
 
 def _order_of(record: object) -> int | None:
