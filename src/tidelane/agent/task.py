@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 import aiohttp
 import msgspec
@@ -40,6 +40,15 @@ class Memo(msgspec.Struct):
     port: int = 0
     parked: bool = False
     """Set before an offload begins, and cleared when its state is back."""
+
+
+@runtime_checkable
+class Awaited(Protocol):
+    """Running work that someone else starts, as the kubelet does a pod. It may take minutes."""
+
+    port: int
+
+    async def begun(self) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -163,6 +172,9 @@ class Task:
     async def _obey(self, running: Running) -> None:
         node, launch = self._node, self.assignment.launch
         watches = []
+        if isinstance(running, Awaited):
+            await race(running.begun(), self._await_stop())
+            self._memo.port = running.port
         if launch.serving:
             method = launch.spec.get("offload", "none")
             self.replica = Replica(
