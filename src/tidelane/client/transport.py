@@ -53,6 +53,12 @@ class _NotSent(OSError):
     pass
 
 
+def _readable(connection: http.client.HTTPConnection, within_s: float) -> bool:
+    poll = select.poll()
+    poll.register(connection.sock, select.POLLIN)
+    return bool(poll.poll(within_s * 1000))
+
+
 class Transport:
     """Keeps one connection open for each thread that calls it, and follows the leader."""
 
@@ -129,7 +135,7 @@ class Transport:
             self.close()
             self._local.connection, self._local.url = self._connection(url, self._timeout_s), url
         connection = self._local.connection
-        if connection.sock and select.select([connection.sock], [], [], 0)[0]:
+        if connection.sock and _readable(connection, 0):
             connection.close()  # The server has closed it; the next request opens another.
         try:
             return self._send(connection, url, request).read()
@@ -181,6 +187,8 @@ class Transport:
         # A server that refuses a body for its size may hang up early. Its answer still counts.
         with suppress(BrokenPipeError, ConnectionResetError):
             connection.request(request.method, target, request.body, request.headers)
+        if len(self._urls) > 1:
+            self._watch_for_successor(connection)
         response = connection.getresponse()
         if response.status >= 300:
             error = self._error(response.status, response.read())
@@ -188,6 +196,22 @@ class Transport:
                 raise _NotLeader(leader, str(error))
             raise error
         return response
+
+    def _watch_for_successor(self, connection: http.client.HTTPConnection) -> None:
+        """Wait for an answer to begin. A leader that froze never gives one, nor hangs up."""
+        for _ in range(int(self._timeout_s / CONNECT_S)):
+            if _readable(connection, CONNECT_S):
+                return
+            if any(map(self._leads, self._urls[1:])):
+                raise TimeoutError("another server has taken over")
+
+    def _leads(self, url: str) -> bool:
+        try:
+            with closing(self._connection(url, CONNECT_S)) as connection:
+                connection.request("GET", f"{urlsplit(url).path}/readyz")
+                return connection.getresponse().status == 200
+        except (OSError, http.client.HTTPException):
+            return False
 
     def _open(self, connection: http.client.HTTPConnection) -> None:
         timeout_s = connection.timeout

@@ -1,0 +1,35 @@
+"""Play the simulated fault campaign over many seeds, or tell the whole story of one."""
+
+import argparse
+import sys
+import time
+
+from benchmarks.figures import heading, row
+from harness.campaign.run import play
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seeds", type=int, default=10_000)
+    parser.add_argument("--first", type=int, default=0)
+    parser.add_argument("--replay", type=int, metavar="SEED")
+    options = parser.parse_args()
+    if options.replay is not None:
+        play(options.replay, verbose=True)
+        return
+    heading(f"{options.seeds} seeds of the simulated campaign")
+    failed, began_s = 0, time.process_time()
+    for seed in range(options.first, options.first + options.seeds):
+        try:
+            play(seed)
+        except Exception as error:
+            failed += 1
+            if failed <= 20:
+                print(f"  seed {seed}: {error!r}"[:300], flush=True)
+    row("seeds that broke a rule", str(failed))
+    row("CPU time", f"{time.process_time() - began_s:.0f} s")
+    sys.exit(bool(failed))
+
+
+if __name__ == "__main__":
+    main()
