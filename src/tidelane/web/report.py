@@ -7,8 +7,9 @@ from pathlib import Path
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 import tidelane
+from tidelane.model.specs.money import PriceSpec
 from tidelane.model.specs.workloads import JobSpec, ServiceSpec
-from tidelane.model.units import MILLISECOND, SECOND, format_size, roughly
+from tidelane.model.units import DAY, HOUR, MILLISECOND, MINUTE, SECOND, format_size
 from tidelane.sim.results import Result, gpus_saved
 from tidelane.sim.scenario import Scenario
 from tidelane.web import STATIC
@@ -31,14 +32,13 @@ def render(scenario: Scenario, results: Sequence[Result], sources: Sequence[str]
         loader=FileSystemLoader([Path(__file__).parent, STATIC]),
         autoescape=True,
         undefined=StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
     )
     pages.filters |= {
         "percent": _percent,
         "seconds": lambda seconds: _duration(int(seconds * SECOND)),
         "nanoseconds": _duration,
         "size": format_size,
+        "name": lambda path: Path(path).name,
         "whole": "{:,.0f}".format,
     }
     return pages.get_template("report.html").render(
@@ -60,8 +60,16 @@ def render(scenario: Scenario, results: Sequence[Result], sources: Sequence[str]
         checkpoints=_spread(
             [every for a in scenario.arrivals if (every := getattr(a.facts, "checkpoint_every", 0))]
         ),
+        price=_price(scenario),
         version=tidelane.__version__,
     )
+
+
+def _price(scenario: Scenario) -> tuple[float, str] | None:
+    """Per GPU-hour, with its currency. Of several the lowest, so as not to flatter."""
+    prices = [s for s in scenario.declarations if isinstance(s, PriceSpec) and s.tier is None]
+    currency = next((spec.currency for spec in prices if spec.currency), "USD")
+    return (min(spec.price for spec in prices) / 10**6, currency) if prices else None
 
 
 def _percent(share: float) -> str:
@@ -72,7 +80,11 @@ def _percent(share: float) -> str:
 
 
 def _duration(ns: int) -> str:
-    return f"{ns / MILLISECOND:.0f}ms" if 0 < ns < SECOND else roughly(ns)
+    """In words, since `1m` may be a month to this reader."""
+    for unit, size in (("day", DAY), ("hour", HOUR), ("minute", MINUTE), ("second", SECOND)):
+        if ns >= size:
+            return f"{round(ns / size, 1):g} {unit}{'' if round(ns / size, 1) == 1 else 's'}"
+    return f"{ns / MILLISECOND:.0f} ms"
 
 
 def _spread(durations_ns: Sequence[int]) -> str:
