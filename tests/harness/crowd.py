@@ -4,6 +4,7 @@ python -m harness.crowd NODES
 """
 
 import asyncio
+import itertools
 import subprocess
 import sys
 import time
@@ -27,7 +28,7 @@ _PHASES = {
     Goal.OFFLOAD: Phase.OFFLOADED,
     Goal.STOP: Phase.EXITED,
 }
-_decode = msgspec.msgpack.Decoder(protocol.ToAgent).decode
+_decode = msgspec.msgpack.Decoder(protocol.ToAgent | protocol.Pong).decode
 
 
 def hello(number):
@@ -59,13 +60,15 @@ class Node:
 
     async def beat(self, phase_s):
         await asyncio.sleep(phase_s)
-        while True:
+        for beats in itertools.count():
             busy_ns = time.monotonic_ns() * 7 // 10
             loads = tuple(
                 Load(a.allocation, busy_ns=busy_ns if a.launch.serving else 0)
                 for a in self._assignments
             )
             await self.send(protocol.Heartbeat(loads))
+            if beats % 2:
+                await self.send(protocol.Ping(time.monotonic_ns()))
             await asyncio.sleep(protocol.HEARTBEAT_S)
 
 
