@@ -5,6 +5,8 @@ import shutil
 import socket
 import stat
 import subprocess
+import sys
+import sysconfig
 import tempfile
 from contextlib import suppress
 from pathlib import Path
@@ -12,6 +14,7 @@ from string import Template
 
 import psutil
 
+import tidelane
 from harness.live import until
 from tidelane.host.listening import free_port
 
@@ -118,6 +121,26 @@ class Slurm:
         self._start(f"sshd-{port}", "sshd", "-D", "-e", "-f", str(folder / "sshd_config"))
         until(lambda: _listens(port))
         return ["-F", str(folder / "config"), "login"]
+
+    def public_python(self):
+        """This Python with its packages, for a user who may be barred from where they lie."""
+        base = self._exposed(Path(sys.base_prefix), "site-packages")
+        packages = (Path(tidelane.__file__).parents[1], Path(sysconfig.get_path("purelib")))
+        path = ":".join(str(self._exposed(folder, "torch*", "nvidia")) for folder in packages)
+        program = self.folder / "python"
+        program.write_text(
+            f"#!/bin/sh\nexport PYTHONPATH={path} LD_LIBRARY_PATH={base}/lib\n"
+            f'exec {base}/bin/python3.{sys.version_info.minor} "$@"\n'
+        )
+        program.chmod(0o755)
+        return str(program)
+
+    def _exposed(self, folder, *unneeded):
+        if all(part.stat().st_mode & stat.S_IXOTH for part in (folder, *folder.parents)):
+            return folder
+        copy = self.folder / f"copy-of-{folder.name}"
+        skipped = shutil.ignore_patterns("test", "*.a", "*.opt-?.pyc", *unneeded)
+        return shutil.copytree(folder, copy, symlinks=True, ignore=skipped)
 
     def _configure(self):
         host = socket.gethostname().partition(".")[0]

@@ -1,0 +1,85 @@
+"""What the server tells each member of a script's gang."""
+
+from __future__ import annotations
+
+import json
+import os
+import signal
+from dataclasses import asdict, dataclass, field
+from itertools import groupby
+
+PLAN_VARIABLE = "TIDELANE_BATCH_PLAN"
+FOLDER_VARIABLE = "TIDELANE_BATCH_FOLDER"
+REQUEUE_SIGNAL = signal.SIGUSR2
+VERDICT_S = 600
+"""How long to wait for the scheduler after losing a member, since it requeues the whole gang."""
+
+
+@dataclass
+class Plan:
+    script: str
+    arguments: list[str]
+    path: str
+    """The submitter's PATH, which is kept from the runner so that it starts the node's Python."""
+    nodes: list[str]
+    tasks: list[int]
+    """On each node."""
+    gpus_per_task: int
+    bind_gpus: bool
+    input: str
+    output: str
+    error: str
+    append: bool
+    requeue: bool
+    requeue_code: int
+    signal: str
+    signal_after_s: float
+    signal_script: bool
+    key: str
+    port: int
+    """Where the first member waits for the others."""
+    gpus: int
+    """On each node."""
+
+    # The first member fills in the rest, for `srun` and `scontrol`.
+    pid: int = 0
+    doors: list[tuple[str, int]] = field(default_factory=list)
+    """Where each member takes tasks."""
+    env: dict[str, str] = field(default_factory=dict)
+    """What the script starts with, so that `srun` can tell what the script has changed."""
+
+    def dumps(self) -> str:
+        return json.dumps(asdict(self))
+
+    def save(self, folder: str) -> None:
+        with open(os.path.join(folder, "plan.json"), "w") as file:
+            file.write(self.dumps())
+
+    @classmethod
+    def load(cls, folder: str) -> Plan:
+        with open(os.path.join(folder, "plan.json")) as file:
+            return cls(**json.load(file))
+
+    def hosts(self) -> list[str]:
+        """Addresses, since a name need not resolve. Names tell apart nodes that share one."""
+        hosts: list[str] = []
+        for rank, (address, _) in enumerate(self.doors):
+            hosts.append(self.nodes[rank] if address in hosts else address)
+        return hosts
+
+
+def spread(tasks: int, nodes: int, most_per_node: int = 0) -> list[int]:
+    """Tasks for each node: evenly, or filling the first nodes to a limit and leaving none empty."""
+    if not most_per_node:
+        return [tasks // nodes + (rank < tasks % nodes) for rank in range(nodes)]
+    counts = []
+    for rank in range(nodes):
+        counts.append(min(most_per_node, tasks - (nodes - rank - 1)))
+        tasks -= counts[-1]
+    return counts
+
+
+def compressed(counts: list[int]) -> str:
+    """`2(x3),1`, as in SLURM_TASKS_PER_NODE."""
+    runs = [(count, len(list(run))) for count, run in groupby(counts)]
+    return ",".join(f"{count}(x{times})" if times > 1 else str(count) for count, times in runs)

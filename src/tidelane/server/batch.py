@@ -1,0 +1,142 @@
+"""The launch of a Slurm script: Slurm's variables, and the runner that stands in for Slurm."""
+
+import base64
+import functools
+import hmac
+import io
+import shlex
+import zipfile
+import zlib
+from collections.abc import Sequence
+from importlib import resources
+
+from msgspec.structs import replace
+
+from tidelane.batch.plan import PLAN_VARIABLE, Plan, compressed, spread
+from tidelane.core.state.state import State
+from tidelane.model.protocol import Launch
+from tidelane.model.records import Allocation, Workload
+from tidelane.model.specs.batch import REQUEUE_EXIT_CODE
+from tidelane.model.specs.workloads import JobSpec
+from tidelane.model.units import SECOND
+
+# Below the ports of MASTER_PORT and those that Linux hands out by itself.
+_JOIN_PORTS = range(12_000, 20_000)
+_RUNNER_VARIABLE = "TIDELANE_BATCH_RUNNER"
+_UNPACK = f"""\
+import base64, os, sys, tempfile
+with tempfile.TemporaryDirectory(prefix="tidelane-") as folder:
+    sys.path.insert(0, folder + "/runner.zip")
+    with open(sys.path[0], "wb") as file:
+        file.write(base64.b64decode(os.environ.pop("{_RUNNER_VARIABLE}")))
+    from tidelane.batch.member import main
+    sys.exit(main(folder))
+"""
+
+
+def batch_launch(state: State, secret: bytes, allocation: Allocation, launch: Launch) -> Launch:
+    workload = state.workloads[allocation.workload]
+    job = workload.spec
+    if not (isinstance(job, JobSpec) and job.slurm and job.run):
+        return launch
+    slurm, env = job.slurm, dict(launch.env)
+    nodes = [member.node for member in state.members(workload.id)]
+    tasks = spread(max(slurm.tasks or 0, len(nodes)), len(nodes), slurm.tasks_per_node)
+    key = hmac.digest(secret, f"{workload.id}/{workload.attempt}".encode(), "sha256")
+    warning = slurm.signal if job.max_duration else None
+    plan = Plan(
+        script=job.run if isinstance(job.run, str) else f"exec {shlex.join(job.run)}",
+        arguments=list(slurm.arguments),
+        path=env.pop("PATH", ""),
+        nodes=nodes,
+        tasks=tasks,
+        gpus=len(allocation.devices),
+        gpus_per_task=slurm.gpus_per_task,
+        bind_gpus=slurm.bind_gpus,
+        input=slurm.input or "",
+        output=slurm.output or ("slurm-%A_%a.out" if workload.array else "slurm-%j.out"),
+        error=slurm.error or "",
+        append=slurm.open_mode == "append" if slurm.open_mode else workload.attempt > 0,
+        requeue=slurm.requeue,
+        requeue_code=REQUEUE_EXIT_CODE,
+        signal=warning.name if warning else "",
+        # At least a second, so that the script has set its trap.
+        signal_after_s=max(((job.max_duration or 0) - warning.before) / SECOND, 1)
+        if warning
+        else 0,
+        signal_script=bool(warning and warning.to == "script"),
+        key=key.hex(),
+        port=_JOIN_PORTS[zlib.crc32(key) % len(_JOIN_PORTS)],
+    )
+    env = {"SLURM_SUBMIT_DIR": launch.workdir or ""} | env
+    env |= _variables(workload, allocation, nodes, tasks)
+    env[PLAN_VARIABLE] = base64.b64encode(zlib.compress(plan.dumps().encode())).decode()
+    env[_RUNNER_VARIABLE] = _runner()
+    line = f'exec "${{TIDELANE_PYTHON:-python3}}" -I -S -c {shlex.quote(_UNPACK)}'
+    if job.setup:
+        line = f"set -e\n{job.setup}\n[ $? = 0 ]\n{line}"
+    return replace(launch, command=("/bin/sh", "-c", line), env=env)
+
+
+def _variables(
+    workload: Workload, allocation: Allocation, nodes: Sequence[str], tasks: list[int]
+) -> dict[str, str]:
+    job, slurm, gpus = workload.job, workload.job.slurm, len(allocation.devices)
+    assert slurm
+    cpus = -(-job.cpu // 1000) or max(tasks)
+    values: dict[str, object] = {
+        "JOB_ID JOBID": _number(workload),
+        "JOB_NAME": slurm.job_name or job.name,
+        "JOB_USER": workload.owner,
+        "JOB_PARTITION JOB_ACCOUNT": job.queue,
+        "CLUSTER_NAME": "tidelane",
+        "JOB_NODELIST NODELIST": ",".join(nodes),
+        "JOB_NUM_NODES NNODES": len(nodes),
+        "NODEID": allocation.rank,
+        "PROCID LOCALID": 0,
+        "NTASKS NPROCS": sum(tasks),
+        "TASKS_PER_NODE": compressed(tasks),
+        "CPUS_ON_NODE": cpus,
+        "JOB_CPUS_PER_NODE": compressed([cpus] * len(nodes)),
+    }
+    unless_zero: dict[str, object] = {
+        "NTASKS_PER_NODE": slurm.tasks_per_node,
+        "CPUS_PER_TASK": slurm.cpus_per_task,
+        "GPUS_PER_TASK": slurm.gpus_per_task,
+        "GPUS_ON_NODE GPUS_PER_NODE": gpus,
+        "GPUS": gpus * len(nodes),
+        "JOB_GPUS": ",".join(map(str, allocation.devices)),
+        "MEM_PER_NODE": job.memory,
+        "RESTART_COUNT": workload.attempt,
+    }
+    values |= {names: value for names, value in unless_zero.items() if value}
+    if workload.array:
+        indexes = job.array_indexes()
+        values |= {
+            "ARRAY_JOB_ID": workload.array,
+            "ARRAY_TASK_ID": workload.array_index,
+            "ARRAY_TASK_COUNT": len(indexes),
+            "ARRAY_TASK_MIN": indexes[0],
+            "ARRAY_TASK_MAX": indexes[-1],
+            "ARRAY_TASK_STEP": indexes[1] - indexes[0] if len(indexes) > 1 else 1,
+        }
+    env = {f"SLURM_{name}": str(value) for names, value in values.items() for name in names.split()}
+    return env | {"SLURMD_NODENAME": allocation.node}
+
+
+def _number(workload: Workload) -> str:
+    """Scripts do arithmetic on their id, so each job of an array gets a number of its own."""
+    if workload.array.isdecimal():
+        return str(int(workload.array) + (workload.array_index or 0))
+    return workload.id
+
+
+@functools.cache
+def _runner() -> str:
+    packed = io.BytesIO()
+    with zipfile.ZipFile(packed, "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr("tidelane/__init__.py", "")
+        for file in resources.files("tidelane.batch").iterdir():
+            if file.name.endswith(".py"):
+                archive.writestr(f"tidelane/batch/{file.name}", file.read_bytes())
+    return base64.b64encode(packed.getvalue()).decode()
