@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from tidelane.core.capacity.demand import Demands
+from tidelane.core.capacity.outlook import replicas_ahead
 from tidelane.core.state.state import State
 from tidelane.core.state.waiting import rank_of
 from tidelane.model.records import Embargo, Workload
@@ -49,4 +49,4 @@ def _missing_replicas(state: State, ahead_ns: int) -> Iterator[list[Workload]]:
             for replica in state.members(service.id)
         )
         if not service.not_before_ns:
-            yield [service] * (state.part(Demands).replicas(service) - present)
+            yield [service] * (replicas_ahead(state, service, ahead_ns) - present)

@@ -1,0 +1,43 @@
+"""What passes between the server and a provider that does not only lend nodes but runs the work."""
+
+from typing import Any, Protocol
+
+from tidelane.core.state.state import State
+from tidelane.model.changes import Decision
+from tidelane.model.events import Event
+from tidelane.model.hardware import Hardware
+from tidelane.model.identity import Identity
+from tidelane.model.protocol import Launch
+from tidelane.model.records import Allocation
+
+
+class Host(Protocol):
+    """The provider's side."""
+
+    def committed(self, decision: Decision) -> None: ...
+
+    def left_of(self, node: str) -> Hardware | None:
+        """What the provider leaves of a node, if it knows."""
+
+    async def vouch(self, credential: str) -> Identity:
+        """The agent or gateway to which the provider issued it. Raises `Unauthenticated`."""
+
+
+class Scheduler(Protocol):
+    """The server's side."""
+
+    hosts: dict[str, Host]
+    """By pool. A provider enters itself, and leaves when it closes."""
+
+    @property
+    def state(self) -> State:
+        """Only to be read."""
+
+    def post(self, event: Event) -> None: ...
+
+    def launch(self, allocation: Allocation) -> Launch: ...
+
+    async def submit(
+        self, caller: Identity, spec: dict[str, Any], key: str, pod: dict[str, Any] | None
+    ) -> str:
+        """The id of the workload; the same for the same key. Raises `Refused` or `Forbidden`."""
