@@ -9,7 +9,7 @@ import msgspec
 
 from tidelane.model.errors import Refused
 
-_PREFIX = "tlticket_"
+PREFIX = "tlticket_"
 _LARGEST_BYTES = 1 << 16
 
 
@@ -23,12 +23,12 @@ class Ticket(msgspec.Struct, frozen=True, omit_defaults=True):
 
     def written(self) -> str:
         packed = base64.urlsafe_b64encode(zlib.compress(msgspec.json.encode(self)))
-        return _PREFIX + packed.decode().rstrip("=")
+        return PREFIX + packed.decode().rstrip("=")
 
     @classmethod
     def parse(cls, text: str) -> "Ticket":
         try:
-            packed = base64.urlsafe_b64decode(text.strip().removeprefix(_PREFIX) + "==")
+            packed = base64.urlsafe_b64decode(text.strip().removeprefix(PREFIX) + "==")
             plain = zlib.decompressobj().decompress(packed, _LARGEST_BYTES)
             return msgspec.json.decode(plain, type=cls)
         except (binascii.Error, ValueError, zlib.error, msgspec.DecodeError):
@@ -38,4 +38,4 @@ class Ticket(msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 def without_tickets(text: str) -> str:
-    return re.sub(rf"{_PREFIX}[\w-]+", "[ticket]", text)
+    return re.sub(rf"{PREFIX}[\w-]+", "[ticket]", text)

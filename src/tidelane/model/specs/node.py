@@ -5,10 +5,21 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from tidelane.model.specs.base import Spec
-from tidelane.model.specs.fields import Count, GpuAmount, Mebibytes, Milli, Name, Text
+from tidelane.model.specs.fields import Count, GpuAmount, Mebibytes, Milli, Name, Section, Text
+
+Watts = Annotated[float, Field(ge=0, le=10**6, allow_inf_nan=False)]
 
 
-class NodeSpec(Spec):
+class PowerFields(Section):
+    idle_watts: Watts | None = None
+    """What a whole node draws when it is on and has no work."""
+    busy_watts: Watts | None = None
+    """What it draws with every GPU at work."""
+    off_watts: Watts | None = None
+    """What its BMC draws while it is off."""
+
+
+class NodeSpec(PowerFields, Spec):
     type: Literal["node"] = "node"
     count: Annotated[int, Field(ge=1, le=100_000, strict=True)] | None = None
     """Describes `NAME-0`, `NAME-1` and so on, in place of one node called `NAME`."""

@@ -17,6 +17,7 @@ from tidelane.model.specs.fields import (
     Section,
     Text,
 )
+from tidelane.model.specs.node import PowerFields
 from tidelane.model.specs.pool_ec2 import Ec2Fields, Price
 from tidelane.model.specs.pool_hosts import HostsFields
 from tidelane.model.specs.pool_kubernetes import KubernetesFields
@@ -44,7 +45,7 @@ def _by_provider(field: str) -> Any:
     return Field(default_factory=lambda given: _DEFAULTS[given.get("provider", "hosts")][field])
 
 
-class PoolFields(Spec):
+class PoolFields(PowerFields, Spec):
     type: Literal["pool"] = "pool"
     provider: Literal["hosts", "kubernetes", "slurm", "ec2"]
     nodes: Range = _by_provider("nodes")
@@ -74,6 +75,8 @@ class PoolFields(Spec):
     memory: Mebibytes | None = None
     labels: dict[Text, Text] = Field(default_factory=dict)
     """Labels of its nodes."""
+    shared_files: bool = Field(default_factory=lambda given: given.get("provider") != "ec2")
+    """False if its nodes lack users' folders, so that workdirs are uploaded."""
     emulate_gpus: bool = False
     """Its agents emulate their GPUs, for test beds that have none."""
 

@@ -1,0 +1,34 @@
+"""The script with which a fresh instance joins, on any cloud that runs one at first boot."""
+
+import shlex
+import time
+
+from tidelane.model.fleet import Offer
+from tidelane.model.specs.pool import PoolSpec
+from tidelane.model.units import SECOND
+
+_SCRIPT = """\
+#!/bin/sh
+set -e
+{setup}
+set +x
+# The ticket works once and not for long, since anything on the instance can read this script.
+exec tidelane join {flags} - <<'TICKET'
+{ticket}
+TICKET
+"""
+
+
+def boot_script(spec: PoolSpec, offer: Offer | None, ticket: str) -> str:
+    devices = offer.hardware.devices if offer else ()
+    flags = [f"--label={key}={value}" for key, value in (offer.hardware.labels if offer else ())]
+    if spec.emulate_gpus and devices:
+        card = devices[0]
+        flags.append(f"--emulate-gpus={card.model}:{len(devices)}@{card.memory_mib}MiB")
+    elif spec.emulate_gpus and spec.gpu:
+        flags.append(f"--emulate-gpus={spec.gpu.written()}")
+    elif not devices and not spec.gpu:
+        flags.append("--no-gpus")
+    if spec.max_duration:
+        flags.append(f"--expires-at={(time.time_ns() + spec.max_duration) // SECOND}")
+    return _SCRIPT.format(setup=spec.setup or "", flags=shlex.join(flags), ticket=ticket)

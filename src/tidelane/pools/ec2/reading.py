@@ -1,0 +1,56 @@
+"""EC2's descriptions as offers and loans."""
+
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from tidelane.model.fleet import Loan, LoanState, Offer
+from tidelane.model.hardware import Device, Hardware, vendor_of
+from tidelane.model.specs.pool import PoolSpec
+
+CLUSTER_TAG, POOL_TAG, NODE_TAG = "tidelane:cluster", "tidelane:pool", "tidelane:node"
+SPOT, ON_DEMAND = "spot", "on-demand"
+
+_STATES = {"pending": LoanState.PENDING, "running": LoanState.HELD, "terminated": LoanState.GONE}
+
+
+def offers_of(spec: PoolSpec, region: str, types: Iterable[Mapping[str, Any]]) -> Iterator[Offer]:
+    """Spot on every type comes before on-demand on any."""
+    markets = {True: [SPOT], False: [ON_DEMAND], "prefer": [SPOT, ON_DEMAND]}[spec.spot]
+    described = list(types)
+    for market in markets:
+        for facts in described:
+            labels = {"instance_type": facts["InstanceType"], "market": market, "region": region}
+            hardware = Hardware(
+                tuple(_devices(facts)),
+                facts["VCpuInfo"]["DefaultVCpus"] * 1000,
+                facts["MemoryInfo"]["SizeInMiB"],
+                labels=tuple(sorted(labels.items())),
+            )
+            price = spec.spot_price if market == SPOT else None
+            yield Offer(f"{facts['InstanceType']}/{market}", hardware, price)
+
+
+def node_of(instance: Mapping[str, Any]) -> str:
+    tags = {tag["Key"]: tag["Value"] for tag in instance.get("Tags", ())}
+    return str(tags.get(NODE_TAG) or instance["InstanceId"])
+
+
+def loan_of(instance: Mapping[str, Any], under_notice: set[str]) -> Loan:
+    id_, status = instance["InstanceId"], instance["State"]["Name"]
+    state, note = _STATES.get(status, LoanState.ENDING), ""
+    code = instance.get("StateReason", {}).get("Code", "")
+    if state in (LoanState.ENDING, LoanState.GONE):
+        cause = f" ({code})" if re.match(r"(Server|Client)\.", code) else ""
+        note = f"{'stopped' if status.startswith('stop') else 'terminated'}{cause}"
+    elif id_ in under_notice:
+        state, note = LoanState.ENDING, "given a spot notice"
+    return Loan(node_of(instance), state, id_, note)
+
+
+def _devices(facts: Mapping[str, Any]) -> Iterator[Device]:
+    for gpus in facts.get("GpuInfo", {}).get("Gpus", ()):
+        model, memory_mib = gpus["Name"].upper(), gpus["MemoryInfo"]["SizeInMiB"]
+        vendor = vendor_of(f"{gpus.get('Manufacturer', '')} {model}")
+        # A type with a fraction of a GPU has a count of 0, and shows one device.
+        yield from [Device(model, memory_mib, vendor=vendor)] * max(gpus["Count"], 1)

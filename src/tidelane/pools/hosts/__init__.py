@@ -1,0 +1,101 @@
+"""Own hosts, powered off and on through their BMCs. A host that is on is a loan that is held."""
+
+import asyncio
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Protocol
+
+from tidelane.formats.text import read_text
+from tidelane.model.errors import TidelaneError
+from tidelane.model.fleet import Loan, LoanState, Machine, Offer, Survey
+from tidelane.model.specs.pool import PoolSpec
+from tidelane.pools.hosts.ipmi import Ipmi
+from tidelane.pools.hosts.redfish import Redfish
+from tidelane.pools.provider import Site
+
+ANSWER_WITHIN_S = 15.0
+BMCS_AT_ONCE = 32
+ASK_AGAIN_S = 60.0
+FORCE_AFTER_S = 600.0
+"""How long a host gets to shut down by itself before its power is cut."""
+
+
+class Bmc(Protocol):
+    async def is_on(self, address: str, password: str) -> bool: ...
+
+    async def power_on(self, address: str, password: str) -> None: ...
+
+    async def power_off(self, address: str, password: str, force: bool) -> None: ...
+
+
+class Hosts:
+    settle_s = 60.0
+    survey_every_s = 30.0
+
+    def __init__(self, spec: PoolSpec) -> None:
+        self._spec = spec
+        self._redfish = Redfish(spec.bmc_user, spec.bmc_ca_file)
+        self._ipmi = Ipmi(spec.bmc_user)
+        self._slots = asyncio.Semaphore(BMCS_AT_ONCE)
+        self._first_asked_s: dict[str, float] = {}
+        self._last_asked_s: dict[str, float] = {}
+
+    async def survey(self, machines: Sequence[Machine]) -> Survey:
+        password = self._password()
+        loans = await asyncio.gather(*(self._look(node, password) for node in self._spec.bmc))
+        for asked in (self._first_asked_s, self._last_asked_s):
+            for request in asked.keys() - {machine.request for machine in machines}:
+                del asked[request]
+        unknown = [loan for loan in loans if loan.state is LoanState.UNKNOWN]
+        others = f" (and {len(unknown) - 1} more)" if len(unknown) > 1 else ""
+        offers = tuple(
+            Offer(loan.machine, nodes=() if loan.state is LoanState.UNKNOWN else (loan.machine,))
+            for loan in loans
+        )
+        return Survey(offers, tuple(loans), f"{unknown[0].note}{others}" if unknown else "")
+
+    async def request(self, machines: Sequence[Machine]) -> None:
+        password = self._password()
+        for machine in machines:
+            bmc, address = self._bmc(machine.id)
+            if not await bmc.is_on(address, password):
+                await bmc.power_on(address, password)
+
+    async def give_back(self, machines: Sequence[Machine]) -> None:
+        request, now_s = machines[0].request, time.monotonic()
+        if now_s - self._last_asked_s.get(request, -ASK_AGAIN_S) < ASK_AGAIN_S:
+            return
+        password = self._password()
+        force = now_s - self._first_asked_s.get(request, now_s) > FORCE_AFTER_S
+        for machine in machines:
+            bmc, address = self._bmc(machine.id)
+            if await bmc.is_on(address, password):
+                await bmc.power_off(address, password, force)
+        self._first_asked_s.setdefault(request, now_s)
+        self._last_asked_s[request] = now_s
+
+    async def close(self) -> None:
+        await self._redfish.close()
+
+    async def _look(self, node: str, password: str) -> Loan:
+        bmc, address = self._bmc(node)
+        try:
+            async with self._slots, asyncio.timeout(ANSWER_WITHIN_S):
+                on = await bmc.is_on(address, password)
+        except (TidelaneError, TimeoutError) as error:
+            note = f"cannot use the BMC of {node} at {address}: {str(error) or 'no answer'}"
+            return Loan(node, LoanState.UNKNOWN, note=note)
+        return Loan(node, LoanState.HELD) if on else Loan(node, LoanState.GONE, note="powered off")
+
+    def _bmc(self, node: str) -> tuple[Bmc, str]:
+        address = self._spec.bmc[node]
+        return self._ipmi if address.startswith("ipmi:") else self._redfish, address
+
+    def _password(self) -> str:
+        """Read each time, so that it can be rotated."""
+        return read_text(Path(self._spec.bmc_password_file or ""), 4096).rstrip("\r\n")
+
+
+def open_pool(spec: PoolSpec, _: Site) -> Hosts:
+    return Hosts(spec)
