@@ -3,7 +3,9 @@
 import asyncio
 import logging
 import os
+import socket
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import msgspec
 
@@ -52,3 +54,15 @@ async def _spend(server: Transport) -> str:
                 log.warning("waiting for the server: %s", error)
             complained = True
         await asyncio.sleep(RETRY_S)
+
+
+def address_toward(url: str) -> str:
+    """This machine's address on the way to the server, which its peers can most likely reach."""
+    try:
+        found = socket.getaddrinfo(urlsplit(url).hostname, 9, type=socket.SOCK_DGRAM)
+        family, *_, target = min(found, key=lambda each: each[0] != socket.AF_INET)
+        with socket.socket(family, socket.SOCK_DGRAM) as probe:
+            probe.connect(target)  # It only picks a route; nothing is sent.
+            return str(probe.getsockname()[0])
+    except OSError as error:
+        raise TidelaneError(f"there is no route to the server at {url}: {error}") from None

@@ -18,7 +18,7 @@ import time
 from contextlib import suppress
 from typing import Any
 
-from tidelane.agent import lease
+from tidelane.agent import confinement, lease, scratch
 from tidelane.agent.tree import signal_descendants, signal_one, stat_fields
 
 COMMAND_FILE, KEEPER_FILE, EXIT_FILE, LOG_FILE = "command.json", "keeper.json", "exit.json", "log"
@@ -28,6 +28,7 @@ CANNOT_LAUNCH = 127
 _PR_SET_CHILD_SUBREAPER = 36
 _LEFTOVERS_GRACE_S = 2.0
 _KILL_AGAIN_S = 0.05
+_ENGINE_GRACE_S = 3.0
 _prctl = ctypes.CDLL(None).prctl
 
 
@@ -37,10 +38,20 @@ class Keeper:
         self._agents: list[socket.socket] = []
         self._kill_at: float | None = None
         self._grace_s = 0.0
-        self._child = 0
+        self._child = self._kills = 0
         self._ending: dict[str, Any] = {"exit_code": None, "stopped": False}
 
     def run(self) -> None:
+        own = scratch.path_of(self._folder)
+        ending = self._keep()
+        if confinement.clear_up(self._folder) and ending["exit_code"] and not ending["stopped"]:
+            ending["fault"] = "used more memory than it asked for, and was killed"
+        self._note(EXIT_FILE, ending)
+        for connection in (*self._agents, self._listener):
+            connection.close()
+        scratch.remove(own)
+
+    def _keep(self) -> dict[str, Any]:
         os.setsid()
         _prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
         signals, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
@@ -49,19 +60,17 @@ class Keeper:
             signal.signal(number, lambda *_: None)
         self._note(KEEPER_FILE, {"pid": os.getpid()})
         if self._lease_lapsed():
-            self._note(EXIT_FILE, self._ending)
-            return
+            return self._ending
         try:
             self._spawn()
         except (OSError, ValueError) as error:
             fault = (
                 f"{error.filename}: {error.strerror}" if isinstance(error, OSError) else str(error)
             )
-            self._note(EXIT_FILE, {"exit_code": CANNOT_LAUNCH, "launched": False, "fault": fault})
-            return
+            return self._ending | {"exit_code": CANNOT_LAUNCH, "launched": False, "fault": fault}
         while self._has_children():
             self._attend(signals)
-        self._note(EXIT_FILE, self._ending)
+        return self._ending
 
     def _spawn(self) -> None:
         path = os.path.join(self._folder, COMMAND_FILE)
@@ -72,13 +81,7 @@ class Keeper:
         log = os.open(os.path.join(self._folder, LOG_FILE), os.O_WRONLY | os.O_CREAT | os.O_APPEND)
         for stream in (1, 2):
             os.dup2(log, stream)
-        os.chdir(command["cwd"])
-        os.environ["PATH"] = command["env"].get("PATH", os.defpath)
-        argv, ignored = (
-            command["argv"],
-            (signal.SIGPIPE, signal.SIGXFSZ, signal.SIGINT, signal.SIGHUP),
-        )
-        self._child = os.posix_spawnp(argv[0], argv, command["env"], setsid=True, setsigdef=ignored)
+        self._child = confinement.spawn(self._folder, command)
         born = int(stat_fields(self._child)[19])
         self._note(KEEPER_FILE, {"pid": os.getpid(), "child": self._child, "child_born": born})
 
@@ -100,8 +103,15 @@ class Keeper:
         if self._lease_lapsed():
             self._kill_at = 0.0
         if self._kill_at is not None and time.monotonic() >= self._kill_at:
-            signal_descendants(os.getpid(), signal.SIGKILL)
+            self._kills += 1
+            # A container's engine gets a moment to pass the exit code on.
+            root = self._root() if self._kills * _KILL_AGAIN_S < _ENGINE_GRACE_S else os.getpid()
+            signal_descendants(root, signal.SIGKILL)
             self._kill_at = time.monotonic() + _KILL_AGAIN_S
+
+    def _root(self) -> int:
+        """The job's processes are those below this one."""
+        return confinement.guest_of(self._folder) or os.getpid()
 
     def _lease_lapsed(self) -> bool:
         lapsed = lease.has_lapsed(os.path.dirname(os.path.dirname(self._folder)))
@@ -115,7 +125,7 @@ class Keeper:
                 return
         self._agents.remove(agent)
         agent.close()
-        signal_descendants(os.getpid(), signal.SIGCONT)
+        signal_descendants(self._root(), signal.SIGCONT)
 
     def _stop(self) -> None:
         if self._has_children() and self._kill_at is None:
@@ -125,7 +135,7 @@ class Keeper:
     def _terminate(self, grace_s: float) -> None:
         self._kill_at = time.monotonic() + grace_s
         # Stop all first: the children of a shell that died mid-walk would move and be missed.
-        pids = signal_descendants(os.getpid(), signal.SIGSTOP)
+        pids = signal_descendants(self._root(), signal.SIGSTOP)
         for number in (signal.SIGTERM, signal.SIGCONT):
             for pid in pids:
                 signal_one(pid, number)

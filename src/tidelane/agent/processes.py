@@ -1,4 +1,4 @@
-"""The runtime for plain processes: the agent's side of a keeper."""
+"""The runtime for processes and containers: the agent's side of a keeper."""
 
 import asyncio
 import os
@@ -12,11 +12,14 @@ from pathlib import Path
 
 import msgspec
 
-from tidelane.agent import keeper, tree
+from tidelane.agent import confinement, containers, keeper, scratch, tree
+from tidelane.agent.accounts import account_of
+from tidelane.agent.commands import command_for
 from tidelane.agent.runtime import Ending
+from tidelane.host.home import write_private
 from tidelane.host.listening import LOOPBACK
+from tidelane.model.errors import TidelaneError
 from tidelane.model.protocol import Launch
-from tidelane.model.units import SECOND
 
 
 class Process:
@@ -41,23 +44,68 @@ class Process:
     async def ending(self) -> Ending:
         with self._connection:
             await _receive(self._connection)
-        return _ending(self._folder)
+        return await _ending(self._folder)
+
+
+class Container(Process):
+    """Its processes are those below its init, which is known once the engine has started it."""
+
+    def __init__(self, folder: Path, connection: socket.socket, keeper_pid: int) -> None:
+        super().__init__(folder, connection, keeper_pid)
+        self._init_pid, self._frozen = confinement.guest_of(str(folder)), False
+
+    def pids(self) -> list[int]:
+        return tree.descendants(self._init_pid) if self._init_pid else []
+
+    def freeze(self) -> list[int]:
+        self._frozen = True
+        return tree.signal_descendants(self._init_pid, signal.SIGSTOP) if self._init_pid else []
+
+    def thaw(self) -> None:
+        self._frozen = False
+        if self._init_pid:
+            tree.signal_descendants(self._init_pid, signal.SIGCONT)
+
+    async def ending(self) -> Ending:
+        finding = asyncio.create_task(self._find_init())
+        try:
+            ending = await super().ending()
+        finally:
+            finding.cancel()
+        if ending.exit_code == containers.ENGINE_FAILED and not (self._init_pid or ending.stopped):
+            fault = "its container did not start. Its log says why"
+            return Ending(ending.exit_code, launched=False, fault=fault)
+        return ending
+
+    async def _find_init(self) -> None:
+        if not self._init_pid:
+            pid = await containers.init_pid(containers.find_engine(), self._folder)
+            write_private(self._folder / confinement.GUEST_FILE, b"%d" % pid)
+            self._init_pid = pid
+            if self._frozen:
+                self.freeze()
 
 
 class Processes:
     def __init__(self) -> None:
         # The agent's own token must not reach the jobs of other users.
         self.base_env = {k: v for k, v in os.environ.items() if not k.startswith("TIDELANE_")}
+        self.base_env["TIDELANE_PYTHON"] = sys.executable
         self._forker: subprocess.Popen[bytes] | None = None
         self._start_forker()
 
+    def prepare(self, folder: Path, launch: Launch) -> None:
+        if account := account_of(launch.owner):
+            scratch.make_outside(str(folder), account.gid)
+
     async def start(self, folder: Path, launch: Launch, env: Mapping[str, str]) -> Process | Ending:
-        command = {
-            "argv": launch.command,
-            "env": {**self.base_env, **env},
-            "cwd": launch.workdir or str(Path.home()),
-            "grace_s": launch.grace_ns / SECOND,
-        }
+        try:
+            command = await command_for(folder, launch, env, self.base_env)
+        except (TidelaneError, ValueError) as error:
+            await asyncio.to_thread(_clear_up, folder)
+            return Ending(launched=False, fault=str(error))
+        if "removal" in command:
+            (folder / confinement.GUEST_FILE).touch()
         (folder / keeper.COMMAND_FILE).write_bytes(msgspec.json.encode(command))
         if self._forker and self._forker.poll() is not None:
             self._start_forker()
@@ -76,9 +124,10 @@ class Processes:
         with suppress(OSError), _socket_path(folder) as path:
             connection.connect(path)
             if greeting := await _receive(connection):
-                return Process(folder, connection, int(greeting))
+                kind = Container if (folder / confinement.GUEST_FILE).exists() else Process
+                return kind(folder, connection, int(greeting))
         connection.close()
-        return _ending(folder) if (folder / keeper.KEEPER_FILE).exists() else None
+        return await _ending(folder) if (folder / keeper.KEEPER_FILE).exists() else None
 
     def _start_forker(self) -> None:
         self._requests, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
@@ -110,7 +159,7 @@ async def _receive(connection: socket.socket) -> bytes:
         return b""
 
 
-def _ending(folder: Path) -> Ending:
+async def _ending(folder: Path) -> Ending:
     with suppress(OSError, msgspec.DecodeError):
         return msgspec.json.decode((folder / keeper.EXIT_FILE).read_bytes(), type=Ending)
     with suppress(OSError, msgspec.DecodeError, KeyError):
@@ -119,4 +168,10 @@ def _ending(folder: Path) -> Ending:
         if int(tree.stat_fields(facts["child"])[19]) == facts["child_born"]:
             for pid in (facts["child"], *tree.descendants(facts["child"]), -facts["child"]):
                 tree.signal_one(pid, signal.SIGKILL)
+    await asyncio.to_thread(_clear_up, folder)
     return Ending(fault="its keeper was killed, or its node restarted")
+
+
+def _clear_up(folder: Path) -> None:
+    confinement.clear_up(str(folder))
+    scratch.remove(scratch.path_of(str(folder)))

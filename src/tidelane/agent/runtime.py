@@ -37,6 +37,9 @@ class Running(Protocol):
 
 
 class Runtime(Protocol):
+    def prepare(self, folder: Path, launch: Launch) -> None:
+        """Called on a task's folder while it is still empty."""
+
     async def start(self, folder: Path, launch: Launch, env: Mapping[str, str]) -> Running | Ending:
         """`env` is the launch's own, with the node's additions."""
 

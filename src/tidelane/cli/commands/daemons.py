@@ -111,12 +111,19 @@ def agent(
         typer.Option(help="A file with a ticket to join by. TIDELANE_TICKET may hold one instead."),
     ] = None,
     port: Port = 0,
-    listen: Listen = LOOPBACK,
+    listen: Annotated[
+        str | None,
+        typer.Option(
+            metavar="HOST",
+            help="The address to listen on: loopback or, with a ticket, the one facing the server.",
+        ),
+    ] = None,
     advertise_url: Advertise = None,
     tls_cert: Cert = None,
     tls_key: Key = None,
 ) -> None:
     """Run this machine's jobs and replicas. Gateways reach the replicas at its port."""
+    from tidelane.agent.joining import address_toward
     from tidelane.agent.main import AgentOptions, serve
     from tidelane.formats.text import read_text
     from tidelane.host.daemon import run_daemon
@@ -127,6 +134,7 @@ def agent(
         raise Refused(f'--label: "{bare[0]}" has no value. Write it like site=lab.')
     written = read_text(ticket_file, 1 << 16) if ticket_file else os.environ.get("TIDELANE_TICKET")
     ticket = Ticket.parse(written) if written else None
+    listen = listen or (address_toward(ticket.url) if ticket else LOOPBACK)
     options = AgentOptions(
         name=name or (ticket.node if ticket else socket.gethostname()),
         ticket=ticket,

@@ -1,11 +1,17 @@
 """Pools and their machines."""
 
 from fastapi import APIRouter
+from pydantic import BaseModel
 
+from tidelane.core.fleet.pools import declared_pool
 from tidelane.core.fleet.status import pool_views
+from tidelane.model.errors import Refused
 from tidelane.model.fleet_views import PoolView
-from tidelane.server.auth import Viewer
+from tidelane.model.specs.fields import Name
+from tidelane.model.units import HOUR
+from tidelane.server.auth import Admin, Viewer
 from tidelane.server.context import Server
+from tidelane.server.tickets import issue_ticket
 
 router = APIRouter(prefix="/api/v1", tags=["pools"])
 
@@ -13,3 +19,16 @@ router = APIRouter(prefix="/api/v1", tags=["pools"])
 @router.get("/pools")
 async def pools(server: Server, _: Viewer) -> list[PoolView]:
     return pool_views(server.state)
+
+
+class Invitation(BaseModel):
+    node: Name
+    pool: str = ""
+
+
+@router.post("/tickets")
+async def invite(server: Server, _: Admin, body: Invitation) -> dict[str, str]:
+    """A ticket with which one machine can join as this node, once and within an hour."""
+    if body.pool and not declared_pool(server.state, body.pool):
+        raise Refused(f'there is no pool "{body.pool}". Apply it first.')
+    return {"node": body.node, "ticket": issue_ticket(server, body.node, body.pool, HOUR)}

@@ -1,0 +1,85 @@
+"""A launch as its keeper needs it: where, as whom, within what limits, and in what container."""
+
+import asyncio
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from tidelane.agent import cgroups, containers, scratch
+from tidelane.agent.accounts import Account, account_of
+from tidelane.client.transport import Transport
+from tidelane.formats.snapshots import unpack
+from tidelane.host.home import find_access
+from tidelane.model.errors import TidelaneError
+from tidelane.model.protocol import Launch
+from tidelane.model.units import SECOND
+
+_FOR_EVERYONE = ("PATH", "LANG", "TZ", "LD_LIBRARY_PATH", "TIDELANE_PYTHON")
+"""The rest of a root agent's environment may hold root's secrets."""
+
+
+async def command_for(
+    folder: Path, launch: Launch, given: Mapping[str, str], base_env: Mapping[str, str]
+) -> dict[str, Any]:
+    account, own = account_of(launch.owner), Path(scratch.path_of(str(folder)))
+    control = str(folder / scratch.CONTROL)
+    outside = os.path.realpath(control) if account else control
+    env = {name: value.replace(control, outside) for name, value in given.items()}
+    home, folders = str(Path.home()), [outside] if os.path.isdir(outside) else []
+    if account:
+        own.mkdir(exist_ok=True)
+        if account.home is None or launch.spec.get("image"):
+            (own / "home").mkdir(mode=0o700, exist_ok=True)
+            os.chown(own / "home", account.uid, account.gid)
+            folders.append(home := str(own / "home"))
+        else:
+            home = account.home
+        env = {"HOME": home, "USER": account.name, "LOGNAME": account.name, **env}
+    workdir = launch.workdir
+    if launch.spec.get("snapshot") and (
+        launch.spec.get("upload") or not os.path.isdir(workdir or "")
+    ):
+        folders.append(workdir := await asyncio.to_thread(_fetch, folder, own, launch, account))
+    # What it parks in host memory is booked apart, but counts against its limit.
+    parked_mib = launch.gpu_memory_mib * len(launch.devices)
+    memory_mib = launch.memory_mib and launch.memory_mib + parked_mib * _offloads(launch)
+    command: dict[str, Any] = {"grace_s": launch.grace_ns / SECOND}
+    if launch.spec.get("image"):
+        engine = containers.find_engine()
+        argv = containers.run_command(
+            engine, folder, launch, env,
+            account=account, own_folders=folders, workdir=workdir, memory_mib=memory_mib,
+        )  # fmt: skip
+        removal = containers.remove_command(engine, folder)
+        return command | {"argv": argv, "env": base_env, "cwd": "/", "removal": removal}
+    if account:
+        base_env = {name: base_env[name] for name in _FOR_EVERYONE if name in base_env}
+        command["user"] = {"uid": account.uid, "gid": account.gid, "groups": account.groups}
+        command["spare_cwd"] = str(own / "spare")
+        (own / "spare").mkdir(mode=0o700, exist_ok=True)
+        os.chown(own / "spare", account.uid, account.gid)
+    if os.geteuid() == 0:
+        command["cgroups"] = cgroups.plan(f"tidelane-{folder.name}", launch.cpu_milli, memory_mib)
+    return command | {"argv": launch.command, "env": {**base_env, **env}, "cwd": workdir or home}
+
+
+def _offloads(launch: Launch) -> bool:
+    return bool(launch.spec.get("offload", "none") != "none")
+
+
+def _fetch(folder: Path, own: Path, launch: Launch, account: Account | None) -> str:
+    server = Transport(find_access(), timeout_s=120)
+    try:
+        packed = server.call("GET", f"/uploads/of/{folder.name}", bytes)
+    except TidelaneError as error:
+        raise TidelaneError(f"cannot fetch its workdir: {error}") from None
+    finally:
+        server.close()
+    scratch.remove(str(target := own / "work"))
+    unpack(packed, target)
+    # The top folder goes last, so that its owner cannot change the tree while root walks it.
+    for path in [*target.rglob("*"), target] if account else ():
+        assert account
+        os.chown(path, account.uid, account.gid, follow_symlinks=False)
+    return str(target)

@@ -1,0 +1,41 @@
+"""A job's own folder, which goes when the job ends. Keepers import this, so it stays light.
+
+The agent's state folder is closed to other users, so theirs lies outside it, behind a link.
+"""
+
+import os
+import shutil
+from contextlib import suppress
+
+OUTSIDE = "/var/tmp"
+SCRATCH, CONTROL = "scratch", "control"
+
+
+def path_of(task_folder: str) -> str:
+    return os.path.realpath(os.path.join(task_folder, SCRATCH))
+
+
+def make_outside(task_folder: str, gid: int) -> None:
+    """With the control folder in it. Its name cannot be guessed, and only the group can pass."""
+    if os.path.lexists(link := os.path.join(task_folder, SCRATCH)):
+        return
+    os.mkdir(path := os.path.join(OUTSIDE, f"tidelane-{os.urandom(12).hex()}"), 0o700)
+    os.symlink(path, link)
+    os.chown(path, 0, gid)
+    os.chmod(path, 0o710)
+    os.mkdir(control := os.path.join(path, CONTROL))
+    os.symlink(control, os.path.join(task_folder, CONTROL))
+
+
+def bring_in_control(task_folder: str) -> None:
+    """The agent still has to read when the job last saved."""
+    control = os.path.join(task_folder, CONTROL)
+    with suppress(OSError):
+        outside = os.readlink(control)
+        os.unlink(control)
+        os.mkdir(control)
+        shutil.copystat(f"{outside}/saved", shutil.copyfile(os.devnull, f"{control}/saved"))
+
+
+def remove(path: str) -> None:
+    shutil.rmtree(path, ignore_errors=True)

@@ -1,0 +1,76 @@
+"""Bringing own machines into the fleet."""
+
+import os
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from tidelane.cli.connecting import transport
+from tidelane.cli.output import AsJson, print_json
+from tidelane.model.errors import Refused, suggestion
+
+commands = typer.Typer()
+PANEL = "Fleet"
+_PASSES_FLAGS_ON = {"allow_extra_args": True, "ignore_unknown_options": True}
+
+
+@commands.command(rich_help_panel=PANEL)
+def invite(
+    node: Annotated[str, typer.Argument(help="The name that the machine is to have.")],
+    pool: Annotated[str, typer.Option(help="The hosts pool that it joins.")] = "",
+    as_json: AsJson = False,
+) -> None:
+    """Print the command that joins a machine. It works once, within an hour."""
+    answer = transport().call("POST", "/tickets", dict[str, str], body={"node": node, "pool": pool})
+    if as_json:
+        print_json(answer)
+    else:
+        print(f"sudo tidelane join {answer['ticket']}")
+
+
+@commands.command(rich_help_panel=PANEL, context_settings=_PASSES_FLAGS_ON)
+def join(
+    words: Annotated[
+        list[str],
+        typer.Argument(metavar="TICKET [AGENT FLAGS]", help="A ticket, or - for standard input."),
+    ],
+    foreground: Annotated[
+        bool,
+        typer.Option("--foreground", envvar="TIDELANE_FOREGROUND", help="Install no service."),
+    ] = False,
+) -> None:
+    """Make this machine a node: as a systemd service if run by root, else in the foreground."""
+    from tidelane.agent.devices import find_devices
+    from tidelane.cli import systemd
+    from tidelane.host.home import home, write_private
+    from tidelane.model.tickets import PREFIX, Ticket
+
+    given = next((word for word in words if word == "-" or word.startswith(PREFIX)), words[0])
+    ticket = Ticket.parse(sys.stdin.read(1 << 16) if given == "-" else given)
+    installs = systemd.can_install() and not foreground
+    flags = [word for word in words if word != given]
+    if not any(flag.startswith(("--emulate-gpus", "--no-gpus")) for flag in flags):
+        find_devices(None, False)  # Or the service would fail over and over, out of sight.
+    folder = Path(systemd.HOMES["agent"]) if installs else home()
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    write_private(path := folder / f"ticket-{ticket.node}", ticket.written().encode())
+    flags.append(f"--ticket-file={path}")
+    if not installs:
+        os.execv(sys.executable, [sys.executable, "-m", "tidelane", "agent", *flags])
+    systemd.install("tidelane-agent.service", systemd.unit("agent", flags))
+    print(f"{ticket.node} is joining {ticket.url}. Follow it with: journalctl -fu tidelane-agent")
+
+
+@commands.command(rich_help_panel="Run a cluster", context_settings=_PASSES_FLAGS_ON)
+def unit(
+    context: typer.Context,
+    role: Annotated[str, typer.Argument(help="server, gateway or agent, and then its flags.")],
+) -> None:
+    """Print a systemd unit for a daemon."""
+    from tidelane.cli import systemd
+
+    if role not in systemd.HOMES:
+        raise Refused(f'"{role}" is not a daemon. {suggestion(role, systemd.HOMES)}')
+    print(systemd.unit(role, context.args), end="")

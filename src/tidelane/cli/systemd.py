@@ -1,0 +1,76 @@
+"""Units for Tidelane's daemons."""
+
+import os
+import subprocess
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from tidelane.model.errors import TidelaneError
+
+UNITS = Path("/etc/systemd/system")
+
+_UNIT = """\
+[Unit]
+Description=Tidelane {role}
+Wants=network-online.target
+After=network-online.target
+
+[Service]
+ExecStart={command}
+Environment={home}
+Restart=always
+RestartSec=2
+{own}
+[Install]
+WantedBy=multi-user.target
+"""
+_UNPRIVILEGED = """\
+User=tidelane
+StateDirectory=tidelane
+StateDirectoryMode=0700
+NoNewPrivileges=yes
+ProtectSystem=full
+ProtectHome=read-only
+EnvironmentFile=-/etc/tidelane/env
+"""
+_AGENT = """\
+# Jobs outlive their agent, and the next one adopts them.
+KillMode=process
+OOMPolicy=continue
+TasksMax=infinity
+LimitMEMLOCK=infinity
+"""
+HOMES = {
+    "server": "/var/lib/tidelane",
+    "gateway": "/var/lib/tidelane",
+    "agent": "/var/lib/tidelane-agent",
+}
+
+
+def unit(role: str, arguments: Sequence[str] = (), home: str | None = None) -> str:
+    words = (sys.executable, "-m", "tidelane", role, *arguments)
+    return _UNIT.format(
+        role=role,
+        command=" ".join(_quoted(word).replace("$", "$$") for word in words),
+        home=_quoted(f"TIDELANE_HOME={home or HOMES[role]}"),
+        own=_AGENT if role == "agent" else _UNPRIVILEGED,
+    )
+
+
+def can_install() -> bool:
+    return os.geteuid() == 0 and os.path.isdir("/run/systemd/system")
+
+
+def install(name: str, text: str) -> None:
+    (UNITS / name).write_text(text)
+    for action in (["daemon-reload"], ["enable", name], ["restart", "--no-block", name]):
+        done = subprocess.run(["systemctl", *action], capture_output=True, text=True, check=False)
+        if done.returncode:
+            raise TidelaneError(f"systemctl {action[0]} failed: {done.stderr.strip()}")
+
+
+def _quoted(word: str) -> str:
+    for special, escaped in (("\\", "\\\\"), ('"', '\\"'), ("\n", "\\n"), ("%", "%%")):
+        word = word.replace(special, escaped)
+    return f'"{word}"' if set(word) & set(" \t\\';") else word
