@@ -6,11 +6,12 @@ from tidelane.core.fleet.getting import Getter
 from tidelane.core.fleet.leaving import close
 from tidelane.core.fleet.needs import needs
 from tidelane.core.fleet.pools import Fleet, Pool
+from tidelane.core.fleet.reconciling import above_limit
 from tidelane.core.fleet.rehearsal import Rehearsal
 from tidelane.core.fleet.surplus import expiring, find_surplus, in_service, rehouse
 from tidelane.core.fleet.upkeep import return_emptied
 from tidelane.core.state.state import State
-from tidelane.model.fleet import Machine, MachineStage
+from tidelane.model.fleet import MachineStage
 from tidelane.model.units import MILLISECOND, NEVER, SECOND
 
 REVIEW_NS = 15 * SECOND
@@ -70,14 +71,13 @@ def _size(state: State, fleet: Fleet) -> tuple[int, int]:
 
 def _shrink(state: State, fleet: Fleet, pool: Pool, surplus: set[str]) -> int:
     """Start or stop each machine's idle timer, and close those whose timer has run out."""
+    if len(in_service(fleet, pool)) > (most := pool.spec.nodes.most):
+        for machine in above_limit(state, fleet.machines_of(pool.spec.name), most):
+            close(state, machine, "above its pool's limit")
     due_ns, machines = NEVER, in_service(fleet, pool)
     staying = {m.request for m in machines if m.together and m.id not in surplus}
-    excess = len(machines) - pool.spec.nodes.most
-    for machine in sorted(machines, key=lambda m: (m.id not in surplus, _load(state, m))):
-        if excess > 0:
-            excess -= 1
-            close(state, machine, "above its pool's limit")
-        elif machine.id not in surplus or machine.request in staying:
+    for machine in machines:
+        if machine.id not in surplus or machine.request in staying:
             state.put(replace(machine, surplus_since_ns=None))
         else:
             since_ns = state.now if machine.surplus_since_ns is None else machine.surplus_since_ns
@@ -87,8 +87,3 @@ def _shrink(state: State, fleet: Fleet, pool: Pool, surplus: set[str]) -> int:
             elif machine.stage is not MachineStage.REQUESTED:
                 close(state, machine, "no longer needed")
     return due_ns
-
-
-def _load(state: State, machine: Machine) -> int:
-    room = state.rooms.get(machine.id)
-    return len(room.allocations) if room else -1

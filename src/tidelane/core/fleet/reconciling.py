@@ -1,0 +1,78 @@
+"""What applying a whole folder means beyond its specs: what goes, and what work ends with it."""
+
+from tidelane.core.declarations import undeclare
+from tidelane.core.endings import end
+from tidelane.core.fleet.pools import Fleet, declared_pool
+from tidelane.core.state.state import State
+from tidelane.model.errors import Problem, Refused
+from tidelane.model.events import Apply
+from tidelane.model.fleet import Machine, MachineStage
+from tidelane.model.records import Declaration
+from tidelane.model.specs.base import Spec
+from tidelane.model.specs.pool import PoolSpec
+from tidelane.model.specs.queue import QueueSpec
+from tidelane.model.states import LEAVING, WorkloadState
+from tidelane.model.units import counted
+from tidelane.model.views import Applied
+
+
+def ended_by(state: State, spec: Spec) -> list[str]:
+    """The running work that declaring this would stop. Call it before, since it may refuse."""
+    if not isinstance(spec, PoolSpec):
+        return []
+    machines = state.part(Fleet).machines_of(spec.name)
+    before = declared_pool(state, spec.name) or next((m.last_spec for m in machines), None)
+    for field, value in spec.anchors.items() if before and before.borrows and machines else ():
+        if before and value != before.anchors[field]:
+            message = (
+                f"the pool holds {counted(len(machines), 'node')} that this change would lose. "
+                'Apply it with "nodes: 0" first, or give the new pool another name.'
+            )
+            raise Refused(Problem(message, field))
+    return _work_on(state, above_limit(state, machines, spec.nodes.most))
+
+
+def above_limit(state: State, machines: list[Machine], most: int) -> list[Machine]:
+    """Those that go when a pool's limit is lowered: the emptiest."""
+    going = (MachineStage.CLOSING, MachineStage.RETURNING)
+    staying = [machine for machine in machines if machine.stage not in going]
+    staying.sort(key=lambda m: len(state.rooms[m.id].allocations) if m.id in state.rooms else -1)
+    return staying[: max(len(staying) - most, 0)]
+
+
+def remove_declaration(state: State, kind: str, name: str) -> Applied:
+    pool = declared_pool(state, name) if kind == "pool" else None
+    machines = state.part(Fleet).machines_of(name) if pool and pool.borrows else []
+    undeclare(state, kind, name)
+    return Applied(kind, name, "deleted", ends=_work_on(state, machines))
+
+
+def prune(state: State, event: Apply) -> list[Applied]:
+    """Remove what the caller has applied before and leaves out now. An admin owns all the rest."""
+    kept = {f"{each.spec.type}/{each.spec.name}" for each in event.submissions}
+    results: dict[str, Applied] = {}
+    for id_ in list(state.workloads):
+        work = state.workloads[id_]
+        key = f"{work.spec.type}/{work.spec.name}"
+        if work.owner == event.owner and not (work.ad_hoc or work.outcome or key in kept):
+            gone = Applied(work.spec.type, work.spec.name, "deleted", work.array or id_)
+            results.setdefault(key, gone).ends.extend([work.name] if state.members(id_) else [])
+            end(state, work, WorkloadState.CANCELLED, "pruned")
+    unwanted = [d for d in state.declarations.values() if event.admin and d.id not in kept]
+    for declaration in sorted(unwanted, key=lambda d: (-_depth(state, d), d.id)):
+        spec = declaration.spec
+        results[declaration.id] = remove_declaration(state, spec.type, spec.name)
+    return list(results.values())
+
+
+def _depth(state: State, declaration: Declaration) -> int:
+    """A queue can go only after its children."""
+    spec = declaration.spec
+    parent = isinstance(spec, QueueSpec) and state.declarations.get(f"queue/{spec.parent}")
+    return 1 + _depth(state, parent) if parent else 0
+
+
+def _work_on(state: State, machines: list[Machine]) -> list[str]:
+    rooms = (state.rooms[machine.id] for machine in machines if machine.id in state.rooms)
+    placed = (a for room in rooms for a in room.allocations.values() if a.stage not in LEAVING)
+    return sorted({state.workloads[allocation.workload].name for allocation in placed})

@@ -1,0 +1,45 @@
+"""Spec files as JSON Schema, for editors."""
+
+from typing import Any
+
+from pydantic.json_schema import models_json_schema
+
+from tidelane.model.specs.parsing import SPEC_TYPES
+
+
+def json_schema() -> dict[str, Any]:
+    """It picks by `type` with if and then, since editors word the errors of a oneOf badly."""
+    refs, schema = models_json_schema([(kind, "validation") for kind in SPEC_TYPES.values()])
+    for definition in schema["$defs"].values():
+        for name, field in definition.get("properties", {}).items():
+            field.pop("default", None)  # They are in the core's units, not as people write them.
+            definition["properties"][name] = _as_read(field)
+    return {
+        "$schema": "https://json-schema.org/draft/2020-12/schema",
+        "title": "Tidelane spec",
+        "type": "object",
+        "required": ["type"],
+        "properties": {"type": {"enum": list(SPEC_TYPES)}},
+        "allOf": [
+            {
+                "if": {"properties": {"type": {"const": name}}, "required": ["type"]},
+                "then": refs[kind, "validation"],
+            }
+            for name, kind in SPEC_TYPES.items()
+        ],
+        **schema,
+    }
+
+
+def _as_read(field: dict[str, Any]) -> dict[str, Any]:
+    """Spec files may have a number where text is meant, and one text where a list of them is."""
+    field = dict(field)
+    if "anyOf" in field:
+        field["anyOf"] = [_as_read(choice) for choice in field["anyOf"]]
+    if isinstance(values := field.get("additionalProperties"), dict):
+        field["additionalProperties"] = _as_read(values)
+    if field.get("type") == "string" and not {"enum", "const"} & field.keys():
+        field["type"] = ["string", "number", "boolean"]
+    elif field.get("type") == "array" and field.get("items", {}).get("type") == "string":
+        field |= {"type": ["array", "string", "number"], "items": _as_read(field["items"])}
+    return field
