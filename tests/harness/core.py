@@ -2,10 +2,11 @@
 
 from itertools import count
 
-from harness.rules import check_rules
 from tidelane.core.declarations import overlay
 from tidelane.core.engine import Engine
-from tidelane.core.status import explain, status_of
+from tidelane.core.rules import check_rules
+from tidelane.core.status import status_of
+from tidelane.core.why import explain
 from tidelane.model import events
 from tidelane.model.errors import TidelaneError
 from tidelane.model.hardware import Hardware

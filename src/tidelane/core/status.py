@@ -1,9 +1,11 @@
 """A workload's state and the reason for it, in plain words."""
 
+from tidelane.core.fleet.status import awaited_node
+from tidelane.core.obstacles import Obstacles
 from tidelane.core.state.state import State
 from tidelane.model.records import Allocation, Workload
 from tidelane.model.states import LEAVING, Stage, WorkloadState
-from tidelane.model.units import counted, roughly
+from tidelane.model.units import roughly
 from tidelane.model.views import Explanation
 
 _STATES = {
@@ -71,12 +73,9 @@ def _why_pending(state: State, job: Workload) -> str:
         return f"waits for {state.workloads[job.waits_for[0].workload].name} to end"
     if job.not_before_ns:
         return f"{job.note}; trying again in {roughly(job.not_before_ns - state.now)}"
-    if not state.rooms:
-        return "no node has joined yet"
-    history = f"{job.note}; " if job.note else ""
-    return f"{history}waits for room for {counted(job.shape.gpus, 'GPU')}"
+    reason = awaited_node(state, job) or state.part(Obstacles).of(job).reason
+    return f"{job.note}; {reason}" if job.note else reason
 
 
 def explain(state: State, workload: Workload) -> Explanation:
-    condition, reason = status_of(state, workload)
-    return Explanation(workload.name, condition, reason)
+    return Explanation(workload.name, *status_of(state, workload))

@@ -120,3 +120,27 @@ class NodeView:
     memory_booked_mib: int
     labels: dict[str, str]
     resources: dict[str, int]
+
+
+@dataclass(frozen=True)
+class QuotaView:
+    model: str
+    used: float
+    guarantee: float
+    limit: float | None
+
+
+@dataclass(frozen=True)
+class QueueView:
+    """Amounts are GPUs, and include those of the queues below."""
+
+    name: str
+    parent: str | None
+    weight: float
+    used: float
+    guarantee: float
+    limit: float | None
+    by_model: list[QuotaView]
+    waiting: int
+    fair_share: float
+    """Present and past use over its weight. Of sibling queues, the lowest goes first."""

@@ -64,7 +64,7 @@ class State:
         self._members: dict[str, dict[str, Allocation]] = {}
         self.last_number = 0
         self.census = Census()
-        self.node_changes = 0
+        self.swaps = self.node_changes = 0
         self.faulty: dict[str, None] = {}
         """Nodes with a failing device."""
         self.in_transit: dict[str, Room] = {}
@@ -195,6 +195,7 @@ class State:
     def _swap(self, before: Any, after: Any) -> None:
         record = after or before
         kind = type(record)
+        self.swaps += 1
         if after:
             self._tables[kind][record.id] = after
             at_ns = due_ns(after)

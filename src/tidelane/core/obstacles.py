@@ -1,0 +1,188 @@
+"""What keeps a workload from starting, with numbers, and what would let it."""
+
+from collections.abc import Callable, Hashable
+from typing import NamedTuple
+
+from tidelane.core.placement.domains import by_domain
+from tidelane.core.placement.index import Indexes
+from tidelane.core.placement.offers import NodeClass
+from tidelane.core.placement.search import needed_until_ns, rooms_for, selector_of
+from tidelane.core.planning.rights import Rights, gpu_milli
+from tidelane.core.planning.rounds import Head
+from tidelane.core.planning.shedding import is_short_of_quota
+from tidelane.core.quota.allowance import allowance_for, embargo_on
+from tidelane.core.state.free import accepts, fits, usable_devices
+from tidelane.core.state.state import State
+from tidelane.model.records import Workload
+from tidelane.model.shape import Shape
+from tidelane.model.specs.queue import ANY_MODEL
+from tidelane.model.units import NEVER, WHOLE_GPU, counted, format_milli, format_size, roughly
+
+
+class Obstacle(NamedTuple):
+    reason: str
+    remedies: tuple[str, ...] = ()
+
+
+class Obstacles:
+    """Equal requests meet the same obstacle, so a list of thousands works out only a few."""
+
+    def __init__(self, state: State) -> None:
+        self._state = state
+        self._known: dict[Hashable, Obstacle] = {}
+        self._as_of = (0, 0)
+
+    def of(self, workload: Workload) -> Obstacle:
+        state = self._state
+        if self._as_of != (state.now, state.swaps):
+            self._as_of, self._known = (state.now, state.swaps), {}
+        request = state.waiting.request_by_id.get(workload.id)
+        key = (request, workload.job.max_duration) if request else workload.id
+        if key not in self._known:
+            self._known[key] = next(filter(None, (find(state, workload) for find in _CAUSES)))
+        return self._known[key]
+
+
+def _members(workload: Workload) -> int:
+    return 1 if workload.is_service else workload.job.nodes.least
+
+
+def _embargo(state: State, workload: Workload) -> Obstacle | None:
+    embargo = embargo_on(state, workload)
+    return embargo and Obstacle(embargo.reason, ("Ask an admin, or use another queue.",))
+
+
+def _no_such_node(state: State, workload: Workload) -> Obstacle | None:
+    if not state.rooms:
+        return Obstacle("no node has joined yet", ('Start one with "tidelane agent".',))
+    shape, selector = workload.shape, selector_of(state, workload)
+    classes = state.part(Indexes)[selector].classes()
+    if not classes:
+        wanted = ", ".join(f"{label}={value}" for label, value in selector)
+        if closed := [room for room in state.rooms.values() if room.matches(selector)]:
+            first = closed[0].node
+            where = f"every node with {wanted}" if selector else "every node"
+            reason = f"{where} is closed to new work ({first.id}: {first.closed or 'silent'})"
+            return Obstacle(reason, ('See "tidelane nodes", and undrain or revive one.',))
+        return Obstacle(f"no node has {wanted}", ("Change its selector, or label a node.",))
+    able = [each for each in classes if fits(each.kind.empty, each.kind.hardware, shape)]
+    lasting = [each for each in able if each.kind.expires_ns > needed_until_ns(state, workload)]
+    nodes = sum(len(each.rooms) for each in lasting)
+    if nodes >= _members(workload):
+        return None
+    if len(lasting) < len(able):
+        left = roughly(
+            max(each.kind.expires_ns for each in able if each not in lasting) - state.now
+        )
+        reason = f"its time limit is longer than the nodes are lent for ({left} at most)"
+        return Obstacle(reason, (f"Set max_duration to less than {left}.",))
+    reason = f"it needs {counted(_members(workload), 'node')} with {_needs(shape)}"
+    return Obstacle(f"{reason}, and the fleet has {nodes} open", ("Ask for less, or add nodes.",))
+
+
+def _quota(state: State, workload: Workload) -> Obstacle | None:
+    rights, allowance = Rights(state, workload), allowance_for(state, workload, planned=True)
+    if allowance is None or not is_short_of_quota(rights, _members(workload)):
+        return None
+    milli = gpu_milli(workload)
+    more = f"and it needs {format_milli(milli)} more"
+    for model in +state.census.gpus:
+        if accepts(workload.shape.models, model) and (account := allowance.binding(model, milli)):
+            gpus = "GPUs" if account.model == ANY_MODEL else f"{account.model} GPUs"
+            held, limit = format_milli(account.planned), format_milli(account.limit)
+            excess = format_milli(account.planned + milli - account.limit)
+            return Obstacle(
+                f"queue {account.queue} holds {held} of its limit of {limit} {gpus}, {more}",
+                (
+                    f"Wait for {excess} of the queue's {gpus} to come free.",
+                    "Give it a higher priority than other work in its queue.",
+                    f"Ask an admin to raise the limit of {account.queue}.",
+                ),
+            )
+    queue = rights.queue
+    guarantee = format_milli(max(account.guarantee for account in queue.accounts))
+    return Obstacle(
+        f"work that is never preempted cannot borrow: queue {queue.name} holds "
+        f"{format_milli(queue.gpus.planned)} GPUs and is guaranteed {guarantee}, {more}",
+        ('Write "preemption: evict" or "suspend" to let it borrow.',),
+    )
+
+
+def _no_room(state: State, workload: Workload) -> Obstacle | None:
+    shape, members = workload.shape, _members(workload)
+    found = list(rooms_for(state, workload, ()))
+    within = None if workload.is_service else workload.job.within
+    remedies = ["Wait for running work to end, or give it a higher priority than that work."]
+    if within and len(found) >= members:
+        most = max(map(len, by_domain(found, within)), default=0)
+        if most >= members:
+            return None
+        reason = f"it needs {counted(members, 'node')} in one {within}; the best has room on {most}"
+        return Obstacle(reason, (*remedies, f'Write "prefer_within: {within}" in place of within.'))
+    if len(found) >= members:
+        return None
+    if members > 1:
+        reason = f"it needs {members} nodes with {_needs(shape)} free; {len(found)} of them are"
+        elastic = [f'Write "nodes: {len(found)}..{members}" to start smaller.'] if found else []
+        return Obstacle(f"{reason} there", (*remedies, *elastic))
+    classes = state.part(Indexes)[selector_of(state, workload)].classes()
+    usable = [(len(usable_devices(c.free, c.kind.hardware, shape)), c) for c in classes]
+    if (most := max(count for count, _ in usable)) >= shape.gpus:
+        return _host_is_full(shape, [each for count, each in usable if count >= shape.gpus])
+    total = sum(count * len(each.rooms) for count, each in usable)
+    reason = f"it needs {_gpus(shape)} on one node; "
+    if total > most:
+        reason += f"{total} are free, but at most {most} on one node"
+    else:
+        reason += f"{total} {'is' if total == 1 else 'are'} free" if total else "none is free"
+    smaller = [f'Ask for "gpu: {most}", which is free now.'] if most else []
+    return Obstacle(reason, (*remedies, *smaller))
+
+
+def _host_is_full(shape: Shape, classes: list[NodeClass]) -> Obstacle:
+    where = "a node with its GPUs free" if shape.gpus else "a node"
+    amounts: list[tuple[str, int, int, Callable[[int], object]]] = [
+        ("cpu", shape.cpu_milli, max(c.free.cpu_milli for c in classes), format_milli),
+        ("memory", shape.memory_mib, max(c.free.memory_mib for c in classes), format_size),
+    ]
+    for name, count in shape.resources:
+        most = max(dict(each.free.resources).get(name, 0) for each in classes)
+        amounts.append((name, count, most, str))
+    for name, wanted, most, shown in amounts:
+        if wanted > max(most, 0):
+            reason = f"it needs {name} {shown(wanted)}; the most left on {where} is "
+            remedy = f"Ask for less {name}, or wait for running work to end."
+            return Obstacle(f"{reason}{shown(max(most, 0))}", (remedy,))
+    return Obstacle(f"no one node has {_needs(shape)} free", ("Wait for running work to end.",))
+
+
+def _kept_for_another(state: State, workload: Workload) -> Obstacle:
+    kept = state.part(Head).reservation
+    if kept is None or kept.job.id == workload.id or state.is_placed(kept.job.id):
+        return Obstacle("the free room is kept for work that is ahead of it")
+    reason = f"the free room is kept for {kept.job.name}, which is ahead of it"
+    if kept.start_ns == NEVER:
+        return Obstacle(reason, (f"Give it a higher priority than {kept.job.name}.",))
+    left = roughly(kept.start_ns - state.now)
+    remedy = f"Set max_duration to less than {left}, and it may run first."
+    return Obstacle(f"{reason} and starts in {left}", (remedy,))
+
+
+def _gpus(shape: Shape) -> str:
+    gpu = f"{' or '.join(shape.models)} GPU".strip()
+    memory = format_size(shape.gpu_memory_mib)
+    if not shape.milli:
+        return f"{memory} of a {gpu}"
+    part = shape.milli < WHOLE_GPU
+    amount = f"{format_milli(shape.milli)} of a {gpu}" if part else counted(shape.gpus, gpu)
+    return f"{amount} with {memory}" if shape.gpu_memory_mib else amount
+
+
+def _needs(shape: Shape) -> str:
+    needs = [_gpus(shape)] if shape.gpus else []
+    needs += [counted(format_milli(shape.cpu_milli), "core")] if shape.cpu_milli else []
+    needs += [f"{format_size(shape.memory_mib)} of memory"] if shape.memory_mib else []
+    return ", ".join(needs + [f"{count} {name}" for name, count in shape.resources]) or "room"
+
+
+_CAUSES = (_embargo, _no_such_node, _quota, _no_room, _kept_for_another)

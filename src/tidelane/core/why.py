@@ -1,0 +1,53 @@
+"""Why a workload is in its state, what would change that, and when it should start."""
+
+from tidelane.core.obstacles import Obstacles
+from tidelane.core.planning.backfill import reserve
+from tidelane.core.planning.rights import Rights
+from tidelane.core.planning.shedding import is_short_of_quota
+from tidelane.core.quota.allowance import embargo_on
+from tidelane.core.state.state import State
+from tidelane.core.state.waiting import rank_of
+from tidelane.core.status import status_of
+from tidelane.model.records import Workload
+from tidelane.model.states import WorkloadState
+from tidelane.model.units import NEVER, SECOND, counted
+from tidelane.model.views import Explanation
+
+
+def explain(state: State, workload: Workload) -> Explanation:
+    condition, reason = status_of(state, workload)
+    remedies, start_ns = list[str](), workload.not_before_ns or NEVER
+    if workload.id in state.waiting.request_by_id:
+        remedies += state.part(Obstacles).of(workload).remedies
+        if ahead := _ahead_of(state, workload):
+            reason += f"; {counted(ahead, 'job')} ahead of it"
+        else:
+            start_ns = _opening_ns(state, workload)
+    elif workload.id in state.obstacles:
+        obstacle = state.part(Obstacles).of(workload)
+        reason, remedies = f"{reason}: {obstacle.reason}", list(obstacle.remedies)
+    elif workload.held and not workload.outcome:
+        remedies.append(f'Run "tidelane resume {workload.name}".')
+    elif condition is WorkloadState.LOST:
+        node = next(m.node for m in state.members(workload.id) if state.nodes[m.node].silent)
+        remedies.append(f'If {node} is really gone, run "tidelane drain --force {node}".')
+    start_at = None if start_ns == NEVER else start_ns / SECOND
+    return Explanation(workload.name, condition, reason, remedies, start_at)
+
+
+def _ahead_of(state: State, job: Workload) -> int:
+    """Jobs of a higher rank, and older ones of its own rank and queue."""
+    rank, ahead = rank_of(job), 0
+    for request, line in state.waiting.lines.items():
+        if request.rank > rank:
+            ahead += len(line)
+        elif request.rank == rank and request.queue == job.spec.queue:
+            ahead += sum(number < job.number for number, _ in line)
+    return ahead
+
+
+def _opening_ns(state: State, job: Workload) -> int:
+    if embargo_on(state, job) or is_short_of_quota(Rights(state, job), job.job.nodes.least):
+        return NEVER
+    reservation = reserve(state, job)
+    return reservation.start_ns if reservation and reservation.start_ns > state.now else NEVER

@@ -1,0 +1,191 @@
+import pytest
+
+from harness.core import Cluster, job, node, queue, service
+from tidelane.model.errors import Refused
+from tidelane.model.events import SetEmbargoes
+from tidelane.model.records import Embargo
+
+
+def jobs(name, count, **fields):
+    return [job(f"{name}{number}", queue=name, **fields) for number in range(count)]
+
+
+def held_by(cluster, name):
+    return sum(running.startswith(name) for running in cluster.running)
+
+
+def test_borrowers_do_not_take_from_each_other():
+    cluster = Cluster(node("a", gpus=6))
+    cluster.submit(queue("a", guarantee=3), queue("b", guarantee=3), queue("c"))
+    cluster.run(*jobs("a", 5), *jobs("c", 1))
+
+    cluster.submit(job("more", queue="a"))
+    cluster.wait("1h")
+
+    assert cluster.evicted == []
+
+
+def test_a_guarantee_is_lent_and_taken_back_whatever_the_cores():
+    cluster = Cluster(node("n", gpus=1))
+    cluster.submit(queue("a", guarantee=1), queue("b"))
+    cluster.run(job("borrower", queue="b", cpu=100, priority=9))
+
+    cluster.submit(job("owner", queue="a", cpu=100))
+
+    assert cluster.running == {"owner"}
+
+
+def test_reclaiming_stops_at_the_borrowers_own_guarantee():
+    cluster = Cluster(node("n", gpus=4))
+    cluster.submit(queue("a", guarantee=3), queue("b", guarantee=2))
+    cluster.run(*jobs("b", 4))
+
+    cluster.submit(job("wide", gpus=3, queue="a"))
+    assert cluster.evicted == []
+
+    cluster.submit(*jobs("a", 3))
+    assert (held_by(cluster, "a"), held_by(cluster, "b")) == (2, 2)
+
+
+def test_a_borrower_loses_a_whole_job_even_if_that_takes_it_below_its_guarantee():
+    cluster = Cluster(node("n", gpus=4))
+    cluster.submit(queue("a", guarantee=2), queue("b", guarantee=2))
+    cluster.run(job("big", gpus=4, queue="b"))
+
+    cluster.submit(job("small", queue="a"))
+    cluster.wait("1h")
+
+    assert cluster.evicted == ["big"]
+
+
+def test_priority_does_not_reach_into_another_queues_guarantee_but_a_service_does():
+    cluster = Cluster(node("n", gpus=1))
+    cluster.submit(queue("a", guarantee=1))
+    cluster.run(job("safe", queue="a"))
+
+    cluster.submit(job("urgent", priority=1000))
+    assert cluster.running == {"safe"}
+
+    cluster.submit(service("chat"))
+    assert cluster.running == {"chat"}
+
+
+def test_a_child_takes_back_its_parents_guarantee_from_outside():
+    cluster = Cluster(node("n", gpus=2))
+    cluster.submit(queue("lab", guarantee=2), queue("vision", parent="lab"), queue("other"))
+    cluster.run(*jobs("other", 2))
+
+    cluster.submit(*jobs("vision", 2))
+
+    assert held_by(cluster, "vision") == 2
+
+
+def test_guarantees_and_limits_go_by_model():
+    cluster = Cluster(node("h", gpus=2), node("l", gpus=2, model="L4"))
+    cluster.submit(queue("a", guarantee={"l4": 1}, limit={"H100": 1}), queue("b"))
+    cluster.run(*jobs("b", 4))
+
+    cluster.submit(*jobs("a", 4))
+    assert cluster.gpus("a0").keys() == {"l"}
+    for name in ("b0", "b1", "b2", "b3"):
+        cluster.cancel(name)
+
+    assert held_by(cluster, "a") == 3
+
+
+def test_a_parents_limit_binds_its_children_together():
+    cluster = Cluster(node("n"))
+    cluster.submit(queue("lab", limit=3), queue("a", parent="lab"), queue("b", parent="lab"))
+
+    cluster.submit(*jobs("a", 3), *jobs("b", 3))
+
+    assert len(cluster.running) == 3
+    assert cluster.reason("b2") == "queue lab holds 3 of its limit of 3 GPUs, and it needs 1 more"
+
+
+def test_at_its_limit_a_queue_makes_room_from_its_own_lower_work_once_that_has_left():
+    cluster = Cluster(node("n"))
+    cluster.submit(queue("a", limit=1))
+    cluster.run(job("low", queue="a"), job("bystander"))
+    cluster.ignoring.add("low")
+
+    cluster.submit(job("high", queue="a", priority=1))
+    assert cluster.gpus("high") == {}
+    cluster.finish("low", 143, stopped=True)
+
+    assert cluster.running == {"high", "bystander"}
+
+
+def test_a_job_above_its_queues_limit_is_refused():
+    cluster = Cluster(node("n"))
+
+    with pytest.raises(Refused, match="queue a has a limit of 2"):
+        cluster.submit(queue("a", limit=2), job("big", gpus=4, queue="a"))
+
+
+def test_queues_share_by_weight():
+    cluster = Cluster(node("n", gpus=8))
+
+    cluster.submit(queue("a", weight=3), queue("b"), *jobs("a", 8), *jobs("b", 8))
+
+    assert (held_by(cluster, "a"), held_by(cluster, "b")) == (6, 2)
+
+
+def test_a_queue_that_is_heavy_on_cores_gets_fewer_gpus():
+    cluster = Cluster(node("n", gpus=6, cpu=60))
+
+    cluster.submit(queue("a"), queue("b"), *jobs("a", 6, cpu=20), *jobs("b", 6, cpu=1))
+
+    assert (held_by(cluster, "a"), held_by(cluster, "b")) == (2, 4)
+
+
+@pytest.mark.parametrize(("idle", "first"), [("1h", "b0"), ("60d", "a0")])
+def test_past_use_counts_across_a_restart_and_fades(idle, first):
+    cluster = Cluster(node("n", gpus=1))
+    cluster.submit(queue("a", weight=1.01), queue("b"))
+    for name, lasts in (("b", "1h"), ("a", "1d")):
+        cluster.run(job(f"earlier-{name}", queue=name))
+        cluster.wait(lasts)
+        cluster.finish(f"earlier-{name}")
+    cluster.wait(idle)
+    cluster.run(job("recent", queue="b"))
+    cluster.wait("1m")
+    cluster.restart()
+
+    cluster.submit(*jobs("b", 1), *jobs("a", 1))
+    cluster.finish("recent")
+
+    assert cluster.running == {first}
+
+
+def test_work_that_never_yields_needs_a_guarantee_and_stays_within_it():
+    cluster = Cluster(node("n"))
+    with pytest.raises(Refused, match="needs an admin, or a guarantee"):
+        cluster.submit(job("firm", preemption="never"))
+
+    cluster.submit(queue("a", guarantee=1), *jobs("a", 2, preemption="never"))
+
+    assert cluster.running == {"a0"}
+    assert "cannot borrow" in cluster.reason("a1")
+
+
+def test_an_embargo_holds_new_work_until_it_is_lifted():
+    cluster = Cluster(node("n"))
+    cluster.send(SetEmbargoes((Embargo("e", "the budget is spent", "starting", owner="ada"),)))
+
+    cluster.submit(job("held"))
+    cluster.run(job("free"), owner="bob")
+    assert cluster.reason("held") == "the budget is spent"
+
+    cluster.send(SetEmbargoes(()))
+    assert "held" in cluster.running
+
+
+def test_interactive_work_starts_ahead_of_batch_work():
+    cluster = Cluster(node("n", gpus=1))
+    cluster.run(job("first"))
+    cluster.submit(job("batch"), job("notebook", idle_timeout="1h"))
+
+    cluster.finish("first")
+
+    assert cluster.running == {"notebook"}
