@@ -10,7 +10,7 @@ import msgspec
 from fastapi import APIRouter, Query, Response
 from fastapi.responses import FileResponse
 
-from tidelane.core.status import explain
+from tidelane.core.why import explain
 from tidelane.model.errors import NotFound
 from tidelane.model.identity import Role
 from tidelane.model.records import Workload
