@@ -1,0 +1,182 @@
+"""How far each budget is spent, and what follows from that."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from tidelane.accounting.prices import Prices
+from tidelane.accounting.statements import GPU_HOUR, Amounts, Inquiry, tally
+from tidelane.accounting.timesheet import Timesheet
+from tidelane.core.state.state import State
+from tidelane.model.calendar import format_moment, period_around, zone_of
+from tidelane.model.events import Cancel, Event, SetEmbargoes
+from tidelane.model.records import Embargo
+from tidelane.model.specs.money import MICRO, BudgetSpec
+from tidelane.model.specs.queue import QueueSpec
+from tidelane.model.states import TERMS
+from tidelane.model.team_views import BudgetView
+from tidelane.model.units import HOUR, NEVER, SECOND
+
+Spending = dict[tuple[str, ...], Amounts]
+"""By queue and user."""
+
+
+class Books(Protocol):
+    """The ledger as it stood at one moment."""
+
+    now_ns: int
+    prices: Prices
+
+    def sheet(self, start_ns: int, end_ns: int) -> Timesheet: ...
+
+    def ahead(self, end_ns: int) -> Timesheet:
+        """What is held now, as if it stayed so until then."""
+
+
+@dataclass(frozen=True)
+class Budget:
+    spec: BudgetSpec
+    queues: frozenset[str] | None
+    """Its queue and those below it; None for all."""
+
+    @property
+    def limit(self) -> int:
+        """In the exact unit of a cost. GPU-hours count as costing 1 each."""
+        return (self.spec.amount or self.spec.gpu_hours or 0) * GPU_HOUR
+
+    def covers(self, queue: str, user: str) -> bool:
+        return (self.queues is None or queue in self.queues) and self.spec.user in (None, user)
+
+    def share_of(self, spending: Spending) -> int:
+        own = [amounts for group, amounts in spending.items() if self.covers(*group)]
+        in_money = self.spec.amount is not None
+        return sum(amounts.cost if in_money else amounts.time * MICRO for amounts in own)
+
+
+@dataclass(frozen=True)
+class Standing:
+    budget: Budget
+    start_ns: int
+    end_ns: int
+    spent: int
+    runs_out_ns: int
+    currency: str
+
+    @property
+    def exhausted(self) -> bool:
+        return self.spent >= self.budget.limit
+
+    @property
+    def percent_passed(self) -> int:
+        """The highest of its thresholds that it has reached, or 0."""
+        marks = (*self.budget.spec.warn_at, 100)
+        return max((p for p in marks if self.spent * 100 >= self.budget.limit * p), default=0)
+
+    @property
+    def view(self) -> BudgetView:
+        spec, zone = self.budget.spec, zone_of(self.budget.spec.timezone)
+        runs_out = not self.exhausted and self.runs_out_ns < self.end_ns
+        return BudgetView(
+            name=spec.name,
+            queue=spec.queue,
+            user=spec.user,
+            unit="GPU-hours" if spec.amount is None else self.currency,
+            limit=self.budget.limit // GPU_HOUR / MICRO,
+            spent=self.spent // GPU_HOUR / MICRO,
+            state="exhausted" if self.exhausted else "warning" if self.percent_passed else "ok",
+            action=spec.action,
+            period_start=format_moment(self.start_ns, zone),
+            period_end=format_moment(self.end_ns, zone),
+            exhausted_by=format_moment(self.runs_out_ns, zone) if runs_out else None,
+        )
+
+
+def budgets_of(state: State) -> list[Budget]:
+    queues, budgets = state.declared(QueueSpec), []
+    for spec in state.declared(BudgetSpec):
+        below = [spec.queue] if spec.queue else []
+        for name in below:
+            below += [q.name for q in queues if q.parent == name and q.name not in below]
+        budgets.append(Budget(spec, frozenset(below) or None))
+    return budgets
+
+
+class Reckoner:
+    """Remembers the sums of all but the last hours, so that asking often costs little."""
+
+    def __init__(self) -> None:
+        self._sums: dict[tuple[int, int], Spending] = {}
+        self._prices = Prices()
+
+    def standings(self, budgets: Sequence[Budget], books: Books) -> list[Standing]:
+        now_ns = books.now_ns
+        # Refunds for pauses reach back a little, so only what is older than that stands still.
+        still_ns = (now_ns - HOUR // 2) // HOUR * HOUR
+        kept = self._sums.items() if self._prices == books.prices else ()
+        self._sums = {span: sums for span, sums in kept if span[1] == still_ns}
+        self._prices = books.prices
+
+        def spending(start_ns: int, end_ns: int) -> Spending:
+            if (start_ns, end_ns) not in self._sums:
+                self._sums[start_ns, end_ns] = _spending(books, books.sheet, start_ns, end_ns)
+            return self._sums[start_ns, end_ns]
+
+        next_second = _spending(books, lambda _, end: books.ahead(end), now_ns, now_ns + SECOND)
+        standings = []
+        for budget in budgets:
+            zone = zone_of(budget.spec.timezone)
+            start_ns, end_ns = period_around(now_ns, budget.spec.period, zone)
+            split_ns = max(start_ns, still_ns)
+            spent = sum(
+                budget.share_of(spending(*s)) for s in [(start_ns, split_ns), (split_ns, now_ns)]
+            )
+            # The pace is that of what runs now or, if nothing does, that of the period so far.
+            pace, per_ns = budget.share_of(next_second), SECOND
+            pace, per_ns = (pace, per_ns) if pace else (spent, now_ns - start_ns)
+            runs_out_ns = now_ns - (spent - budget.limit) * per_ns // pace if pace else NEVER
+            currency = books.prices.currency
+            standings.append(Standing(budget, start_ns, end_ns, spent, runs_out_ns, currency))
+        return standings
+
+
+def consequences(standings: Sequence[Standing], state: State) -> list[Event]:
+    """What the core must be told so that every spent budget has its effect, and no other."""
+    spent = [standing for standing in standings if standing.exhausted]
+    embargoes = tuple(embargo for standing in spent for embargo in _embargoes(standing))
+    changed = set(embargoes) != set(state.table(Embargo).values())
+    events: list[Event] = [SetEmbargoes(embargoes)] if changed else []
+    for standing in (each for each in spent if each.budget.spec.action == "stop"):
+        using = {
+            a.workload for a in state.allocations.values() if a.devices and TERMS[a.stage].goal
+        }
+        events += (
+            Cancel(workload.id, _reason(standing))
+            for workload in map(state.workloads.__getitem__, sorted(using))
+            if not workload.outcome and standing.budget.covers(workload.spec.queue, workload.owner)
+        )
+    return events
+
+
+def _embargoes(standing: Standing) -> Iterator[Embargo]:
+    spec, reason = standing.budget.spec, _reason(standing)
+    for queue in sorted(standing.budget.queues or [""]):
+        if spec.action != "warn":
+            yield Embargo(f"{spec.name}/{queue}/renting", reason, "renting", queue, spec.user or "")
+        if spec.action in ("hold", "stop"):
+            yield Embargo(
+                f"{spec.name}/{queue}/starting", reason, "starting", queue, spec.user or ""
+            )
+
+
+def _reason(standing: Standing) -> str:
+    return f"budget {standing.budget.spec.name} is spent until {standing.view.period_end[:10]}"
+
+
+def _spending(
+    books: Books, sheet: Callable[[int, int], Timesheet], start_ns: int, end_ns: int
+) -> Spending:
+    if start_ns >= end_ns:
+        return {}
+    inquiry = Inquiry(start_ns, end_ns, ("queue", "user"), only=lambda _: True)
+    lines, _ = tally(sheet(start_ns, end_ns), books.prices, inquiry, (start_ns, end_ns))
+    return {key.group: amounts for key, amounts in lines.items()}

@@ -1,0 +1,116 @@
+"""Who pays for which part of a node just now."""
+
+from collections import Counter, defaultdict
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from tidelane.accounting.timesheet import Account
+from tidelane.core.fleet.lending import NOT_LENT
+from tidelane.core.fleet.pools import declared_pool
+from tidelane.core.state.state import State
+from tidelane.model.fleet import Machine
+from tidelane.model.records import Allocation
+from tidelane.model.shape import Sharing
+from tidelane.model.specs.money import MICRO
+from tidelane.model.states import TERMS, Stage
+from tidelane.model.units import WHOLE_GPU
+
+UNKNOWN_MODEL = "GPU"
+
+
+class Holding(Struct, frozen=True, omit_defaults=True):
+    account: Account
+    milli: int
+    allocation: str = ""
+    workload: str = ""
+
+
+class Refund(Struct, frozen=True):
+    """While the reflex keeps this job stopped, these are added to what is held."""
+
+    job: str
+    holdings: tuple[Holding, ...]
+
+
+class Picture(Struct, frozen=True, omit_defaults=True):
+    holdings: tuple[Holding, ...] = ()
+    refunds: tuple[Refund, ...] = ()
+
+
+def quoted_price(state: State, machine: Machine) -> int | None:
+    pool = declared_pool(state, machine.pool)
+    return (
+        None if pool and round(pool.price * MICRO) == machine.price_micro else machine.price_micro
+    )
+
+
+def picture_of(state: State, name: str, quoted: int | None) -> Picture:
+    node, machine = state.nodes.get(name), state.table(Machine).get(name)
+    held = machine is not None and machine.held
+    if node is None:
+        if machine is None or not (held and machine.gpus):
+            return Picture()
+        pool = declared_pool(state, machine.pool)
+        model = pool.gpu.models[0] if pool and pool.gpu and pool.gpu.models else UNKNOWN_MODEL
+        return Picture((Holding(Account(machine.pool, model, quoted), machine.gpus * WHOLE_GPU),))
+    paying = [a for a in state.rooms[name].allocations.values() if TERMS[a.stage].now.compute]
+    if node.closed == NOT_LENT and not (held or paying):
+        return Picture()
+
+    devices = node.hardware.devices
+    on_card: dict[int, list[Allocation]] = defaultdict(list)
+    for allocation in sorted(paying, key=lambda allocation: allocation.id):
+        for index in allocation.devices:
+            on_card[index].append(allocation)
+    shares: Counter[tuple[str, str]] = Counter()
+    refunds: dict[str, Counter[tuple[str, str]]] = defaultdict(Counter)
+    for index, allocations in on_card.items():
+        _split_card(allocations, devices[index].model, devices[index].memory_mib, shares, refunds)
+
+    def holdings(amounts: Counter[tuple[str, str]]) -> tuple[Holding, ...]:
+        return tuple(
+            _holding(state, id_, Account(node.pool, model, quoted), milli)
+            for (id_, model), milli in sorted(amounts.items())
+            if milli
+        )
+
+    models = Counter(device.model for device in devices)
+    fleet = (Holding(Account(node.pool, m, quoted), n * WHOLE_GPU) for m, n in models.items())
+    return Picture(
+        (*fleet, *holdings(shares)),
+        tuple(Refund(job, holdings(r)) for job, r in sorted(refunds.items())),
+    )
+
+
+def _split_card(
+    allocations: list[Allocation],
+    model: str,
+    card_mib: int,
+    shares: Counter[tuple[str, str]],
+    refunds: dict[str, Counter[tuple[str, str]]],
+) -> None:
+    """Time that a replica lends is paid by the job that uses it, and by the replica otherwise."""
+    milli = {a.id: a.shape.share_of(card_mib)[0] for a in allocations}
+    unlent = {a.id: milli[a.id] for a in allocations if a.shape.sharing is Sharing.BURSTS}
+    booked_twice = sum(milli.values()) - WHOLE_GPU
+    for allocation in allocations:
+        shares[allocation.id, model] += milli[allocation.id]
+    for job in (a for a in allocations if a.shape.sharing is Sharing.YIELDS):
+        # A job that its owner paused pays whatever the traffic does.
+        refund = refunds[job.id] if job.stage is not Stage.HELD else Counter()
+        refund[job.id, model] -= milli[job.id]
+        for replica in unlent:
+            lent = max(min(booked_twice, unlent[replica], milli[job.id]), 0)
+            booked_twice -= lent
+            unlent[replica] -= lent
+            milli[job.id] -= lent
+            shares[replica, model] -= lent
+            refund[replica, model] += lent
+
+
+def _holding(state: State, allocation: str, gpus: Account, milli: int) -> Holding:
+    workload = state.workloads[state.allocations[allocation].workload]
+    spec, labels = workload.spec, tuple(sorted(workload.spec.labels.items()))
+    account = replace(gpus, user=workload.owner, queue=spec.queue, tier=spec.tier, labels=labels)
+    return Holding(account, milli, allocation, f"{workload.owner}/{spec.name}")

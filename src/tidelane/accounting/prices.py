@@ -1,0 +1,88 @@
+"""Every price that has been in force, and which one holds for a GPU at a moment."""
+
+from collections.abc import Iterable
+from datetime import UTC
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from tidelane.accounting.timesheet import Account
+from tidelane.model.calendar import parse_moment
+from tidelane.model.hardware import model_words
+from tidelane.model.specs.base import Spec
+from tidelane.model.specs.money import MICRO, PriceSpec
+from tidelane.model.specs.pool import PoolSpec
+from tidelane.model.units import NEVER
+
+
+class Price(Struct, frozen=True, omit_defaults=True):
+    source: str
+    """The declaration that set it: `price/NAME` or `pool/NAME`."""
+    micros: int
+    """Per GPU-hour."""
+    pool: str | None = None
+    model: str | None = None
+    tier: str | None = None
+    since_ns: int = 0
+    until_ns: int = NEVER
+
+    @property
+    def declared(self) -> bool:
+        return self.source.startswith("price/")
+
+    @property
+    def rank(self) -> tuple[bool, bool, bool, bool, int]:
+        return bool(self.pool), self.declared, bool(self.model), bool(self.tier), self.since_ns
+
+
+class Prices(Struct, frozen=True):
+    history: tuple[Price, ...] = ()
+    currency: str = "USD"
+
+    def at(self, at_ns: int, gpus: Account, tier: str | None = None) -> int | None:
+        """What work of a tier pays or, without one, what the GPUs cost. None if nothing says."""
+        matching = (
+            price
+            for price in self.history
+            if price.since_ns <= at_ns < price.until_ns
+            if price.pool in (None, gpus.pool) and price.tier in (None, tier)
+            if price.model is None or price.model.upper() in model_words(gpus.model)
+        )
+        best = max(matching, key=lambda price: price.rank, default=None)
+        if gpus.quoted and not (best and best.pool and best.declared):
+            return gpus.quoted
+        return best.micros if best else None
+
+    def changes(self, start_ns: int, end_ns: int) -> set[int]:
+        moments = {at_ns for price in self.history for at_ns in (price.since_ns, price.until_ns)}
+        return {at_ns for at_ns in moments if start_ns < at_ns < end_ns}
+
+    def following(self, specs: Iterable[Spec], now_ns: int) -> "Prices":
+        """The history once these are all the declarations. The past changes only by `since`."""
+        current = {price.source: price for price in self.history if price.until_ns == NEVER}
+        # A deleted pool keeps its price, since its machines cost until they are seen gone.
+        ends = {source: now_ns for source, price in current.items() if price.declared}
+        added, currency = [], self.currency
+        for spec in specs:
+            source, since_ns = f"{spec.type}/{spec.name}", None
+            if isinstance(spec, PriceSpec):
+                price = Price(source, spec.price, spec.pool, spec.gpu, spec.tier)
+                since_ns = parse_moment(spec.since, UTC) if spec.since else None
+                currency = spec.currency or currency
+            elif isinstance(spec, PoolSpec):
+                price = Price(source, round(spec.price * MICRO), spec.name)
+            else:
+                continue
+            before = current.get(source)
+            if before and before == replace(price, since_ns=since_ns or before.since_ns):
+                ends.pop(source, None)
+                continue
+            ends[source] = since_ns or now_ns
+            if price.micros or price.declared:
+                added.append(replace(price, since_ns=ends[source]))
+        cut = (
+            replace(p, until_ns=min(p.until_ns, ends.get(p.source, NEVER))) for p in self.history
+        )
+        return Prices(
+            (*(price for price in cut if price.since_ns < price.until_ns), *added), currency
+        )

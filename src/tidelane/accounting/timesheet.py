@@ -1,0 +1,107 @@
+"""Intervals of GPU time, one by one and as columns."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from tidelane.model.hardware import Pairs
+
+Integers = NDArray[np.int64]
+
+_ROW = np.dtype([("account", "<u4"), ("milli", "<i4"), ("start_ns", "<i8"), ("end_ns", "<i8")])
+
+
+class Account(msgspec.Struct, frozen=True, omit_defaults=True, cache_hash=True):
+    """What GPUs were held, and by whom. Without a user, it is the fleet's having them."""
+
+    pool: str
+    model: str
+    quoted: int | None = None
+    """Their machine's own price, where that is not its pool's."""
+    user: str = ""
+    queue: str = ""
+    tier: str = ""
+    labels: Pairs = ()
+
+
+class Interval(NamedTuple):
+    account: Account
+    workload: str
+    milli: int
+    """Negative where it takes back part of another interval."""
+    start_ns: int
+    end_ns: int
+
+
+class Block(msgspec.Struct, frozen=True):
+    """Intervals as they are stored. Reading a million rows one by one would take seconds."""
+
+    accounts: list[bytes]
+    rows: bytes
+    workloads: msgspec.Raw
+    """One for each row, left encoded since few statements ask for them."""
+
+    @classmethod
+    def of(cls, intervals: Sequence[Interval]) -> "Block":
+        codes: dict[Account, int] = {}
+        rows = [(codes.setdefault(i.account, len(codes)), *i[2:]) for i in intervals]
+        return cls(
+            [msgspec.msgpack.encode(account) for account in codes],
+            np.array(rows, _ROW).tobytes(),
+            msgspec.Raw(msgspec.msgpack.encode([interval.workload for interval in intervals])),
+        )
+
+
+class Timesheet:
+    """Any number of blocks as one table."""
+
+    def __init__(self, blocks: Iterable[Block]) -> None:
+        self._blocks = list(blocks)
+        codes: dict[bytes, int] = {}
+        tables = [np.zeros(0, _ROW)]
+        for block in self._blocks:
+            table = np.frombuffer(block.rows, _ROW).copy()
+            shared = [codes.setdefault(account, len(codes)) for account in block.accounts]
+            table["account"] = np.array(shared, np.uint32)[table["account"]]
+            tables.append(table)
+        self.accounts: list[Account] = list(map(msgspec.msgpack.Decoder(Account).decode, codes))
+        self.rows = np.concatenate(tables)
+
+    @cached_property
+    def workloads(self) -> tuple[list[str], Integers]:
+        """Their names, and each row's place among those."""
+        codes: dict[str, int] = {}
+        names = (name for block in self._blocks for name in msgspec.msgpack.decode(block.workloads))
+        places = np.fromiter((codes.setdefault(name, len(codes)) for name in names), np.int64)
+        return list(codes), places
+
+    def sums(self, classes: Integers, edges: Sequence[int]) -> "Sums":
+        """The milli-GPU-nanoseconds of each class of rows, between each edge and the next."""
+        bounds, spans = np.array(edges, np.int64), len(edges) - 1
+        start = np.maximum(self.rows["start_ns"], edges[0])
+        end = np.minimum(self.rows["end_ns"], edges[-1])
+        first = np.searchsorted(bounds, start, "right") - 1
+        pieces = np.where(start < end, np.searchsorted(bounds, end, "left") - first, 0)
+        row = np.repeat(np.arange(len(pieces)), pieces)
+        span = first[row] + np.arange(len(row)) - np.repeat(pieces.cumsum() - pieces, pieces)
+        length = np.minimum(end[row], bounds[span + 1]) - np.maximum(start[row], bounds[span])
+        cells, cell = np.unique(classes[row] * spans + span, return_inverse=True)
+        # A week of eight GPUs is already half of what 64 bits hold, so add up in three parts.
+        amounts, milli = np.zeros(len(cells), object), self.rows["milli"][row].astype(np.int64)
+        for shift in (0, 21, 42):
+            part = np.zeros(len(cells), np.int64)
+            np.add.at(part, cell, (length >> shift & (1 << 21) - 1) * milli)
+            amounts += part.astype(object) << shift
+        return Sums((cells // spans).tolist(), (cells % spans).tolist(), amounts.tolist())
+
+
+@dataclass(frozen=True)
+class Sums:
+    classes: list[int]
+    spans: list[int]
+    amounts: list[int]

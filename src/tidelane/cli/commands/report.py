@@ -1,0 +1,150 @@
+"""Commands that account for GPU time and money."""
+
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from tidelane.cli.commands.tokens import PANEL, seconds_of
+from tidelane.cli.connecting import transport
+from tidelane.cli.output import AsJson, clock, plain, print_json, print_table
+from tidelane.model.errors import Refused
+
+if TYPE_CHECKING:
+    from tidelane.model.team_views import CostLine, Statement
+
+commands = typer.Typer()
+report = typer.Typer(help="Account for GPU time, money and energy.", no_args_is_help=True)
+commands.add_typer(report, name="report", rich_help_panel=PANEL)
+
+AsCsv = Annotated[bool, typer.Option("--csv", help="Print CSV.")]
+_REMAINDERS = {"idle": "(idle)", "tier": "(tier prices)"}
+
+
+def _option(help_: str) -> Any:
+    return typer.Option(help=help_, show_default=False)
+
+
+@report.command()
+def cost(
+    by: Annotated[
+        list[str] | None, _option("queue (default), user, pool, model, tier, workload, label:KEY.")
+    ] = None,
+    period: Annotated[
+        str | None, _option("2026-03, today, week, month (default), last-month, quarter, ...")
+    ] = None,
+    start: Annotated[str | None, _option("A date or time, in place of a period.")] = None,
+    end: Annotated[str | None, _option("The first date or time that is left out.")] = None,
+    every: Annotated[str | None, _option("A line for each day, week, month, ...")] = None,
+    timezone: Annotated[str, typer.Option(help="Where days begin.")] = "UTC",
+    queue: Annotated[str | None, _option("Only this queue's work.")] = None,
+    user: Annotated[str | None, _option("Only this user's work.")] = None,
+    as_csv: AsCsv = False,
+    focus: Annotated[bool, typer.Option("--focus", help="Print CSV in FOCUS columns.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Show what GPU time cost, and who used it."""
+    from tidelane.model.team_views import Statement
+
+    if as_json and (as_csv or focus):
+        raise Refused("--json does not go with --csv or --focus. Choose one.")
+    query = {"by": by, "period": period, "start": start, "end": end, "every": every}
+    query |= {"timezone": timezone, "queue": queue, "user": user}
+    if as_csv or focus:
+        query["format"] = "focus" if focus else "csv"
+        print(transport().call("GET", "/reports/cost", bytes, query=query).decode(), end="")
+        return
+    statement = transport().call("GET", "/reports/cost", Statement, query=query)
+    if as_json:
+        print_json(statement)
+    else:
+        _show(statement, dated=every is not None)
+
+
+@report.command()
+def rightsizing(
+    since: Annotated[str, typer.Option(help="How far back to include finished work.")] = "7d",
+    min_time: Annotated[
+        str, typer.Option(help="How long work that still runs must have been measured.")
+    ] = "10m",
+    as_csv: AsCsv = False,
+    as_json: AsJson = False,
+) -> None:
+    """Show where workloads ask for more than they use."""
+    from tidelane.model.team_views import Advice
+
+    query = {"since": seconds_of("--since", since), "min_time": seconds_of("--min-time", min_time)}
+    advice = transport().call("GET", "/reports/rightsizing", list[Advice], query=query)
+    rows = (
+        (f"{a.owner}/{a.workload}", a.finding, a.requested, a.recommended, a.saving, a.evidence)
+        for a in advice
+    )
+    head = ("WORKLOAD", "FINDING", "REQUESTED", "RECOMMENDED", "SAVING", "EVIDENCE")
+    nothing = f"Nothing to advise, among work that has succeeded or been measured for {min_time}."
+    _print(Advice, advice, as_csv, as_json, head, rows, nothing)
+
+
+@report.command()
+def budgets(as_csv: AsCsv = False, as_json: AsJson = False) -> None:
+    """Show how far each budget is spent, and when it will run out."""
+    from tidelane.model.team_views import BudgetView
+
+    found = transport().call("GET", "/budgets", list[BudgetView])
+    rows = (
+        (
+            b.name,
+            " ".join(filter(None, (b.queue, b.user))) or "all",
+            f"{b.spent:,.2f} of {b.limit:,.2f} {b.unit}",
+            b.state,
+            b.action,
+            _minute(b.exhausted_by or ""),
+            b.period_end[:10],
+        )
+        for b in found
+    )
+    head = ("NAME", "FOR", "SPENT", "STATE", "ACTION", "RUNS OUT", "RESETS")
+    nothing = 'There is no budget. Apply a spec with "type: budget".'
+    _print(BudgetView, found, as_csv, as_json, head, rows, nothing)
+
+
+@report.command()
+def prices(as_csv: AsCsv = False, as_json: AsJson = False) -> None:
+    """Show every price per GPU-hour that is or has been in force."""
+    from tidelane.model.team_views import PriceView
+
+    found = transport().call("GET", "/prices", list[PriceView])
+    rows = ((p.name, p.pool, p.gpu, p.tier, p.price, clock(p.since), clock(p.until)) for p in found)
+    head = ("SET BY", "POOL", "GPU", "TIER", "PRICE", "SINCE", "UNTIL")
+    nothing = 'There is no price. Apply a spec with "type: price".'
+    _print(PriceView, found, as_csv, as_json, head, rows, nothing)
+
+
+def _print(kind: type, views: list[Any], as_csv: bool, as_json: bool, *table: Any) -> None:
+    if as_json:
+        print_json(views)
+    elif as_csv:
+        from tidelane.formats.spreadsheet import to_csv
+
+        print(to_csv(list(kind.__annotations__), (list(vars(v).values()) for v in views)), end="")
+    else:
+        print_table(*table)
+
+
+def _show(statement: "Statement", dated: bool) -> None:
+    def row(line: "CostLine") -> list[str]:
+        group = list(line.group.values())
+        if remainder := _REMAINDERS.get(line.kind):
+            place = group.index("") if "" in group else len(group) - 1
+            group[place] = f"{group[place]} {remainder}".strip()
+        return [line.start[:10]] * dated + [*group, f"{line.gpu_hours:,.2f}", f"{line.cost:,.2f}"]
+
+    print(f"From {_minute(statement.start)} to {_minute(statement.end)}, {statement.timezone}\n")
+    head = ["FROM"] * dated + [plain(name).upper() for name in statement.by]
+    hours = sum(line.gpu_hours for line in statement.lines)
+    total = ["total", *[" "] * (len(head) - 1), f"{hours:,.2f}", f"{statement.total:,.2f}"]
+    print_table([*head, "GPU-HOURS", statement.currency], [*map(row, statement.lines), total])
+    if statement.unpriced_gpu_hours:
+        print(f'\n{statement.unpriced_gpu_hours:,.2f} GPU-hours have no price. See "type: price".')
+
+
+def _minute(moment: str) -> str:
+    return moment[:16].replace("T", " ")

@@ -1,0 +1,122 @@
+"""Statements, prices and budgets. Everyone who may sign in sees the same figures."""
+
+import asyncio
+from datetime import tzinfo
+from typing import Annotated, Literal, cast, get_args
+
+import msgspec
+from fastapi import APIRouter, Query, Response
+
+from tidelane.accounting.exports import FOCUS_DIMENSIONS, focus_csv, plain_csv
+from tidelane.accounting.statements import Inquiry, statement
+from tidelane.accounting.timesheet import Account
+from tidelane.model.calendar import Period, parse_moment, period_around, zone_of
+from tidelane.model.errors import Problem, Refused
+from tidelane.model.specs.money import MICRO
+from tidelane.model.team_views import BudgetView, PriceView, Statement
+from tidelane.model.units import NEVER, SECOND
+from tidelane.server.auth import Viewer
+from tidelane.server.billing import Billing
+from tidelane.server.budgets import Budgets
+from tidelane.server.context import Server
+from tidelane.store.cluster_id import cluster_id
+
+router = APIRouter(prefix="/api/v1", tags=["accounting"])
+
+_DAYS = {"today": "day", "yesterday": "last-day"}
+_WRITTEN: dict[int, Period] = {4: "year", 7: "month", 10: "day"}
+
+
+@router.get("/reports/cost", response_model=Statement)
+async def cost(
+    server: Server,
+    _: Viewer,
+    by: Annotated[list[str] | None, Query(max_length=16)] = None,
+    period: str | None = None,
+    start: str | None = None,
+    end: str | None = None,
+    every: Period | None = None,
+    timezone: str = "UTC",
+    queue: str | None = None,
+    user: str | None = None,
+    format: Literal["json", "csv", "focus"] = "json",
+) -> Response:
+    """What GPU time cost. The default is this month so far, by queue.
+
+    `by` takes queue, user, pool, model, tier, workload, labels and label:KEY. `period` is a year,
+    a month or a day such as 2026-03, or today, yesterday, month, last-month and so on.
+    """
+    books = server.part(Billing).snapshot()
+    try:
+        zone = zone_of(timezone)
+        start_ns, end_ns = _span(period, start, end, books.now_ns, zone)
+    except ValueError as error:
+        raise Refused(str(error)) from None
+    dimensions = tuple(dict.fromkeys(d for given in by or ["queue"] for d in given.split(",")))
+    if format == "focus":
+        dimensions, every = FOCUS_DIMENSIONS, "month" if every == "month" else "day"
+
+    def chosen(account: Account) -> bool:
+        return queue in (None, account.queue) and user in (None, account.user)
+
+    inquiry = Inquiry(start_ns, end_ns, dimensions, every, zone, chosen if queue or user else None)
+    account = cluster_id(server.database) if format == "focus" else ""
+
+    def written() -> Response:
+        result = statement(books.sheet(start_ns, end_ns), books.prices, inquiry)
+        if format == "json":
+            return Response(msgspec.json.encode(result), media_type="application/json")
+        text = focus_csv(result, account) if format == "focus" else plain_csv(result)
+        return Response(text, media_type="text/csv")
+
+    return await asyncio.to_thread(written)
+
+
+@router.get("/prices")
+async def prices(server: Server, _: Viewer) -> list[PriceView]:
+    """Every price that is or has been in force, per GPU-hour, oldest first."""
+    history = sorted(server.part(Billing).snapshot().prices.history, key=lambda p: p.since_ns)
+    return [
+        PriceView(
+            price.source,
+            price.pool,
+            price.model,
+            price.tier,
+            price.micros / MICRO,
+            price.since_ns / SECOND,
+            None if price.until_ns == NEVER else price.until_ns / SECOND,
+        )
+        for price in history
+    ]
+
+
+@router.get("/budgets")
+async def budgets(server: Server, _: Viewer) -> list[BudgetView]:
+    await server.part(Budgets).reckon()
+    return server.part(Budgets).views
+
+
+def _span(
+    period: str | None, start: str | None, end: str | None, now_ns: int, zone: tzinfo
+) -> tuple[int, int]:
+    if period and (start or end):
+        raise Refused(Problem("it does not go with a start or an end. Give one form.", "period"))
+    if not (start or end):
+        return _named_span((period or "month").lower(), now_ns, zone)
+    end_ns = parse_moment(end, zone) if end else period_around(now_ns, "day", zone)[1]
+    start_ns = parse_moment(start, zone) if start else period_around(end_ns - 1, "month", zone)[0]
+    if start_ns >= end_ns:
+        raise Refused(Problem("it is not before the end, which is left out of a period.", "start"))
+    return start_ns, end_ns
+
+
+def _named_span(name: str, now_ns: int, zone: tzinfo) -> tuple[int, int]:
+    name = _DAYS.get(name, name)
+    if (unit := name.removeprefix("last-")) in get_args(Period):
+        span = period_around(now_ns, cast(Period, unit), zone)
+        return span if unit == name else period_around(span[0] - 1, cast(Period, unit), zone)
+    if not (name[:4].isdecimal() and len(name) in _WRITTEN):
+        raise ValueError(
+            f"{name[:40]!r} is not a period. Write 2026-03, today, week or last-month."
+        )
+    return period_around(parse_moment(f"{name}-01-01"[:10], zone), _WRITTEN[len(name)], zone)

@@ -1,0 +1,198 @@
+"""Who held which GPUs when, and at what prices, written in the journal's own transactions."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import msgspec
+from msgspec.structs import replace
+from sqlalchemy import (
+    BigInteger,
+    Column,
+    Connection,
+    Engine,
+    LargeBinary,
+    String,
+    Table,
+    bindparam,
+    delete,
+    func,
+    insert,
+    select,
+    update,
+)
+
+from tidelane.accounting.holdings import picture_of, quoted_price
+from tidelane.accounting.meter import Meter
+from tidelane.accounting.prices import Prices
+from tidelane.accounting.timesheet import Block, Interval, Timesheet
+from tidelane.core.state.state import State
+from tidelane.model.changes import Decision
+from tidelane.model.events import Measured
+from tidelane.model.fleet import Machine
+from tidelane.model.records import Allocation, Declaration, Node, Workload
+from tidelane.store.schema import Serial, metadata
+
+BLOCK_INTERVALS = 2048
+
+meters = Table(
+    "meters",
+    metadata,
+    Column("node", String, primary_key=True),
+    Column("meter", LargeBinary, nullable=False),
+)
+recent_usage = Table(
+    "recent_usage",
+    metadata,
+    Column("position", Serial, primary_key=True),
+    Column("intervals", LargeBinary, nullable=False),
+)
+usage_blocks = Table(
+    "usage_blocks",
+    metadata,
+    Column("number", BigInteger, primary_key=True, autoincrement=False),
+    Column("start_ns", BigInteger, nullable=False),
+    Column("end_ns", BigInteger, nullable=False, index=True),
+    Column("block", LargeBinary, nullable=False),
+)
+price_history = Table("price_history", metadata, Column("prices", LargeBinary, nullable=False))
+
+_encode, _decode = msgspec.msgpack.encode, msgspec.msgpack.decode
+_ADD_METER, _ADD_RECENT = insert(meters), insert(recent_usage)
+_SET_METER = update(meters).where(meters.c.node == bindparam("name"))
+_DROP_METER = delete(meters).where(meters.c.node == bindparam("name"))
+
+
+@dataclass
+class Snapshot:
+    """The ledger at one moment. Any thread may read it, since blocks never change."""
+
+    database: Engine
+    now_ns: int
+    prices: Prices
+    meters: list[Meter]
+    recent: list[Interval]
+    blocks: int
+
+    def sheet(self, start_ns: int, end_ns: int) -> Timesheet:
+        columns = usage_blocks.c
+        query = select(columns.block).where(
+            columns.number <= self.blocks, columns.end_ns > start_ns, columns.start_ns < end_ns
+        )
+        with self.database.connect() as connection:
+            stored = [_decode(row, type=Block) for row in connection.scalars(query)]
+        unfinished = [i for meter in self.meters for i in meter.open_intervals(self.now_ns)]
+        return Timesheet([*stored, Block.of(self.recent + unfinished)])
+
+    def ahead(self, end_ns: int) -> Timesheet:
+        holdings = (holding for meter in self.meters for holding in meter.picture.holdings)
+        intervals = [
+            Interval(h.account, h.workload, h.milli, self.now_ns, end_ns) for h in holdings
+        ]
+        return Timesheet([Block.of(intervals)])
+
+
+class Ledger:
+    """After a transaction in which it wrote has failed, it must `load` again."""
+
+    def __init__(self, database: Engine) -> None:
+        self._database = database
+        self.load()
+
+    def load(self) -> None:
+        with self._database.connect() as connection:
+            rows = connection.execute(select(meters))
+            self.meters = {node: _decode(meter, type=Meter) for node, meter in rows}
+            batches = connection.scalars(select(recent_usage.c.intervals))
+            self._recent = [i for batch in batches for i in _decode(batch, type=list[Interval])]
+            self._blocks: int = connection.scalar(select(func.max(usage_blocks.c.number))) or 0
+            stored = connection.scalar(select(price_history.c.prices))
+            self.prices = _decode(stored, type=Prices) if stored else Prices()
+
+    def snapshot(self, now_ns: int) -> Snapshot:
+        parts = self.prices, list(self.meters.values()), list(self._recent), self._blocks
+        return Snapshot(self._database, now_ns, *parts)
+
+    def project(self, connection: Connection, state: State, decision: Decision) -> None:
+        nodes, declared = set[str](), False
+        for change in decision.changes:
+            match change.record:
+                case Allocation(node=node) | Node(id=node) | Machine(id=node):
+                    nodes.add(node)
+                case Workload(is_service=True, id=service):
+                    nodes.update(replica.node for replica in state.members(service))
+                case Declaration():
+                    declared = True
+        if declared:
+            self._follow_prices(connection, state, state.now)
+        self._turn(connection, state, state.now, nodes)
+
+    def count_pauses(self, measured: Measured) -> None:
+        """In memory only: agents send running totals, so the next one makes up for a loss."""
+        counters = {load.allocation: load.paused_ns for load in measured.loads if load.paused_ns}
+        if counters and (meter := self.meters.get(measured.node)):
+            self.meters[measured.node] = meter.counted(counters)
+
+    def settle(self, state: State, now_ns: int, everything: bool = False) -> None:
+        """Write the refunds that are owed and, with `everything`, whatever the ledger lacks."""
+        nodes = {node for node, meter in self.meters.items() if meter.owes or everything}
+        try:
+            with self._database.begin() as connection:
+                if everything:
+                    nodes |= {*state.nodes, *state.table(Machine)}
+                    self._follow_prices(connection, state, now_ns)
+                self._turn(connection, state, now_ns, nodes)
+        except Exception:
+            self.load()
+            raise
+
+    def add(self, connection: Connection, intervals: list[Interval]) -> None:
+        self._recent += intervals
+        if len(self._recent) < BLOCK_INTERVALS:
+            connection.execute(_ADD_RECENT, {"intervals": _encode(intervals)})
+            return
+        self._blocks += 1
+        block = {
+            "number": self._blocks,
+            "start_ns": min(interval.start_ns for interval in self._recent),
+            "end_ns": max(interval.end_ns for interval in self._recent),
+            "block": _encode(Block.of(self._recent)),
+        }
+        connection.execute(insert(usage_blocks), block)
+        connection.execute(delete(recent_usage))
+        self._recent = []
+
+    def _turn(
+        self, connection: Connection, state: State, now_ns: int, nodes: Iterable[str]
+    ) -> None:
+        closed, added, changed, dropped = list[Interval](), [], [], []
+        for node in sorted(nodes):
+            meter = before = self.meters.get(node, Meter())
+            # Whether a machine has a price of its own is told once, since its pool's may change.
+            if (machine := state.table(Machine).get(node)) and not meter.rented:
+                meter = replace(meter, quoted=quoted_price(state, machine), rented=True)
+            picture = picture_of(state, node, meter.quoted)
+            known, kept = node in self.meters, bool(picture.holdings or machine)
+            if (meter, picture, kept) == (before, before.picture, known) and not meter.owes:
+                continue
+            meter, intervals = meter.turned(now_ns, picture)
+            closed += intervals
+            if kept:
+                pauses = {id_: p for id_, p in meter.pauses.items() if id_ in state.allocations}
+                self.meters[node] = meter = replace(meter, pauses=pauses)
+                row = {"name" if known else "node": node, "meter": _encode(meter)}
+                (changed if known else added).append(row)
+            else:
+                del self.meters[node]
+                dropped.append({"name": node})
+        for statement, rows in ((_ADD_METER, added), (_SET_METER, changed), (_DROP_METER, dropped)):
+            if rows:
+                connection.execute(statement, rows)
+        if closed:
+            self.add(connection, closed)
+
+    def _follow_prices(self, connection: Connection, state: State, now_ns: int) -> None:
+        specs = (declaration.spec for declaration in state.declarations.values())
+        if (prices := self.prices.following(specs, now_ns)) != self.prices:
+            self.prices = prices
+            connection.execute(delete(price_history))
+            connection.execute(insert(price_history), {"prices": _encode(prices)})
