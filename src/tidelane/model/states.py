@@ -46,6 +46,8 @@ class Stage(StrEnum):
     """Stopping while paused."""
     STUCK = "stuck"
     """Long past its order to stop. No plan counts on its room any more."""
+    STUCK_OFFLOADED = "stuck offloaded"
+    STUCK_PAUSED = "stuck paused"
 
 
 class Goal(StrEnum):
@@ -108,8 +110,12 @@ TERMS = {
     Stage.DISCARDING: Terms(PARKED, NOTHING, Goal.STOP),
     Stage.UNLOADING: Terms(RESIDENT, NOTHING, Goal.STOP),
     Stage.STUCK: Terms(EVERYTHING, EVERYTHING, Goal.STOP),
+    Stage.STUCK_OFFLOADED: Terms(PARKED, PARKED, Goal.STOP),
+    Stage.STUCK_PAUSED: Terms(RESIDENT, RESIDENT, Goal.STOP),
 }
 
 LEAVING = frozenset(stage for stage, terms in TERMS.items() if terms.goal is Goal.STOP)
+STUCK_WITH = {TERMS[s].now: s for s in LEAVING if TERMS[s].now == TERMS[s].planned}
+"""By what it holds, the stage of an allocation that does not exit."""
 AWAITING_ROOM = frozenset({Stage.RESERVED, Stage.RECALLED, Stage.UNPAUSING})
 SET_ASIDE = frozenset({Stage.PAUSED, Stage.OFFLOADED})
