@@ -149,6 +149,7 @@ class Task:
             if self._told_to_stop.is_set():
                 return Ending(stopped=True)
         self.folder.mkdir(mode=0o700, exist_ok=True)
+        node.runtime.prepare(self.folder, launch)
         env = {**launch.env, **node.device_env(launch)}
         env |= self._control.furnish(launch, node.hardware().emulated)
         if launch.spec.get("offload") == "vllm":
