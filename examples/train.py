@@ -5,6 +5,7 @@ is brief, so each step also waits as it would for a GPU; several trainers then f
 """
 
 import argparse
+import os
 import signal
 import time
 from pathlib import Path
@@ -42,6 +43,8 @@ def save(path: Path, weights: Weights, step: int) -> None:
     draft = path.with_suffix(".new.npz")
     np.savez(draft, step=step, **weights)
     draft.replace(path)
+    if mark := os.environ.get("TIDELANE_SAVED"):
+        Path(mark).touch()
 
 
 def main() -> None:

@@ -1,12 +1,19 @@
 """What the demo runs, and the day of traffic that it plays."""
 
+import subprocess
 import sys
+from functools import cache
+from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+from tidelane.agent.devices import find_devices
 from tidelane.formats.traffic import Series
+from tidelane.model.errors import TidelaneError
+from tidelane.model.units import GIB
 
 GPUS = 4
+SMALLEST_CARD_MIB = 10 * GIB
 CONCURRENCY = 2
 REQUEST_S = 0.1
 PEAK_REQUESTS_PER_S = 0.6 * GPUS * CONCURRENCY / REQUEST_S
@@ -29,29 +36,71 @@ def examples() -> Path:
     return packaged if packaged.is_dir() else Path(__file__).parents[3] / "examples"
 
 
+class Stage(NamedTuple):
+    gpus: int = GPUS
+    card_mib: int = 80 * GIB
+    real: tuple[str, ...] = ()
+    """The GPUs to play on, as CUDA names them; none if they are emulated."""
+
+    @property
+    def peak_requests_per_s(self) -> float:
+        """Random arrivals at this rate now and then fill every replica."""
+        return 0.6 * self.gpus * CONCURRENCY / REQUEST_S
+
+    @property
+    def words(self) -> str:
+        return "real GPUs" if self.real else "emulated GPUs"
+
+
+@cache
+def stage() -> Stage:
+    """Real GPUs if there are idle ones and PyTorch can use them. Else four emulated H100s."""
+    if not find_spec("torch"):
+        return Stage()
+    try:
+        devices = find_devices(None, without_gpus=False)
+    except TidelaneError:
+        return Stage()
+    idle = [
+        (devices.visible_as(index), device.memory_mib)
+        for index, (device, reading) in enumerate(
+            zip(devices.hardware().devices, devices.read(), strict=True)
+        )
+        if reading.memory and not (reading.memory.held_mib or reading.fault)
+        if device.memory_mib >= SMALLEST_CARD_MIB and "MIG" not in device.model
+    ][:GPUS]
+    probe = [sys.executable, "-c", "import torch; torch.ones(1, device='cuda')"]
+    if not idle or subprocess.run(probe, capture_output=True, check=False).returncode:
+        return Stage()
+    return Stage(len(idle), min(mib for _, mib in idle), tuple(name for name, _ in idle))
+
+
 def specs(workdir: Path) -> list[dict[str, Any]]:
-    """Three trainers leave room for a replica, and are paused. The fourth must be evicted."""
+    """The trainers that leave room for a replica are paused. The last has to leave its GPU."""
+    gpus, card_mib, real = stage()
+    prefix, suffix = ("torch_", "pt") if real else ("", "npz")
     shared = {"workdir": str(workdir), "gpu": 1, "env": {"OPENBLAS_NUM_THREADS": "1"}}
     service: dict[str, Any] = {
         "type": "service",
         "name": "chat",
-        "run": [sys.executable, str(examples() / "serve.py")],
-        "gpu_memory": "40GiB",
-        "replicas": f"1..{GPUS}",
+        "run": [sys.executable, str(examples() / f"{prefix}serve.py")],
+        "gpu_memory": f"{card_mib // 2}MiB",
+        "replicas": f"1..{gpus}",
         "concurrency": CONCURRENCY,
         "health": "/health",
         "idle_timeout": "2s",
+        "offload": "torch" if real else "none",
     }
+    eighths = {f"tune-{n}": 3 for n in range(1, max(gpus, 2))}
+    eighths |= {"pretrain": 7} if gpus > 1 else {}
+    train = [sys.executable, str(examples() / f"{prefix}train.py")]
     trainers: list[dict[str, Any]] = [
         {
             "type": "job",
             "name": name,
-            "run": [sys.executable, str(examples() / "train.py"), f"--checkpoint={name}.npz"],
-            "gpu_memory": memory,
+            "run": [*train, f"--checkpoint={name}.{suffix}"],
+            "gpu_memory": f"{card_mib * share // 8}MiB",
         }
-        for name, memory in [
-            *((f"tune-{n}", "30GiB") for n in range(1, GPUS)),
-            ("pretrain", "70GiB"),
-        ]
+        for name, share in eighths.items()
     ]
     return [shared | spec for spec in (service, *trainers)]
