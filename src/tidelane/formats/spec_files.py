@@ -10,9 +10,12 @@ from typing import Any
 from ruamel.yaml import YAML
 
 from tidelane.formats.text import MIB, place_of, read_text
+from tidelane.formats.topology import read_topology
 from tidelane.formats.yaml_tree import Tree, read_trees
 from tidelane.model.errors import Problem, Refused
+from tidelane.model.hardware import Matrix
 from tidelane.model.specs.base import Spec
+from tidelane.model.specs.node import NodeSpec
 from tidelane.model.specs.parsing import parse_spec, revised
 from tidelane.model.specs.workloads import WorkloadSpec
 
@@ -87,7 +90,16 @@ def _document(tree: Tree, folder: Path, runnable: bool) -> Document:
     if isinstance(spec, WorkloadSpec) and (spec.workdir or not spec.image):
         workdir = folder / os.path.expanduser(spec.workdir or ".")
         spec = revised(spec, workdir=os.path.normpath(workdir))
+    if isinstance(spec, NodeSpec) and spec.topology:
+        spec = revised(spec, links=_links(folder / spec.topology), topology=None)
     return Document(spec, tree, folder)
+
+
+def _links(path: Path) -> Matrix:
+    try:
+        return read_topology(path)
+    except Refused as refusal:
+        raise Refused(Problem(str(refusal), "topology")) from None
 
 
 def _repeats(documents: Iterable[Document]) -> list[Problem]:
