@@ -5,7 +5,7 @@ from dataclasses import asdict
 from importlib import import_module
 from typing import Any
 
-from fastapi import APIRouter, FastAPI, Request
+from fastapi import FastAPI, Request
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
 from sqlalchemy.exc import OperationalError
@@ -29,17 +29,12 @@ _STATUS: dict[type[Exception], int] = {
 }
 
 
-def import_routes() -> list[APIRouter]:
-    modules = pkgutil.iter_modules(routes.__path__)
-    return [import_module(f"{routes.__name__}.{module.name}").router for module in modules]
-
-
 def make_app(context: Context) -> FastAPI:
     app = FastAPI(title="Tidelane", version=tidelane.__version__, openapi_url=None)
     app.state.context = context
     app.add_middleware(Limits, per_s=requests_per_s())
-    for router in import_routes():
-        app.include_router(router)
+    for module in pkgutil.iter_modules(routes.__path__):
+        app.include_router(import_module(f"{routes.__name__}.{module.name}").router)
 
     @app.get("/api/v1/openapi.json", include_in_schema=False)
     async def openapi(_: Viewer) -> dict[str, Any]:

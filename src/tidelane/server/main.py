@@ -3,10 +3,12 @@
 import asyncio
 import gc
 import logging
+import pkgutil
 import socket
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from importlib import import_module
 
 import uvicorn
 from starlette.types import ASGIApp
@@ -16,7 +18,8 @@ from tidelane.host.home import Access, claim, default_database, home, saved_acce
 from tidelane.host.listening import Listening
 from tidelane.model.errors import Unavailable
 from tidelane.model.identity import Role
-from tidelane.server.app import import_routes, make_app
+from tidelane.server import duties, routes
+from tidelane.server.app import make_app
 from tidelane.server.context import Context
 from tidelane.server.duties import begin_duties
 from tidelane.server.leader import Leader
@@ -50,7 +53,10 @@ class _Server:
         self._announced = False
 
     async def run(self) -> None:
-        import_routes()
+        # A standby imports all that a leader needs, so that taking over is quick.
+        for package in (duties, routes):
+            for module in pkgutil.iter_modules(package.__path__):
+                import_module(f"{package.__name__}.{module.name}")
         epoch = self._standby.join()
         try:
             while True:

@@ -1,0 +1,43 @@
+"""A slice of the simulated fault campaign. `python -m benchmarks.campaign` runs 10,000 seeds."""
+
+import pytest
+
+from harness.campaign.run import play
+from harness.campaign.server import Server
+from tidelane.model.events import NodeGone
+from tidelane.model.states import RESIDENT, TERMS, Stage
+
+
+@pytest.mark.parametrize("first", range(0, 60, 20))
+def test_the_rules_hold_through_faults_and_all_work_ends_after_them(first):
+    for seed in range(first, first + 20):
+        print(f"To replay: python -m benchmarks.campaign --replay {seed}")
+        assert play(seed)
+
+
+def test_a_seed_replays():
+    assert play(7) == play(7) != play(8)
+
+
+def campaign():
+    for seed in range(200):
+        play(seed)
+
+
+def test_it_catches_a_server_that_takes_silence_for_death(monkeypatch):
+    def give_up(server, node, link):
+        if not node.linked:
+            server.post(NodeGone(node.name, "it is silent"))
+
+    monkeypatch.setattr(Server, "notice_silence", give_up)
+
+    with pytest.raises(AssertionError, match=r"rule [27]"):
+        campaign()
+
+
+def test_it_catches_a_core_that_frees_a_gpu_when_it_orders_the_pause(monkeypatch):
+    monkeypatch.setitem(TERMS, Stage.PAUSING, TERMS[Stage.PAUSING]._replace(now=RESIDENT))
+    monkeypatch.setitem(TERMS, Stage.STOPPING, TERMS[Stage.STOPPING]._replace(now=RESIDENT))
+
+    with pytest.raises(AssertionError, match="rules 1 and 2"):
+        campaign()
