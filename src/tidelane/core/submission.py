@@ -54,6 +54,7 @@ def submit(state: State, event: Apply, submission: Submission, behind: Sequence[
         submitted_ns=state.now,
         start_on=submission.start_on,
         by_admin=event.admin,
+        ad_hoc=event.always_new,
         waits_for=tuple(d for d, _ in awaited) + tuple(Dependency(w, "end") for w in behind if job),
     )
     for workload in _elements(template, job) if job and job.array else [template]:

@@ -30,6 +30,7 @@ class Apply(Event, frozen=True):
     rerun: bool = False
     replace: bool = False
     dry_run: bool = False
+    prune: bool = False
     history: tuple[Workload, ...] = ()
     """Finished workloads that these specs may refer to, which the core no longer holds."""
 

@@ -70,6 +70,8 @@ class Workload(Record, frozen=True):
     array_index: int | None = None
     start_on: str = ""
     """The node of its first start, where a simulation sets a scene."""
+    ad_hoc: bool = False
+    """Submitted and not applied, so pruning leaves it alone."""
     held: bool = False
     """Paused by its owner."""
     by_admin: bool = False

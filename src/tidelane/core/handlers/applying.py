@@ -5,9 +5,10 @@ from dataclasses import replace as replace_fields
 from msgspec.structs import replace
 
 from tidelane.core.admission import check_workload
-from tidelane.core.declarations import check_declarations, declare, undeclare
+from tidelane.core.declarations import check_declarations, declare
 from tidelane.core.dispatch import handle
 from tidelane.core.endings import end
+from tidelane.core.fleet.reconciling import ended_by, prune, remove_declaration
 from tidelane.core.quota.admission import check_quota
 from tidelane.core.state.state import State
 from tidelane.core.submission import latest, submit, with_id
@@ -44,21 +45,22 @@ def _apply(event: Apply, state: State) -> tuple[Applied, ...]:
     problems += check_declarations(state, [submission.spec for submission in event.submissions])
     if problems:
         raise Refused(*problems)
+    pruned = prune(state, event) if event.prune else []
     if event.dry_run:
         state.roll_back(mark)
-    return tuple(results[document] for document in sorted(results))
+    return (*(results[document] for document in sorted(results)), *pruned)
 
 
 @handle.register
 def _undeclare(event: Undeclare, state: State) -> tuple[Applied, ...]:
-    undeclare(state, event.type, event.name)
-    return (Applied(event.type, event.name, "deleted"),)
+    return (remove_declaration(state, event.type, event.name),)
 
 
 def _apply_one(state: State, event: Apply, submission: Submission) -> Applied:
     spec = submission.spec
     if not isinstance(spec, WorkloadSpec):
-        return Applied(spec.type, spec.name, declare(state, spec, event.owner))
+        ends = ended_by(state, spec)
+        return Applied(spec.type, spec.name, declare(state, spec, event.owner), ends=ends)
 
     if repeated := with_id(state, event, submission.id):
         if not _same(repeated[0].spec, spec):
@@ -113,4 +115,7 @@ def _update_service(state: State, event: Apply, service: Workload, spec: Service
 
 
 def _same(a: Spec, b: Spec, but: set[str] | None = None) -> bool:
+    if isinstance(a, WorkloadSpec) and not a.upload:
+        # It may be writing into its workdir, and that must not make it another job.
+        but = {"snapshot", *(but or ())}
     return a.model_dump(exclude=but) == b.model_dump(exclude=but)

@@ -25,12 +25,13 @@ from tidelane.model.specs.fields import (
 )
 from tidelane.model.specs.scaling import ScalingFields
 from tidelane.model.specs.simulation import JobSimulation, ServiceSimulation
+from tidelane.model.specs.upload import UploadFields
 from tidelane.model.units import MINUTE, SECOND
 
 Tier = Literal["online", "offline"]
 
 
-class WorkloadSpec(ContainerFields, Spec):
+class WorkloadSpec(UploadFields, ContainerFields, Spec):
     run: Command | None = None
     """A shell line, or a list of arguments."""
     setup: Text | None = None
