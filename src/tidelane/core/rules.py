@@ -12,10 +12,10 @@ from tidelane.core.status import status_of
 from tidelane.model.records import Allocation, Workload
 from tidelane.model.shape import Sharing
 from tidelane.model.specs.queue import ANY_MODEL, QueueSpec
-from tidelane.model.states import SET_ASIDE, TERMS, Stage, WorkloadState
+from tidelane.model.states import SET_ASIDE, STUCK_WITH, TERMS, Stage, WorkloadState
 from tidelane.model.units import NEVER, WHOLE_GPU
 
-_AT_REST = SET_ASIDE | {Stage.RUNNING, Stage.HELD, Stage.STUCK}
+_AT_REST = SET_ASIDE | {Stage.RUNNING, Stage.HELD, *STUCK_WITH.values()}
 
 
 def check_rules(state: State) -> None:

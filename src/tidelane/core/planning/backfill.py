@@ -14,7 +14,7 @@ from tidelane.core.state.room import Room
 from tidelane.core.state.state import State
 from tidelane.core.state.waiting import rank_of
 from tidelane.model.records import Workload
-from tidelane.model.states import TERMS, Stage
+from tidelane.model.states import LEAVING, TERMS
 from tidelane.model.units import MINUTE, NEVER
 
 PATIENCE_NS = 10 * MINUTE
@@ -85,6 +85,6 @@ def _opening_ns(state: State, room: Room, job: Workload) -> int | None:
         return at_ns
     free = room.empty
     for allocation in room.allocations.values():
-        if allocation.workload in state.services or allocation.stage is Stage.STUCK:
+        if allocation.workload in state.services or allocation.stage in LEAVING:
             free = book(free, hardware, allocation, TERMS[allocation.stage].planned)
     return NEVER if fits(free, hardware, job.shape) else None

@@ -18,13 +18,15 @@ from tidelane.core.state.free import Free, book, overdraws, take
 from tidelane.core.state.room import Room
 from tidelane.core.state.state import State
 from tidelane.model.records import Allocation, Workload
+from tidelane.model.shape import Shape
 from tidelane.model.states import EVERYTHING, IN_TRANSIT, TERMS, Stage
 
 
 def start(
-    state: State, workload: Workload, ranks: Sequence[int], barred: Collection[str] = ()
+    state: State, workload: Workload, ranks: Sequence[int], barred: Collection[str] | None = ()
 ) -> bool:
     """Seat these members of a gang, or this one replica. Nothing changes unless all fit."""
+    barred = barred or ()
     if embargo_on(state, workload):
         return False
     if seats := find_seats(state, workload, len(ranks), barred):
@@ -40,17 +42,20 @@ def start_by(rights: Rights, ranks: Sequence[int], barred: Collection[str] = ())
 
 
 def start_at(state: State, service: Workload, rank: int, seat: Seat) -> bool:
-    """Start a replica on these very devices."""
-    room, rights = state.rooms[seat.node], Rights(state, service)
-    if embargo_on(state, service) or not suits(state, room, service):
-        return False
+    return start_in(state, service, [rank], [seat])
 
-    def holds(free: Free) -> bool:
-        return not overdraws(free, take(free, room.node.hardware, service.shape, seat.devices))
 
-    if not _open_up(rights, [seat], [_plan_for(rights, room, seat, holds)]):
+def start_in(state: State, workload: Workload, ranks: Sequence[int], seats: Sequence[Seat]) -> bool:
+    """Start on these very devices."""
+    rights, plans = Rights(state, workload), []
+    for seat in seats:
+        room = state.rooms.get(seat.node)
+        if room is None or not suits(state, room, workload):
+            return False
+        plans.append(_plan_for(rights, room, seat, partial(_holds, room, workload.shape, seat)))
+    if embargo_on(state, workload) or not _open_up(rights, seats, plans):
         return False
-    allocate(state, service, [rank], [seat], Stage.RESERVED)
+    allocate(state, workload, ranks, seats, Stage.RESERVED)
     return True
 
 
@@ -93,6 +98,13 @@ def _open_up(rights: Rights, seats: Sequence[Seat], plans: Sequence[Plan | None]
             return True
     rights.state.roll_back(mark)
     return False
+
+
+def _holds(room: Room, shape: Shape, seat: Seat, free: Free) -> bool:
+    hardware = room.node.hardware
+    if max(seat.devices, default=-1) >= len(hardware.devices):
+        return False
+    return not overdraws(free, take(free, hardware, shape, seat.devices))
 
 
 def _takes_back(room: Room, member: Allocation, free: Free) -> bool:

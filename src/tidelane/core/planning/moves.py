@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from tidelane.core.orders import Seat, allocate, evict
 from tidelane.core.placement.index import Indexes
 from tidelane.core.placement.search import find_seats
+from tidelane.core.planning.claims import start_in
 from tidelane.core.planning.holdings import Party
 from tidelane.core.planning.preemption import make_room
 from tidelane.core.planning.rights import Rights, gpu_milli
@@ -16,7 +17,7 @@ from tidelane.core.quota.allowance import embargo_on
 from tidelane.core.quota.queues import Queues
 from tidelane.core.state.state import State
 from tidelane.model.records import Allocation, Workload
-from tidelane.model.states import Stage
+from tidelane.model.states import STUCK_WITH, Stage
 from tidelane.model.units import HOUR, NEVER
 
 DEFRAGMENT_TRIES = 4
@@ -27,21 +28,21 @@ class Moves:
 
     def __init__(self, state: State) -> None:
         self._state = state
-        self._under_way: dict[str, tuple[int, frozenset[str]]] = {}
-        """The attempt that is leaving, and the nodes that are kept for the next."""
+        self._under_way: dict[str, tuple[int, Sequence[Seat]]] = {}
+        """The attempt that is leaving, and the seats that are kept for the next."""
         self._recent: dict[str, deque[tuple[int, str]]] = {}
 
     def kept_nodes(self) -> frozenset[str]:
-        self._under_way = {id_: m for id_, m in self._under_way.items() if self._goes_on(id_, m[0])}
-        return frozenset().union(*(nodes for _, nodes in self._under_way.values()))
+        return frozenset(seat.node for _, seats in self._under_way.values() for seat in seats)
 
-    def waiting(self) -> list[Workload]:
-        """Jobs that have left, and are to start ahead of everyone. Each gets one such turn."""
+    def complete(self) -> None:
+        """Seat the jobs that have left, ahead of everyone."""
         state = self._state
-        left = [id_ for id_ in self._under_way if id_ in state.waiting.request_by_id]
-        for id_ in left:
-            del self._under_way[id_]
-        return [state.workloads[id_] for id_ in left]
+        for id_, (attempt, seats) in list(self._under_way.items()):
+            if id_ in state.waiting.request_by_id:
+                start_in(state, state.workloads[id_], range(len(seats)), seats)
+            if not self._is_leaving(id_, attempt):
+                del self._under_way[id_]
 
     def budget(self, job: Workload) -> int:
         """How many more jobs of its queue may be moved now; none if it has just been moved."""
@@ -54,15 +55,15 @@ class Moves:
         return state.part(Queues)[job.spec.queue].spec.moves_per_hour - len(recent)
 
     def begin(self, job: Workload, seats: Sequence[Seat], counted: bool = True) -> None:
-        self._under_way[job.id] = job.attempt, frozenset(seat.node for seat in seats)
+        self._under_way[job.id] = job.attempt, seats
         if counted:
             self._recent.setdefault(job.spec.queue, deque()).append((self._state.now, job.id))
 
-    def _goes_on(self, id_: str, attempt: int) -> bool:
+    def _is_leaving(self, id_: str, attempt: int) -> bool:
         job, members = self._state.workloads.get(id_), self._state.members(id_)
         if job is None or job.outcome or job.attempt != attempt:
-            return id_ in self._state.waiting.request_by_id
-        return all(member.stage is not Stage.STUCK for member in members)
+            return False
+        return all(member.stage not in STUCK_WITH.values() for member in members)
 
 
 def move_job(

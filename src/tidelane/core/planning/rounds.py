@@ -7,7 +7,7 @@ from tidelane.core.orders import allocate
 from tidelane.core.placement.index import Indexes
 from tidelane.core.placement.search import find_seats
 from tidelane.core.planning.backfill import PATIENCE_NS, Reservation, gives_way, reserve
-from tidelane.core.planning.claims import recall, start, start_by
+from tidelane.core.planning.claims import recall, start_by
 from tidelane.core.planning.moves import Moves, defragment, move_job
 from tidelane.core.planning.parked import Parked, is_long_parked, parked_members
 from tidelane.core.planning.rights import Rights, Seniority
@@ -61,8 +61,7 @@ class Round:
 
     def run(self) -> None:
         state, parked, moved = self._state, self._state.part(Parked), False
-        for job in self._moves.waiting():
-            start(state, job, range(job.job.nodes.least))
+        self._moves.complete()
         self._kept = self._moves.kept_nodes()
         firsts = [state.workloads[line[0][1]] for line in state.waiting.lines.values()]
         turns = Turns(state, firsts + parked.that_would_move(), parked.that_may_return())
