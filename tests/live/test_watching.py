@@ -29,3 +29,15 @@ def test_the_dashboard_serves_its_own_files_and_no_others(box):
     assert b"<title>Tidelane</title>" in get(box, "/", token="")[1]
     assert get(box, "/assets/main.js", token="")[0] == 200
     assert get(box, "/assets/report.py", token="")[0] == 404
+
+
+def test_a_server_can_log_what_happens_as_json(live):
+    env = {"TIDELANE_LOG_FORMAT": "json", "TIDELANE_LOG_LEVEL": "debug"}
+    live.start("server", "server", "--port=0", env=env)
+
+    job = live.submit("train", "true")
+
+    lines = [json.loads(line) for line in live.output("server").splitlines()]
+    assert [(line["event"], line["workload_id"]) for line in lines if "event" in line] == [
+        ("submitted", job.id)
+    ]

@@ -1,7 +1,6 @@
 """Running a long-lived process until it is told to end."""
 
 import asyncio
-import logging
 import resource
 import signal
 from collections.abc import Coroutine
@@ -10,10 +9,16 @@ from typing import Any
 
 import uvloop
 
+from tidelane.host.log_format import configure_logging
+from tidelane.model.errors import Refused
+
 
 def run_daemon(main: Coroutine[Any, Any, None]) -> None:
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s: %(message)s")
-    logging.getLogger("tidelane").setLevel(logging.INFO)
+    try:
+        configure_logging()
+    except Refused:
+        main.close()
+        raise
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     uvloop.run(_until_signal(main))

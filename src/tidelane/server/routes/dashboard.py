@@ -10,6 +10,7 @@ import msgspec
 from fastapi import APIRouter, Query, Response
 from fastapi.responses import FileResponse
 
+from tidelane.core.fleet.status import pool_views
 from tidelane.core.why import explain
 from tidelane.model.errors import NotFound
 from tidelane.model.identity import Role
@@ -67,7 +68,10 @@ async def asset(name: str) -> FileResponse:
 @router.get("/dashboard/map")
 async def fleet_map(server: Server, _: Viewer) -> Response:
     watch = server.part(Watch)
-    return Response(watch.answer("map", lambda: watch.survey.map), media_type="application/json")
+    body = watch.answer(
+        "map", lambda: {"nodes": watch.survey.map, "pools": pool_views(server.state)}
+    )
+    return Response(body, media_type="application/json")
 
 
 @router.get("/dashboard/nodes/{node}")
@@ -97,7 +101,7 @@ async def page_of_workloads(
 async def one_workload(server: Server, caller: Viewer, name: str) -> Response:
     workload = telling(resolve(server, caller, name))
     own = owns(caller, workload)
-    logs = (server.logs.folder / workload.id).glob("*.log") if own else ()
+    logs = (server.logs.folder / workload.id).glob("*.log*") if own else ()
     return _json(
         {
             "workload": workload_detail(server, workload, with_spec=own),

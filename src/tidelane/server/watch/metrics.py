@@ -7,6 +7,8 @@ from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
 
 import tidelane
+from tidelane.core.fleet.status import pool_views
+from tidelane.core.quota.views import queue_views
 from tidelane.core.status import ready_replicas
 from tidelane.model.states import FINISHED, WorkloadState
 from tidelane.model.units import SECOND
@@ -35,6 +37,7 @@ class _Scrape(Collector):
         yield from self._queues()
         yield from self._handovers()
         yield from self._services()
+        yield from self._pools()
         yield from self._itself()
 
     def _gpus(self) -> Iterator[Metric]:
@@ -100,23 +103,26 @@ class _Scrape(Collector):
                 if condition not in FINISHED
             ),
         )
-        known = [(("default",), 0.0), *(((name,), 0.0) for name in self._watch.tallies.waits)]
-        lines = [((request.queue,), line) for request, line in state.waiting.lines.items()]
-        yield make.gauge(
-            "queue_waiting_jobs",
-            "Jobs that could start if there were room.",
-            ("queue",),
-            [*known, *((queue, len(line)) for queue, line in lines)],
-        )
+        queues = [((queue.name,), queue) for queue in queue_views(state)]
+        for name, field, help_ in (
+            ("used_gpus", "used", "GPUs that a queue holds, with the queues below it."),
+            ("guaranteed_gpus", "guarantee", "GPUs that it can always get."),
+            ("limit_gpus", "limit", "The most GPUs that it may hold, if it has a limit."),
+            ("waiting_jobs", "waiting", "Its jobs that could start if there were room."),
+        ):
+            values = ((label, getattr(queue, field)) for label, queue in queues)
+            yield make.gauge(
+                f"queue_{name}", help_, ("queue",), (v for v in values if v[1] is not None)
+            )
         ages_s = (
-            (queue, (state.now - state.workloads[line[0][1]].submitted_ns) / SECOND)
-            for queue, line in lines
+            ((request.queue,), (state.now - state.workloads[line[0][1]].submitted_ns) / SECOND)
+            for request, line in state.waiting.lines.items()
         )
         yield make.worst(
             "queue_oldest_job_age_seconds",
-            "The time since the oldest of them was submitted.",
+            "The time since its oldest waiting job was submitted.",
             ("queue",),
-            [*known, *ages_s],
+            [*((label, 0) for label, _ in queues), *ages_s],
         )
         yield make.histogram(
             "queue_wait_seconds",
@@ -173,6 +179,24 @@ class _Scrape(Collector):
             "From a request's arrival to the first byte of its answer.",
             by,
             ((name, seen.latency) for name, seen in traffic),
+        )
+
+    def _pools(self) -> Iterator[Metric]:
+        make, pools = self._make, pool_views(self._state)
+        yield make.gauge(
+            "pool_machines",
+            "A pool's machines, from the request to the confirmed return.",
+            ("pool", "state"),
+            [
+                *(((pool.name, "joined"), 0) for pool in pools),
+                *(((pool.name, m.state), 1) for pool in pools for m in pool.machines),
+            ],
+        )
+        yield make.gauge(
+            "pool_troubled",
+            "1 if it cannot get nodes.",
+            ("pool",),
+            (((pool.name,), pool.state == "troubled") for pool in pools),
         )
 
     def _itself(self) -> Iterator[Metric]:

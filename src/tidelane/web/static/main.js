@@ -7,6 +7,7 @@ import * as cost from "./page-cost.js";
 import * as fleet from "./page-fleet.js";
 import * as node from "./page-node.js";
 import * as overview from "./page-overview.js";
+import * as queues from "./page-queues.js";
 import * as search from "./page-search.js";
 import * as workload from "./page-workload.js";
 import * as workloads from "./page-workloads.js";
@@ -14,8 +15,8 @@ import { empty } from "./parts.js";
 import { currentRoute, href } from "./route.js";
 import { signIn } from "./sign-in.js";
 
-const SECTIONS = { "": "Overview", fleet: "Fleet", workloads: "Workloads", cost: "Cost" };
-const LISTS = { "": overview, fleet, workloads, cost, search };
+const SECTIONS = { "": "Overview", fleet: "Fleet", workloads: "Workloads", queues: "Queues", cost: "Cost" };
+const LISTS = { "": overview, fleet, workloads, queues, cost, search };
 const DETAILS = { fleet: node, workloads: workload };
 const THEME = "tidelane-theme";
 const root = document.getElementById("app");

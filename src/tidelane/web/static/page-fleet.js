@@ -3,7 +3,7 @@
 import { get } from "./api.js";
 import { h } from "./dom.js";
 import { counted, number } from "./format.js";
-import { badge, card, empty, filter, heading, noNodes } from "./parts.js";
+import { badge, card, empty, filter, heading, noNodes, table } from "./parts.js";
 import { href, hrefWith } from "./route.js";
 
 export const EVERY_S = 2;
@@ -14,12 +14,13 @@ const UNITS_IN_A_COLUMN = 20;
 const naturally = new Intl.Collator("en", { numeric: true }).compare;
 
 export async function load() {
-  const rows = await get("dashboard/map");
-  return rows.map(([name, site, rack, pool, model, state, gpus]) => ({ name, site, rack, pool, model, state, gpus }));
+  const { nodes, pools } = await get("dashboard/map");
+  return [nodes.map(([name, site, rack, pool, model, state, gpus]) => ({ name, site, rack, pool, model, state, gpus })), pools];
 }
 
-export function view(all, { query }) {
-  if (!all.length) return [heading(h("h1", "Fleet")), h("section.card", noNodes())];
+export function view([all, pools], { query }) {
+  const lenders = pools.length > 0 && card("Pools", null, poolTable(pools));
+  if (!all.length) return [heading(h("h1", "Fleet")), h("section.card", noNodes()), lenders];
   const nodes = all.filter((node) => matches(node, query)).sort((a, b) => naturally(a.name, b.name));
   const draw = nodes.length > MOST_WITH_NAMES ? dense : roomy;
   const sites = groups(nodes, "site").map(([site, here]) =>
@@ -32,7 +33,22 @@ export function view(all, { query }) {
       filter(query.text, "Filter by name, model, pool or state"),
     ),
     sites.length ? sites : h("section.card", empty("No node matches", "Try fewer words, or use the search above.")),
+    lenders,
   ];
+}
+
+function poolTable(pools) {
+  const moving = (pool) => groups(pool.machines.filter((machine) => machine.state !== "joined"), "state");
+  const columns = [
+    ["Name", (pool) => h("a.name", { href: href("fleet", "", { text: pool.name }) }, pool.name)],
+    ["State", (pool) => badge(pool.state)],
+    ["Provider", (pool) => pool.provider],
+    ["Nodes", (pool) => number(pool.nodes) + (pool.most === null ? "" : ` of ${number(pool.most)}`), "number"],
+    ["Changing", (pool) => moving(pool).map(([state, machines]) => `${machines.length} ${state}`).join(", ")],
+    ["Cost an hour", (pool) => (pool.hourly_cost ? number(pool.hourly_cost) : "–"), "number"],
+    ["Reason", (pool) => pool.reason, "prose"],
+  ];
+  return table(columns, pools);
 }
 
 function matches(node, { text = "", site, rack }) {
