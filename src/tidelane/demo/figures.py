@@ -8,7 +8,7 @@ from statistics import median
 import numpy as np
 
 from tidelane.demo.load import Played
-from tidelane.demo.scene import GPUS
+from tidelane.demo.scene import stage
 from tidelane.model.views import WorkloadDetail
 
 _STEP = re.compile(r"^step (\d+) loss \S+ from (\S+) to (\S+)$", re.MULTILINE)
@@ -42,7 +42,7 @@ class Figures:
 def measure(
     traffic: str, played: Played, jobs: Sequence[WorkloadDetail], logs: Mapping[str, str]
 ) -> Figures:
-    gpu_seconds = GPUS * (played.ended - played.began)
+    gpu_seconds = stage().gpus * (played.ended - played.began)
     serving_s = sum(
         _covered((began, ended) for process, began, ended in played.work if process == replica)
         for replica in {process for process, _, _ in played.work}
@@ -61,10 +61,10 @@ def measure(
     evictions = [e.took_seconds for job in jobs for e in job.events if e.event == "evicted"]
     p50, p99 = np.percentile(played.latencies_s or [0], [50, 99]) * 1000
     return Figures(
-        emulated=True,
+        emulated=not stage().real,
         traffic=traffic,
         seconds=played.ended - played.began,
-        gpus=GPUS,
+        gpus=stage().gpus,
         requests=len(played.latencies_s) + played.failed,
         failed_requests=played.failed,
         latency_p50_ms=float(p50) or None,

@@ -55,7 +55,11 @@ def _cluster(folder: Path) -> Iterator[Access]:
     os.environ["TIDELANE_HOME"] = str(folder / "state")
     os.environ.pop("TIDELANE_DATABASE", None)
     with (folder / "output").open("w+") as output:
-        agent = ["--name=demo", f"--emulate-gpus=H100:{scene.GPUS}"]
+        agent = ["--name=demo"]
+        if real := scene.stage().real:
+            os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(real)
+        else:
+            agent.append(f"--emulate-gpus=H100:{scene.GPUS}")
         trio = Trio(["--port=0"], ["--port=0"], agent, output=output)
         try:
             if trio.start():

@@ -6,7 +6,8 @@ from rich.console import Console
 from rich.text import Text
 
 from tidelane.demo.figures import Figures
-from tidelane.demo.scene import GPUS
+from tidelane.demo.scene import stage
+from tidelane.model.units import counted
 from tidelane.model.views import GpuView, WorkloadView
 
 _BAR = 14
@@ -14,12 +15,18 @@ _CELL = 12
 
 
 def introduce(console: Console, traffic: str, seconds: float, link: str) -> None:
+    gpus = stage().gpus
+    sharing = (
+        f"A PyTorch model server and {counted(gpus, 'trainer')} share {counted(gpus, 'GPU')}"
+        if stage().real
+        else f"A model server and {gpus} trainers share {gpus} emulated GPUs: the processes are "
+        "real, and run on the CPU"
+    )
     console.print(
-        f"A model server and {GPUS} trainers share {GPUS} emulated GPUs: the processes are real, "
-        f"and run on the CPU.\nTraffic, played in {seconds:g} s: {traffic}.\n\n"
+        f"{sharing}.\nTraffic, played in {seconds:g} s: {traffic}.\n\n"
         f"Watch it in a browser: {link}\n"
     )
-    heads = "".join(f"GPU {index}".ljust(_CELL) for index in range(GPUS))
+    heads = "".join(f"GPU {index}".ljust(_CELL) for index in range(stage().gpus))
     console.print(f"{'time':9}{'traffic':{_BAR + 2}}{heads}", style="bold")
 
 
@@ -57,6 +64,6 @@ def conclude(console: Console, figures: Figures) -> None:
         "Training steps": f"{figures.training_steps}, {figures.lost_steps} lost",
     }
     console.print("\n(+ marks a warm replica beside the job.)\n", style="dim")
-    console.print("Measured, on emulated GPUs", style="bold")
+    console.print(f"Measured, on {stage().words}", style="bold")
     for name, value in rows.items():
         console.print(f"  {name:16}{value}")

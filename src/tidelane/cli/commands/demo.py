@@ -18,7 +18,7 @@ def demo(
     ] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Play a day of real traffic against real processes on emulated GPUs."""
+    """Play a day of real traffic against real processes on idle GPUs, or else emulated ones."""
     from rich.console import Console
 
     from tidelane.demo import scene, screen
