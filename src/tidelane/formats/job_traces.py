@@ -44,6 +44,12 @@ def read_job_trace(path: Path) -> list[TracedJob]:
     return jobs
 
 
+def _read_sacct(text: str, place: str) -> list[TracedJob] | None:
+    from tidelane.formats.sacct import read_sacct  # It imports this module.
+
+    return read_sacct(text, place)
+
+
 def _read_table(text: str, place: str) -> list[TracedJob]:
     table = parse_table(text, place, (*_SUBMIT, *_DURATION, *_GPUS))
     names, owners = table.find("job_id", "name"), table.find("user", "owner")
@@ -70,4 +76,4 @@ def within(column: Column, most: float, *, times: bool = False) -> list[float]:
     return numbers
 
 
-_READERS: tuple[Reader, ...] = (_read_table,)
+_READERS: tuple[Reader, ...] = (_read_sacct, _read_table)
