@@ -1,0 +1,53 @@
+"""The server as a provider that runs the work itself sees it."""
+
+from typing import Any
+
+from msgspec.structs import replace
+
+from tidelane.core.state.state import State
+from tidelane.model.changes import Decision
+from tidelane.model.events import Event
+from tidelane.model.hosting import within
+from tidelane.model.identity import Identity
+from tidelane.model.protocol import Hello, Launch
+from tidelane.model.records import Allocation
+from tidelane.pools.hosting import Host
+from tidelane.server.context import Context
+from tidelane.server.intake import take_in
+
+
+class Hosting:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self.hosts: dict[str, Host] = {}
+        context.cluster.listeners.append(self._committed)
+        context.agents.hello_hooks.append(self._described)
+
+    @property
+    def state(self) -> State:
+        return self._context.state
+
+    def post(self, event: Event) -> None:
+        self._context.cluster.post(event)
+
+    def launch(self, allocation: Allocation) -> Launch:
+        return self._context.agents.launch(allocation)
+
+    async def submit(
+        self, caller: Identity, spec: dict[str, Any], key: str, pod: dict[str, Any] | None
+    ) -> str:
+        pods = [pod] if pod else []
+        applied = await take_in(self._context, caller, [spec], key=key, always_new=True, pods=pods)
+        return applied[0].id or ""
+
+    def _committed(self, _: list[Event], decision: Decision) -> None:
+        for host in self.hosts.values():
+            host.committed(decision)
+
+    def _described(self, hello: Hello) -> Hello:
+        """Until the provider has answered, what it last said holds."""
+        if not (host := self.hosts.get(hello.pool)):
+            return hello
+        known = self.state.nodes.get(hello.node)
+        left = host.left_of(hello.node) or (known.found if known else None)
+        return replace(hello, hardware=within(hello.hardware, left)) if left else hello
