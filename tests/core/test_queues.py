@@ -139,17 +139,16 @@ def test_a_queue_that_is_heavy_on_cores_gets_fewer_gpus():
     assert (held_by(cluster, "a"), held_by(cluster, "b")) == (2, 4)
 
 
-@pytest.mark.parametrize(("idle", "first"), [("1h", "b0"), ("60d", "a0")])
+@pytest.mark.parametrize(("idle", "first"), [("1h", "b0"), ("9d", "a0")])
 def test_past_use_counts_across_a_restart_and_fades(idle, first):
     cluster = Cluster(node("n", gpus=1))
-    cluster.submit(queue("a", weight=1.01), queue("b"))
-    for name, lasts in (("b", "1h"), ("a", "1d")):
+    cluster.submit(queue("a"), queue("b"))
+    for name, lasts, then in (("a", "1d", idle), ("b", "1h", "11m")):
         cluster.run(job(f"earlier-{name}", queue=name))
         cluster.wait(lasts)
         cluster.finish(f"earlier-{name}")
-    cluster.wait(idle)
-    cluster.run(job("recent", queue="b"))
-    cluster.wait("1m")
+        cluster.wait(then)
+    cluster.run(job("recent"))
     cluster.restart()
 
     cluster.submit(*jobs("b", 1), *jobs("a", 1))

@@ -149,7 +149,7 @@ class Index:
             return None
         node, hardware = room.node, room.node.hardware
         devices = tuple(Device(device.model, device.memory_mib) for device in hardware.devices)
-        plain = Hardware(devices, hardware.cpu_milli, hardware.memory_mib)
+        plain = Hardware(devices, hardware.cpu_milli, hardware.memory_mib, (), hardware.resources)
         key = plain, node.expires_ns, room.borrowed
         if key not in self._kinds:
             kind = self._kinds[key] = Kind(*key)

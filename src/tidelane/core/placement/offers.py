@@ -47,7 +47,7 @@ class NodeClass:
         self.number, self.kind, self.free, self.hot = number, kind, free, hot
         self.rooms: dict[str, Room] = {}
         self.offers: dict[Shape, Offer | None] = {}
-        self.free_milli = sum([card[0] for card in free.cards])
+        self.free_milli = sum([card[0] for card in free.cards if card[0] > 0])
         self.whole = len(free.cards) > 1 and self.free_milli == len(free.cards) * WHOLE_GPU
         self._sums: tuple[int, float, float, int, float] | None = None
 

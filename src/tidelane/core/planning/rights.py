@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from tidelane.core.planning.holdings import Party
 from tidelane.core.planning.victims import Victim, ladder
 from tidelane.core.quota.lending import borrowed, branches, is_owed
-from tidelane.core.quota.queues import Queue, Queues, gpus_of
+from tidelane.core.quota.queues import Queues, gpus_of
 from tidelane.core.state.state import State
 from tidelane.core.state.waiting import Rank, rank_of
 from tidelane.model.records import Allocation, Workload
@@ -45,14 +45,20 @@ class Rights:
         return self._known[key]
 
     def over(self, allocation: Allocation) -> int:
-        """How many milli-GPUs may be taken from the allocation's queue; none if it is to stay."""
+        """It may go while fewer milli-GPUs than this have been taken from its queue."""
         other = self.state.workloads[allocation.workload]
         if other.spec.preemption == "never" or other.id == self.claimant.id:
             return 0
         rank = rank_of(other)
         outranks = rank < self.rank or (rank == self.rank and self._over_equal(other, allocation))
-        model = gpus_of(self.state, allocation)[0] if self.queues.have_guarantees else ""
-        return max(self._spare(other.spec.queue, rank, outranks, model), 0)
+        if not self.queues.have_guarantees:
+            return self._spare(other.spec.queue, rank, outranks, "")
+        model = gpus_of(self.state, allocation)[0]
+        spare = self._spare(other.spec.queue, rank, outranks, model)
+        if 0 < spare < NEVER and not self._is_owed_by(other.spec.queue, model):
+            # Below its guarantee the victim's queue could reclaim, and the two would take turns.
+            spare -= self.ladder(allocation)[0].milli - 1
+        return max(spare, 0)
 
     def ladder(self, allocation: Allocation) -> list[Victim]:
         return ladder(self.state, allocation, self.within_ns, may_pause=self.claimant.is_service)
@@ -80,11 +86,13 @@ class Rights:
             return NEVER if self.rank[0] else 0
         if not self.queues.have_guarantees:
             return NEVER if outranks else 0
-        theirs: Queue = self.queues[queue]
-        mine, other = branches(self.queue, theirs)
-        if outranks or is_owed(mine, model, gpu_milli(self.claimant)):
-            return borrowed(other, model)
+        if outranks or self._is_owed_by(queue, model):
+            return borrowed(branches(self.queue, self.queues[queue])[1], model)
         return 0
+
+    def _is_owed_by(self, queue: str, model: str) -> bool:
+        mine, _ = branches(self.queue, self.queues[queue])
+        return is_owed(mine, model, gpu_milli(self.claimant))
 
 
 class Returning(Rights):
