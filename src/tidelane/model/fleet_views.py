@@ -31,3 +31,15 @@ class PoolView:
     price: float
     hourly_cost: float
     machines: list[MachineView]
+
+
+@dataclass(frozen=True)
+class EnergyView:
+    node: str
+    source: str
+    """nvml (measured, GPUs only), declared (the whole node) or unknown."""
+    kwh: float | None
+    saved_kwh: float
+    """What it would have used beyond that, had it idled and not been powered off."""
+    hours_on: float
+    hours_off: float

@@ -8,6 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from tidelane.cli.output import AsJson, plain, print_json
+from tidelane.cli.uploading import with_snapshots
 from tidelane.client.api import Client
 from tidelane.model.errors import Refused
 from tidelane.model.states import WorkloadState
@@ -38,6 +39,10 @@ def run(
     env: Annotated[
         list[str] | None, typer.Option("--env", "-e", help="NAME=VALUE, or NAME to pass yours on.")
     ] = None,
+    image: Annotated[str | None, _option("A container image to run in.")] = None,
+    upload: Annotated[
+        bool | None, _option("Run in a copy of this folder. The default is where it is needed.")
+    ] = None,
     detach: Annotated[
         bool, typer.Option("--detach", "-d", help="Print its id and return.")
     ] = False,
@@ -47,7 +52,7 @@ def run(
     fields = {
         "name": name or re.sub(r"^\W+|[^\w.-]+", "", os.path.basename(command[0]))[:64] or "job",
         "run": command[0] if len(command) == 1 and " " in command[0] else command,
-        "workdir": os.getcwd(),
+        "workdir": os.getcwd() if upload or not image else None,
         "env": dict(map(_variable, env)) if env else None,
         "gpu": gpu,
         "gpu_memory": gpu_memory,
@@ -59,9 +64,12 @@ def run(
         "priority": priority,
         "max_duration": max_duration,
         "retries": retries,
+        "image": image,
+        "upload": upload,
     }
     client = Client()
-    job = client.submit({field: value for field, value in fields.items() if value is not None})
+    [spec] = with_snapshots([{k: value for k, value in fields.items() if value is not None}])
+    job = client.submit(spec)
     if not detach:
         job = _attend(client, job, as_json)
     if as_json:

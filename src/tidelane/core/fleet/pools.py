@@ -36,6 +36,8 @@ class Pool:
     """None until the first survey."""
     failure: str = ""
     trouble: str = ""
+    off: frozenset[str] = frozenset()
+    """Named nodes that the last survey showed as gone."""
     setbacks: dict[str, Setback] = field(default_factory=dict)
     """By the offer or the named node that failed to come."""
     found: dict[str, Hardware] = field(default_factory=dict)

@@ -27,6 +27,7 @@ def _surveyed(event: Surveyed, state: State) -> None:
     if pool:
         fleet.stale |= bool(pool.failure) or pool.offers != survey.offers
         pool.offers, pool.failure, pool.trouble = survey.offers, "", survey.trouble
+        pool.off = frozenset(x.machine for x in survey.loans if x.state is LoanState.GONE)
     loans = {loan.machine: loan for loan in survey.loans}
     for machine in fleet.machines_of(event.pool):
         loan = loans.get(machine.id)

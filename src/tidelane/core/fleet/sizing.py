@@ -46,7 +46,7 @@ def size_pools(state: State) -> None:
 def _size(state: State, fleet: Fleet) -> tuple[int, int]:
     """Returns how much work it was, and when to look again."""
     pools = [pool for pool in fleet.pools.values() if pool.spec.elastic]
-    rehearsal, mark = Rehearsal(state, fleet), state.mark()
+    rehearsal, mark, stirred = Rehearsal(state, fleet), state.mark(), state.stirred
     getter = Getter(rehearsal)
     rehearsal.pretend_the_coming()
     ending, renewal_ns = expiring(state, fleet)
@@ -58,6 +58,7 @@ def _size(state: State, fleet: Fleet) -> tuple[int, int]:
     surplus = find_surplus(rehearsal, getter)
     state.roll_back(mark)
     replaceable = [machine for machine in ending if rehouse(rehearsal, machine)]
+    state.stirred = stirred
 
     fleet.awaited = getter.awaited
     for machine in getter.wanted.values():

@@ -3,7 +3,7 @@
 from tidelane.core.fleet.needs import may_rent
 from tidelane.core.fleet.pools import Fleet, Pool, expected
 from tidelane.core.state.free import all_free, fits
-from tidelane.core.state.state import State
+from tidelane.core.state.state import ROUND_ALARM, State
 from tidelane.model.fleet import MachineStage
 from tidelane.model.records import Workload
 
@@ -13,22 +13,23 @@ def rather_rents(state: State, workload: Workload, lost_gpu_ns: int) -> bool:
 
     What differs is the work that they lose, against the time that it waits.
     """
-    if workload.spec.tier == "online" or workload.is_service:
+    fleet = state.part(Fleet)
+    if not fleet.pools or workload.spec.tier == "online" or workload.is_service:
         return False
-    fleet, size = state.part(Fleet), workload.job.nodes.least
-    gpus = max(workload.shape.gpus, 1) * size
-    return any(
-        lost_gpu_ns > pool.spec.lead_time * gpus and _could_house(state, fleet, pool, workload)
-        for pool in fleet.pools.values()
-    )
+    gpus = max(workload.shape.gpus, 1) * workload.job.nodes.least
+    for pool in fleet.pools.values():
+        # A node that is late is not waited for any longer.
+        until_ns = workload.submitted_ns + 2 * pool.spec.lead_time
+        worth_it = lost_gpu_ns > pool.spec.lead_time * gpus and state.now < until_ns
+        if worth_it and _could_house(state, fleet, pool, workload):
+            state.set_alarm(f"{ROUND_ALARM}evict for {workload.id}", until_ns)
+            return True
+    return False
 
 
 def _could_house(state: State, fleet: Fleet, pool: Pool, job: Workload) -> bool:
     spec = pool.spec
     if pool.failure or spec.online_only or spec.patience or not may_rent(state, job):
-        return False
-    # A node that is late is not waited for any longer.
-    if state.now > job.submitted_ns + 2 * spec.lead_time:
         return False
     machines = fleet.machines_of(spec.name)
     coming = sum(m.stage in (MachineStage.REQUESTED, MachineStage.STARTING) for m in machines)

@@ -1,0 +1,116 @@
+"""Providers in a simulation: each node comes after its pool's lead time, and never fails."""
+
+from typing import Any
+
+import numpy as np
+from msgspec.structs import replace
+
+from tidelane.core.fleet.pools import Pool, expected
+from tidelane.model.changes import Decision
+from tidelane.model.errors import Problem, Refused
+from tidelane.model.events import Event, NodeJoined, NodeSilent
+from tidelane.model.fleet import (
+    Loan,
+    LoanState,
+    Machine,
+    MachineStage,
+    Offer,
+    Requested,
+    Survey,
+    Surveyed,
+)
+from tidelane.model.hardware import Hardware
+from tidelane.model.specs.pool import PoolSpec
+from tidelane.model.units import NEVER, SECOND
+from tidelane.sim.energy import Energy
+from tidelane.sim.simulation import Simulation
+from tidelane.sim.tally import Tally
+
+RETURN_NS = 30 * SECOND
+"""From the order to give a node back until it is gone."""
+
+
+def join_pools(simulation: Simulation) -> None:
+    specs = [spec for spec in simulation.scenario.declarations if isinstance(spec, PoolSpec)]
+    if elastic := [spec for spec in specs if spec.elastic]:
+        Providers(simulation, elastic)
+    if any(getattr(spec, "idle_watts", None) for spec in simulation.scenario.declarations):
+        Energy(simulation)
+
+
+class Providers:
+    def __init__(self, simulation: Simulation, specs: list[PoolSpec]) -> None:
+        self._simulation, self._clock = simulation, simulation.clock
+        self._specs = {spec.name: spec for spec in specs}
+        self._offers = {spec.name: self._offers_of(spec) for spec in specs}
+        self._loans = {spec.name: dict.fromkeys(spec.bmc, LoanState.HELD) for spec in specs}
+        self._rented, self._cost, self._starts = Tally(), Tally(), list[int]()
+        simulation.listeners.append(self._decided)
+        simulation.extras.append(self._figures)
+        for name in self._specs:
+            self._clock.at(1, self._survey, name)
+
+    def _offers_of(self, spec: PoolSpec) -> tuple[Offer, ...]:
+        nodes = self._simulation.scenario.nodes
+        if unknown := [name for name in spec.bmc if name not in nodes]:
+            raise Refused(Problem(f"the scenario has no node {unknown[0]}. Declare it.", "bmc"))
+        if spec.borrows and not spec.gpu:
+            message = f'say what a node of the pool {spec.name} has, like "gpu: H100:8".'
+            raise Refused(Problem(message, "gpu"))
+        if spec.borrows:
+            return (Offer("node", price=spec.spot_price if spec.spot else None),)
+        return tuple(Offer(name, nodes[name], nodes=(name,)) for name in spec.bmc)
+
+    def _decided(self, _: list[Event], decision: Decision) -> None:
+        for change in decision.changes:
+            before, after = change.before, change.after
+            if type(after) is Machine and after.stage is not getattr(before, "stage", None):
+                if after.stage is MachineStage.REQUESTED:
+                    self._start(after)
+                elif after.stage is MachineStage.RETURNING:
+                    self._clock.after(RETURN_NS, self._end, after)
+
+    def _start(self, machine: Machine) -> None:
+        """An instance costs from its start, and not from its joining."""
+        self._loans[machine.pool][machine.id] = LoanState.HELD
+        self._bill(machine, 1)
+        self._starts.append(self._clock.now)
+        self._simulation.post(Requested(machine.pool, (machine.id,), 0))
+        self._clock.after(self._specs[machine.pool].lead_time, self._boot, machine)
+
+    def _boot(self, machine: Machine) -> None:
+        spec, simulation = self._specs[machine.pool], self._simulation
+        if self._loans[spec.name].get(machine.id) is LoanState.HELD:
+            hardware: Hardware = simulation.scenario.nodes.get(machine.id) or expected(
+                simulation.engine.state, Pool(spec), Offer("")
+            )
+            ends_ns = self._clock.now + spec.max_duration if spec.max_duration else NEVER
+            joined = NodeJoined(machine.id, hardware, pool=spec.name)
+            simulation.machines.join(replace(joined, expires_ns=ends_ns))
+
+    def _end(self, machine: Machine) -> None:
+        if machine.standing:
+            self._loans[machine.pool][machine.id] = LoanState.GONE
+        else:
+            del self._loans[machine.pool][machine.id]
+        self._bill(machine, -1)
+        self._simulation.machines.cut_power(machine.id)
+        self._simulation.post(NodeSilent(machine.id))
+        self._survey(machine.pool)
+
+    def _survey(self, pool: str) -> None:
+        loans = tuple(Loan(name, state) for name, state in self._loans[pool].items())
+        self._simulation.post(Surveyed(pool, Survey(self._offers[pool], loans), self._clock.now))
+
+    def _bill(self, machine: Machine, times: int) -> None:
+        if not machine.standing:
+            self._rented.shift(self._clock.now, machine.gpus * times)
+            self._cost.shift(self._clock.now, machine.gpus * machine.price_micro * times / 10**6)
+
+    def _figures(self, from_s: float, to_s: float) -> dict[str, Any]:
+        span = np.array([from_s, to_s])
+        return {
+            "rented_gpu_hours": round(float(self._rented.sums(span)[0]) / 3600, 2),
+            "rent": round(float(self._cost.sums(span)[0]) / 3600, 2),
+            "node_starts": sum(at_ns >= from_s * SECOND for at_ns in self._starts),
+        }
