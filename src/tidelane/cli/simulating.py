@@ -9,12 +9,16 @@ import msgspec
 from rich.console import Console
 from rich.progress import Progress as Bar
 
-from tidelane.cli.output import print_facts, print_json, print_table
+from tidelane.cli.connecting import transport
+from tidelane.cli.output import plain, print_facts, print_json, print_table
 from tidelane.formats.pod_lists import read_nodes, read_pods
-from tidelane.model.errors import Problem, Refused
+from tidelane.formats.spec_files import to_yaml
+from tidelane.model.errors import Problem, Refused, TidelaneError
+from tidelane.model.forecasts import Snapshot
 from tidelane.model.units import SECOND, roughly
 from tidelane.sim.event_log import EventLog
 from tidelane.sim.modes import Mode
+from tidelane.sim.outages import Outage
 from tidelane.sim.packing import pack
 from tidelane.sim.results import Result, gpus_saved
 from tidelane.sim.runs import Progress, simulate
@@ -45,6 +49,31 @@ def run_packing(nodes: Path, jobs: Path, events: Path | None, as_json: bool) -> 
     )
 
 
+def run_replay(recording: Path, events: Path | None, as_json: bool) -> None:
+    from tidelane.sim.replay import replay
+
+    with _event_log(events) as log:
+        found = replay(recording, log)
+    if as_json:
+        print_json(found)
+    if found.differs_at_line:
+        raise TidelaneError(f"{recording}:{found.differs_at_line}: this step comes out otherwise.")
+    if not as_json:
+        print(f"All {found.steps} steps came out the same, with {found.changes} changes.")
+
+
+def take_snapshot(folder: Path) -> None:
+    snapshot = transport().call("GET", "/snapshot", Snapshot)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / "scenario.yaml").write_text(to_yaml(snapshot.specs))
+        for name, points in snapshot.traffic.items():
+            rows = "".join(f"{time_s:.0f},{requests:.3f}\n" for time_s, requests in points)
+            (folder / Path(name).name).write_text(f"time_s,requests\n{rows}")
+    except OSError as error:
+        raise _unwritable(folder, error) from None
+
+
 def show(results: Sequence[Result], as_json: bool) -> None:
     if as_json:
         figures = {result.mode: _figures(result, results) for result in results}
@@ -56,6 +85,9 @@ def show(results: Sequence[Result], as_json: bool) -> None:
     columns = [_column(result, results) for result in results]
     rows = ([name, *(column.get(name) for column in columns)] for name in columns[-1])
     print_table(["", *(result.mode.upper() for result in results)], rows)
+    for result in results:
+        for outage in result.outages:
+            print(f"\n{_verdict(result, outage)}")
     if last.jobs:
         print()
         _print_jobs(results)
@@ -91,6 +123,16 @@ def _column(result: Result, results: Sequence[Result]) -> dict[str, object]:
     return column
 
 
+def _verdict(result: Result, outage: Outage) -> str:
+    after_s, survives = outage.recovered_after_s, "survive" if outage.survived else "do NOT survive"
+    met = "is not met again" if after_s is None else f"is met again after {_duration(after_s)}"
+    return (
+        f"{result.mode}: the services {survives} losing {plain(outage.lost)} at "
+        f"{_duration(outage.at_s)}. In the hour that follows, demand {met}, and "
+        f"{outage.unserved:.2%} goes unserved."
+    )
+
+
 def _print_jobs(results: Sequence[Result]) -> None:
     print_table(
         ["MODE", "JOB GPUS", "JOBS", "STARTED", "FINISHED", "TRAINING", "MEDIAN WAIT", "P95 WAIT"],
@@ -111,6 +153,10 @@ def _duration(seconds: float) -> str:
     return roughly(int(seconds * SECOND))
 
 
+def _unwritable(path: Path, error: OSError) -> Refused:
+    return Refused(Problem(f"cannot write it: {(error.strerror or '').lower()}.", place=str(path)))
+
+
 @contextmanager
 def _event_log(path: Path | None) -> Iterator[EventLog | None]:
     if path is None:
@@ -119,8 +165,7 @@ def _event_log(path: Path | None) -> Iterator[EventLog | None]:
     try:
         file = path.open("wb")
     except OSError as error:
-        message = f"cannot write it: {(error.strerror or '').lower()}."
-        raise Refused(Problem(message, place=str(path))) from None
+        raise _unwritable(path, error) from None
     with file:
         yield EventLog(file)
 

@@ -31,6 +31,8 @@ class Forecaster:
         self.samples = Track(SAMPLE_NS, DAY)
         self.peaks = Track(STEP_NS, KEPT_NS)
         self.rises = Track(STEP_NS, RECORDS_NS)
+        self.tracks = {"samples": self.samples, "peaks": self.peaks, "rises": self.rises}
+        """What must outlive a restart."""
         self.due_ns = 0
         self._floors = Track(STEP_NS, 2 * DAY)
         self._epoch_ns = epoch_ns

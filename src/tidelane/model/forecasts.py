@@ -1,6 +1,7 @@
 """What is expected of a service's demand. Every amount is in replicas."""
 
 from math import sqrt
+from typing import Any
 
 from msgspec import Struct
 
@@ -87,3 +88,11 @@ class ForecastView(Struct, frozen=True):
     """Seconds since 1970, and the peak of the five minutes from then."""
     prediction: list[Point]
     track_record: TrackRecord | None
+    trouble: str = ""
+    """Why its `demand_query` gives nothing."""
+
+
+class Snapshot(Struct, frozen=True):
+    specs: list[dict[str, Any]]
+    traffic: dict[str, list[tuple[float, float]]]
+    """The files that the specs name: seconds, and requests in hand."""

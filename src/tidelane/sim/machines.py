@@ -90,4 +90,6 @@ def _peak_ns(scenario: Scenario) -> int:
     total = np.zeros(len(times_s))
     for curve, gpu in curves:
         total += np.interp(times_s, *curve) * (gpu.milli if gpu else 1)
-    return int(times_s[total.argmax()] * SECOND)
+    # On a plateau that starts with the run, its first moment would find nothing started yet.
+    highest_s = times_s[total >= total.max()]
+    return int((highest_s[0] or highest_s[-1] / 2) * SECOND)

@@ -6,6 +6,7 @@ import numpy as np
 from msgspec import Struct
 
 from tidelane.model.units import SECOND
+from tidelane.sim.outages import Outage, outages_of
 from tidelane.sim.simulation import Simulation
 from tidelane.sim.tally import Floats
 from tidelane.sim.training import Size, Training
@@ -61,6 +62,7 @@ class Result(Struct):
     """How often each happened to jobs."""
     jobs: list[JobClass]
     unserved_by_service: dict[str, float]
+    outages: list[Outage]
     extras: dict[str, Any]
     timeline: Timeline | None = None
 
@@ -109,6 +111,7 @@ def result_of(simulation: Simulation, mode: str) -> Result:
             for size, jobs in sorted(by_size.items())
         ],
         unserved_by_service={s.service.name: _share(short, all_) for s, all_, short in demands},
+        outages=outages_of(simulation),
         extras={k: v for extra in simulation.extras for k, v in extra(from_s, end_s).items()},
         timeline=_timeline(simulation, np.linspace(0, end_s or 1, POINTS + 1)),
     )

@@ -1,7 +1,7 @@
 """What is to be simulated, read from spec files and the traces that they name."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,11 +9,11 @@ from tidelane.core.declarations import overlay
 from tidelane.formats.job_traces import read_job_trace
 from tidelane.formats.spec_files import Document, read_specs
 from tidelane.formats.traffic import Series, read_traffic
-from tidelane.model.errors import Problem, Refused
+from tidelane.model.errors import Problem, Refused, suggestion
 from tidelane.model.hardware import Hardware
 from tidelane.model.specs.base import Spec
 from tidelane.model.specs.node import NodeSpec
-from tidelane.model.specs.simulation import SimulationSpec, WorkloadSimulation
+from tidelane.model.specs.simulation import Fault, SimulationSpec, WorkloadSimulation
 from tidelane.model.specs.workloads import JobSpec, ServiceSpec, WorkloadSpec
 from tidelane.sim.arrivals import Arrival, traced_arrivals
 
@@ -75,6 +75,15 @@ def scenario_of(documents: Sequence[Document]) -> Scenario:
             raise _located(refusal, settings) from None
     arrivals.sort(key=lambda arrival: arrival.at_ns)
     return Scenario(simulation, nodes, arrivals, declarations, traffic)
+
+
+def losing(scenario: Scenario, site: str) -> Scenario:
+    """The same, but that a site goes for good at the peak of demand."""
+    if not nodes_at(site, scenario.nodes):
+        sites = {v for node in scenario.nodes.values() for k, v in node.labels if k == "site"}
+        raise Refused(f'no node has the label "site: {site}". {suggestion(site, sites)}')
+    faults = (*scenario.settings.faults, Fault(at="peak", site=site))
+    return replace(scenario, settings=scenario.settings.model_copy(update={"faults": faults}))
 
 
 def nodes_at(site: str, nodes: dict[str, Hardware]) -> list[str]:

@@ -39,9 +39,9 @@ class Plan:
         self._floors_until_ns = 0
 
     def expect(self, forecast: Forecast) -> None:
+        expired = forecast.worst < self.forecast.worst
+        self._worst = max(_whole(forecast.worst), 0 if expired else self._worst)
         self.forecast, self._floors_until_ns = forecast, 0
-        if forecast.worst:
-            self._worst = _whole(forecast.worst)
 
     def revise(self, now: int, spec: ServiceSpec, demand: float, rise: float) -> None:
         forecast, roster, most = self.forecast, self.roster, spec.replicas.most
@@ -144,6 +144,11 @@ def replicas_ahead(state: State, service: Workload, lead_ns: int) -> int:
     windows = plan.forecast.ceilings + plan.forecast.booked if lead_ns else ()
     expected = _whole(highest(windows, state.now, lead_ns + plan.roster.start_ns))
     return min(max(plan.awake, expected), service.service.replicas.most)
+
+
+def replicas_in_all(state: State, service: Workload) -> int:
+    plan = state.part(Plans).by_service.get(service.id)
+    return plan.total if plan else service.service.replicas.least
 
 
 def _whole(replicas: float) -> int:
