@@ -6,7 +6,6 @@ from tidelane.core.dispatch import handle
 from tidelane.core.state.state import State
 from tidelane.model.events import DemandSeen
 from tidelane.model.forecasts import SAMPLE_NS
-from tidelane.model.records import Workload
 
 
 class Demands:
@@ -34,11 +33,6 @@ class Demands:
             if service in self._state.services:
                 total = sum([each.get(service, 0) for each in self.by_source.values()])
                 self._recent.setdefault(service, deque()).append((self._state.now, total))
-
-    def replicas(self, service: Workload) -> int:
-        from tidelane.core.capacity.outlook import replicas_ahead
-
-        return replicas_ahead(self._state, service, 0)
 
     def forget(self, service: str) -> None:
         self._recent.pop(service, None)

@@ -1,6 +1,6 @@
 """Bringing a service's replicas to its plan, without dropping a request."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from itertools import count
 
 from tidelane.core.capacity.outlook import Plan, Plans
@@ -61,7 +61,7 @@ def _free_ranks(state: State, service: Workload) -> Iterator[int]:
 
 
 def _add_replica(
-    state: State, id_: str, ranks: Iterator[int], barred: set[str] | None = None
+    state: State, id_: str, ranks: Iterator[int], barred: Collection[str] = ()
 ) -> bool:
     service = state.workloads[id_]
     return not service.not_before_ns and start(state, service, [next(ranks)], barred)
