@@ -1,5 +1,6 @@
 """What is expected of a service's demand. Every amount is in replicas."""
 
+from dataclasses import dataclass
 from math import sqrt
 from typing import Any
 
@@ -49,20 +50,23 @@ class Forecast(Event, frozen=True):
     """The highest demand on record, with the steepest rise within a cold start on top."""
 
 
-class Point(Struct, frozen=True):
+@dataclass(frozen=True)
+class Point:
     time_s: float
     expected: float
     upper: float
 
 
-class Lead(Struct, frozen=True):
+@dataclass(frozen=True)
+class Lead:
     way: str
     seconds: float
     replicas: int
     """What must be there by then."""
 
 
-class TrackRecord(Struct, frozen=True):
+@dataclass(frozen=True)
+class TrackRecord:
     """Predictions of one step ahead, each made from only what was known before."""
 
     predictions: int
@@ -75,7 +79,8 @@ class TrackRecord(Struct, frozen=True):
     loss_of_yesterday: float
 
 
-class ForecastView(Struct, frozen=True):
+@dataclass(frozen=True)
+class ForecastView:
     service: str
     demand: float
     serving: int
@@ -92,7 +97,8 @@ class ForecastView(Struct, frozen=True):
     """Why its `demand_query` gives nothing."""
 
 
-class Snapshot(Struct, frozen=True):
+@dataclass(frozen=True)
+class Snapshot:
     specs: list[dict[str, Any]]
     traffic: dict[str, list[tuple[float, float]]]
     """The files that the specs name: seconds, and requests in hand."""

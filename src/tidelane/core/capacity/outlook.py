@@ -26,6 +26,8 @@ class Plan:
         self.total = 0
         self.standby_limit = NEVER
         """The size at which a replica was last refused its sleep."""
+        self.stocked_for = 0
+        """The total that standby replicas were last started for, since the last forecast."""
         self.unmet = False
         """Whether it waits for room, and so has to look again when anything changes."""
         self.due_ns = NEVER
@@ -41,7 +43,7 @@ class Plan:
     def expect(self, forecast: Forecast) -> None:
         expired = forecast.worst < self.forecast.worst
         self._worst = max(_whole(forecast.worst), 0 if expired else self._worst)
-        self.forecast, self._floors_until_ns = forecast, 0
+        self.forecast, self._floors_until_ns, self.stocked_for = forecast, 0, 0
 
     def revise(self, now: int, spec: ServiceSpec, demand: float, rise: float) -> None:
         forecast, roster, most = self.forecast, self.roster, spec.replicas.most

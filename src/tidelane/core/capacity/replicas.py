@@ -6,7 +6,7 @@ from itertools import count
 from tidelane.core.capacity.outlook import Plan, Plans
 from tidelane.core.capacity.roster import Roster
 from tidelane.core.capacity.spreading import bare_domains, outposts
-from tidelane.core.capacity.standby import rest, wake
+from tidelane.core.capacity.standby import rest, stock, wake
 from tidelane.core.orders import stop
 from tidelane.core.planning.claims import start
 from tidelane.core.state.state import State
@@ -84,10 +84,9 @@ def _spread(state: State, service: Workload, plan: Plan, ranks: Iterator[int]) -
 
 def _stock_standby(state: State, service: Workload, plan: Plan, ranks: Iterator[int]) -> None:
     roster = plan.roster
-    while roster.size < plan.total:
-        barred = {*roster.asleep.on, *roster.dozing.on}
-        if not _add_replica(state, service.id, ranks, barred):
-            break
+    if roster.size < plan.total and plan.stocked_for != plan.total and not service.not_before_ns:
+        stock(state, service.id, roster, plan.total, ranks)
+        plan.stocked_for = plan.total
     if (excess := min(roster.size - plan.total, roster.asleep.count)) > 0:
         for sleeper in sorted(roster.asleep.all(), key=lambda r: -r.rank)[:excess]:
             stop(state, sleeper, "no longer needed on standby")

@@ -5,13 +5,14 @@ whose cards are free already, then those under the smallest job. Large jobs are 
 wherever they were placed.
 """
 
-from collections.abc import Container
+from collections.abc import Container, Iterator
 
 from tidelane.core.capacity.outlook import Plan, can_sleep
 from tidelane.core.capacity.roster import Roster
-from tidelane.core.orders import may_offload, move, stop
-from tidelane.core.planning.claims import recall
-from tidelane.core.state.free import need
+from tidelane.core.orders import Seat, may_offload, move, stop
+from tidelane.core.placement.search import suits
+from tidelane.core.planning.claims import recall, start_at
+from tidelane.core.state.free import accepts, need
 from tidelane.core.state.room import Room
 from tidelane.core.state.state import State
 from tidelane.model.records import Allocation, Workload
@@ -32,6 +33,33 @@ def wake(state: State, roster: Roster, count: int, barred: Container[str] = ()) 
             else:
                 refused.add(sleeper.id)
     return woken
+
+
+def stock(state: State, service: str, roster: Roster, total: int, ranks: Iterator[int]) -> None:
+    """Start replicas that are to sleep, each on cards of its own, where no work is lost by it."""
+    workload, options = state.workloads[service], []
+    shape = workload.shape
+    for name, room in state.rooms.items():
+        if suits(state, room, workload):
+            taken = {
+                i for a in room.allocations.values() if a.workload == service for i in a.devices
+            }
+            harms = _harms(state, room)
+            cards = sorted(
+                (harm, index)
+                for index, device in enumerate(room.node.hardware.devices)
+                if index not in taken and accepts(shape.models, device.model)
+                if not (harm := harms.get(index, HARMLESS))[0]
+            )
+            for last in range(shape.gpus, len(cards) + 1, shape.gpus):
+                devices = tuple(sorted(index for _, index in cards[last - shape.gpus : last]))
+                options.append((not taken, cards[last - 1][0], Seat(name, devices)))
+    rank = next(ranks)
+    for *_, seat in sorted(options):
+        if roster.size >= total:
+            return
+        if start_at(state, state.workloads[service], rank, seat):
+            rank = next(ranks)
 
 
 def rest(state: State, service: Workload, plan: Plan, count: int, kept: Container[str]) -> None:
