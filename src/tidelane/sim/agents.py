@@ -7,6 +7,7 @@ from typing import Protocol
 from tidelane.core.state.free import grant_mib
 from tidelane.model.records import Allocation
 from tidelane.model.reports import Status
+from tidelane.model.shape import Sharing
 from tidelane.model.specs.simulation import Costs
 from tidelane.model.states import TERMS, Goal, Phase
 from tidelane.model.units import SECOND, WHOLE_GPU
@@ -51,6 +52,10 @@ class Task:
         return len(self.allocation.devices) * self.milli / WHOLE_GPU
 
     @property
+    def yields(self) -> bool:
+        return self.allocation.shape.sharing is Sharing.YIELDS
+
+    @property
     def working(self) -> bool:
         return self.phase is Phase.RUNNING and self.heading is None
 
@@ -72,6 +77,8 @@ class Agents:
         """Takes a node's name and its news. Replace it to delay, repeat or drop reports."""
         self.allocated = Tally()
         """GPUs whose time somebody holds. A card that two share counts once."""
+        self.sharers: dict[Task, None] = {}
+        """Tasks that hold a card together with another."""
         self._clock, self._costs = clock, costs
         self._cards: dict[tuple[str, int], Card] = {}
 
@@ -167,10 +174,16 @@ class Agents:
             self.allocated.shift(self._clock.now, _adds(task))
             for card in task.cards:
                 card.append(task)
+                if len(card) > 1:
+                    self.sharers |= dict.fromkeys(card)
 
     def _let_go(self, task: Task) -> None:
         for card in task.cards:
             card.remove(task)
+            for other in card:
+                if all(len(each) == 1 for each in other.cards):
+                    del self.sharers[other]
+        self.sharers.pop(task, None)
         self.allocated.shift(self._clock.now, -_adds(task))
         task.cards = []
 

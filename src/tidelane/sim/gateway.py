@@ -1,65 +1,72 @@
 """The gateway and the nodes' reflex: demand is reported, and pauses the jobs beside replicas."""
 
 from collections.abc import Callable
+from math import ceil
 
 import numpy as np
 
 from tidelane.model.events import DemandSeen, Event
 from tidelane.model.reports import Demand
-from tidelane.model.units import SECOND
+from tidelane.model.units import NEVER, SECOND
+from tidelane.sim.agents import Agents
 from tidelane.sim.clock import Clock
 from tidelane.sim.serving import Serving
 from tidelane.sim.training import Training
 
 TICK_NS = 5 * SECOND
+RESOLUTION = 8
+"""A gateway counts whole requests, so demand is seen rounded up, to eighths of a replica."""
 _TICKS_AT_ONCE = 4096
 
 
 class Gateway:
-    def __init__(self, clock: Clock, post: Callable[[Event], None]) -> None:
+    def __init__(self, clock: Clock, agents: Agents, post: Callable[[Event], None]) -> None:
         self.services: list[Serving] = []
-        self.ticks = Clock()
-        """Kept apart, since traffic alone is no reason for a run to go on."""
-        self._clock, self._post = clock, post
-        self._told: tuple[Demand, ...] = ()
+        self.next_ns = NEVER
+        """Kept off the clock, since traffic alone is no reason for a run to go on."""
+        self._clock, self._agents, self._post = clock, agents, post
+        self._told: list[float] = []
         self._slowed: dict[Training, float] = {}
         self._ahead: list[list[float]] = []
         """For each half tick to come, the nearest last, every service's demand."""
 
     def add(self, serving: Serving) -> None:
         if not self.services:
-            self.ticks.at(self._clock.now, self._tick)
+            self.next_ns = self._clock.now
         self.services.append(serving)
         self._ahead.clear()
 
-    def _tick(self) -> None:
+    def tick(self) -> None:
         if not self._ahead:
             times_s = (self._clock.now + np.arange(2 * _TICKS_AT_ONCE) * TICK_NS / 2) / SECOND
             demands = [np.interp(times_s, s.times_s, s.demand) for s in self.services]
             self._ahead = np.array(demands).T[::-1].tolist()
-        self._report(self._ahead.pop())
-        self._pause_jobs(self._ahead.pop())
-        self.ticks.after(TICK_NS, self._tick)
+        seen, mean = self._ahead.pop(), self._ahead.pop()
+        requests = [
+            ceil(replicas * RESOLUTION - 1e-9) * serving.concurrency / RESOLUTION
+            for serving, replicas in zip(self.services, seen, strict=True)
+        ]
+        for serving, each in zip(self.services, requests, strict=True):
+            serving.observe(self._clock.now, each)
+        if requests != self._told:
+            self._told = requests
+            demands = (
+                Demand(s.service.id, n, n) for s, n in zip(self.services, requests, strict=True)
+            )
+            self._post(DemandSeen("gateway", tuple(demands)))
+        if self._agents.sharers or self._slowed:
+            self._pause_jobs(dict(zip(self.services, mean, strict=True)))
+        self.next_ns += TICK_NS
 
-    def _report(self, replicas: list[float]) -> None:
-        demands = []
-        for serving, demand in zip(self.services, replicas, strict=True):
-            requests = demand * serving.service.service.concurrency
-            serving.observe(self._clock.now, requests)
-            demands.append(Demand(serving.service.id, requests, requests))
-        if tuple(demands) != self._told:
-            self._told = tuple(demands)
-            self._post(DemandSeen("gateway", self._told))
-
-    def _pause_jobs(self, replicas: list[float]) -> None:
+    def _pause_jobs(self, demands: dict[Serving, float]) -> None:
         """A job stands still while any replica on one of its GPUs has a request."""
         slowed: dict[Training, float] = {}
-        for serving, demand in zip(self.services, replicas, strict=True):
-            for replica, busy in serving.busy(demand):
-                for card in replica.cards:
-                    for task in card:
-                        if task is not replica and isinstance(job := task.program, Training):
-                            slowed[job] = max(slowed.get(job, 0), busy)
+        for replica in self._agents.sharers:
+            if isinstance(serving := replica.program, Serving):
+                busy = serving.busy(replica, demands[serving])
+                for task in (task for card in replica.cards for task in card):
+                    if isinstance(job := task.program, Training) and task.yields:
+                        slowed[job] = max(slowed.get(job, 0), busy)
         for job in self._slowed | slowed:
             job.leave(1 - slowed.get(job, 0))
         self._slowed = slowed

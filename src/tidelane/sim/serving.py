@@ -1,7 +1,7 @@
 """A service's demand, and the replicas that are there to meet it."""
 
-from bisect import insort
-from collections.abc import Callable, Iterator
+from bisect import bisect_left, insort
+from collections.abc import Callable
 
 import numpy as np
 
@@ -30,6 +30,10 @@ def demand_curve(
     return times_s, values / (values.max() or 1) * traffic.peak_replicas
 
 
+def _rank(replica: Task) -> int:
+    return replica.allocation.rank
+
+
 class Serving:
     def __init__(
         self,
@@ -41,7 +45,7 @@ class Serving:
     ) -> None:
         self.start_ns, self.wake_ns, self.state_mib = facts.start, costs.wake, facts.state
         self.offload: str = service.spec.offload
-        self.service = service
+        self.service, self.concurrency = service, service.service.concurrency
         self.times_s, self.demand = curve
         self.gpus_each = 0.0
         self.observe: Callable[[int, float], None] = lambda *_: None
@@ -56,7 +60,7 @@ class Serving:
         self.alive.shift(self._clock.now, 1)
 
     def works(self, task: Task) -> None:
-        insort(self._replicas, task, key=lambda replica: replica.allocation.rank)
+        insort(self._replicas, task, key=_rank)
         self.ready.shift(self._clock.now, 1)
 
     def rests(self, task: Task) -> None:
@@ -66,13 +70,10 @@ class Serving:
     def exited(self, task: Task) -> None:
         self.alive.shift(self._clock.now, -1)
 
-    def busy(self, demand: float) -> Iterator[tuple[Task, float]]:
-        """The replicas that have requests, and for what part of the time."""
-        for replica in self._replicas:
-            if demand <= 0:
-                return
-            yield replica, min(demand, 1)
-            demand -= 1
+    def busy(self, replica: Task, demand: float) -> float:
+        """The part of the time that a replica has requests."""
+        ahead = bisect_left(self._replicas, replica.allocation.rank, key=_rank)
+        return min(max(demand - ahead, 0), 1) if replica.working else 0
 
     def sums(self, edges_s: Floats) -> tuple[Floats, Floats]:
         """Replica-seconds of demand between each edge and the next, and those left unserved."""

@@ -35,7 +35,7 @@ class Simulation:
         self.agents = Agents(self.clock, scenario.settings.costs, self.observe)
         self.machines = Machines(self.clock, self.agents, self.post)
         self.workshop = Workshop(self.clock, self.agents)
-        self.gateway = Gateway(self.clock, self.post)
+        self.gateway = Gateway(self.clock, self.agents, self.post)
         self.forecasts = Forecasts(scenario.settings, self.post)
         self.listeners: list[Listener] = []
         """Called after each step, with the events that led to it."""
@@ -69,25 +69,28 @@ class Simulation:
 
     def run(self, until_ns: int = NEVER) -> bool:
         """Go on to a time. Returns false once the end has come."""
-        end_ns, clock, ticks = self.scenario.settings.until, self.clock, self.gateway.ticks
+        end_ns, clock, gateway = self.scenario.settings.until, self.clock, self.gateway
+        core_ns = self.engine.next_step_ns
         while True:
-            own_ns, core_ns = clock.next_ns, self.engine.next_step_ns
+            own_ns = clock.next_ns
             if self._inbox:
                 at_ns = clock.now
             elif end_ns is None and self._is_over(core_ns):
                 return False
             else:
-                at_ns = max(min(own_ns, core_ns, ticks.next_ns), clock.now)
+                at_ns = max(min(own_ns, core_ns, gateway.next_ns), clock.now)
             if at_ns > (stop_ns := min(until_ns, end_ns or NEVER)) or at_ns == NEVER:
                 clock.advance(stop_ns)
                 return stop_ns != end_ns
             self.workshop.checkpoints.advance(at_ns)
             clock.advance(at_ns)
-            ticks.advance(at_ns)
+            if at_ns >= gateway.next_ns:
+                gateway.tick()
             if at_ns >= self.forecasts.due_ns:
                 self.forecasts.renew(at_ns, self.engine.state)
             if self._inbox or core_ns <= at_ns:
                 self._step()
+                core_ns = self.engine.next_step_ns
 
     @property
     def end_ns(self) -> int:
