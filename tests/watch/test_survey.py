@@ -14,7 +14,10 @@ class Watched(Cluster):
     def __init__(self, *nodes):
         super().__init__(*nodes)
         self.beats_ns, self.pauses = {}, []
-        self.surveyor = Surveyor(self.beats_ns, lambda _, *facts: self.pauses.append(facts))
+        self.start_watching()
+
+    def start_watching(self):
+        self.surveyor = Surveyor(self.beats_ns, lambda _: 0, lambda _, *n: self.pauses.append(n))
         self.look()
 
     def beat(self, devices=(), **counters):
@@ -67,8 +70,7 @@ def test_each_pause_is_counted_once_although_the_agent_restarts(shared):
 
 def test_a_restarted_server_does_not_count_earlier_pauses_again(shared):
     shared.beat(tune={"pauses": 500})
-    shared.surveyor = Surveyor(shared.beats_ns, lambda _, *facts: shared.pauses.append(facts))
-    shared.look()
+    shared.start_watching()
 
     shared.beat(tune={"pauses": 501})
     shared.look()

@@ -26,6 +26,8 @@ from tidelane.web import signed_in_link
 
 LINES = 24
 SET_UP_WITHIN_S = 60
+EXAMPLE_PRICE = {"type": "price", "name": "example", "price": 3}
+"""Per GPU-hour, so that the dashboard can show money."""
 
 
 def run_demo(series: Series, credit: str, seconds: float, console: Console) -> Figures:
@@ -35,7 +37,8 @@ def run_demo(series: Series, credit: str, seconds: float, console: Console) -> F
         _cluster(Path(folder)) as access,
     ):
         client = Client(access.url, access.token)
-        jobs = [a.name for a in client.apply(scene.specs(Path(folder))) if a.type == "job"]
+        applied = client.apply([EXAMPLE_PRICE, *scene.specs(Path(folder))])
+        jobs = [each.name for each in applied if each.type == "job"]
         url = _await_start(client, jobs)
         screen.introduce(console, credit, seconds, signed_in_link(access))
         played = Played()

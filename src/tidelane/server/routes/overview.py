@@ -24,5 +24,5 @@ async def overview(server: Server, _: Viewer) -> Response:
 async def history(server: Server, _: Viewer, window: Window | None = None) -> Response:
     """GPUs serving, training and idle over time, and what lending them has brought in."""
     watch = server.part(Watch)
-    body = watch.answer(("history", window), lambda: tide_of(watch, server.state, window))
+    body = watch.answer(("history", window), lambda: tide_of(server, window))
     return Response(body, media_type="application/json")

@@ -7,6 +7,8 @@ from tidelane.core.state.state import State
 from tidelane.core.status import ready_replicas
 from tidelane.model.overview import Overview, ServiceGlance, Tide
 from tidelane.model.records import Workload
+from tidelane.server.billing import Billing
+from tidelane.server.context import Context
 from tidelane.server.watch import outlook
 from tidelane.server.watch.history import Window
 from tidelane.server.watch.tallies import Traffic
@@ -32,10 +34,10 @@ def overview_of(watch: Watch, state: State) -> Overview:
     )
 
 
-def tide_of(watch: Watch, state: State, window: Window | None) -> Tide:
-    now_s = time.time()
+def tide_of(server: Context, window: Window | None) -> Tide:
+    watch, now_s = server.part(Watch), time.time()
     window = window or watch.history.fitting_window(now_s)
-    return watch.history.tide(window, now_s, "USD", [])
+    return watch.history.tide(window, now_s, server.part(Billing).currency, [])
 
 
 def _service(watch: Watch, state: State, service: Workload) -> ServiceGlance:

@@ -12,6 +12,8 @@ from tidelane.core.quota.views import queue_views
 from tidelane.core.status import ready_replicas
 from tidelane.model.states import FINISHED, WorkloadState
 from tidelane.model.units import SECOND
+from tidelane.server.billing import Billing
+from tidelane.server.budgets import Budgets
 from tidelane.server.context import Context
 from tidelane.server.watch import outlook
 from tidelane.server.watch.families import Families
@@ -38,6 +40,7 @@ class _Scrape(Collector):
         yield from self._handovers()
         yield from self._services()
         yield from self._pools()
+        yield from self._money()
         yield from self._itself()
 
     def _gpus(self) -> Iterator[Metric]:
@@ -197,6 +200,27 @@ class _Scrape(Collector):
             "1 if it cannot get nodes.",
             ("pool",),
             (((pool.name,), pool.state == "troubled") for pool in pools),
+        )
+
+    def _money(self) -> Iterator[Metric]:
+        make, currency = self._make, self._server.part(Billing).currency
+        groups = self._watch.survey.gpus.items()
+        yield make.gauge(
+            "cost_per_second",
+            "What the GPUs cost just now, used or not.",
+            ("pool", "currency"),
+            (((pool, currency), sums.hourly_cost / 3600) for (pool, _), sums in groups),
+        )
+        spent = [((currency,), self._watch.tallies.total.cost)]
+        yield make.counter("cost", "What the GPUs have cost, used or not.", ("currency",), spent)
+        yield make.worst(
+            "budget_spent_ratio",
+            "The part of a budget that is spent in this period.",
+            ("budget",),
+            (
+                ((budget.name,), budget.spent / budget.limit if budget.limit else 1)
+                for budget in self._server.part(Budgets).views
+            ),
         )
 
     def _itself(self) -> Iterator[Metric]:

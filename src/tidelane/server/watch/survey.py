@@ -29,6 +29,7 @@ class Sums:
     down: float = 0
     busy: float = 0
     """As the driver measures it or, without one, as the time that processes run."""
+    hourly_cost: float = 0
     replicas: float = 0
     """Booked by replicas, whether or not a job has the time between their requests."""
 
@@ -75,13 +76,15 @@ class _Pace(NamedTuple):
     """The share of the time between two heartbeats in which it served or ran."""
 
 
+PriceOf = Callable[[str], int]
+"""What a node costs, in millionths of the currency per GPU-hour."""
 OnPauses = Callable[[Allocation, int, float], None]
 """Told how often a job was paused by its node, and how many seconds the stops took in all."""
 
 
 class Surveyor:
-    def __init__(self, beats_ns: Mapping[str, int], on_pauses: OnPauses) -> None:
-        self._beats_ns, self._on_pauses = beats_ns, on_pauses
+    def __init__(self, beats_ns: Mapping[str, int], price_of: PriceOf, on_pauses: OnPauses) -> None:
+        self._beats_ns, self._price_of, self._on_pauses = beats_ns, price_of, on_pauses
         self._paces: dict[str, _Pace] = {}
         self._earlier: dict[str, _Pace] = {}
         self._since_ns = 0
@@ -113,10 +116,11 @@ class Surveyor:
                     booked[index] += share
                     used[index] += share * working
 
-        letters = ""
+        letters, price = "", self._price_of(node.id) / 10**6
         measured = state.device_loads.get(node.id, ())
         for index, device in enumerate(hardware.devices):
             sums = survey.gpus[node.pool, device.model]
+            sums.hourly_cost += price
             booked_share = min(max(replicas[index], jobs[index]), 1)
             if node.silent or ((device.fault or node.closed) and not booked_share):
                 sums.down += 1

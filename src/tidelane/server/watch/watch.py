@@ -13,6 +13,7 @@ from sqlalchemy.exc import SQLAlchemyError
 from tidelane.model.changes import Decision
 from tidelane.model.events import DemandSeen, Event, Measured
 from tidelane.model.records import Allocation
+from tidelane.server.billing import Billing
 from tidelane.server.context import Context
 from tidelane.server.watch import outlook
 from tidelane.server.watch.census import REMEMBERED_ENDINGS, Census
@@ -41,7 +42,7 @@ class Watch:
         self.census = Census(server.state, server.archive.recent(REMEMBERED_ENDINGS)[::-1])
         self.survey = Survey()
         self._beats_ns: dict[str, int] = {}
-        self._surveyor = Surveyor(self._beats_ns, self._paused)
+        self._surveyor = Surveyor(self._beats_ns, server.part(Billing).price_of, self._paused)
         self._answers: dict[Hashable, bytes] = {}
         self._sampled_s = time.monotonic()
         server.cluster.listeners.append(self._committed)
@@ -90,6 +91,7 @@ class Watch:
         seconds = min(self._sampled_s - before_s, LONGEST_SAMPLE_S)
         services = [state.workloads[id_] for id_ in state.services]
         rates: dict[str, Any] = vars(self.survey.use) | {
+            "cost": sum(sums.hourly_cost for sums in gpus) / 3600,
             "demand": sum(
                 outlook.demand_replicas(state, s) * outlook.gpus_per_replica(s) for s in services
             ),
