@@ -15,6 +15,7 @@ from tidelane.pools.driver import Driver
 from tidelane.pools.provider import Site
 from tidelane.server.context import Context
 from tidelane.server.duties import Duty
+from tidelane.server.hosting import Hosting
 from tidelane.server.tickets import issue_ticket
 from tidelane.store.cluster_id import cluster_id
 
@@ -54,7 +55,8 @@ class Drivers:
         folder = context.home / "pools" / name
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         ticket = partial(self._ticket, name)
-        site = Site(cluster_id(context.database), context.url, folder, ticket, wake.set)
+        cluster = cluster_id(context.database)
+        site = Site(cluster, context.url, folder, ticket, wake.set, context.part(Hosting))
         records = partial(self._records, name)
         driver = Driver(site, wake, records, context.cluster.ask, self._inherited)
         self._running[name] = asyncio.create_task(driver.run()), wake
