@@ -1,0 +1,110 @@
+"""The programs that the Helm chart runs."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from tidelane.cli.commands.daemons import Advertise, Cert, Emulate, Key, Listen, Port
+from tidelane.host.listening import LOOPBACK, Listening
+
+commands = typer.Typer()
+kubernetes = typer.Typer(help="The programs that the Helm chart runs.", no_args_is_help=True)
+commands.add_typer(kubernetes, name="kubernetes", rich_help_panel="Run a cluster")
+
+Pool = Annotated[str, typer.Option(help="The pool's name.")]
+Namespace = Annotated[str, typer.Option(help="Where holders and the pods of specs are.")]
+WORK_NAMESPACE = "tidelane-work"
+
+
+@kubernetes.command()
+def join(
+    url: Annotated[str, typer.Option(help="The server's URL.")],
+    pool: Pool,
+    token_file: Annotated[
+        Path, typer.Option(help='A service account\'s token for the audience "tidelane".')
+    ] = Path("/var/run/secrets/tidelane/token"),
+) -> None:
+    """Trade this pod's identity for the token of an agent or a gateway, and save it."""
+    from tidelane.host.daemon import run_daemon
+    from tidelane.pools.kubernetes import joining
+
+    run_daemon(joining.join(url.rstrip("/"), pool, token_file))
+
+
+@kubernetes.command()
+def agent(
+    node: Annotated[str, typer.Option(help="The node's name in Kubernetes.")],
+    pool: Pool,
+    namespace: Namespace = WORK_NAMESPACE,
+    node_prefix: Annotated[str, typer.Option(help="The pool's node_prefix.")] = "",
+    emulate_gpus: Emulate = None,
+    cgroups: Annotated[Path, typer.Option(help="The node's cgroups.")] = Path("/sys/fs/cgroup"),
+    pod_logs: Annotated[Path, typer.Option(help="The kubelet's logs.")] = Path("/var/log/pods"),
+    port: Port = 0,
+    listen: Listen = LOOPBACK,
+    advertise_url: Advertise = None,
+) -> None:
+    """Watch, pause and offload the pods that Tidelane places on this node."""
+    from tidelane.agent.main import AgentOptions
+    from tidelane.host.daemon import run_daemon
+    from tidelane.host.home import home
+    from tidelane.pools.kubernetes.agent import serve_pods
+    from tidelane.pools.kubernetes.runtime import Place
+
+    listening = Listening(port, listen, advertise_url)
+    options = AgentOptions(node_prefix + node, listening, emulate_gpus, pool=pool)
+    place = Place(node, pool, namespace, cgroups, pod_logs, home() / "controls")
+    run_daemon(serve_pods(options, place))
+
+
+@kubernetes.command()
+def guard() -> None:
+    """Let paused pods go on if this node's agent dies."""
+    from tidelane.pools.kubernetes import agent
+
+    agent.guard()
+
+
+@kubernetes.command()
+def webhook(
+    tls_cert: Cert = None,
+    tls_key: Key = None,
+    runtime_class: Annotated[str, typer.Option(help="For pods with GPUs that name none.")] = "",
+    agent_home: Annotated[Path, typer.Option(help="The agents' state folder.")] = Path(
+        "/var/lib/tidelane"
+    ),
+    port: Port = 8443,
+    listen: Listen = LOOPBACK,
+) -> None:
+    """Put pods that name a queue behind Tidelane's scheduling gate."""
+    from tidelane.host.daemon import run_daemon
+    from tidelane.pools.kubernetes.admission import Admission
+    from tidelane.pools.kubernetes.webhook import serve
+
+    admission = Admission(runtime_class, str(agent_home / "controls"))
+    run_daemon(serve(Listening(port, listen, None, tls_cert, tls_key), admission))
+
+
+@kubernetes.command()
+def release(
+    pool: Pool,
+    namespace: Namespace = WORK_NAMESPACE,
+    timeout: Annotated[float, typer.Option(help="Seconds to wait for pods to end.")] = 280,
+) -> None:
+    """Delete every pod that a pool placed or gated, and its holders. Stop its server first."""
+    import asyncio
+
+    from tidelane.model.units import counted
+    from tidelane.pools.kubernetes import release
+    from tidelane.pools.kubernetes.access import find_access
+    from tidelane.pools.kubernetes.api import Api
+
+    async def main() -> int:
+        api = Api(find_access())
+        try:
+            return await release.release(api, pool, namespace, timeout)
+        finally:
+            await api.close()
+
+    print(f"Deleted {counted(asyncio.run(main()), 'pod')}")

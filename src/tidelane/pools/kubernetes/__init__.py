@@ -1,0 +1,14 @@
+"""Nodes borrowed from Kubernetes, and work that runs on them as pods."""
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from tidelane.model.specs.pool import PoolSpec
+    from tidelane.pools.provider import Provider, Site
+
+
+def open_pool(spec: "PoolSpec", site: "Site") -> "Provider":
+    # Imported late, since the webhook and the agent need none of the server's side.
+    from tidelane.pools.kubernetes.pool import KubernetesPool
+
+    return KubernetesPool(spec, site)

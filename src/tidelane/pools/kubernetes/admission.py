@@ -1,0 +1,156 @@
+"""What the webhook makes of a labelled pod, or of the controller that will make such pods."""
+
+from copy import deepcopy
+from dataclasses import dataclass
+from typing import Any
+
+from tidelane.model.errors import Refused
+from tidelane.model.specs.workloads import JobSpec
+from tidelane.pools.kubernetes import marks, wiring
+from tidelane.pools.kubernetes.annotations import read_gang, read_settings
+from tidelane.pools.kubernetes.objects import Json, mebibytes, milli
+
+_IGNORE_EVICTIONS = {
+    "action": "Ignore",
+    "onPodConditions": [{"type": "DisruptionTarget", "status": "True"}],
+}
+
+
+@dataclass(frozen=True)
+class Admission:
+    runtime_class: str = ""
+    """For clusters where the NVIDIA runtime is not the default."""
+    controls: str = wiring.CONTROLS
+
+    def admit(self, kind: str, given: Json, earlier: Json | None) -> Json:
+        """The object as it should be stored. Raises `Refused`."""
+        if kind == "Pod":
+            _check_marks(given, earlier)
+            if earlier or marks.QUEUE not in _marks(given, "labels"):
+                return given
+            return self._gated(deepcopy(given))
+        return _handed_down(kind, deepcopy(given))
+
+    def _gated(self, pod: Json) -> Json:
+        spec, annotations = pod["spec"], _marks(pod, "annotations")
+        pod["metadata"]["annotations"] = annotations
+        if spec.get("nodeName"):
+            raise Refused(
+                "spec.nodeName: Tidelane chooses the node. Remove it, or select the node with "
+                '"nodeSelector: {kubernetes.io/hostname: NAME}".'
+            )
+        counts = {container["name"]: _take_gpus(container) for container in spec["containers"]}
+        if not any(counts.values()) and _asks_by_annotation(annotations):
+            counts[spec["containers"][0]["name"]] = 1
+        counts = {name: count for name, count in counts.items() if count}
+        annotations[marks.TAKEN] = ",".join(f"{name}={count}" for name, count in counts.items())
+        _choose_preemption(spec, annotations)
+        job = read_settings(annotations, sum(counts.values()))
+        read_gang(annotations)
+
+        users = [container for container in spec["containers"] if container["name"] in counts]
+        for container in spec["containers"]:
+            name = container["name"]
+            own = marks.DEVICES if len(counts) == 1 else marks.devices_of(name)
+            wiring.show_devices(container, own if name in counts else None)
+        for container in spec.get("initContainers", ()):
+            wiring.show_devices(container, marks.DEVICES if _take_gpus(container) else None)
+        if job.offload != "none":
+            for container in users:
+                _make_room_to_offload(container, job, counts[container["name"]], len(users))
+        if job.offload == "torch":
+            wiring.mount_control(pod, users, self.controls)
+        if self.runtime_class and users:
+            spec.setdefault("runtimeClassName", self.runtime_class)
+        spec.setdefault("schedulingGates", []).append({"name": marks.GATE})
+        return pod
+
+
+def _marks(item: Json, kind: str) -> dict[str, str]:
+    return item.get("metadata", {}).get(kind) or {}
+
+
+def _check_marks(pod: Json, earlier: Json | None) -> None:
+    for kind in ("labels", "annotations"):
+        old, new = _marks(earlier or {}, kind), _marks(pod, kind)
+        for key in sorted(old.keys() | new.keys()):
+            if old.get(key) == new.get(key):
+                continue
+            if marks.is_reserved(key):
+                raise Refused(
+                    f"metadata.{kind}: {key} is not yours to set. Remove it, or use one of: "
+                    f"{', '.join(sorted(marks.SETTINGS))}."
+                )
+            if earlier and key.startswith(marks.PREFIX):
+                raise Refused(f"metadata.{kind}: {key} cannot change. Make a new pod.")
+    gate = {"name": marks.GATE}
+    was_gated = bool(earlier and gate in earlier["spec"].get("schedulingGates", ()))
+    if was_gated != (gate in pod["spec"].get("schedulingGates", ())):
+        raise Refused(
+            f"spec.schedulingGates: only Tidelane sets and lifts {marks.GATE}. "
+            '"kubectl describe pod" says why a pod waits.'
+        )
+
+
+def _handed_down(kind: str, owner: Json) -> Json:
+    """A controller's label and annotations go to its pods."""
+    spec = owner["spec"]
+    metadata = spec["template"].setdefault("metadata", {})
+    for part, keys in (("labels", {marks.QUEUE}), ("annotations", marks.SETTINGS)):
+        if handed := {key: value for key, value in _marks(owner, part).items() if key in keys}:
+            metadata[part] = _marks(spec["template"], part) | handed
+    if marks.QUEUE not in _marks(spec["template"], "labels"):
+        return owner
+    annotations = _marks(spec["template"], "annotations")
+    if kind == "Job":
+        if marks.GANG in annotations:
+            annotations.setdefault(marks.GANG_SIZE, str(spec.get("parallelism", 1)))
+        _spare_retries(spec)
+    # A pod that is refused later shows only in its controller's events, so refuse it now.
+    Admission().admit("Pod", spec["template"], None)
+    return owner
+
+
+def _spare_retries(job: Json) -> None:
+    """Kubernetes allows a failure policy only for pods that are not restarted in place."""
+    if job["template"]["spec"].get("restartPolicy") == "Never":
+        rules: list[Any] = job.setdefault("podFailurePolicy", {}).setdefault("rules", [])
+        conditions = (c for rule in rules for c in rule.get("onPodConditions") or ())
+        if not any(condition["type"] == "DisruptionTarget" for condition in conditions):
+            rules.insert(0, _IGNORE_EVICTIONS)
+
+
+def _take_gpus(container: Json) -> int:
+    """The holder has the node's GPUs, so a pod that asked for some could never be bound."""
+    resources = container.get("resources", {})
+    asked = [resources.get(kind, {}).pop(marks.GPU, "0") for kind in ("requests", "limits")]
+    return max(milli(amount) for amount in asked) // 1000
+
+
+def _asks_by_annotation(annotations: dict[str, str]) -> bool:
+    return any(marks.PREFIX + name in annotations for name in ("gpu", "gpu-memory"))
+
+
+def _choose_preemption(spec: Json, annotations: dict[str, str]) -> None:
+    """A paused container fails its probes, and the kubelet kills it."""
+    key = marks.PREFIX + "preemption"
+    for container in (*spec["containers"], *spec.get("initContainers", ())):
+        probe = next((p for p in ("livenessProbe", "startupProbe") if p in container), None)
+        if probe and annotations.setdefault(key, "evict") == "suspend":
+            raise Refused(
+                f"container {container['name']}: its {probe} would kill it while it is paused. "
+                f'Remove the probe, or write "{key}: evict".'
+            )
+
+
+def _make_room_to_offload(container: Json, job: JobSpec, count: int, users: int) -> None:
+    limits = container.get("resources", {}).get("limits", {})
+    if "memory" not in limits:
+        return
+    if job.gpu_memory is None:
+        raise Refused(
+            f"container {container['name']}: its memory limit needs room for the GPU state that "
+            f'it offloads. Say how much that is with "{marks.PREFIX}gpu-memory: 40GiB".'
+        )
+    gpus = job.gpu.count if job.gpu and users == 1 else count
+    limits["memory"] = f"{mebibytes(milli(limits['memory'])) + gpus * job.gpu_memory}Mi"

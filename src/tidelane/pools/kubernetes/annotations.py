@@ -1,0 +1,58 @@
+"""Reading what users write on their pods."""
+
+import re
+from typing import Any, NamedTuple
+
+from tidelane.model.errors import Problem, Refused
+from tidelane.model.specs.parsing import parse_spec
+from tidelane.model.specs.workloads import JobSpec
+from tidelane.pools.kubernetes import marks
+
+LARGEST_GANG = 2048
+_GPU = marks.PREFIX + "gpu"
+
+
+class Gang(NamedTuple):
+    name: str
+    size: int
+    per_node: int
+    """0 for as many as fit."""
+
+
+def read_settings(annotations: dict[str, str], gpus: int) -> JobSpec:
+    """The annotations as a job. `gpus` is what the pod's containers asked Kubernetes for."""
+    fields: dict[str, Any] = {
+        name: annotations[key] for key, name in marks.SPEC_FIELDS.items() if key in annotations
+    }
+    if re.fullmatch(r"-?\d{1,10}", fields.get("priority", "")):
+        fields["priority"] = int(fields["priority"])
+    try:
+        job = parse_spec({"type": "job", "name": "pod", "gpu": gpus or None, **fields})
+    except Refused as refusal:
+        keys = {name: key for key, name in marks.SPEC_FIELDS.items()}
+        problems = (Problem(p.message, keys.get(p.field, p.field)) for p in refusal.problems)
+        raise Refused(*problems) from None
+    assert isinstance(job, JobSpec)
+    if job.gpu and gpus > 1 and job.gpu.count != gpus:
+        message = (
+            f"it says {annotations[_GPU]}, and the containers ask for {gpus}. Make them agree."
+        )
+        raise Refused(Problem(message, _GPU))
+    return job
+
+
+def read_gang(annotations: dict[str, str]) -> Gang | None:
+    if not annotations.keys() & {marks.GANG, marks.GANG_SIZE, marks.PODS_PER_NODE}:
+        return None
+    if not (annotations.get(marks.GANG) and marks.GANG_SIZE in annotations):
+        raise Refused(f"a gang needs both {marks.GANG}, its name, and {marks.GANG_SIZE}. Add them.")
+    size, per_node = (_count(annotations, key) for key in (marks.GANG_SIZE, marks.PODS_PER_NODE))
+    return Gang(annotations[marks.GANG], size, per_node)
+
+
+def _count(annotations: dict[str, str], key: str) -> int:
+    if (text := annotations.get(key)) is None:
+        return 0
+    if not (re.fullmatch(r"[0-9]{1,4}", text) and 1 <= int(text) <= LARGEST_GANG):
+        raise Refused(Problem(f"{text[:40]!r} is not a count. Write 1 to {LARGEST_GANG}.", key))
+    return int(text)

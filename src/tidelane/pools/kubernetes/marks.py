@@ -1,0 +1,51 @@
+"""The labels and annotations by which users, the webhook, the server and agents talk of pods."""
+
+PREFIX = "tidelane.dev/"
+GPU = "nvidia.com/gpu"
+
+# What users and admins write.
+POOL = PREFIX + "pool"
+"""On a node, the pool that may borrow it. On a namespace, the pool that takes its labelled pods."""
+QUEUE = PREFIX + "queue"
+GANG, GANG_SIZE, PODS_PER_NODE = PREFIX + "gang", PREFIX + "gang-size", PREFIX + "pods-per-node"
+SPEC_FIELDS = {
+    PREFIX + name.replace("_", "-"): name
+    for name in (
+        *("gpu", "gpu_memory", "priority", "tier", "preemption", "offload"),
+        *("max_duration", "within", "prefer_within"),
+    )
+}
+"""Annotations that stand for the fields of a job spec."""
+SETTINGS = frozenset({GANG, GANG_SIZE, PODS_PER_NODE, *SPEC_FIELDS})
+
+# What only Tidelane writes.
+GATE = PREFIX + "placement"
+HOLDER = PREFIX + "holder"
+"""On a holder pod, its pool."""
+MADE_BY = PREFIX + "made-by"
+"""On the pod of a Tidelane spec, its pool."""
+ALLOCATION = PREFIX + "allocation"
+WORKLOAD = PREFIX + "workload"
+NODE = PREFIX + "node"
+DEVICES = PREFIX + "devices"
+"""All the pod's devices. Those of one container are under `devices_of` its name."""
+TAKEN = PREFIX + "taken"
+"""The GPU requests that the webhook took out, as `container=count,...`."""
+CONTROL = PREFIX + "control"
+"""Names the folder through which the pod and its agent talk."""
+GRANT_MIB, EMULATED = PREFIX + "grant-mib", PREFIX + "emulated"
+"""What `tidelane.torch` in a pod with a control folder must know of its devices."""
+PODS = PREFIX + "pods"
+"""On a workload that stands for users' pods, their uids."""
+
+# What the chart writes on its pod templates.
+AGENT_ACCOUNT, GATEWAY_ACCOUNT = PREFIX + "agent-account", PREFIX + "gateway-account"
+HOST_PATHS, CONTROLS = PREFIX + "host-paths", PREFIX + "controls"
+
+
+def devices_of(container: str) -> str:
+    return f"devices.{PREFIX}{container}"
+
+
+def is_reserved(key: str) -> bool:
+    return key.startswith((PREFIX, devices_of(""))) and key != QUEUE and key not in SETTINGS
