@@ -1,0 +1,87 @@
+{{- $part := list . "agent" }}
+{{- define "tidelane.agentContainer" -}}
+image: {{ include "tidelane.image" . }}
+imagePullPolicy: {{ .Values.image.pullPolicy }}
+volumeMounts:
+  # At the node's own path, because the kubelet follows links that the agent makes in it.
+  - {name: state, mountPath: {{ quote .Values.agent.stateFolder }}}
+  - {name: cgroups, mountPath: /node/cgroups, readOnly: true}
+  - {name: pod-logs, mountPath: /node/pod-logs, readOnly: true}
+  - {name: identity, mountPath: /var/run/secrets/tidelane}
+{{- end }}
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  {{- include "tidelane.metadata" $part | nindent 2 }}
+spec:
+  selector:
+    matchLabels: {{ include "tidelane.labels" $part }}
+  template:
+    metadata:
+      labels: {{ include "tidelane.labels" $part }}
+    spec:
+      serviceAccountName: {{ .Release.Name }}-agent
+      {{- include "tidelane.pullSecrets" . | nindent 6 }}
+      nodeSelector: {tidelane.dev/pool: {{ quote .Values.pool.name }}}
+      tolerations: [{operator: Exists}]  # A node that is tainted later still has pods to look after.
+      priorityClassName: system-node-critical
+      {{- with .Values.runtimeClassName }}
+      runtimeClassName: {{ quote . }}
+      {{- end }}
+      hostPID: true
+      {{- if .Values.work.hostNetwork }}
+      hostNetwork: true  # Gangs meet at the address of their first member's agent.
+      dnsPolicy: ClusterFirstWithHostNet
+      {{- end }}
+      enableServiceLinks: false
+      securityContext:
+        runAsUser: 0
+        seccompProfile: {type: RuntimeDefault}
+        # The default profiles forbid signals to other containers.
+        appArmorProfile: {type: Unconfined}
+        seLinuxOptions: {type: spc_t}
+      containers:
+        - name: agent
+          {{- include "tidelane.agentContainer" . | nindent 10 }}
+          command:
+            - sh
+            - -ec
+            - |
+              {{ include "tidelane.join" . }}
+              case $POD_IP in *:*) listen=:: host="[$POD_IP]" ;; *) listen=0.0.0.0 host=$POD_IP ;; esac
+              exec tidelane kubernetes agent --node="$NODE" --pool={{ squote .Values.pool.name }} \
+                --node-prefix={{ squote .Values.pool.nodePrefix }} --namespace={{ .Values.workNamespace }} \
+                {{- with .Values.agent.emulateGpus }}
+                --emulate-gpus={{ squote . }} \
+                {{- end }}
+                --cgroups=/node/cgroups --pod-logs=/node/pod-logs \
+                --listen=$listen --port=7422 --advertise-url="http://$host:7422"
+          env:
+            - {name: TIDELANE_HOME, value: {{ quote .Values.agent.stateFolder }}}
+            - {name: NODE, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
+            - {name: POD_IP, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
+            - {name: NVIDIA_VISIBLE_DEVICES, value: all}
+            - {name: NVIDIA_DRIVER_CAPABILITIES, value: "compute,utility"}
+            {{- include "tidelane.extraEnv" . | nindent 12 }}
+          ports: [{name: proxy, containerPort: 7422}]
+          readinessProbe: {tcpSocket: {port: proxy}, periodSeconds: 5}
+          resources: {{ toJson .Values.agent.resources }}
+          securityContext:
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities: {drop: [ALL], add: [KILL, SYS_PTRACE]}
+        - name: guard
+          {{- include "tidelane.agentContainer" . | nindent 10 }}
+          command: [tidelane, kubernetes, guard]
+          env:
+            - {name: TIDELANE_HOME, value: {{ quote .Values.agent.stateFolder }}}
+          resources: {requests: {cpu: 10m, memory: 64Mi}}
+          securityContext:
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities: {drop: [ALL], add: [KILL]}
+      volumes:
+        - {name: state, hostPath: {path: {{ quote .Values.agent.stateFolder }}, type: DirectoryOrCreate}}
+        - {name: cgroups, hostPath: {path: /sys/fs/cgroup, type: Directory}}
+        - {name: pod-logs, hostPath: {path: /var/log/pods, type: Directory}}
+        - {{ include "tidelane.identity" . | indent 10 | trim }}

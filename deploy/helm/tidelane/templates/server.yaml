@@ -1,0 +1,92 @@
+{{- if .Values.server.enabled }}
+{{- $part := list . "server" }}
+{{- $given := dict "type" "pool" "name" .Values.pool.name "provider" "kubernetes" "namespace" .Values.workNamespace "node_prefix" .Values.pool.nodePrefix }}
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  {{- include "tidelane.metadata" $part | nindent 2 }}
+spec:
+  replicas: 1
+  strategy: {type: Recreate}
+  selector:
+    matchLabels: {{ include "tidelane.labels" $part }}
+  template:
+    metadata:
+      labels: {{ include "tidelane.labels" $part }}
+    spec:
+      serviceAccountName: {{ .Release.Name }}-server
+      {{- include "tidelane.unprivilegedPod" . | nindent 6 }}
+      containers:
+        - name: server
+          {{- include "tidelane.unprivilegedContainer" . | nindent 10 }}
+          command: [tidelane, server, --listen=0.0.0.0, "--advertise-url={{ include "tidelane.url" . }}"]
+          env:
+            - {name: TIDELANE_HOME, value: /var/lib/tidelane/server}
+            - {name: POOL_SPEC, value: {{ merge $given .Values.pool.spec | toJson | quote }}}
+            {{- include "tidelane.extraEnv" . | nindent 12 }}
+          {{- with .Values.server.envSecret }}
+          envFrom: [{secretRef: {name: {{ quote . }}}}]
+          {{- end }}
+          lifecycle:
+            postStart:
+              exec:
+                # Exit code 2 is a refused spec, which waiting will not mend.
+                command:
+                  - sh
+                  - -c
+                  - |
+                    until echo "$POOL_SPEC" | tidelane apply -f -; do [ $? != 2 ] || exit 2; sleep 1; done
+          ports: [{name: http, containerPort: 7420}]
+          readinessProbe: {httpGet: {path: /readyz, port: http}, periodSeconds: 5}
+          livenessProbe: {httpGet: {path: /healthz, port: http}, timeoutSeconds: 10, failureThreshold: 6}
+          resources: {{ toJson .Values.server.resources }}
+          volumeMounts:
+            - {name: state, mountPath: /var/lib/tidelane}
+            - {name: tmp, mountPath: /tmp}
+      volumes:
+        - {name: tmp, emptyDir: {}}
+        {{- if .Values.server.storage.size }}
+        - {name: state, persistentVolumeClaim: {claimName: {{ .Release.Name }}-server}}
+        {{- else }}
+        - {name: state, emptyDir: {}}
+        {{- end }}
+---
+apiVersion: v1
+kind: Service
+metadata:
+  {{- include "tidelane.metadata" $part | nindent 2 }}
+spec:
+  selector: {{ include "tidelane.labels" $part }}
+  ports: [{name: http, port: 7420, targetPort: http}]
+  publishNotReadyAddresses: true  # The pool is applied through it, before the pod is ready.
+{{- if .Values.server.storage.size }}
+---
+apiVersion: v1
+kind: PersistentVolumeClaim
+metadata:
+  {{- include "tidelane.metadata" $part | nindent 2 }}
+  annotations: {helm.sh/resource-policy: keep}
+spec:
+  accessModes: [ReadWriteOnce]
+  resources: {requests: {storage: {{ quote .Values.server.storage.size }}}}
+  {{- with .Values.server.storage.className }}
+  storageClassName: {{ quote . }}
+  {{- end }}
+{{- end }}
+{{- if .Values.serviceMonitor.enabled }}
+---
+apiVersion: monitoring.coreos.com/v1
+kind: ServiceMonitor
+metadata:
+  name: {{ .Release.Name }}
+  namespace: {{ .Release.Namespace }}
+  labels: {{ toJson .Values.serviceMonitor.labels }}
+spec:
+  selector:
+    matchLabels: {{ include "tidelane.labels" $part }}
+  endpoints:
+    - port: http
+      authorization:
+        credentials: {name: {{ quote .Values.serviceMonitor.tokenSecret }}, key: token}
+{{- end }}
+{{- end }}

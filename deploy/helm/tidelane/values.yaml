@@ -1,0 +1,75 @@
+image:
+  repository: tidelane  # Build the Containerfile, and push it where your nodes can pull it.
+  tag: ""               # The default is the chart's version.
+  pullPolicy: IfNotPresent
+  pullSecrets: []       # Names of Secrets, needed in both the release's and the work namespace.
+
+pool:
+  # Nodes and namespaces opt in with the label tidelane.dev/pool=NAME.
+  name: kubernetes
+  nodePrefix: ""
+  # More fields of the pool's spec, such as nodes, reserve, price and idle_timeout.
+  spec: {}
+
+# Holders and the pods of Tidelane specs go here. Let nobody else create pods in it.
+workNamespace: tidelane-work
+
+# The taints that a node may have and still be borrowed.
+tolerations:
+  - {key: nvidia.com/gpu, operator: Exists}
+
+# Set it, usually to "nvidia", where the NVIDIA runtime is not the nodes' default.
+runtimeClassName: ""
+
+# Leaves user ids to OpenShift, and lets the agent use its privileged SCC.
+openshift: false
+
+# For the server, the gateway, the agent and the uninstall hook.
+extraEnv: []
+
+server:
+  # False for a further cluster, whose pool belongs to the server at `url`.
+  enabled: true
+  # How agents and gateways reach the server. The default is its Service.
+  url: ""
+  # The state folder's volume, which outlives the release. With size "" it is an emptyDir.
+  storage: {size: 10Gi, className: ""}
+  # A Secret whose keys become variables, such as TIDELANE_DATABASE and TIDELANE_SECRET_KEY.
+  envSecret: ""
+  resources:
+    requests: {cpu: 500m, memory: 512Mi}
+
+gateway:
+  replicas: 2
+  # How callers reach it. The default is its Service.
+  url: ""
+  serviceType: ClusterIP
+  resources:
+    requests: {cpu: 250m, memory: 128Mi}
+
+webhook:
+  replicas: 2
+  resources:
+    requests: {cpu: 50m, memory: 96Mi}
+
+agent:
+  stateFolder: /var/lib/tidelane
+  # Such as H100:8, to try Tidelane on nodes that offer nvidia.com/gpu and have none.
+  emulateGpus: ""
+  resources:
+    requests: {cpu: 100m, memory: 128Mi}
+
+# The pods of Tidelane specs.
+work:
+  image: ""         # For specs that name none. The default is Tidelane's own.
+  hostPaths: []     # The folders of a node that `volumes` may mount.
+  annotations: {}   # Such as k8s.v1.cni.cncf.io/networks, for an RDMA network.
+  hostNetwork: false
+  securityContext:  # RDMA needs `capabilities: {add: [IPC_LOCK]}`.
+    allowPrivilegeEscalation: false
+
+serviceMonitor:
+  enabled: false
+  # A Secret whose key "token" is from `tidelane token create --user prometheus --role viewer`.
+  tokenSecret: tidelane-metrics
+  labels: {}
