@@ -134,6 +134,15 @@ class Kubernetes:
         (path := self.folder / f"{name}.kubeconfig").write_text(json.dumps(config))
         return path
 
+    def token(self, namespace, account, **spec):
+        path = f"/api/v1/namespaces/{namespace}/serviceaccounts/{account}/token"
+        return self.request("POST", path, {"spec": spec})["status"]["token"]
+
+    def ensure_started(self, part):
+        """`scheduler` or `controllers`."""
+        if part not in self.processes:
+            getattr(self, f"start_{part}")()
+
     def start_scheduler(self):
         """kube-scheduler at its fastest: no rate limit to speak of, and preemption in line."""
         path = self.write_kubeconfig("scheduler", self._tokens["scheduler"])
@@ -253,7 +262,7 @@ class Kubernetes:
             "--advertise-address=127.0.0.1",
             f"--secure-port={self.port}",
             "--endpoint-reconciler-type=none",  # It refuses a loopback address.
-            "--service-cluster-ip-range=127.1.0.0/24",
+            f"--service-cluster-ip-range=127.{self.port >> 8}.{self.port & 255}.0/24",
             f"--tls-cert-file={folder}/tls.crt",
             f"--tls-private-key-file={folder}/tls.key",
             f"--token-auth-file={folder}/tokens.csv",
