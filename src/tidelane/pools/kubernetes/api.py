@@ -6,7 +6,7 @@ fields that `objects` declares, which lets a server follow a whole cluster betwe
 
 import asyncio
 import time
-from collections.abc import AsyncGenerator, AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager, suppress
 from typing import Any
 
@@ -75,15 +75,14 @@ class Api:
             if error.status not in (404, 409):
                 raise
 
-    async def watch(self, path: str, query: Mapping[str, str]) -> AsyncGenerator[bytes, None]:
+    @asynccontextmanager
+    async def watch(
+        self, path: str, query: Mapping[str, str]
+    ) -> AsyncIterator[AsyncIterator[bytes]]:
         query = {**query, "watch": "1", "allowWatchBookmarks": "1", "timeoutSeconds": str(WATCH_S)}
         timeout = aiohttp.ClientTimeout(total=WATCH_S + CALL_TIMEOUT_S)
         async with self._open("GET", path, None, query, timeout) as answer:
-            rest = b""
-            async for chunk in answer.content.iter_any():
-                *lines, rest = (rest + chunk).split(b"\n")
-                for line in lines:
-                    yield line
+            yield _lines(answer)
 
     @asynccontextmanager
     async def _open(
@@ -129,3 +128,12 @@ class Api:
             wait_s = min(int(after) if after.isdecimal() else 1, LONGEST_RETRY_AFTER_S)
             self._quiet_until_s = time.monotonic() + wait_s
         return ApiError(answer.status, status.get("message") or text.strip()[:200])
+
+
+async def _lines(answer: aiohttp.ClientResponse) -> AsyncIterator[bytes]:
+    """aiohttp's own lines have a limit that a pod can exceed."""
+    rest = b""
+    async for chunk in answer.content.iter_any():
+        *lines, rest = (rest + chunk).split(b"\n")
+        for line in lines:
+            yield line

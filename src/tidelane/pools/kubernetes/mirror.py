@@ -3,7 +3,6 @@
 import asyncio
 import logging
 from collections.abc import Callable, Mapping
-from contextlib import aclosing
 from typing import Any, Generic, TypeVar
 
 import msgspec
@@ -17,6 +16,7 @@ T = TypeVar("T", bound=Object)
 PAGE = 500
 FIRST_RETRY_S, LAST_RETRY_S = 0.1, 3.0
 EXPIRED, FROM_THE_FUTURE = 410, 504
+UNREADABLE = -1
 
 
 class _Position(Part, frozen=True):
@@ -59,10 +59,11 @@ class Mirror(Generic[T]):
                     await self.list_anew()
                     expired = False
                 await self._watch()
-                retry_s, self.fault = FIRST_RETRY_S, ""
-            except ApiError as error:
-                expired = expired or error.status in (EXPIRED, FROM_THE_FUTURE)
-                if not (self.fault or error.status == EXPIRED):
+                retry_s = FIRST_RETRY_S
+            except (ApiError, msgspec.DecodeError) as error:
+                status = error.status if isinstance(error, ApiError) else UNREADABLE
+                expired = expired or status in (EXPIRED, FROM_THE_FUTURE, UNREADABLE)
+                if not (self.fault or status == EXPIRED):
                     log.warning("cannot follow %s: %s", self._path, error)
                 self.fault = str(error)
                 retry_s = min(retry_s * 2, LAST_RETRY_S)
@@ -96,16 +97,19 @@ class Mirror(Generic[T]):
 
     async def _watch(self) -> None:
         query = {**self._query, "resourceVersion": str(self._version)}
-        async with aclosing(self._api.watch(self._path, query)) as lines:
+        async with self._api.watch(self._path, query) as lines:
+            self.fault = ""
             async for line in lines:
                 news = msgspec.json.decode(line, type=_News)
                 if news.type == "ERROR":
                     status = msgspec.json.decode(news.object, type=dict[str, Any])
                     raise ApiError(status["code"], status.get("message", ""))
+                if news.type == "BOOKMARK":
+                    self._version = msgspec.json.decode(news.object, type=Object).version
+                    continue
                 item = self._decode(news.object)
-                self._version, self.fault = item.version, ""
-                if news.type != "BOOKMARK":
-                    self._put(item)
+                self._version = item.version
+                self._put(item)
                 if news.type == "DELETED":
                     self._changed(self.by_uid.pop(item.uid), None)
 
