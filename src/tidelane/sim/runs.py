@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from tidelane.model.units import HOUR
 from tidelane.sim.event_log import EventLog
 from tidelane.sim.modes import Mode, in_mode
+from tidelane.sim.pools import join_pools
 from tidelane.sim.results import Result, result_of
 from tidelane.sim.scenario import Scenario
 from tidelane.sim.simulation import Simulation
@@ -12,7 +13,7 @@ from tidelane.sim.simulation import Simulation
 Progress = Callable[[float], None]
 """Takes the part that is done, from 0 to 1."""
 
-PARTS: Sequence[Callable[[Simulation], object]] = ()
+PARTS: Sequence[Callable[[Simulation], object]] = (join_pools,)
 """Each joins a simulation before its first step."""
 
 
