@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
 
+from tidelane.core.fleet.weighing import rather_rents
 from tidelane.core.orders import Seat, allocate, move
 from tidelane.core.placement.search import find_seats, suits
 from tidelane.core.planning.preemption import (
@@ -13,6 +14,7 @@ from tidelane.core.planning.preemption import (
     settle_quota,
 )
 from tidelane.core.planning.rights import Returning, Rights
+from tidelane.core.planning.victims import price
 from tidelane.core.quota.allowance import embargo_on
 from tidelane.core.state.free import Free, book, overdraws, take
 from tidelane.core.state.room import Room
@@ -36,9 +38,13 @@ def start(
 
 
 def start_by(rights: Rights, ranks: Sequence[int], barred: Collection[str] = ()) -> bool:
-    if outcome := make_room(rights, len(ranks), barred):
-        allocate(rights.state, rights.claimant, ranks, outcome.seats, Stage.RESERVED)
-    return outcome is not None
+    state, workload, mark = rights.state, rights.claimant, rights.state.mark()
+    outcome = make_room(rights, len(ranks), barred)
+    if outcome is None or rather_rents(state, workload, price(outcome.victims)[1]):
+        state.roll_back(mark)
+        return False
+    allocate(state, workload, ranks, outcome.seats, Stage.RESERVED)
+    return True
 
 
 def start_at(state: State, service: Workload, rank: int, seat: Seat) -> bool:
