@@ -3,13 +3,13 @@
 import time
 from collections import Counter
 
+from tidelane.core.capacity.outlook import replicas_now
 from tidelane.core.state.state import State
 from tidelane.core.status import ready_replicas
 from tidelane.model.overview import Overview, ServiceGlance, Tide
 from tidelane.model.records import Workload
 from tidelane.server.billing import Billing
 from tidelane.server.context import Context
-from tidelane.server.watch import outlook
 from tidelane.server.watch.history import Window
 from tidelane.server.watch.tallies import Traffic
 from tidelane.server.watch.watch import Watch
@@ -22,7 +22,7 @@ def overview_of(watch: Watch, state: State) -> Overview:
     for (_, condition), count in watch.survey.nodes.items():
         nodes[condition] += count
     services = [state.workloads[id_] for id_ in state.services]
-    services.sort(key=lambda service: (-outlook.demand_replicas(state, service), service.name))
+    services.sort(key=lambda service: (-replicas_now(state, service), service.name))
     return Overview(
         time=time.time(),
         emulated=watch.survey.emulated,
@@ -37,7 +37,8 @@ def overview_of(watch: Watch, state: State) -> Overview:
 def tide_of(server: Context, window: Window | None) -> Tide:
     watch, now_s = server.part(Watch), time.time()
     window = window or watch.history.fitting_window(now_s)
-    return watch.history.tide(window, now_s, server.part(Billing).currency, [])
+    ahead = watch.outlook.ahead(server.state, time.time_ns())
+    return watch.history.tide(window, now_s, server.part(Billing).currency, ahead)
 
 
 def _service(watch: Watch, state: State, service: Workload) -> ServiceGlance:
@@ -48,7 +49,7 @@ def _service(watch: Watch, state: State, service: Workload) -> ServiceGlance:
         name=service.name,
         owner=service.owner,
         ready=len(ready_replicas(state, service.id)),
-        demand=outlook.demand_replicas(state, service),
+        demand=replicas_now(state, service),
         requests_per_second=traffic.per_second,
         latency_p99_ms=latencies_us[len(latencies_us) * 99 // 100] / 1000 if latencies_us else None,
     )

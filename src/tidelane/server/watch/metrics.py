@@ -7,6 +7,8 @@ from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
 
 import tidelane
+from tidelane.core.capacity.outlook import replicas_now
+from tidelane.core.fleet.power import draws
 from tidelane.core.fleet.status import pool_views
 from tidelane.core.quota.views import queue_views
 from tidelane.core.status import ready_replicas
@@ -15,7 +17,6 @@ from tidelane.model.units import SECOND
 from tidelane.server.billing import Billing
 from tidelane.server.budgets import Budgets
 from tidelane.server.context import Context
-from tidelane.server.watch import outlook
 from tidelane.server.watch.families import Families
 from tidelane.server.watch.history import USES
 from tidelane.server.watch.tallies import Traffic
@@ -40,6 +41,7 @@ class _Scrape(Collector):
         yield from self._handovers()
         yield from self._services()
         yield from self._pools()
+        yield from self._power()
         yield from self._money()
         yield from self._itself()
 
@@ -163,7 +165,21 @@ class _Scrape(Collector):
             "service_demand_replicas",
             "Replicas that the traffic needs now.",
             by,
-            ((name, outlook.demand_replicas(state, service)) for name, service in named),
+            ((name, replicas_now(state, service)) for name, service in named),
+        )
+        known = self._watch.outlook.by_service
+        expected = [(name, known[service.id]) for name, service in named if service.id in known]
+        yield make.gauge(
+            "service_forecast_replicas",
+            "The peak of demand that was predicted for these five minutes.",
+            by,
+            ((name, forecast.replicas[0]) for name, forecast in expected),
+        )
+        yield make.gauge(
+            "service_forecast_error_replicas",
+            "The prediction for the last five minutes, less their true peak.",
+            by,
+            ((name, forecast.error) for name, forecast in expected if forecast.error is not None),
         )
         yield make.counter(
             "gateway_requests",
@@ -200,6 +216,20 @@ class _Scrape(Collector):
             "1 if it cannot get nodes.",
             ("pool",),
             (((pool.name,), pool.state == "troubled") for pool in pools),
+        )
+
+    def _power(self) -> Iterator[Metric]:
+        known = [draw for draw in draws(self._state).values() if draw.source != "unknown"]
+        yield self._make.gauge(
+            "power_watts",
+            "Power drawn: by GPUs as NVML measures it, or by whole nodes as declared.",
+            ("source",),
+            (((draw.source,), draw.watts) for draw in known),
+        )
+        yield self._make.single(
+            "power_saved_watts",
+            "What the nodes that are powered off would draw if they idled.",
+            sum(draw.saved_watts for draw in known),
         )
 
     def _money(self) -> Iterator[Metric]:

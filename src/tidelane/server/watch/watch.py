@@ -15,9 +15,10 @@ from tidelane.model.events import DemandSeen, Event, Measured
 from tidelane.model.records import Allocation
 from tidelane.server.billing import Billing
 from tidelane.server.context import Context
-from tidelane.server.watch import outlook
+from tidelane.server.forecasts import Forecasts
 from tidelane.server.watch.census import REMEMBERED_ENDINGS, Census
 from tidelane.server.watch.history import History
+from tidelane.server.watch.outlook import Outlook, demand_gpus
 from tidelane.server.watch.survey import Survey, Surveyor
 from tidelane.server.watch.tallies import Tallies
 from tidelane.store.database import cause_of
@@ -26,7 +27,9 @@ from tidelane.store.history import Period
 log = logging.getLogger(__name__)
 
 SLICE_S = 0.0003
-"""The longest that the pass keeps the scheduler waiting."""
+"""How long the pass keeps the scheduler waiting, on a server that has time to spare."""
+SHARE_OF_A_TURN = 0.1
+"""Where others hold the loop for long, slices grow with them. Else the pass would never end."""
 SHARE_OF_CPU = 0.02
 SHORTEST_REST_S, LONGEST_REST_S = 1.0, 5.0
 LONGEST_SAMPLE_S = 60.0
@@ -40,6 +43,7 @@ class Watch:
         self.history = History(server.database)
         self.tallies = Tallies()
         self.census = Census(server.state, server.archive.recent(REMEMBERED_ENDINGS)[::-1])
+        self.outlook = Outlook(server.part(Forecasts).of)
         self.survey = Survey()
         self._beats_ns: dict[str, int] = {}
         self._surveyor = Surveyor(self._beats_ns, server.part(Billing).price_of, self._paused)
@@ -76,9 +80,12 @@ class Watch:
         state, survey = self._server.state, Survey()
         if self.census.state is not state:
             self.census = Census(state, self.census.ended)
-        worked_s = await _in_slices(
-            chain(self.census.catch_up(), self._surveyor.walk(state, survey))
+        work = chain(
+            self.census.catch_up(),
+            self.outlook.renew(state, time.time_ns()),
+            self._surveyor.walk(state, survey),
         )
+        worked_s = await _in_slices(work)
         self.survey, self._answers = survey, {}
         for node in self._beats_ns.keys() - state.nodes.keys():
             del self._beats_ns[node]
@@ -89,12 +96,11 @@ class Watch:
         state, gpus = self._server.state, self.survey.gpus.values()
         before_s, self._sampled_s = self._sampled_s, time.monotonic()
         seconds = min(self._sampled_s - before_s, LONGEST_SAMPLE_S)
-        services = [state.workloads[id_] for id_ in state.services]
+        ahead = self.outlook.ahead(state, time.time_ns())
         rates: dict[str, Any] = vars(self.survey.use) | {
             "cost": sum(sums.hourly_cost for sums in gpus) / 3600,
-            "demand": sum(
-                outlook.demand_replicas(state, s) * outlook.gpus_per_replica(s) for s in services
-            ),
+            "demand": demand_gpus(state),
+            "forecast": ahead[0][1] if ahead else 0,
         }
         sample = Period(
             seconds=seconds,
@@ -129,10 +135,11 @@ class Watch:
 
 
 async def _in_slices(work: Iterator[None]) -> float:
-    worked_s, began_s = 0.0, time.perf_counter()
+    worked_s, slice_s, began_s = 0.0, SLICE_S, time.perf_counter()
     for _ in work:
-        if (took_s := time.perf_counter() - began_s) > SLICE_S:
-            worked_s += took_s
+        if (paused_s := time.perf_counter()) - began_s > slice_s:
+            worked_s += paused_s - began_s
             await asyncio.sleep(0)
             began_s = time.perf_counter()
+            slice_s = max(SLICE_S, (began_s - paused_s) * SHARE_OF_A_TURN)
     return worked_s + time.perf_counter() - began_s

@@ -23,7 +23,7 @@ export function tideChart({ times, series, ahead }) {
   const fleet = times.map((_, index) => sum(Object.keys(BANDS).map((band) => series[band][index] ?? 0)));
   const most = Math.max(...fleet, 1);
   // Demand may pass the fleet, but one spike must not flatten everything else.
-  const top = Math.min(Math.max(most, ...series.demand, ...series.forecast), most * 1.25);
+  const top = Math.min(Math.max(most, ...series.demand, ...series.forecast, ...future.map(([, gpus]) => gpus)), most * 1.25);
   const x = (time) => (time - first) / (last - first);
   const y = (gpus) => 1 - Math.min(gpus / top, 1);
   const point = (time, gpus) => `${(x(time) * SIDE).toFixed(1)},${(y(gpus) * SIDE).toFixed(1)}`;
@@ -37,8 +37,9 @@ export function tideChart({ times, series, ahead }) {
     const shapes = spells.map((spell) => `M${[...along(spell, above), ...along(spell, below).reverse()].join("L")}Z`);
     return h("path.band", { class: band, d: shapes.join("") });
   });
-  const trace = (name) => spells.map((spell) => `M${along(spell, series[name]).join("L")}`).join("");
-  const onward = future.length ? `L${future.map(([time, gpus]) => point(time, gpus)).join("L")}` : "";
+  const trace = (values) => unbroken(values).map((spell) => `M${along(spell, values).join("L")}`).join("");
+  const foreseen = series.forecast.map((gpus) => gpus || null);
+  const onward = future.map(([time, gpus], index) => (index || foreseen.at(-1) ? "L" : "M") + point(time, gpus)).join("");
   const levels = levelTicks(top);
 
   const names = [...Object.keys(BANDS), "demand", ...(forecasts ? ["forecast"] : [])];
@@ -48,8 +49,8 @@ export function tideChart({ times, series, ahead }) {
     h("svg", { viewBox: `0 0 ${SIDE} ${SIDE}`, preserveAspectRatio: "none" },
       bands,
       h("path.rule", { d: levels.map((gpus) => `M0,${y(gpus) * SIDE}H${SIDE}`).join("") }),
-      h("path.trace.demand", { d: trace("demand") }),
-      forecasts && h("path.trace.forecast", { d: trace("forecast") + onward }),
+      h("path.trace.demand", { d: trace(series.demand) }),
+      forecasts && h("path.trace.forecast", { d: trace(foreseen) + onward }),
     ),
     h("div", levels.map((gpus) => h("span.tick.y", { style: `top:${y(gpus) * 100}%` }, number(gpus)))),
     h("div", timeTicks(first, last).map(([time, label]) => h("span.tick.x", { style: `left:${x(time) * 100}%` }, label))),

@@ -68,6 +68,7 @@ async function act(action) {
 }
 
 function draw(route, outage) {
+  root.ariaBusy = null;
   patch(root,
     h("header.top", h("div", topBar(route))),
     h("main", { key: last.place, tabindex: -1 },
@@ -99,7 +100,7 @@ function topBar({ page, query }) {
 function showSignIn(problem) {
   forgetToken();
   turn++;
-  me = last = null;
+  me = last = root.ariaBusy = null;
   document.title = "Sign in · Tidelane";
   patch(root, h("main", { key: "sign-in" }, signIn(problem, refresh)));
   root.querySelector("input").focus();
@@ -133,6 +134,7 @@ function arrive() {
     history.replaceState(null, "", href(""));
   }
   complaint = "";
+  root.ariaBusy = true;
   refresh();
 }
 

@@ -15,10 +15,12 @@ function asked({ period = "month", by = "queue" }) {
 }
 
 export function load({ query }) {
-  return Promise.all([get("api/v1/reports/cost", asked(query)), get("api/v1/budgets"), get("api/v1/reports/rightsizing")]);
+  const statement = get("api/v1/reports/cost", asked(query));
+  const energy = statement.then(({ start, end }) => get("api/v1/reports/energy", { start, end }));
+  return Promise.all([statement, energy, get("api/v1/budgets"), get("api/v1/reports/rightsizing")]);
 }
 
-export function view([statement, budgets, advice], { query, act }) {
+export function view([statement, energy, budgets, advice], { query, act }) {
   const { period, by } = asked(query);
   const amount = (value) => money(value, statement.currency);
   const hours = sum(statement.lines.map((line) => line.gpu_hours));
@@ -32,6 +34,7 @@ export function view([statement, budgets, advice], { query, act }) {
       figure("Total", priced ? amount(statement.total) : "–", null, gpuTime(hours).join(" ")),
       figure("Billed to work", priced ? amount(statement.billed) : "–", null, "Jobs that yield pay nothing meanwhile"),
       figure("Idle", priced ? amount(statement.idle) : "–", null, `${percent(sum(idle(statement).map((line) => line.gpu_hours)) / (hours || 1))} of GPU time`),
+      energyFigure(energy.filter((node) => node.kwh !== null)),
     ),
     card("Where it went", tabs("by", GROUPINGS, by), lines(statement, by, amount)),
     card("Budgets", null, budgetTable(budgets)),
@@ -40,6 +43,17 @@ export function view([statement, budgets, advice], { query, act }) {
 }
 
 const idle = (statement) => statement.lines.filter((line) => line.kind === "idle");
+
+function energyFigure(nodes) {
+  if (!nodes.length) return figure("Energy", "–", null, "No node measures or declares its watts");
+  const total = (field, source) => sum(nodes.filter((node) => !source || node.source === source).map((node) => node[field]));
+  const notes = [
+    [total("kwh", "nvml"), "measured on GPUs"],
+    [total("kwh", "declared"), "from declared watts"],
+    [total("saved_kwh"), "saved by powering off"],
+  ];
+  return figure("Energy", number(total("kwh")), "kWh", notes.filter(([kwh]) => kwh).map(([kwh, how]) => `${number(kwh)} ${how}`).join(", "));
+}
 
 async function saveAsCsv(query) {
   const response = await request(`api/v1/reports/cost${queryString({ ...asked(query), format: "csv" })}`);

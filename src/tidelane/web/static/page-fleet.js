@@ -1,6 +1,7 @@
 // The map: sites, their racks, their nodes and every GPU.
 
 import { get } from "./api.js";
+import { BANDS } from "./chart.js";
 import { h } from "./dom.js";
 import { counted, number } from "./format.js";
 import { badge, card, empty, filter, heading, noNodes, table } from "./parts.js";
@@ -66,7 +67,7 @@ const size = (nodes) => `${counted(letters(nodes).length, "GPU")} on ${counted(n
 const tally = (gpus) => Object.keys(USES).map((letter) => [letter, gpus.split(letter).length - 1]);
 
 function legend(nodes) {
-  const keys = tally(letters(nodes)).map(([letter, count]) => h("span.key", { class: USES[letter] }, LABELS[letter], h("b", number(count))));
+  const keys = tally(letters(nodes)).map(([letter, count]) => h("span.key", { class: USES[letter], title: BANDS[USES[letter]] ?? "A job has the time between a replica's requests" }, LABELS[letter], h("b", number(count))));
   return h("div.legend", keys);
 }
 
@@ -100,9 +101,8 @@ function dense(racks) {
 
 function stripes(gpus) {
   const stops = [...(gpus || "i")].map((letter, index, all) => {
-    const [from, middle, to] = [0, 0.5, 1].map((part) => `${((index + part) / all.length) * 100}%`);
-    const colours = letter === "b" ? `var(--training) ${from} ${middle}, var(--serving)` : `var(--${USES[letter]})`;
-    return `${colours} 0 calc(${to} - 1px), transparent 0 ${to}`;
+    const end = `${((index + 1) / all.length) * 100}%`;
+    return `var(--${USES[letter]}) 0 calc(${end} - 1px), transparent 0 ${end}`;
   });
   return `linear-gradient(90deg, ${stops.join(",")})`;
 }

@@ -52,7 +52,7 @@ function working({ gpu_hours: hours }) {
 function reclaimed(tide) {
   if (!tide.reserved_gpus) return figure("Reclaimed for training", "–", null, "No service has GPUs to lend yet");
   const [amount, unit] = gpuTime(tide.reclaimed_gpu_hours);
-  const source = `the ${counted(tide.reserved_gpus, "GPU")} that the peak needs`;
+  const source = `the peak's ${counted(tide.reserved_gpus, "GPU")}`;
   if (tide.reclaimed_value === null) return figure("Reclaimed for training", amount, unit, `From ${source}`);
   return figure("Reclaimed for training", amount, unit, [h("b.good", money(tide.reclaimed_value, tide.currency)), `, from ${source}`]);
 }
@@ -77,7 +77,7 @@ function legend({ gpus }, { series, ahead }) {
   return h("div.legend",
     bands.map((band) => h("span.key", { class: band, title: BANDS[band] }, capital(band), h("b", number(Math.round(gpus[band] * 10) / 10)))),
     h("span.key.demand", { title: "The GPUs that the services' traffic needs" }, "Demand"),
-    (ahead.length > 0 || series.forecast.some(Boolean)) && h("span.key.forecast", "Forecast"),
+    (ahead.length > 0 || series.forecast.some(Boolean)) && h("span.key.forecast", { title: "The highest demand that is expected in each five minutes" }, "Forecast"),
   );
 }
 

@@ -52,7 +52,7 @@ function summary(w) {
     Queue: `${w.queue}, priority ${w.priority}`,
     GPUs: nodes.length > 0 && h("div.row", where, nodes.length > MOST_NODES && `+${counted(nodes.length - MOST_NODES, "node")}`),
     URL: w.url && h("code", w.url),
-    "Replicas ready": w.ready,
+    "Replicas ready": w.ready && number(w.ready),
     Submitted: moment(w.submitted_at),
     Started: w.started_at && moment(w.started_at),
     Ended: w.finished_at && moment(w.finished_at),
