@@ -44,7 +44,7 @@ class Device(Struct, frozen=True, omit_defaults=True):
     """Why it takes no work; empty while it is healthy."""
 
 
-class Hardware(Struct, frozen=True, omit_defaults=True):
+class Hardware(Struct, frozen=True, omit_defaults=True, cache_hash=True):
     devices: tuple[Device, ...] = ()
     cpu_milli: int = 0
     memory_mib: int = 0

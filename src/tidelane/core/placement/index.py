@@ -11,10 +11,11 @@ from heapq import heappop, heappush
 from tidelane.core.placement.learning import Learning
 from tidelane.core.placement.offers import Kind, NodeClass, Offer
 from tidelane.core.placement.scarcity import Scarcity
+from tidelane.core.state.census import kind_of
 from tidelane.core.state.free import Free
 from tidelane.core.state.room import Room
 from tidelane.core.state.state import State
-from tidelane.model.hardware import Device, Hardware, Pairs
+from tidelane.model.hardware import Hardware, Pairs
 from tidelane.model.records import Node
 from tidelane.model.shape import Shape
 
@@ -147,10 +148,7 @@ class Index:
     def _kind_for(self, room: Room) -> Kind | None:
         if not room.open or not room.matches(self._selector):
             return None
-        node, hardware = room.node, room.node.hardware
-        devices = tuple(Device(device.model, device.memory_mib) for device in hardware.devices)
-        plain = Hardware(devices, hardware.cpu_milli, hardware.memory_mib, (), hardware.resources)
-        key = plain, node.expires_ns, room.borrowed
+        key = kind_of(room.node.hardware), room.node.expires_ns, room.borrowed
         if key not in self._kinds:
             kind = self._kinds[key] = Kind(*key)
             self._scarcity.kinds.setdefault(kind.family, kind)

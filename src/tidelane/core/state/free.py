@@ -1,5 +1,6 @@
 """The free room of one node, as a value, and the arithmetic of booking it."""
 
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -85,6 +86,13 @@ def accepts(models: tuple[str, ...], model: str) -> bool:
     return not words.isdisjoint(models) if models else "MIG" not in words
 
 
+@lru_cache(maxsize=65_536)
+def _card_after(card: Card, shape: Shape, card_mib: int, hold: Hold, times: int) -> Card:
+    """Equal results are one object, which makes them quick to compare and small to keep."""
+    taken = need(shape, card_mib, hold)
+    return Card(*(have - part * times for have, part in zip(card, taken, strict=True)))
+
+
 def take(
     free: Free,
     hardware: Hardware,
@@ -97,28 +105,18 @@ def take(
     """What is left after booking; `times=-1` gives the booking back."""
     if hold is NOTHING:
         return free
-    cards, parked_mib = list(free.cards), 0
+    cards, memory_mib, resources = list(free.cards), shape.memory_mib, free.resources
     for index in devices:
         card_mib = hardware.devices[index].memory_mib
-        a, b, c, d, e = cards[index]
-        p, q, r, s, t = need(shape, card_mib, hold)
-        cards[index] = Card(
-            a - p * times, b - q * times, c - r * times, d - s * times, e - t * times
-        )
-        if hold.parking:
-            parked_mib += grant_mib(shape, card_mib)
-    if hold.parking and state_mib:
-        parked_mib = state_mib
-    resources = free.resources
+        cards[index] = _card_after(cards[index], shape, card_mib, hold, times)
+    if hold.parking:
+        grants = (grant_mib(shape, hardware.devices[index].memory_mib) for index in devices)
+        memory_mib += state_mib or sum(grants)
     if shape.resources:
         wanted = dict(shape.resources)
         resources = tuple((name, n - wanted.get(name, 0) * times) for name, n in resources)
-    return Free(
-        tuple(cards),
-        free.cpu_milli - shape.cpu_milli * times,
-        free.memory_mib - (shape.memory_mib + parked_mib) * times,
-        resources,
-    )
+    cpu_milli = free.cpu_milli - shape.cpu_milli * times
+    return Free(tuple(cards), cpu_milli, free.memory_mib - memory_mib * times, resources)
 
 
 def book(
@@ -130,26 +128,32 @@ def book(
 
 
 def host_fits(free: Free, shape: Shape) -> bool:
-    if shape.cpu_milli > max(free.cpu_milli, 0) or shape.memory_mib > max(free.memory_mib, 0):
+    if 0 < shape.cpu_milli > free.cpu_milli or 0 < shape.memory_mib > free.memory_mib:
         return False
-    return all(dict(free.resources).get(name, 0) >= n for name, n in shape.resources)
+    return not shape.resources or all(
+        dict(free.resources).get(name, 0) >= n for name, n in shape.resources
+    )
+
+
+@lru_cache(maxsize=16_384)
+def _needs(hardware: Hardware, shape: Shape) -> tuple[Card | None, ...]:
+    """What the shape would take of each device, or None where the device will not do."""
+    return tuple(
+        need(shape, d.memory_mib) if not d.fault and accepts(shape.models, d.model) else None
+        for d in hardware.devices
+    )
 
 
 def usable_devices(free: Free, hardware: Hardware, shape: Shape) -> list[int]:
     """The devices that could each take one of the shape's GPUs."""
-    usable, last, wanted = [], None, None
-    for index, card in enumerate(free.cards):
-        device = hardware.devices[index]
-        if device != last:
-            last = device
-            suits = not device.fault and accepts(shape.models, device.model)
-            wanted = need(shape, device.memory_mib) if suits else None
-        if wanted and (
-            card[0] >= wanted[0] and card[1] >= wanted[1]
-            and card[2] >= wanted[2] and card[3] >= wanted[3]
-        ):  # fmt: skip
-            usable.append(index)
-    return usable
+    cards = free.cards
+    return [
+        index
+        for index, wanted in enumerate(_needs(hardware, shape))
+        if wanted
+        and (card := cards[index])[2] >= wanted[2]
+        and card[0] >= wanted[0] and card[1] >= wanted[1] and card[3] >= wanted[3]
+    ]  # fmt: skip
 
 
 def fits(free: Free, hardware: Hardware, shape: Shape) -> bool:
@@ -160,12 +164,18 @@ def fits(free: Free, hardware: Hardware, shape: Shape) -> bool:
 
 def overdraws(before: Free, after: Free) -> bool:
     """Whether a booking took something that was not there."""
-    pairs = [(before.cpu_milli, after.cpu_milli), (before.memory_mib, after.memory_mib)]
-    pairs += [(b[1], a[1]) for b, a in zip(before.resources, after.resources, strict=True)]
+    if _sinks(before[1:3], after[1:3]):
+        return True
     for was, now in zip(before.cards, after.cards, strict=True):
-        if was is not now:
-            pairs += zip(was, now, strict=True)
-    return any(now < 0 and now < was for was, now in pairs)
+        if was is not now and _sinks(was, now):
+            return True
+    return before.resources is not after.resources and _sinks(
+        [0, *(n for _, n in before.resources)], [0, *(n for _, n in after.resources)]
+    )
+
+
+def _sinks(was: Sequence[int], now: Sequence[int]) -> bool:
+    return min(now) < 0 and any(b < 0 and b < a for a, b in zip(was, now, strict=True))
 
 
 def least(a: Free, b: Free) -> Free:
