@@ -18,7 +18,7 @@ def check_workload(state: State, event: Apply, spec: WorkloadSpec) -> None:
         message = f'there is no queue "{spec.queue}". {suggestion(spec.queue, queues)}'
         raise Refused(Problem(message, "queue"))
     offered = set(kinds_on_offer(state))
-    kinds = {kind for kind in offered if kind} | {node.hardware for node in state.nodes.values()}
+    kinds = {kind for kind in offered if kind} | state.census.kinds.keys()
     if None not in offered and (problem := misfit(shape_of(spec), kinds)):
         raise Refused(problem)
 
