@@ -55,7 +55,7 @@ class Driver:
         try:
             while spec := self._records()[0]:
                 try:
-                    pause_s = await self._round(spec)
+                    pause_s = await self.round(spec)
                 except TidelaneError as error:  # The server could not record a report.
                     log.warning("pool %s: %s", spec.name, error)
                     pause_s = AFTER_FAILURE_S
@@ -64,7 +64,8 @@ class Driver:
         finally:
             await self._close()
 
-    async def _round(self, spec: PoolSpec) -> float:
+    async def round(self, spec: PoolSpec) -> float:
+        """Survey, and then act on the records. Returns how long the next round can wait."""
         began_ns = time.time_ns()
         try:
             async with asyncio.timeout(CALL_TIMEOUT_S):

@@ -7,7 +7,9 @@ from tidelane.core.state.state import State
 from tidelane.model.fleet import Machine, MachineStage
 from tidelane.model.records import Node
 from tidelane.model.specs.pool import PoolSpec
+from tidelane.model.units import MINUTE
 
+LONGEST_DOUBT_NS = 5 * MINUTE
 NOT_LENT = "not borrowed from its pool"
 GOING_BACK = "going back to its pool"
 
@@ -37,6 +39,8 @@ def open_if_lent(state: State, node: Node) -> None:
         and (machine.held or not (machine.standing and borrows))
     ):
         joined = replace(machine, held=True, gpus=len(node.hardware.devices))
+        if machine.stage is MachineStage.REQUESTED:  # The provider may not list it yet.
+            joined = replace(joined, unsure_until_ns=state.now + LONGEST_DOUBT_NS)
         machine = advance(state, joined, MachineStage.JOINED)
         if pool := fleet.pools.get(machine.pool):
             pool.found[machine.offer] = node.found

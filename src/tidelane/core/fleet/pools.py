@@ -14,7 +14,7 @@ from tidelane.model.hardware import Hardware
 from tidelane.model.records import Declaration, Record
 from tidelane.model.specs.node import NodeSpec
 from tidelane.model.specs.pool import PoolSpec
-from tidelane.model.units import MINUTE, SECOND
+from tidelane.model.units import MILLISECOND, MINUTE, SECOND
 
 FIRST_BACKOFF_NS = 30 * SECOND
 LONGEST_BACKOFF_NS = 15 * MINUTE
@@ -69,7 +69,9 @@ class Fleet:
         self.stale = True
         """Whether something has happened that the last sizing did not see."""
         self.redeclared = True
-        self._last_request = 0
+        self._last_request = max(
+            (int(m.request or "0", 16) for m in self.machines.values()), default=0
+        )
         for machine in self.machines.values():
             self.by_pool.add(machine.pool, machine.id)
         state.watchers.append(self._swapped)
@@ -79,7 +81,7 @@ class Fleet:
 
     def new_request(self) -> str:
         """An id that a restarted server will not make again, since its clock has moved on."""
-        self._last_request = max(self._last_request + 1, self._state.now // 10**7)
+        self._last_request = max(self._last_request + 1, self._state.now // MILLISECOND)
         return f"{self._last_request:x}"
 
     def _swapped(self, before: Record | None, after: Record | None) -> None:

@@ -12,9 +12,10 @@ from tidelane.core.fleet.surplus import expiring, find_surplus, in_service, reho
 from tidelane.core.fleet.upkeep import return_emptied
 from tidelane.core.state.state import State
 from tidelane.model.fleet import MachineStage
+from tidelane.model.records import Allocation
 from tidelane.model.units import MILLISECOND, NEVER, SECOND
 
-REVIEW_NS = 15 * SECOND
+REVIEW_NS = 30 * SECOND
 """Forecasts and checkpoints change the answer without changing a record."""
 FREE_WORK = 200
 REST_PER_TRY_NS = MILLISECOND
@@ -30,7 +31,9 @@ def size_pools(state: State) -> None:
     fleet, pace = state.part(Fleet), state.part(Pace)
     if not any(pool.spec.elastic for pool in fleet.pools.values()):
         return
-    fleet.stale |= bool(state.changes) or state.now >= min(pace.due_ns, pace.last_ns + REVIEW_NS)
+    if state.changes:
+        pace.due_ns = min(pace.due_ns, _review_ns(state, fleet, pace.last_ns))
+    fleet.stale |= state.now >= min(pace.due_ns, pace.last_ns + REVIEW_NS)
     if fleet.stale and state.now >= pace.not_before_ns:
         changes = len(state.changes)
         work, pace.due_ns = _size(state, fleet)
@@ -41,6 +44,16 @@ def size_pools(state: State) -> None:
             return_emptied(state, fleet)
             pace.due_ns = state.now + 1
     state.set_alarm("pools", max(pace.not_before_ns, 0 if fleet.stale else pace.due_ns))
+
+
+def _review_ns(state: State, fleet: Fleet, last_ns: int) -> int:
+    """Replicas come and go all the time. While they find room, that can wait for a review."""
+    for change in state.changes:
+        record = change.record
+        owner = record.workload if isinstance(record, Allocation) else record.id
+        if state.obstacles or state.waiting.lines or owner not in state.services:
+            return state.now
+    return last_ns + min(REVIEW_NS, *(pool.spec.idle_timeout for pool in fleet.pools.values()))
 
 
 def _size(state: State, fleet: Fleet) -> tuple[int, int]:

@@ -26,6 +26,7 @@ def find_surplus(rehearsal: Rehearsal, getter: Getter) -> set[str]:
     """Within a rehearsal that has seated all needs. It also tops up minimums and reserves."""
     state, fleet, surplus = rehearsal.state, rehearsal.fleet, set[str]()
     spare: dict[str, int] = {}
+    lacking: dict[str, int] = {}
     occupied: list[Machine] = []
     for name, pool in fleet.pools.items():
         machines = in_service(fleet, pool)
@@ -36,7 +37,7 @@ def find_surplus(rehearsal: Rehearsal, getter: Getter) -> set[str]:
         idle.sort(key=lambda m: (_is_closed(state, m), m.price_micro, not m.held, m.id))
         ready = sum(not _is_closed(state, m) for m in idle)
         kept = max(min(pool.spec.reserve, ready), pool.spec.nodes.least - (held - len(idle)))
-        getter.top_up(pool, max(pool.spec.nodes.least - held, pool.spec.reserve - ready))
+        lacking[name] = pool.spec.reserve - ready
         surplus |= {m.id for m in idle[kept:]}
         spare[name] = held - len(idle[kept:]) - pool.spec.nodes.least
         # Work must not move into the reserve, or another node would be woken to refill it.
@@ -49,12 +50,17 @@ def find_surplus(rehearsal: Rehearsal, getter: Getter) -> set[str]:
         if spare[machine.pool] > 0 and all(_may_move(state, a) for a in _work_on(state, machine)):
             mark = state.mark()
             if _vacate(rehearsal, machine, _work_on(state, machine)):
-                surplus.add(machine.id)
-                spare[machine.pool] -= 1
+                # A reserve that is short would only wake it again.
+                if lacking[machine.pool] <= 0:
+                    surplus.add(machine.id)
+                    spare[machine.pool] -= 1
+                lacking[machine.pool] -= 1
             else:
                 state.roll_back(mark)
                 if (misses := misses + 1) == MOST_MISSES:
                     break
+    for name, pool in fleet.pools.items():
+        getter.top_up(pool, max(-spare[name], lacking[name]))
     return surplus
 
 
