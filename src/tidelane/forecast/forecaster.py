@@ -81,7 +81,7 @@ class Forecaster:
         demand = self.samples.before(now_ns) / spec.concurrency
         known = self._floors_at_samples(now_ns, len(demand)) / spec.concurrency
         wake, start = (
-            margin_for(demand, known, lead_ns - spec.max_wait, spec.max_unserved)
+            margin_for(demand, known, lead_ns, spec)
             for lead_ns in (wake_ns if spec.offload != "none" else 0, start_ns)
         )
         self.rises.raise_to(now_ns, start.steepest * spec.concurrency)

@@ -4,6 +4,7 @@ import numpy as np
 
 from tidelane.forecast.track import Floats
 from tidelane.model.forecasts import SAMPLE_NS, Margin
+from tidelane.model.specs.scaling import ScalingFields
 from tidelane.model.units import MINUTE
 
 BLOCK = 15 * MINUTE // SAMPLE_NS
@@ -11,13 +12,12 @@ FORGIVEN_BLOCKS = 4
 """The worst quarter-hours are left out, or one surprise would keep GPUs idle for a day."""
 
 
-def margin_for(demand: Floats, floors: Floats, lead_ns: int, unserved: float) -> Margin:
+def margin_for(demand: Floats, floors: Floats, lead_ns: int, spec: ScalingFields) -> Margin:
     """`floors` is what was known to be coming at each sample. Both are in replicas."""
-    if lead_ns <= 0:
-        return Margin()
+    lead_ns -= spec.max_wait
     # What is ordered after one sample has to last until the order after the next is met.
     ahead = 1 + -(-lead_ns // SAMPLE_NS)
-    if len(demand) <= ahead + 1:
+    if lead_ns <= 0 or len(demand) <= ahead + 1:
         return Margin()
     now, later = demand[1:-ahead], demand[1 + ahead :]
     rises = np.maximum(now - demand[: -ahead - 1], 0)
@@ -28,16 +28,37 @@ def margin_for(demand: Floats, floors: Floats, lead_ns: int, unserved: float) ->
     steepest = max(float((later - now).max()), 0)
     trend = max(float(rises @ (later - now) / (rises @ rises + 1e-12)), 0)
     expected = np.fmax(now + np.minimum(trend * rises, steepest), floors)
-    short, blocks = np.maximum(later - expected, 0), known // BLOCK
-    short[np.isin(blocks, np.argsort(np.bincount(blocks, short))[-FORGIVEN_BLOCKS:])] = 0
-    spread = _spread(short, np.sqrt(expected + 1), unserved * float(later.sum()))
+    # A replica that has yet to go idle counts, unless it will be gone before the lead is over.
+    held = _highest_of_last(expected, max(spec.idle_timeout - lead_ns, 0) // SAMPLE_NS + 1)
+    short = np.maximum(later - np.maximum(np.ceil(held - 1e-6), spec.replicas.least), 0)
+    blocks = known // BLOCK
+    forgiven = np.argsort(np.bincount(blocks, short))[-FORGIVEN_BLOCKS:]
+    missed = (short > 0) & ~np.isin(blocks, forgiven)
+    spread = _spread(held[missed], later[missed], spec.max_unserved * float(later.sum()))
     return Margin(round(trend, 3), round(steepest, 3), round(spread, 3))
 
 
-def _spread(short: Floats, scale: Floats, allowed: float) -> float:
-    """The least z for which the sum of what `short - z * scale` leaves is within the allowed."""
-    if short.sum() <= allowed:
+def _highest_of_last(values: Floats, count: int) -> Floats:
+    highest, covered = values.copy(), 1
+    while covered < min(count, len(values)):
+        back = min(covered, count - covered)
+        highest[back:] = np.maximum(highest[back:], highest[:-back])
+        covered += back
+    return highest
+
+
+def _spread(expected: Floats, demand: Floats, allowed: float) -> float:
+    """The least with which the shortfall, after rounding up to whole replicas, is allowed."""
+    scale = np.sqrt(expected + 1)
+
+    def is_enough(spread: float) -> bool:
+        supply = np.ceil(expected + spread * scale - 1e-6)
+        return bool(np.maximum(demand - supply, 0).sum() <= allowed)
+
+    if is_enough(0):
         return 0
-    short, scale = short[short > 0], scale[short > 0]
-    order = np.argsort(-short / scale)
-    return float(((np.cumsum(short[order]) - allowed) / np.cumsum(scale[order])).max())
+    low, high = 0.0, float(((demand - expected) / scale).max()) + 0.001
+    for _ in range(12):
+        middle = (low + high) / 2
+        low, high = (low, middle) if is_enough(middle) else (middle, high)
+    return high

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterator
 from itertools import count
 
+from tidelane.core.capacity.crowding import Crowding
 from tidelane.core.capacity.outlook import Plan, Plans
 from tidelane.core.capacity.roster import Roster
 from tidelane.core.capacity.spreading import bare_domains, outposts
@@ -29,6 +30,8 @@ def scale_services(state: State) -> None:
         if hindered or plan.roster.changed or before != (plan.awake, plan.total):
             _scale(state, state.workloads[service.id], plan)
             plan.roster.changed = False
+    if any(plan.roster.asleep.count for plan in plans.by_service.values()):
+        state.part(Crowding).clear()
     if len(plans.by_service) > len(services):
         plans.forget_ended()
 
