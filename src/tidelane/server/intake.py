@@ -31,6 +31,7 @@ async def take_in(
     rerun: bool = False,
     replace_running: bool = False,
     dry_run: bool = False,
+    prune: bool = False,
     pods: Sequence[Mapping[str, Any]] = (),
 ) -> list[Applied]:
     """`pods` has, for work that came from Kubernetes, the real pod behind each spec."""
@@ -52,21 +53,24 @@ async def take_in(
         rerun=rerun,
         replace=replace_running,
         dry_run=dry_run,
+        prune=prune,
         history=tuple(history),
     )
     changes = [_changes(server, each.spec) for each in vetted]
-    results = await server.cluster.ask(event)
+    answers = await server.cluster.ask(event)
+    results, pruned = answers[: len(vetted)], answers[len(vetted) :]
     deeds = [
         deed
         for result, each, changed in zip(results, vetted, changes, strict=True)
         if result.action != "unchanged" and not dry_run
         for deed in _deeds(result, each, changed)
     ]
+    deeds += [(f"{r.type}/{r.name}", r.action, "pruned") for r in pruned if not dry_run]
     note(server, caller, "submit" if always_new else "apply", deeds)
     return [
         replace(result, warnings=result.warnings + each.warnings)
         for result, each in zip(results, vetted, strict=True)
-    ]
+    ] + pruned
 
 
 def _parsed(caller: Identity, written: Sequence[Any]) -> list[Spec]:
