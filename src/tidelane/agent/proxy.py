@@ -1,28 +1,42 @@
-"""The door in front of a node's replicas, where a request sets off the reflex."""
+"""The door in front of a node's work. A request for a replica sets off the reflex here."""
 
 import hmac
 
 import aiohttp
 from aiohttp import web
 
+from tidelane.agent.shells import Shells
 from tidelane.agent.tasks import Tasks
-from tidelane.gateway import relay
+from tidelane.gateway import relay, tunnel
+from tidelane.model.identity import digest
 from tidelane.model.protocol import ALLOCATION_HEADER, DECLINED_HEADER, PROXY_KEY_HEADER
+from tidelane.model.shell import NOTICE_DOOR, SHELL_DOOR
 
 
 class Proxy:
     def __init__(self, tasks: Tasks, session: aiohttp.ClientSession, key: str) -> None:
-        self._tasks, self._session, self._key = tasks, session, key.encode()
+        self._tasks, self._session, self._shells = tasks, session, Shells()
+        # Gateways face the world, so they get only a digest of the key, which opens no shell.
+        self._server_key, self._gateway_key = key.encode(), digest(key).encode()
 
     async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
         headers = relay.end_to_end(request.headers)
         key = headers.pop(PROXY_KEY_HEADER, "").encode(errors="replace")
-        if not hmac.compare_digest(key, self._key):
+        from_server = hmac.compare_digest(key, self._server_key)
+        if not (from_server or hmac.compare_digest(key, self._gateway_key)):
             return _declined(403, "call services through the gateway.")
+        wanted = headers.pop(ALLOCATION_HEADER, "")
+        if from_server and wanted.startswith((SHELL_DOOR, NOTICE_DOOR)):
+            return await self._for_server(request, wanted)
+        task = self._tasks.by_id.get(wanted)
+        if task and task.running and (port := task.assignment.launch.spec.get("port")):
+            url = f"http://{task.running.host}:{port}{request.raw_path}"
+            return await tunnel.pass_on(request, self._session, url, headers)
         body = await relay.read_body(request)
-        task = self._tasks.by_id.get(headers.pop(ALLOCATION_HEADER, ""))
         if not (task and (replica := task.replica) and replica.accepting and body is not None):
             return _declined(503, "this replica takes no more requests.")
+        if replica.hides(request.raw_path):
+            return relay.failure(404, "this path is not open to callers of a vLLM service.")
         url = replica.url + request.raw_path
         with replica.handling():
             async with self._tasks.reflex.clearing(task.assignment.launch.devices):
@@ -35,6 +49,15 @@ class Proxy:
                     return _declined(503, "this replica is not listening.")
                 except aiohttp.ClientError:
                     return relay.failure(502, "the replica dropped the connection.")
+
+    async def _for_server(self, request: web.BaseRequest, wanted: str) -> web.StreamResponse:
+        task = self._tasks.by_id.get(wanted.partition(":")[2])
+        if task is None or task.running is None:
+            return _declined(503, "it does not run on this node.")
+        if wanted.startswith(SHELL_DOOR):
+            return await self._shells.serve(request, task)
+        await self._shells.tell(task, await request.text())
+        return web.Response(status=204)
 
 
 def _declined(status: int, message: str) -> web.Response:

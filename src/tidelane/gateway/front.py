@@ -10,6 +10,7 @@ from multidict import CIMultiDict
 
 from tidelane.gateway import relay
 from tidelane.gateway.lane import Lane
+from tidelane.gateway.ports import Ports
 from tidelane.model.identity import bearer_token, digest
 from tidelane.model.protocol import (
     ALLOCATION_HEADER,
@@ -30,16 +31,18 @@ class Front:
     def __init__(self, session: aiohttp.ClientSession) -> None:
         self._session = session
         self.lanes: dict[str, Lane] = {}
+        self._ports = Ports(session)
         self._passes: dict[str, Pass] = {}
         self.routed = asyncio.Event()
         self.demand_rose = asyncio.Event()
 
     def reroute(self, routes: Routes) -> None:
         lanes = {}
-        for route in routes.routes:
+        for route in (route for route in routes.routes if route.only_for is None):
             lanes[route.prefix] = self.lanes.get(route.prefix) or Lane(route, self.demand_rose.set)
             lanes[route.prefix].reroute(route)
         self.lanes, self._passes = lanes, routes.passes
+        self._ports.reroute([r for r in routes.routes if r.only_for is not None], routes.passes)
         self.routed.set()
 
     async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
@@ -48,7 +51,10 @@ class Front:
         _, owner, name, below = (*path.split("/", 3), "", "", "")[:4]
         if not self.routed.is_set():
             return relay.failure(503, "the gateway has not yet heard from the server.")
-        if (lane := self.lanes.get(unquote(f"/{owner}/{name}"))) is None:
+        prefix, target = unquote(f"/{owner}/{name}"), f"/{below}{mark}{query}"
+        if port := self._ports.routes.get(prefix):
+            return await self._ports.handle(request, port, target)
+        if (lane := self.lanes.get(prefix)) is None:
             return relay.failure(404, 'no service is at this path. "tidelane ps" shows their URLs.')
         if refusal := self._refusal(request, lane.route):
             return refusal
@@ -61,9 +67,7 @@ class Front:
         headers["X-Forwarded-For"] = request.remote or ""
         headers["X-Forwarded-Prefix"] = f"/{owner}/{name}"
         with lane.counting():
-            return await self._forward(
-                request, lane, f"/{below}{mark}{query}", headers, body, began_s
-            )
+            return await self._forward(request, lane, target, headers, body, began_s)
 
     def _refusal(self, request: web.BaseRequest, route: Route) -> web.Response | None:
         if not route.auth:
@@ -73,8 +77,6 @@ class Front:
         if caller is None or caller.expires_ns < time.time_ns():
             message = 'this service needs a Tidelane token. Send "Authorization: Bearer TOKEN".'
             return relay.failure(401, message, {"WWW-Authenticate": "Bearer"})
-        if route.only_for is not None and not caller.admin and caller.user not in route.only_for:
-            return relay.failure(403, "this service is not open to you.")
         return None
 
     async def _forward(

@@ -1,11 +1,15 @@
 """Who is calling."""
 
 import hashlib
+import hmac
 from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import StrEnum
 
 GROUP_MARK = "group:"
+LINK_PARAMETER = "tidelane-link"
+WHOLE_PATH = "/-/"
+"""Below a job's URL, a path that starts so reaches the job with its prefix, as Jupyter needs."""
 
 
 class Role(StrEnum):
@@ -46,6 +50,12 @@ SERVER = Identity("(tidelane)", Role.ADMIN)
 def digest(token: str) -> str:
     """What is kept in a token's place. Tokens are random, so a fast hash is enough."""
     return hashlib.sha256(token.encode(errors="replace")).hexdigest()
+
+
+def link_for(token_digest: str, job: str, key: str) -> str:
+    """Opens the port of one job, for as long as the token that asked for it is good."""
+    signed = f"{token_digest} {job}".encode(errors="replace")
+    return f"{token_digest}.{hmac.new(key.encode(), signed, 'sha256').hexdigest()[:32]}"
 
 
 def bearer_token(authorization: str) -> str:

@@ -97,8 +97,8 @@ class Gate:
     def _vet(self, policy: PolicySpec) -> list[str]:
         reading = read(policy)
         subjects = _subjects(reading.rules, Case(_SOMEONE, JobSpec.model_validate(_SAMPLE)))
-        problems = self._sandbox.ask("vet", reading.rules, subjects, workload_fields()).problems
-        if problems := problems + _bad_defaults(policy.defaults):
+        answer = self._sandbox.ask("vet", reading.rules, subjects, workload_fields())
+        if problems := answer.problems + _bad_defaults(policy.defaults):
             raise Refused(*problems)
         return reading.warnings
 

@@ -11,7 +11,7 @@ from tidelane.model.errors import Problem, Refused
 from tidelane.policy.rules import Check, Expression
 from tidelane.policy.subjects import NAMESPACE_LABEL
 
-_KINDS = {dict: "a mapping", list: "a list", str: "text"}
+_KINDS: dict[type, str] = {dict: "a mapping", list: "a list", str: "text"}
 
 
 class Part:

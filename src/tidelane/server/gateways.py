@@ -2,21 +2,33 @@
 
 from itertools import count
 
+from tidelane.core.state.state import State
 from tidelane.core.status import ready_replicas
 from tidelane.host.daemon import race
 from tidelane.model.changes import Decision
 from tidelane.model.errors import Forbidden
 from tidelane.model.events import DemandSeen, Event
-from tidelane.model.identity import PEOPLE, Identity, Role
+from tidelane.model.identity import PEOPLE, Identity, Role, digest
 from tidelane.model.protocol import Endpoint, GatewayHello, Pass, Route, Routes, Traffic
 from tidelane.model.records import Allocation, Node, Workload
+from tidelane.model.states import TERMS
 from tidelane.server.cluster import Cluster
 from tidelane.server.peer import Peer
 from tidelane.store.tokens import Tokens
 
 
+def is_routed(workload: Workload) -> bool:
+    return workload.finished_ns is None and (workload.is_service or bool(workload.job.port))
+
+
 def prefix_of(workload: Workload) -> str:
-    return f"/{workload.owner}/{workload.name}"
+    """A user may have many jobs of one name, but only one service."""
+    return f"/{workload.owner}/{workload.name if workload.is_service else workload.id}"
+
+
+def endpoint_of(state: State, allocation: Allocation) -> Endpoint:
+    contact = state.nodes[allocation.node].contact
+    return Endpoint(allocation.id, contact.proxy_url, digest(contact.proxy_key))
 
 
 class Gateways:
@@ -24,6 +36,8 @@ class Gateways:
         self._cluster, self._tokens = cluster, tokens
         self._urls: dict[Peer, str] = {}
         self._numbers = count()
+        workloads = cluster.state.workloads.values()
+        self._jobs_with_ports = {w.id for w in workloads if not w.is_service and is_routed(w)}
         self.url: str | None = None
         """That of the gateway which has been linked longest, or else of the last one seen."""
         cluster.listeners.append(self._committed)
@@ -58,26 +72,35 @@ class Gateways:
             for digest, token in (self._tokens.by_digest | self._tokens.vouched).items()
             if token.identity.role in PEOPLE
         }
-        return Routes(tuple(self._route(state.workloads[id_]) for id_ in state.services), passes)
+        services = (self._route(state.workloads[id_]) for id_ in state.services)
+        ports = (self._port(state.workloads[id_]) for id_ in self._jobs_with_ports)
+        return Routes((*services, *ports), passes)
+
+    def _port(self, job: Workload) -> Route:
+        state = self._cluster.state
+        first = [m for m in state.members(job.id)[:1] if TERMS[m.stage].goal]
+        endpoints = tuple(endpoint_of(state, member) for member in first)
+        return Route(job.id, prefix_of(job), endpoints, 1, 0, only_for=(job.owner,))
 
     def _route(self, workload: Workload) -> Route:
         state, spec = self._cluster.state, workload.service
         replicas = sorted(ready_replicas(state, workload.id), key=lambda r: (-r.version, r.rank))
-        contacts = {replica.id: state.nodes[replica.node].contact for replica in replicas}
-        endpoints = tuple(Endpoint(id_, c.proxy_url, c.proxy_key) for id_, c in contacts.items())
+        endpoints = tuple(endpoint_of(state, replica) for replica in replicas)
         prefix = prefix_of(workload)
         return Route(
             workload.id, prefix, endpoints, spec.concurrency, spec.queue_timeout, spec.auth
         )
 
     def _committed(self, _: list[Event], decision: Decision) -> None:
-        services = self._cluster.state.services
+        services, jobs, stale = self._cluster.state.services, self._jobs_with_ports, False
         for change in decision.changes:
-            record = change.record
-            if (
-                isinstance(record, Node)
-                or (isinstance(record, Workload) and record.is_service)
-                or (isinstance(record, Allocation) and record.workload in services)
-            ):
-                self.refresh()
-                return
+            match change.record:
+                case Node() | Workload(is_service=True):
+                    stale = True
+                case Workload() as job if job.job.port:
+                    (jobs.add if is_routed(job) else jobs.discard)(job.id)
+                    stale = True
+                case Allocation(workload=id_) if id_ in services or id_ in jobs:
+                    stale = True
+        if stale:
+            self.refresh()

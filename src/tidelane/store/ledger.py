@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Any
 
 import msgspec
 from msgspec.structs import replace
@@ -164,7 +165,8 @@ class Ledger:
     def _turn(
         self, connection: Connection, state: State, now_ns: int, nodes: Iterable[str]
     ) -> None:
-        closed, added, changed, dropped = list[Interval](), [], [], []
+        closed: list[Interval] = []
+        added, changed, dropped = (list[dict[str, Any]]() for _ in range(3))
         for node in sorted(nodes):
             meter = before = self.meters.get(node, Meter())
             # Whether a machine has a price of its own is told once, since its pool's may change.

@@ -51,8 +51,7 @@ def check(
     if as_json:
         print_json(result)
     else:
-        places = dict(enumerate(document.tree.place() for document in documents))
-        _show(result, {**places, None: "running"})
+        _show(result, [document.tree.place() for document in documents])
     raise typer.Exit(2 if any(each.action == "refuse" for each in result.violations) else 0)
 
 
@@ -83,11 +82,18 @@ def _check_here(specs: list["Spec"]) -> "PolicyCheck":
     return Gate().trial(specs, [], cases, sizes)
 
 
-def _show(result: "PolicyCheck", places: dict[int | None, str]) -> None:
+def _show(result: "PolicyCheck", places: list[str]) -> None:
     for warning in result.warnings:
         typer.echo(f"warning: {plain(warning)}", err=True)
     rows = (
-        (v.workload, places[v.document], v.policy, v.action, v.message) for v in result.violations
+        (
+            v.workload,
+            "running" if v.document is None else places[v.document],
+            v.policy,
+            v.action,
+            v.message,
+        )
+        for v in result.violations
     )
     policies = "1 policy" if result.policies == 1 else f"{result.policies} policies"
     all_well = f"No violations: {counted(result.workloads, 'workload')} against {policies}."

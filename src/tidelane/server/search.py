@@ -1,0 +1,224 @@
+"""Nodes, GPUs and workloads by their fields. A field that is none of these is a label."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from difflib import get_close_matches
+from functools import cache, partial
+from itertools import chain
+from typing import Any, Generic, TypeVar
+
+from tidelane.core.state.state import State
+from tidelane.core.status import status_of
+from tidelane.formats.query import Term, Value
+from tidelane.model.errors import Refused, suggestion
+from tidelane.model.hardware import Device, model_words
+from tidelane.model.records import Node, Workload
+from tidelane.model.states import TERMS
+from tidelane.model.team_views import Hit
+from tidelane.model.units import GIB, WHOLE_GPU, counted, format_milli
+
+T = TypeVar("T")
+Field = Callable[[T], Iterable[Value]]
+Gpu = tuple[Node, int]
+
+_SYNONYMS = {"user": "owner", "is": "kind", "status": "state", "gpu": "model"}
+_words_of = cache(model_words)
+
+
+@dataclass(frozen=True)
+class Kind(Generic[T]):
+    name: str
+    items: Sequence[T]
+    fields: Mapping[str, Field[T]]
+    """The field without a name is what bare words are looked for in."""
+    labels: Callable[[T], Iterable[tuple[str, str]]]
+    hit: Callable[[T], Hit]
+
+    def labelled(self, key: str, item: T) -> list[str]:
+        return [value for name, value in self.labels(item) if name == key]
+
+
+def kinds_of(state: State, finished: Sequence[Workload]) -> list[Kind[Any]]:
+    return [_nodes(state), _gpus(state), _workloads(state, finished)]
+
+
+def tests_of(
+    kinds: Sequence[Kind[Any]], terms: Sequence[Term]
+) -> Iterator[tuple[Kind[Any], Callable[[Any], bool]]]:
+    """The kinds that have every field of the query, each with its test."""
+    known = {"kind", *(name for kind in kinds for name in kind.fields)}
+    named = [(_SYNONYMS.get(term.field.lower(), term.field.lower()), term) for term in terms]
+    for name, term in named:
+        if name == "kind" and not any(term.accepts(kind.name) for kind in kinds):
+            raise Refused(
+                f'"{term.text}" is no kind. {suggestion(term.text, (k.name for k in kinds))}'
+            )
+        near = [] if name in known else get_close_matches(name, known, n=1, cutoff=0.8)
+        if near and not any(k.labelled(term.field, item) for k in kinds for item in k.items):
+            raise Refused(f'there is no field or label "{term.field}". Did you mean "{near[0]}"?')
+    named.sort(key=lambda pair: pair[0] == "state")  # It takes the longest to work out.
+    for kind in kinds:
+        checks: list[tuple[Term, Field[Any]]] = []
+        for name, term in named:
+            if name not in known:
+                checks.append((term, partial(kind.labelled, term.field.removeprefix("label."))))
+            elif name in kind.fields:
+                checks.append((term, kind.fields[name]))
+            elif name != "kind" or not term.holds([kind.name]):
+                break
+        else:
+            yield kind, partial(_passes, checks)
+
+
+def _passes(checks: Sequence[tuple[Term, Field[T]]], item: T) -> bool:
+    return all(term.holds(field(item)) for term, field in checks)
+
+
+def _condition(node: Node) -> str:
+    return (
+        "silent"
+        if node.silent
+        else "draining"
+        if node.draining
+        else "closed"
+        if node.closed
+        else "ready"
+    )
+
+
+def _nodes(state: State) -> Kind[Node]:
+    def states(node: Node) -> list[str]:
+        empty = _condition(node) == "ready" and not _present(state, node)
+        return [_condition(node), *["idle"] * empty]
+
+    def hit(node: Node) -> Hit:
+        devices = node.hardware.devices
+        models = ", ".join(dict.fromkeys(device.model for device in devices))
+        gpus = f"{counted(len(devices), 'GPU')} {models}".strip()
+        gpus += " (emulated)" * node.hardware.emulated
+        summary = f"{gpus}; {counted(len(_present(state, node)), 'workload')}"
+        labels = dict(node.hardware.labels)
+        return Hit(
+            "node", node.id, node.id, states(node)[-1], [node.id], node.pool, summary, labels
+        )
+
+    fields: dict[str, Field[Node]] = {
+        **dict.fromkeys(("", "name", "node"), lambda node: [node.id]),
+        "state": states,
+        "pool": lambda node: filter(None, [node.pool]),
+        "model": lambda node: _models(node.hardware.devices),
+        "gpus": lambda node: [len(node.hardware.devices)],
+        "cpu": lambda node: [node.hardware.cpu_milli / 1000],
+        "memory": lambda node: [node.hardware.memory_mib],
+        "gpu_memory": lambda node: {device.memory_mib for device in node.hardware.devices},
+    }
+    nodes = [state.nodes[name] for name in sorted(state.nodes)]
+    return Kind("node", nodes, fields, lambda node: node.hardware.labels, hit)
+
+
+def _gpus(state: State) -> Kind[Gpu]:
+    def device(gpu: Gpu) -> Device:
+        return gpu[0].hardware.devices[gpu[1]]
+
+    def condition(gpu: Gpu) -> str:
+        uses = {"serving" if w.is_service else "training" for w in _present(state, *gpu)}
+        if device(gpu).fault:
+            return "faulty"
+        unused = "idle" if _condition(gpu[0]) == "ready" else _condition(gpu[0])
+        return "shared" if len(uses) > 1 else min(uses, default=unused)
+
+    def utilization(gpu: Gpu) -> list[float]:
+        loads = state.device_loads.get(gpu[0].id, ())
+        return [load.busy_milli / 10 for load in loads[gpu[1] : gpu[1] + 1]]
+
+    def hit(gpu: Gpu) -> Hit:
+        (node, index), card = gpu, device(gpu)
+        name, users = f"{node.id}:{index}", ", ".join(w.name for w in _present(state, *gpu))
+        facts = (
+            f"{card.model} {card.memory_mib / GIB:.0f}GiB{' (emulated)' * node.hardware.emulated}"
+        )
+        summary = "; ".join(filter(None, (facts, users, card.fault)))
+        labels = dict(node.hardware.labels)
+        return Hit("gpu", name, name, condition(gpu), [node.id], node.pool, summary, labels)
+
+    fields: dict[str, Field[Gpu]] = {
+        "": lambda gpu: [device(gpu).model],
+        "name": lambda gpu: [f"{gpu[0].id}:{gpu[1]}"],
+        "node": lambda gpu: [gpu[0].id],
+        "state": lambda gpu: [condition(gpu)],
+        "pool": lambda gpu: filter(None, [gpu[0].pool]),
+        "model": lambda gpu: _words_of(device(gpu).model),
+        "gpu_memory": lambda gpu: [device(gpu).memory_mib],
+        "utilization": utilization,
+    }
+    nodes = (state.nodes[name] for name in sorted(state.nodes))
+    gpus = [(node, index) for node in nodes for index in range(len(node.hardware.devices))]
+    return Kind("gpu", gpus, fields, lambda gpu: gpu[0].hardware.labels, hit)
+
+
+def _workloads(state: State, finished: Sequence[Workload]) -> Kind[Workload]:
+    def nodes(workload: Workload) -> list[Node]:
+        return [state.nodes[member.node] for member in state.members(workload.id)]
+
+    def models(workload: Workload) -> Iterable[str]:
+        held = [
+            state.nodes[member.node].hardware.devices[index]
+            for member in state.members(workload.id)
+            for index in member.devices
+        ]
+        return _models(held) if held else workload.shape.models
+
+    def gpus(workload: Workload) -> int | float:
+        least = 1 if workload.is_service else workload.job.nodes.least
+        each = workload.shape.gpus * (workload.shape.milli or WHOLE_GPU)
+        return format_milli(each * (len(state.members(workload.id)) or least))
+
+    def condition(workload: Workload) -> str:
+        waits = not (workload.outcome or workload.is_service or state.members(workload.id))
+        return "pending" if waits else status_of(state, workload)[0]
+
+    def labels(workload: Workload) -> Iterable[tuple[str, str]]:
+        places = (node.hardware.labels for node in nodes(workload))
+        return chain(workload.spec.labels.items(), workload.shape.selector, *places)
+
+    def hit(w: Workload) -> Hit:
+        places = list(dict.fromkeys(node.id for node in nodes(w)))
+        pools = ", ".join(dict.fromkeys(node.pool for node in nodes(w) if node.pool))
+        summary = f"{w.spec.type} in {w.spec.queue}, {counted(gpus(w), 'GPU')}"
+        name = f"{w.owner}/{w.name}"
+        return Hit("workload", w.id, name, condition(w), places, pools, summary, w.spec.labels)
+
+    fields: dict[str, Field[Workload]] = {
+        "": lambda w: [f"{w.owner}/{w.name} {w.spec.queue} {w.id}"],
+        "name": lambda w: [w.name, w.spec.name],
+        "id": lambda w: [w.id],
+        "node": lambda w: [node.id for node in nodes(w)],
+        "state": lambda w: [condition(w)],
+        "pool": lambda w: [node.pool for node in nodes(w) if node.pool],
+        "model": models,
+        "gpus": lambda w: [gpus(w)],
+        "cpu": lambda w: [w.shape.cpu_milli / 1000],
+        "memory": lambda w: [w.shape.memory_mib],
+        "owner": lambda w: [w.owner],
+        "queue": lambda w: [w.spec.queue],
+        "type": lambda w: [w.spec.type],
+        "tier": lambda w: [w.spec.tier],
+        "priority": lambda w: [w.spec.priority],
+    }
+    live = [workload for workload in state.workloads.values() if workload.finished_ns is None]
+    return Kind("workload", [*live, *finished], fields, labels, hit)
+
+
+def _models(devices: Iterable[Device]) -> set[str]:
+    return {word for model in {device.model for device in devices} for word in _words_of(model)}
+
+
+def _present(state: State, node: Node, index: int | None = None) -> list[Workload]:
+    """The workloads on a node, or with memory on one of its GPUs."""
+    room = state.rooms.get(node.id)
+    ids = {
+        a.workload: None
+        for a in (room.allocations.values() if room else ())
+        if index is None or (index in a.devices and TERMS[a.stage].now.gpu_memory)
+    }
+    return [state.workloads[id_] for id_ in ids]
