@@ -27,7 +27,7 @@ def enter(
     ] = None,
 ) -> None:
     """Run a command in a running job, with its user, variables, folder and GPUs."""
-    from tidelane.client.shell import run_inside
+    from tidelane.cli.terminal import run_inside
 
     server = transport()
     job = server.call("GET", f"/workloads/{segment(name)}", WorkloadView)
