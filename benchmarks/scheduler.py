@@ -2,7 +2,7 @@
 
 Eight-GPU nodes are kept 90% full by a quota, with ten jobs queued for each node. In every step some
 jobs end, as many arrive, and those just placed are reported running. All of that is timed, with
-the commits and snapshots; making the events is not. Usage: python -m benchmarks.scheduler [NODES...]
+the commits and snapshots; making the events is not. Arguments: the sizes of fleet to try.
 """
 
 import gc
@@ -125,13 +125,16 @@ def measure(nodes: int) -> None:
         fleet = Fleet(nodes, folder)
         fleet.churn(2 * nodes)
         gc.freeze()  # As the server does once it has loaded.
+        gc.set_threshold(50_000, 20, 100)
         fleet.churn(PLACEMENTS)
         placed, state = fleet.placed, fleet.engine.state
         heading(f"{nodes} nodes, {len(state.waiting.request_by_id)} jobs queued")
         row("placements a second", f"{placed / (fleet.deciding_s + fleet.storing_s):.0f}")
         row("the same without the journal's time", f"{placed / fleet.deciding_s:.0f}")
         row("a plain scan, choosing a node and nothing else", f"{fleet.scans_per_second():.0f}")
-        latencies("the step that decides a preemption", fleet.preemptions())
+        latencies("a step that preempts to stay within the quota", fleet.preemptions())
+        fleet.step([fleet.apply({"type": "queue", "name": "all"})])
+        latencies("a step that preempts for room, with the quota lifted", fleet.preemptions())
         row("peak memory", f"{resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e3:.0f} MB")
 
 

@@ -7,10 +7,9 @@ from tidelane.core.placement.domains import by_domain
 from tidelane.core.placement.index import Indexes
 from tidelane.core.placement.offers import NodeClass
 from tidelane.core.placement.search import needed_until_ns, rooms_for, selector_of
-from tidelane.core.planning.rights import Rights, gpu_milli
 from tidelane.core.planning.rounds import Head
-from tidelane.core.planning.shedding import is_short_of_quota
-from tidelane.core.quota.allowance import allowance_for, embargo_on
+from tidelane.core.quota.allowance import allowance_for, embargo_on, gpu_milli, is_short_of_quota
+from tidelane.core.quota.queues import Queues
 from tidelane.core.state.free import accepts, fits, usable_devices
 from tidelane.core.state.state import State
 from tidelane.model.records import Workload
@@ -81,8 +80,8 @@ def _no_such_node(state: State, workload: Workload) -> Obstacle | None:
 
 
 def _quota(state: State, workload: Workload) -> Obstacle | None:
-    rights, allowance = Rights(state, workload), allowance_for(state, workload, planned=True)
-    if allowance is None or not is_short_of_quota(rights, _members(workload)):
+    allowance = allowance_for(state, workload, planned=True)
+    if allowance is None or not is_short_of_quota(state, workload):
         return None
     milli = gpu_milli(workload)
     more = f"and it needs {format_milli(milli)} more"
@@ -99,7 +98,7 @@ def _quota(state: State, workload: Workload) -> Obstacle | None:
                     f"Ask an admin to raise the limit of {account.queue}.",
                 ),
             )
-    queue = rights.queue
+    queue = state.part(Queues)[workload.spec.queue]
     guarantee = format_milli(max(account.guarantee for account in queue.accounts))
     return Obstacle(
         f"work that is never preempted cannot borrow: queue {queue.name} holds "

@@ -2,9 +2,7 @@
 
 from tidelane.core.obstacles import Obstacles
 from tidelane.core.planning.backfill import reserve
-from tidelane.core.planning.rights import Rights
-from tidelane.core.planning.shedding import is_short_of_quota
-from tidelane.core.quota.allowance import embargo_on
+from tidelane.core.quota.allowance import embargo_on, is_short_of_quota
 from tidelane.core.state.state import State
 from tidelane.core.state.waiting import rank_of
 from tidelane.core.status import status_of
@@ -47,7 +45,7 @@ def _ahead_of(state: State, job: Workload) -> int:
 
 
 def _opening_ns(state: State, job: Workload) -> int:
-    if embargo_on(state, job) or is_short_of_quota(Rights(state, job), job.job.nodes.least):
+    if embargo_on(state, job) or is_short_of_quota(state, job):
         return NEVER
     reservation = reserve(state, job)
     return reservation.start_ns if reservation and reservation.start_ns > state.now else NEVER

@@ -87,17 +87,17 @@ class Workload(Record, frozen=True):
 
     @property
     def job(self) -> JobSpec:
-        assert isinstance(self.spec, JobSpec)
+        assert type(self.spec) is JobSpec
         return self.spec
 
     @property
     def service(self) -> ServiceSpec:
-        assert isinstance(self.spec, ServiceSpec)
+        assert type(self.spec) is ServiceSpec
         return self.spec
 
     @property
     def is_service(self) -> bool:
-        return self.spec.type == "service"
+        return type(self.spec) is ServiceSpec
 
 
 class Allocation(Record, frozen=True):

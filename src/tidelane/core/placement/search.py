@@ -90,7 +90,7 @@ def _one_seat(state: State, workload: Workload, rooms: Iterator[Found]) -> list[
         if workload.is_service and offer.shared and shape.gpus == 1:
             others = (other for other, _, _ in islice(rooms, NEIGHBOURS_COMPARED))
             return [_beside_the_smallest_job([room, *others], shape)]
-        if not workload.is_service and workload.job.within not in (None, *room.labels):
+        if not workload.is_service and (label := workload.job.within) and label not in room.labels:
             continue
         return [seat_in(room, room.free, shape, offer.card)]
     return []

@@ -11,9 +11,9 @@ from tidelane.core.placement.search import find_seats
 from tidelane.core.planning.claims import start_in
 from tidelane.core.planning.holdings import Party
 from tidelane.core.planning.preemption import make_room
-from tidelane.core.planning.rights import Rights, gpu_milli
+from tidelane.core.planning.rights import Rights
 from tidelane.core.planning.victims import Victim
-from tidelane.core.quota.allowance import embargo_on
+from tidelane.core.quota.allowance import embargo_on, gpu_milli
 from tidelane.core.quota.queues import Queues
 from tidelane.core.state.state import State
 from tidelane.model.records import Allocation, Workload

@@ -10,10 +10,10 @@ from tidelane.core.placement.devices import seat_in
 from tidelane.core.placement.domains import by_domain
 from tidelane.core.placement.search import needed_until_ns, rooms_for, selector_of, suits
 from tidelane.core.planning.holdings import Holdings
-from tidelane.core.planning.rights import Rights, gpu_milli
-from tidelane.core.planning.shedding import is_short_of_quota, may_shed, shed
+from tidelane.core.planning.rights import Rights
+from tidelane.core.planning.shedding import may_shed, shed
 from tidelane.core.planning.victims import Price, Victim, cheapest, displace, price
-from tidelane.core.quota.allowance import allowance_for
+from tidelane.core.quota.allowance import allowance_for, gpu_milli, is_short_of_quota
 from tidelane.core.state.free import Free, accepts, fits, host_fits
 from tidelane.core.state.room import Room
 from tidelane.model.records import Allocation
@@ -35,6 +35,8 @@ class Plan(NamedTuple):
 class Outcome(NamedTuple):
     seats: list[Seat]
     victims: list[Victim]
+    unbeatable: bool
+    """Nobody leaves to make room, only to make quota, if at all."""
 
 
 def make_room(rights: Rights, count: int, barred: Collection[str]) -> Outcome | None:
@@ -42,11 +44,12 @@ def make_room(rights: Rights, count: int, barred: Collection[str]) -> Outcome | 
     state, workload = rights.state, rights.claimant
     if not (state.in_transit or rights.might_displace_anyone()):
         return None
+    # Those who leave to make quota may make the room as well, or the other way round.
     orders = [False]
-    if is_short_of_quota(rights, count):
+    if is_short_of_quota(state, workload, count):
         if not may_shed(rights):
             return None
-        orders.append(True)
+        orders = [True, False]
     labels: list[str | None] = [None]
     if not workload.is_service:
         job = workload.job
@@ -87,6 +90,8 @@ def _cheapest_of(
         priced = []
         for number, attempt in enumerate(attempts):
             if outcome := attempt():
+                if outcome.unbeatable:
+                    return outcome
                 priced.append((price(outcome.victims), number))
             state.roll_back(mark)
         attempts = [attempts[min(priced)[1]]] if priced else []
@@ -139,6 +144,7 @@ def _attempt(
         models = [m for m in +state.census.gpus if accepts(workload.shape.models, m)]
         ways = (shed(rights, model, gpu_milli(workload, count)) for model in models)
         victims += next((way for way in ways if way), [])
+    for_quota = len(victims)
     plans = _plans(rights, rooms or _candidates(rights, barred, count), count)
     allowed = rooms and {room.node.id for room in rooms}
     seats: list[Seat] = []
@@ -161,13 +167,13 @@ def _attempt(
                     plans[other] = again
     if len(seats) < count or (over_quota := settle_quota(rights, seats)) is None:
         return None
-    return Outcome(seats, victims + over_quota)
+    return Outcome(seats, victims + over_quota, len(victims) == for_quota and not over_quota)
 
 
 def _plans(rights: Rights, rooms: Iterable[Room], count: int) -> dict[str, Plan]:
     state, workload = rights.state, rights.claimant
     allowance = allowance_for(state, workload, planned=True)
-    if allowance and not is_short_of_quota(rights, count):
+    if allowance and not is_short_of_quota(state, workload, count):
         milli = gpu_milli(workload, 1)
         rooms = (room for room in rooms if allowance.has(room.model, milli))
     plans: dict[str, Plan] = {}

@@ -4,18 +4,13 @@ from collections.abc import Sequence
 
 from tidelane.core.planning.holdings import Party
 from tidelane.core.planning.victims import Victim, ladder
+from tidelane.core.quota.allowance import gpu_milli
 from tidelane.core.quota.lending import borrowed, branches, is_owed
 from tidelane.core.quota.queues import Queues, gpus_of
 from tidelane.core.state.state import State
 from tidelane.core.state.waiting import Rank, rank_of
 from tidelane.model.records import Allocation, Workload
-from tidelane.model.units import NEVER, WHOLE_GPU
-
-
-def gpu_milli(workload: Workload, members: int = 0) -> int:
-    """Of so many members, or else of its smallest gang."""
-    members = members or (1 if workload.is_service else workload.job.nodes.least)
-    return members * workload.shape.gpus * (workload.shape.milli or WHOLE_GPU)
+from tidelane.model.units import NEVER
 
 
 class Rights:

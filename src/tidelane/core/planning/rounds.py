@@ -11,9 +11,8 @@ from tidelane.core.planning.claims import recall, start_by
 from tidelane.core.planning.moves import Moves, defragment, move_job
 from tidelane.core.planning.parked import Parked, is_long_parked, parked_members
 from tidelane.core.planning.rights import Rights, Seniority
-from tidelane.core.planning.shedding import is_short_of_quota
 from tidelane.core.planning.turns import Turns
-from tidelane.core.quota.allowance import embargo_on
+from tidelane.core.quota.allowance import embargo_on, is_short_of_quota
 from tidelane.core.quota.fairness import save_usage
 from tidelane.core.quota.queues import Queues
 from tidelane.core.state.state import ROUND_ALARM, State
@@ -53,7 +52,7 @@ class Round:
     def __init__(self, state: State) -> None:
         self._state = state
         self._head, self._moves = state.part(Head), state.part(Moves)
-        self._indexes = state.part(Indexes)
+        self._indexes, self._quotas = state.part(Indexes), state.part(Queues).bind_anyone
         self._kept: frozenset[str] = frozenset()
         self._blocked: list[Workload] = []
         self._asked = 0
@@ -63,8 +62,7 @@ class Round:
         state, parked, moved = self._state, self._state.part(Parked), False
         self._moves.complete()
         self._kept = self._moves.kept_nodes()
-        firsts = [state.workloads[line[0][1]] for line in state.waiting.lines.values()]
-        turns = Turns(state, firsts + parked.that_would_move(), parked.that_may_return())
+        turns = Turns(state, self._firsts() + parked.that_would_move(), parked.that_may_return())
         for job, returning in turns:
             if returning:
                 if members := parked_members(state, job):
@@ -81,15 +79,29 @@ class Round:
             self._grow(state.workloads[id_])
         parked.round_over(moved)
 
+    def _firsts(self) -> list[Workload]:
+        """The first of each line, but for those that a quota holds back whatever their turn."""
+        state, lowest = self._state, self._state.lowest_rank
+        firsts = [(r.rank, state.workloads[line[0][1]]) for r, line in state.waiting.lines.items()]
+        if not self._quotas or state.part(Queues).have_guarantees:
+            return [job for _, job in firsts]
+        return [
+            job
+            for rank, job in firsts
+            if (lowest and lowest < rank) or not is_short_of_quota(state, job)
+        ]
+
     def _serve(self, line: list[tuple[int, str]], time_limited: bool) -> bool:
         """Start the first of a line, or else the first whose shorter time limit lets it in."""
         state = self._state
         first = state.workloads[line[0][1]]
         if embargo_on(state, first):
             return False
+        if self._quotas and is_short_of_quota(state, first):
+            return self._preempt(first)
         if self._start(first):
             return True
-        if len(self._blocked) < BLOCKED_CONSIDERED and self._lacks_only_room(first):
+        if len(self._blocked) < BLOCKED_CONSIDERED:
             if not self._blocked and self._push(first):
                 return True
             self._blocked.append(first)
@@ -111,15 +123,19 @@ class Round:
             if seats := find_seats(state, job, span.least, self._barred(job), most):
                 allocate(state, job, range(len(seats)), seats, Stage.STARTING)
                 return True
+        return self._preempt(job)
+
+    def _preempt(self, job: Workload) -> bool:
+        state = self._state
         rights = Rights(state, job)
         if not (state.in_transit or rights.might_displace_anyone()):
             return False
-        mark, ranks = state.mark(), range(span.least)
+        mark, ranks = state.mark(), range(job.job.nodes.least)
         if not start_by(rights, ranks, self._kept):
             return False
-        seated = [member.node for member in state.members(job.id)]
         if not self._blocked:
             return True
+        seated = [member.node for member in state.members(job.id)]
         # Working out a reservation is dear, so it waits until there is something to bar.
         state.roll_back(mark)
         barred = self._barred(job)
@@ -127,11 +143,6 @@ class Round:
 
     def _has_room(self, job: Workload) -> bool:
         return self._indexes[job.shape.selector].holds(job.shape)
-
-    def _lacks_only_room(self, job: Workload) -> bool:
-        if not self._state.part(Queues).bind_anyone:
-            return True
-        return not is_short_of_quota(Rights(self._state, job), job.job.nodes.least)
 
     def _push(self, job: Workload) -> bool:
         """The dearer ways to start the first job that is blocked, tried now and then."""

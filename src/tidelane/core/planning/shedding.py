@@ -3,25 +3,14 @@
 from itertools import islice
 
 from tidelane.core.planning.holdings import Holdings, Party
-from tidelane.core.planning.rights import Rights, gpu_milli
+from tidelane.core.planning.rights import Rights
 from tidelane.core.planning.victims import Victim, displace
 from tidelane.core.quota.allowance import Allowance, allowance_for
 from tidelane.core.quota.queues import Account, gpus_of
-from tidelane.core.state.free import accepts
+from tidelane.model.records import Allocation
 from tidelane.model.states import LEAVING, TERMS
 
-NODES_COMPARED = 8
-
-
-def is_short_of_quota(rights: Rights, members: int) -> bool:
-    """Whether its queue has too little left of every model that it accepts."""
-    state, workload = rights.state, rights.claimant
-    allowance = allowance_for(state, workload, planned=True)
-    if allowance is None or not workload.shape.gpus:
-        return False
-    models = (m for m, n in state.census.gpus.items() if n and accepts(workload.shape.models, m))
-    milli = gpu_milli(workload, members) if workload.shape.milli else 1
-    return not any(allowance.has(model, milli) for model in models)
+NODES_COMPARED = 6
 
 
 def may_shed(rights: Rights) -> bool:
@@ -39,10 +28,11 @@ def shed(
     """Displace until so much more is within every limit. Nothing changes unless that works."""
     state, victims = rights.state, list[Victim]()
     allowance = allowance or allowance_for(state, rights.claimant, planned=True)
-    mark = state.mark()
+    mark, options = state.mark(), list[Victim]()
     while allowance and (account := allowance.binding(model, milli)):
         excess = allowance.held(account) + milli - account.limit
-        if not (options := _options(rights, account)):
+        options = [v for v in options if _frees(rights, v.allocation, account)]
+        if not (options := options or _options(rights, account)):
             state.roll_back(mark)
             return None
         victim = min(options, key=lambda v: (v.rank, v.cost_ns / min(v.milli, excess)))
@@ -52,18 +42,27 @@ def shed(
 
 
 def _options(rights: Rights, account: Account) -> list[Victim]:
-    state, options = rights.state, []
-    rooms = state.part(Holdings).rooms_of(
+    rooms = rights.state.part(Holdings).rooms_of(
         lambda party: rights.over_party(party) and _counts_in(rights, party, {account.queue})
     )
-    for room in islice((room for room in rooms if account.covers(room.model)), NODES_COMPARED):
-        for allocation in room.allocations.values():
-            holds = TERMS[allocation.stage].planned.compute and allocation.stage not in LEAVING
-            if holds and allocation.devices and rights.over(allocation):
-                queue = rights.queues[state.workloads[allocation.workload].spec.queue]
-                if account in queue.charged_for(gpus_of(state, allocation)[0]):
-                    options.append(rights.ladder(allocation)[0])
-    return options
+    return [
+        rights.ladder(allocation)[0]
+        for room in islice((room for room in rooms if account.covers(room.model)), NODES_COMPARED)
+        for allocation in room.allocations.values()
+        if _frees(rights, allocation, account)
+    ]
+
+
+def _frees(rights: Rights, allocation: Allocation, account: Account) -> bool:
+    """Whether it may be displaced, as it stands, and that would count in the account."""
+    state = rights.state
+    if state.allocations.get(allocation.id) is not allocation or allocation.stage in LEAVING:
+        return False
+    if not (TERMS[allocation.stage].planned.compute and allocation.devices):
+        return False
+    queue = rights.queues[state.workloads[allocation.workload].spec.queue]
+    charged = queue.charged_for(gpus_of(state, allocation)[0])
+    return account in charged and rights.over(allocation) > 0
 
 
 def _counts_in(rights: Rights, party: Party, queues: set[str]) -> bool:

@@ -4,17 +4,18 @@ Online before offline; then queues that are owed their guarantee; then by priori
 interactive jobs; then by fair share, from the top of the tree down; then by age.
 """
 
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from heapq import heapify, heappop, heappush
 
-from tidelane.core.planning.rights import gpu_milli
+from tidelane.core.quota.allowance import gpu_milli
 from tidelane.core.quota.fairness import share_of
 from tidelane.core.quota.queues import Queues
 from tidelane.core.state.state import State
 from tidelane.model.records import Workload
 
 Turn = tuple[bool, int, int, int, Workload]
-Standing = tuple[bool, bool, int, int, tuple[float, ...], int]
+Standing = tuple[bool, bool, int, int, list[float], int]
 
 RETURNING, INTERACTIVE, BATCH = range(3)
 
@@ -32,6 +33,10 @@ class Turns:
             self._by_queue.setdefault(job.spec.queue, []).append(_turn(job, RETURNING))
         for turns in self._by_queue.values():
             heapify(turns)
+        asking = {each for name in self._by_queue for each in self._queues[name].path}
+        children = Counter(queue.spec.parent for queue in asking)
+        self._contested = {queue for queue in asking if children[queue.spec.parent] > 1}
+        """Queues with a sibling that is waiting too. The shares of others do not matter."""
 
     def add(self, job: Workload) -> None:
         heappush(self._by_queue.setdefault(job.spec.queue, []), _turn(job))
@@ -54,7 +59,7 @@ class Turns:
             path = self._queues[name].path
             for queue in path:
                 self._shares.pop(queue.name, None)
-            if len(path) > 1:
+            if self._queues.have_guarantees or not self._contested.isdisjoint(path[:-1]):
                 self._standings.clear()
 
     def _first(self) -> str:
@@ -64,13 +69,13 @@ class Turns:
 
     def _standing(self, name: str) -> Standing:
         offline, priority, kind, number, job = self._by_queue[name][0]
-        path, owed = self._queues[name].path, False
+        path, owed, shares = self._queues[name].path, False, self._shares
         for queue in path:
-            if queue.name not in self._shares:
-                self._shares[queue.name] = share_of(self._state, queue)
+            if queue.name not in shares:
+                shares[queue.name] = share_of(self._state, queue) if queue in self._contested else 0
         if self._queues.have_guarantees and (milli := gpu_milli(job)):
             owed = any(a.planned + milli <= a.guarantee for q in path for a in q.accounts)
-        return offline, not owed, priority, kind, tuple(self._shares[q.name] for q in path), number
+        return offline, not owed, priority, kind, [shares[q.name] for q in path], number
 
 
 def _turn(job: Workload, kind: int | None = None) -> Turn:

@@ -1,9 +1,10 @@
 """How much more a workload's queue may take."""
 
 from tidelane.core.quota.queues import Account, Queue, Queues
+from tidelane.core.state.free import accepts
 from tidelane.core.state.state import State
 from tidelane.model.records import Embargo, Workload
-from tidelane.model.units import NEVER
+from tidelane.model.units import NEVER, WHOLE_GPU
 
 
 class Allowance:
@@ -40,6 +41,24 @@ class Allowance:
         for account in self._queue.charged_for(model):
             self._taken[account] = self._taken.get(account, 0) + milli
         return True
+
+
+def gpu_milli(workload: Workload, members: int = 0) -> int:
+    """Of so many members, or else of its smallest gang."""
+    members = members or (1 if workload.is_service else workload.job.nodes.least)
+    return members * workload.shape.gpus * (workload.shape.milli or WHOLE_GPU)
+
+
+def is_short_of_quota(state: State, workload: Workload, members: int = 0) -> bool:
+    """Whether its queue will have too little left of every model that it accepts."""
+    shape, allowance = workload.shape, allowance_for(state, workload, planned=True)
+    if allowance is None or not shape.gpus:
+        return False
+    milli = gpu_milli(workload, members) if shape.milli else 1
+    for model, gpus in state.census.gpus.items():
+        if gpus and accepts(shape.models, model) and allowance.has(model, milli):
+            return False
+    return True
 
 
 def only_guaranteed(workload: Workload) -> bool:

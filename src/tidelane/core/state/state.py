@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from heapq import heappop, heappush
 from operator import attrgetter
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 from tidelane.core.state.census import Census
 from tidelane.core.state.grouping import Grouping
@@ -105,9 +105,10 @@ class State:
 
     def part(self, make: Callable[["State"], T]) -> T:
         """The one instance of an index or memory that is kept elsewhere, made on first use."""
-        if make not in self._parts:
-            self._parts[make] = make(self)
-        return cast(T, self._parts[make])
+        part: T | None = self._parts.get(make)
+        if part is None:
+            part = self._parts[make] = make(self)
+        return part
 
     def declared(self, kind: type[S]) -> list[S]:
         specs = (d.spec for d in self.declarations.values() if isinstance(d.spec, kind))
