@@ -166,7 +166,7 @@ def _rows(text: str, separator: str) -> Iterator[Row]:
     line = 1
     for raw in reader:
         row = [cell.strip() for cell in raw]
-        if any(row) and not row[0].startswith(("```", "# ", "---")):
+        if any(row) and not row[0].startswith(("# ", "---")):
             yield line, row
         line = reader.line_num + 1
 

@@ -1,5 +1,6 @@
 """YAML 1.2 and JSON into plain data, with the line of every field."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,6 +14,10 @@ from tidelane.model.errors import Problem, Refused
 DEEPEST = 32
 MOST_VALUES = 200_000
 """Counted with aliases expanded, since a few lines of them can stand for billions of values."""
+_USUAL_CAUSES = {
+    "(?:^ *|:)\xa0": "has a no-break space, as web pages do. Type a plain one in its place.",
+    r"^[ \t]*//": 'is a comment of the wrong kind. Start it with "#".',
+}
 
 
 @dataclass
@@ -44,16 +49,22 @@ def read_trees(text: str, source: str) -> Iterator[Tree]:
                     yield tree
     except MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        hint = "Indent with spaces." if "\\t" in str(error.problem) else (
-            'Check the indentation, and put quotes around a value that holds ": ".'
-        )  # fmt: skip
-        message = f"this is not valid YAML: {error.problem}. {hint}"
+        message = f"this is not valid YAML: {error.problem}. {_hint(text, str(error.problem))}"
         raise Refused(Problem(message, place=f"{source}:{line}")) from None
     except YAMLError as error:
         message = f"this is not valid YAML: {str(error).splitlines()[0]}."
         raise Refused(Problem(message, place=source)) from None
     except RecursionError:
         raise Refused(Problem(f"it nests past the limit of {DEEPEST}.", place=source)) from None
+
+
+def _hint(text: str, problem: str) -> str:
+    if "\\t" in problem:
+        return "Indent with spaces."
+    for pattern, cause in _USUAL_CAUSES.items():
+        if found := re.search(pattern, text, re.MULTILINE):
+            return f"Line {text.count(chr(10), 0, found.start()) + 1} {cause}"
+    return 'Check the indentation, and put quotes around a value that holds ": ".'
 
 
 class _Reader:

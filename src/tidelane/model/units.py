@@ -16,6 +16,7 @@ GIB = 1024
 _NUMBER = r"\d{1,15}(?:\.\d{1,9})?"
 _TIME_UNITS = {"w": 7 * DAY, "d": DAY, "h": HOUR, "ms": MILLISECOND, "m": MINUTE, "s": SECOND}
 _TIME_PART = re.compile(rf"({_NUMBER})\s*({'|'.join(_TIME_UNITS)})\s*")
+_SPELLED_OUT = re.compile(r"(?:week|day|hour|hr|minute|min|second|sec)s?(?![a-z])")
 _CLOCK = re.compile(r"(?:(\d{1,4})-)?(\d{1,5}):([0-5]\d):([0-5]\d)")
 _SIZE = re.compile(rf"({_NUMBER})\s*([kmgt])i?b?")
 _SIZE_UNITS = {"k": Decimal(1) / 1024, "m": Decimal(1), "g": Decimal(GIB), "t": Decimal(GIB**2)}
@@ -23,9 +24,14 @@ _LONGEST_NS = 100 * 365 * DAY
 _LARGEST_MIB = GIB**3
 
 
+def _plain(text: str) -> str:
+    """`0,5` is a half. `1,000` has two readings, so it keeps its comma and is refused."""
+    return re.sub(r"(?<=\d),(?=\d\d?(?!\d))", ".", text.strip().lower())
+
+
 def parse_duration(text: str) -> int:
-    """Read `90s`, `1h30m` or `1:30:00` as nanoseconds."""
-    plain = text.strip().lower()
+    """Read `90s`, `1h30m`, `2 hours` or `1:30:00` as nanoseconds."""
+    plain = _SPELLED_OUT.sub(lambda unit: unit[0][0], _plain(text))
     if plain == "0":
         return 0
     if clock := _CLOCK.fullmatch(plain):
@@ -59,7 +65,7 @@ def roughly(ns: int) -> str:
 
 def parse_size(text: str) -> int:
     """Read `512MiB`, `64GiB` or `64G` as MiB. Every unit is binary, as in Slurm."""
-    plain = text.strip().lower()
+    plain = _plain(text)
     if plain == "0":
         return 0
     if not (size := _SIZE.fullmatch(plain)):
@@ -79,7 +85,7 @@ def format_size(mib: int) -> str:
 
 def parse_milli(text: str) -> int:
     """Read `8`, `0.5` or `500m` as thousandths."""
-    plain = text.strip().lower()
+    plain = _plain(text)
     if not re.fullmatch(rf"(?:{_NUMBER}|\.\d{{1,9}})m?", plain):
         raise ValueError(f"{text!r} is not an amount. Write a number such as 4 or 0.5.")
     milli = Decimal(plain[:-1]) if plain.endswith("m") else Decimal(plain) * 1000

@@ -92,7 +92,7 @@ class Agents:
                 case Report():
                     self._cluster.post(Observed(node, message.statuses))
                 case Heartbeat():
-                    self._cluster.post(Measured(node, message.loads, message.devices))
+                    self._cluster.mention(Measured(node, message.loads, message.devices))
                 case Hello() if message.node == node:
                     self._cluster.post(self._joined(message))
                 case LogChunk():

@@ -1,5 +1,6 @@
 """Plain data into specs, with every fault put in words."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -32,11 +33,13 @@ SPEC_TYPES: dict[str, type[Spec]] = {
     "simulation": SimulationSpec,
 }
 
+MOST_PROBLEMS = 100
+
 _WORDING = {
     "missing": "it is missing. Add it.",
     "dict_type": 'expected a mapping. Write "key: value" pairs.',
     "model_type": 'expected a mapping. Write "key: value" pairs.',
-    "int_type": "expected a whole number, without quotes.",
+    "int_type": "expected a whole number.",
     "bool_parsing": "expected true or false.",
 }
 
@@ -46,17 +49,39 @@ def parse_spec(data: object, document: int | None = None) -> Spec:
     if not isinstance(data, Mapping):
         raise Refused(Problem('a spec is a mapping that starts like "type: job".', "", document))
     data = policy_of_manifest(data)
-    kind = data.get("type")
-    if not isinstance(kind, str) or kind.lower() not in SPEC_TYPES:
-        cause = "it is missing." if kind is None else f"{kind!r} is not a type of spec."
-        raise Refused(Problem(f"{cause} {suggestion(str(kind), SPEC_TYPES)}", "type", document))
-    spec_type = SPEC_TYPES[kind.lower()]
     given = {key: value for key, value in data.items() if value is not None}
-    try:
-        return spec_type.model_validate({**given, "type": kind.lower()})
-    except ValidationError as error:
-        problems = (_problem(detail, spec_type, document) for detail in error.errors())
-        raise Refused(*problems) from None
+    key = next((key for key in ("type", "Type", "TYPE") if key in given), "type")
+    kind = given.pop(key, None)
+    if not isinstance(kind, str) or (name := kind.strip().lower()) not in SPEC_TYPES:
+        message = f"{kind!r:.80} is not a type of spec. {suggestion(str(kind)[:80], SPEC_TYPES)}"
+        missing = 'it is missing. Add a line like "type: job".'
+        raise Refused(Problem(missing if kind is None else message, "type", document))
+    given["type"] = name
+    while True:
+        try:
+            return SPEC_TYPES[name].model_validate(given)
+        except ValidationError as error:
+            details = error.errors()[:MOST_PROBLEMS]
+        if not sum(_mend(given, detail, SPEC_TYPES[name]) for detail in details):
+            raise Refused(*(_problem(detail, SPEC_TYPES[name], document) for detail in details))
+
+
+def _mend(given: dict[str, Any], error: ErrorDetails, spec_type: type[Spec]) -> bool:
+    """Put right what has only one meaning: `GPU-Memory`, `preemption: Never`, `priority: "5"`."""
+    if len(error["loc"]) != 1 or (key := str(error["loc"][0])) not in given:
+        return False
+    value = given[key]
+    if error["type"] == "extra_forbidden":
+        field = key.strip().lower().replace("-", "_")
+        if mended := field in spec_type.model_fields and field not in given:
+            given[field] = given.pop(key)
+        return mended
+    if error["type"] == "literal_error" and isinstance(value, str):
+        given[key] = value.strip().lower()
+    elif error["type"] == "int_type" and re.fullmatch(r"[-+]?\d{1,18}(\.0+)?", str(value)):
+        given[key] = int(str(value).partition(".")[0])
+        return True
+    return isinstance(value, str) and given[key] != value
 
 
 def revised(spec: Spec, **fields: Any) -> Spec:
