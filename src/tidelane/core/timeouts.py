@@ -7,7 +7,7 @@ from tidelane.core.orders import evict, move, stop
 from tidelane.core.planning.promises import withdraw
 from tidelane.core.state.state import State
 from tidelane.model.records import Allocation, Workload
-from tidelane.model.states import AWAITING_ROOM, LEAVING, Stage, WorkloadState
+from tidelane.model.states import AWAITING_ROOM, LEAVING, STUCK_WITH, TERMS, Stage, WorkloadState
 from tidelane.model.units import roughly
 
 
@@ -30,7 +30,7 @@ def _allocation_late(state: State, allocation: Allocation) -> None:
     elif allocation.stage in AWAITING_ROOM:
         withdraw(state, allocation)
     elif allocation.stage in LEAVING:
-        move(state, allocation, Stage.STUCK, allocation.cause)
+        move(state, allocation, STUCK_WITH[TERMS[allocation.stage].now], allocation.cause)
     elif allocation.stage is Stage.STARTING and workload.is_service:
         note = f"replica {allocation.rank} was not ready after {waited}"
         stop(state, allocation, note)
