@@ -96,3 +96,15 @@ def test_a_replica_that_dies_or_sickens_is_replaced(box):
 
     until(lambda: box.http(url)[0] == 200)
     assert len({first, second, ask(box, url)["pid"]}) == 3
+
+
+def test_on_emulated_gpus_the_driver_rung_stops_a_job_and_loses_nothing(box):
+    box.sleeper("other", gpu=1, priority=9)
+    pid = box.sleeper("train", gpu=1, offload="driver")
+
+    box.sleeper("urgent", gpu=1, priority=5)
+    assert (box.client.describe("train").state, is_stopped(pid)) == ("offloaded", True)
+    box.client.cancel("urgent")
+
+    assert box.reaches("train", "running").restarts == 0
+    assert not is_stopped(pid)

@@ -16,8 +16,6 @@ GPUS = 4
 SMALLEST_CARD_MIB = 10 * GIB
 CONCURRENCY = 2
 REQUEST_S = 0.1
-PEAK_REQUESTS_PER_S = 0.6 * GPUS * CONCURRENCY / REQUEST_S
-"""Random arrivals at this rate now and then fill every replica."""
 
 AZURE_CREDIT = (
     "Monday 2024-05-13 (UTC) of Microsoft's Azure LLM inference trace 2024, "

@@ -1,0 +1,20 @@
+import os
+import signal
+import subprocess
+
+from harness.live import until
+from tidelane.agent import tree
+
+
+def test_processes_that_come_and_go_between_two_looks_are_seen(monkeypatch):
+    monkeypatch.setattr(tree, "_KERNEL_LISTS_CHILDREN", False)
+    script = "read _; sleep 60 & echo $!; wait; read _"
+    with subprocess.Popen(["sh", "-c", script], stdin=-1, stdout=-1, bufsize=0) as shell:
+        assert tree.descendants(shell.pid) == []
+
+        shell.stdin.write(b"\n")
+        child = int(shell.stdout.readline())
+        assert tree.descendants(shell.pid) == [child]
+
+        os.kill(child, signal.SIGKILL)
+        until(lambda: tree.descendants(shell.pid) == [])

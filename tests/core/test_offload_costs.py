@@ -1,0 +1,56 @@
+from harness.core import Cluster, job, node, service
+from tidelane.model.states import Phase
+from tidelane.model.units import GIB, SECOND
+
+
+def training(**facts):
+    cluster = Cluster(node("a", gpus=1))
+    cluster.run(job("train", offload="torch"))
+    cluster.report("train", state_mib=32 * GIB, **facts)
+    return cluster
+
+
+def test_a_job_whose_steps_outlast_the_deadline_is_evicted_at_once():
+    cluster = training(boundary_ns=20 * SECOND)
+
+    cluster.submit(service("chat", deadline="10s"))
+
+    assert (cluster.evicted, cluster.noticed("offloaded")) == (["train"], [])
+
+
+def test_the_rung_closes_when_a_nodes_copies_prove_slower_than_the_deadline():
+    cluster = training()
+    for name in ("first", "second"):
+        cluster.ignoring.add("train")
+        cluster.submit(job(name, priority=9))
+        cluster.report("train", Phase.OFFLOADED, copy_ns=16 * SECOND)
+        cluster.ignoring.clear()
+        cluster.finish(name)
+        cluster.report("train", state_mib=32 * GIB)
+
+    cluster.submit(service("chat", deadline="10s"))
+
+    assert (cluster.evicted, cluster.noticed("offloaded")) == (["train"], ["train"] * 2)
+
+
+def test_an_offload_that_is_late_falls_to_eviction_at_the_deadline():
+    cluster = training()
+    cluster.ignoring.add("train")
+    cluster.submit(service("chat", deadline="3s"))
+
+    cluster.wait("3s")
+    cluster.ignoring.clear()
+    cluster.send()
+
+    assert cluster.evicted == ["train"]
+    assert cluster.running == {"chat"}
+
+
+def test_a_job_is_evicted_when_host_memory_has_no_room_for_its_state():
+    cluster = Cluster(node("a", gpus=1, memory="16GiB"))
+    cluster.run(job("train", offload="torch"))
+    cluster.report("train", state_mib=32 * GIB)
+
+    cluster.submit(service("chat"))
+
+    assert cluster.evicted == ["train"]
