@@ -31,6 +31,7 @@ class Happening(StrEnum):
     RESUMED = "resumed"
     RESIZED = "resized"
     OFFLOADED = "offloaded"
+    WARNED = "warned"
     EVICTED = "evicted"
     FINISHED = "finished"
     FAILED = "failed"

@@ -50,6 +50,13 @@ class SetHeld(Event, frozen=True):
     held: bool
 
 
+class Warn(Event, frozen=True):
+    """Shown as the reason of a running job, until an empty one takes it back."""
+
+    workload: str
+    warning: str
+
+
 class SetEmbargoes(Event, frozen=True):
     """Every embargo that is in force from now on."""
 

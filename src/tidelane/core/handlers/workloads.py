@@ -9,7 +9,7 @@ from tidelane.core.planning.promises import withdraw
 from tidelane.core.state.state import State
 from tidelane.model.changes import Happening
 from tidelane.model.errors import Refused
-from tidelane.model.events import Cancel, SetEmbargoes, SetHeld
+from tidelane.model.events import Cancel, SetEmbargoes, SetHeld, Warn
 from tidelane.model.records import Embargo
 from tidelane.model.states import AWAITING_ROOM, Stage, WorkloadState
 
@@ -36,6 +36,14 @@ def _set_held(event: SetHeld, state: State) -> None:
     if moved:
         happening = Happening.PAUSED if event.held else Happening.RESUMED
         announce(state, moved[0], happening, "at its owner's request")
+
+
+@handle.register
+def _warn(event: Warn, state: State) -> None:
+    running = [m for m in state.members(event.workload) if m.stage in (Stage.RUNNING, Stage.HELD)]
+    warned = [state.put(replace(member, cause=event.warning)) for member in running]
+    if warned and event.warning:
+        announce(state, warned[0], Happening.WARNED, event.warning)
 
 
 @handle.register
