@@ -32,7 +32,7 @@ def spawn(folder: str, command: dict[str, Any]) -> int:
     faults, tell = os.pipe()
     if (child := os.fork()) == 0:
         try:
-            _become(command, list(groups))
+            become(command, list(groups))
             os.execvpe(argv[0], argv, env)
         except (OSError, ValueError) as error:
             cause = getattr(error, "strerror", None) or str(error)
@@ -71,7 +71,7 @@ def clear_up(folder: str) -> bool:
     return ran_out
 
 
-def _become(command: dict[str, Any], groups: list[str]) -> None:
+def become(command: dict[str, Any], groups: list[str]) -> None:
     os.setsid()
     for number in (*_IGNORED_BY_PYTHON, signal.SIGTERM, signal.SIGCHLD):
         signal.signal(number, signal.SIG_DFL)

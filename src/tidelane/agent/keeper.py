@@ -18,11 +18,11 @@ import time
 from contextlib import suppress
 from typing import Any
 
-from tidelane.agent import confinement, lease, scratch
+from tidelane.agent import confinement, lease, scratch, visit
 from tidelane.agent.tree import signal_descendants, signal_one, stat_fields
 
 COMMAND_FILE, KEEPER_FILE, EXIT_FILE, LOG_FILE = "command.json", "keeper.json", "exit.json", "log"
-STOP = b"s"
+STOP, ENTER = b"s", b"e"
 CANNOT_LAUNCH = 127
 
 _PR_SET_CHILD_SUBREAPER = 36
@@ -38,6 +38,7 @@ class Keeper:
         self._agents: list[socket.socket] = []
         self._kill_at: float | None = None
         self._grace_s = 0.0
+        self._command: dict[str, Any] = {}
         self._child = self._kills = 0
         self._ending: dict[str, Any] = {"exit_code": None, "stopped": False}
 
@@ -75,7 +76,7 @@ class Keeper:
     def _spawn(self) -> None:
         path = os.path.join(self._folder, COMMAND_FILE)
         with open(path, "rb") as file:
-            command = json.load(file)
+            self._command = command = json.load(file)
         os.unlink(path)  # It may hold secrets.
         self._grace_s = command["grace_s"]
         log = os.open(os.path.join(self._folder, LOG_FILE), os.O_WRONLY | os.O_CREAT | os.O_APPEND)
@@ -120,8 +121,12 @@ class Keeper:
 
     def _hear(self, agent: socket.socket) -> None:
         with suppress(OSError):
-            if agent.recv(64):
+            order, descriptors, _, _ = socket.recv_fds(agent, 1, 4)
+            if order == ENTER:
+                visit.begin(self._command, descriptors)
+            elif order == STOP:
                 self._stop()
+            if order:
                 return
         self._agents.remove(agent)
         agent.close()

@@ -41,6 +41,10 @@ class Process:
         with suppress(OSError):
             self._connection.send(keeper.STOP)
 
+    def enter(self, descriptors: list[int]) -> None:
+        """Have the keeper start one more process in the job, as `visit.begin` describes."""
+        socket.send_fds(self._connection, [keeper.ENTER], descriptors)
+
     async def ending(self) -> Ending:
         with self._connection:
             await _receive(self._connection)
