@@ -36,7 +36,8 @@ def _surveyed(event: Surveyed, state: State) -> None:
         elif _is_gone(machine, loan, event.began_ns):
             note = (loan and loan.note) or "taken away by its provider"
             if pool and machine.stage is MachineStage.STARTING:
-                pool.set_back(machine, state.now, machine.note or f"{machine.id} was {note}")
+                earlier = "" if loan and loan.note else machine.note
+                pool.set_back(machine, state.now, earlier or f"{machine.id} was {note}")
             forget(state, machine, note)
     named = {node: offer for offer in survey.offers for node in offer.nodes or ()}
     for loan in survey.loans if pool else ():
