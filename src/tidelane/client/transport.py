@@ -69,6 +69,11 @@ class Transport:
         """The one that was last seen to lead comes first."""
         self._local = threading.local()
 
+    @property
+    def leader_url(self) -> str:
+        """That of the server which answered last."""
+        return self._urls[0]
+
     def call(
         self,
         method: str,
