@@ -38,7 +38,7 @@ def batch_of(changes: Iterable[Change]) -> Batch:
 
 def _spec_out(value: object) -> object:
     if isinstance(value, Spec):
-        return value.written()
+        return msgspec.Raw(value.as_json)
     raise TypeError(f"cannot store a {type(value).__name__}")
 
 
