@@ -1,6 +1,8 @@
 """Running a scenario from start to end."""
 
-from collections.abc import Callable, Sequence
+import gc
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 
 from tidelane.model.units import HOUR
 from tidelane.sim.event_log import EventLog
@@ -36,7 +38,19 @@ def simulate(
         simulation.listeners.append(log.decided)
         simulation.on_rejection.append(lambda name, why: log.rejected(clock.now, name, why))
     until_ns, arrivals = scenario.settings.until, len(scenario.arrivals)
-    while simulation.run(clock.now + HOUR):
-        progress(clock.now / until_ns if until_ns else simulation.arrived / (arrivals + 1))
+    with _rare_collections():
+        while simulation.run(clock.now + HOUR):
+            progress(clock.now / until_ns if until_ns else simulation.arrived / (arrivals + 1))
     progress(1)
     return result_of(simulation, mode)
+
+
+@contextmanager
+def _rare_collections() -> Iterator[None]:
+    """A run makes millions of short-lived objects and few cycles, so looking for those is waste."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(100_000, 50, 50)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)

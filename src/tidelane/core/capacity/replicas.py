@@ -26,11 +26,11 @@ def scale_services(state: State) -> None:
         plan = plans[service.id]
         before = plan.awake, plan.total
         plans.revised(service)
-        hindered = plan.unmet and bool(state.changes or plan.roster.dozing.count)
+        hindered = plan.unmet and bool(state.stirred or plan.roster.dozing.count)
         if hindered or plan.roster.changed or before != (plan.awake, plan.total):
             _scale(state, state.workloads[service.id], plan)
             plan.roster.changed = False
-    if any(plan.roster.asleep.count for plan in plans.by_service.values()):
+    if services and state.set_aside.groups:
         state.part(Crowding).clear()
     if len(plans.by_service) > len(services):
         plans.forget_ended()
@@ -72,12 +72,14 @@ def _add_replica(
 
 def _soon_asleep(state: State, roster: Roster) -> int:
     since_ns = state.now - roster.start_ns
-    return sum(replica.since_ns > since_ns for replica in roster.dozing.all())
+    return sum(r.since_ns > since_ns for r in roster.dozing.all()) if roster.dozing.count else 0
 
 
 def _spread(state: State, service: Workload, plan: Plan, ranks: Iterator[int]) -> bool:
     """Returns whether every domain that should have a replica has one."""
-    for nodes in bare_domains(state, service, plan.roster, plan.awake):
+    if not (bare := bare_domains(state, service, plan.roster, plan.awake)):
+        return True
+    for nodes in bare:
         if nodes in bare_domains(state, service, plan.roster, plan.awake):
             others = state.rooms.keys() - nodes
             if not wake(state, plan.roster, 1, others):

@@ -8,6 +8,7 @@ from tidelane.model.states import LEAVING, TERMS, Stage
 from tidelane.model.units import MINUTE, SECOND
 
 LEADS_REMEMBERED = 16
+_UNDER_WAY = frozenset({Stage.STARTING, Stage.RESTORING})
 _AWAKE = frozenset(stage for stage, terms in TERMS.items() if terms.planned.compute) - LEAVING
 
 
@@ -104,18 +105,21 @@ class Rosters:
             roster.time_arrival(after, woke=before.stage is not Stage.STARTING)
 
     def _shelve(self, roster: Roster, before: Allocation | None, after: Allocation | None) -> None:
-        roster.changed = True
-        if before and (shelf := roster.shelves.pop(before.id, None)):
-            shelf.remove(before)
-        if after and after.stage not in LEAVING:
-            node = self._state.nodes[after.node]
-            if node.silent:
-                return
-            if node.draining or after.version != self._state.workloads[after.workload].version:
-                shelf = roster.outgoing
-            elif after.stage in _AWAKE:
-                shelf = roster.awake
-            else:
-                shelf = roster.asleep if after.stage is Stage.OFFLOADED else roster.dozing
+        was = shelf = None
+        if before and (was := roster.shelves.pop(before.id, None)):
+            was.remove(before)
+        if after and (shelf := self._shelf_for(roster, after)):
             roster.shelves[after.id] = shelf
             shelf.add(after)
+        # Progress on the way to being ready changes no plan.
+        roster.changed |= shelf is not was or not (after and after.stage in _UNDER_WAY)
+
+    def _shelf_for(self, roster: Roster, replica: Allocation) -> Shelf | None:
+        node, service = self._state.nodes[replica.node], self._state.workloads[replica.workload]
+        if replica.stage in LEAVING or node.silent:
+            return None
+        if node.draining or replica.version != service.version:
+            return roster.outgoing
+        if replica.stage in _AWAKE:
+            return roster.awake
+        return roster.asleep if replica.stage is Stage.OFFLOADED else roster.dozing

@@ -5,7 +5,7 @@ whose cards are free already, then those under the smallest job. Large jobs are 
 wherever they were placed.
 """
 
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterable, Iterator
 
 from tidelane.core.capacity.outlook import Plan, can_sleep
 from tidelane.core.capacity.roster import Roster
@@ -67,7 +67,7 @@ def rest(state: State, service: Workload, plan: Plan, count: int, kept: Containe
     awake, sleeps = plan.roster.awake.on, can_sleep(service.service)
     for name in sorted(awake, key=lambda name: (len(awake[name]), name)):
         replicas = [replica for replica in awake[name].values() if replica.id not in kept]
-        replicas.sort(key=lambda replica: (replica.stage is Stage.RUNNING, -replica.rank))
+        replicas.sort(key=_last_first)
         if sleeps:
             replicas = _worth_resting(state, state.rooms[name], replicas, count)
         for replica in replicas[:count]:
@@ -75,6 +75,10 @@ def rest(state: State, service: Workload, plan: Plan, count: int, kept: Containe
             count -= 1
         if not count:
             return
+
+
+def _last_first(replica: Allocation) -> tuple[bool, int]:
+    return replica.stage is Stage.RUNNING, -replica.rank
 
 
 def _rest(state: State, replica: Allocation, plan: Plan, sleeps: bool) -> None:
@@ -120,18 +124,18 @@ def _next_to_wake(
 ) -> list[Allocation]:
     """Sleepers on one node, to be woken in this order."""
     awake, asleep = roster.awake.on, roster.asleep.on
-    nodes = [name for name in asleep if name not in barred and state.rooms[name].open]
-    nodes.sort(key=lambda name: (-len(awake.get(name, ())), name))
-    options = []
-    for name in nodes:
-        room = state.rooms[name]
-        sleepers = [each for each in asleep[name].values() if each.id not in refused]
-        if name in awake and (unhindered := [each for each in sleepers if _is_free(room, each)]):
+
+    def fullest_first(names: Iterable[str]) -> Iterator[tuple[Room, list[Allocation]]]:
+        for name in sorted(names, key=lambda name: (-len(awake.get(name, ())), name)):
+            sleepers = [each for each in asleep[name].values() if each.id not in refused]
+            if sleepers and name not in barred and state.rooms[name].open:
+                yield state.rooms[name], sleepers
+
+    for room, sleepers in fullest_first(awake.keys() & asleep.keys()):
+        if unhindered := [sleeper for sleeper in sleepers if _is_free(room, sleeper)]:
             return unhindered
-        if sleepers:
-            options.append((room, sleepers))
     least: tuple[Harm, list[Allocation]] | None = None
-    for room, sleepers in options:
+    for room, sleepers in fullest_first(asleep):
         harms = _harms(state, room)
         harm = min(harms.get(sleeper.devices[0], HARMLESS) for sleeper in sleepers)
         if least is None or harm < least[0]:
