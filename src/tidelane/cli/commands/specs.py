@@ -1,5 +1,6 @@
 """Commands that take or give spec files."""
 
+import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -16,6 +17,9 @@ PANEL = "Specs"
 
 _FILE = typer.Option("--file", "-f", help="A spec file, a folder of them, or - for standard input.")
 Files = Annotated[list[Path], _FILE]
+Prune = Annotated[
+    bool, typer.Option("--prune", help="Also delete what was applied before and is not in them.")
+]
 Type = Annotated[str | None, typer.Argument(help="job, service, queue, node, ...")]
 Name = Annotated[str | None, typer.Argument(help="The spec's name.")]
 
@@ -30,18 +34,53 @@ def apply(
     replace: Annotated[
         bool, typer.Option("--replace", help="Stop running jobs that changed.")
     ] = False,
+    prune: Prune = False,
+    yes: Annotated[
+        bool, typer.Option("--yes", "-y", help="Do not ask before ending work.")
+    ] = False,
     as_json: AsJson = False,
 ) -> None:
     """Make the cluster match spec files: all of them, or nothing if one is wrong."""
-    from tidelane.formats.spec_files import located, read_specs
+    from tidelane.cli.applying import Folder
 
-    documents = read_specs(files)
-    specs = [document.spec.written() for document in documents]
-    try:
-        results = Client().apply(specs, dry_run=dry_run, rerun=rerun, replace=replace)
-    except Refused as refusal:
-        raise located(refusal, documents) from None
-    _show(results, as_json, " (dry run)" if dry_run else "")
+    folder = Folder(files, send=not dry_run)
+    flags = {"rerun": rerun, "replace": replace, "prune": prune}
+    if not dry_run and (replace or prune or folder.has("pool")):
+        _announce_endings(folder.apply(dry_run=True, **flags), ask=not yes)
+    _show(folder.apply(dry_run=dry_run, **flags), as_json, " (dry run)" if dry_run else "")
+
+
+@commands.command(rich_help_panel=PANEL)
+def diff(
+    files: Files,
+    prune: Prune = False,
+    exit_code: Annotated[
+        bool, typer.Option("--exit-code", help="Exit with 1 if anything differs.")
+    ] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Show how spec files differ from what is applied, and what work applying them would end."""
+    from tidelane.cli.applying import Folder
+
+    differences = Folder(files, send=False).differences(prune)
+    if as_json:
+        print_json(differences)
+    else:
+        for each in differences:
+            _show([each], as_json=False, suffix=" (if applied)")
+            for line in each.lines():
+                typer.secho(f"  {plain(line)}", fg={"+": "green", "-": "red"}.get(line[:1]))
+        if not differences:
+            typer.echo("Nothing differs.", err=True)
+    raise typer.Exit(int(exit_code and bool(differences)))
+
+
+@commands.command(rich_help_panel=PANEL)
+def schema(as_json: AsJson = False) -> None:
+    """Print the JSON Schema of spec files, for editors."""
+    from tidelane.model.specs.schema import json_schema
+
+    print_json(json_schema())
 
 
 @commands.command(rich_help_panel=PANEL)
@@ -99,3 +138,12 @@ def _show(results: list[Applied], as_json: bool, suffix: str = "") -> None:
         print(plain(f"{result.type}/{result.name} {result.action}{ends}{suffix}"))
         for warning in result.warnings:
             typer.echo(f"warning: {plain(warning)}", err=True)
+
+
+def _announce_endings(planned: list[Applied], ask: bool) -> None:
+    ending = [result for result in planned if result.ends]
+    for result in ending:
+        text = f"{result.type}/{result.name} will be {result.action}, which ends running work"
+        typer.echo(plain(f"{text}: {', '.join(result.ends)}"), err=True)
+    if ending and ask and sys.stdin.isatty():
+        typer.confirm("Go on?", abort=True, err=True)

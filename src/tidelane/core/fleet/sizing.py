@@ -8,11 +8,11 @@ from tidelane.core.fleet.needs import needs
 from tidelane.core.fleet.pools import Fleet, Pool
 from tidelane.core.fleet.reconciling import above_limit
 from tidelane.core.fleet.rehearsal import Rehearsal
-from tidelane.core.fleet.surplus import expiring, find_surplus, in_service, rehouse
+from tidelane.core.fleet.surplus import expiring, find_surplus, in_service, rehouse, steadied
 from tidelane.core.fleet.upkeep import return_emptied
 from tidelane.core.state.state import State
 from tidelane.model.fleet import MachineStage
-from tidelane.model.records import Allocation
+from tidelane.model.records import Allocation, Node
 from tidelane.model.units import MILLISECOND, NEVER, SECOND
 
 REVIEW_NS = 30 * SECOND
@@ -40,9 +40,10 @@ def size_pools(state: State) -> None:
         # A large rehearsal is followed by a rest, so that it takes a bounded share of the time.
         pace.not_before_ns = state.now + (work * REST_PER_TRY_NS if work > FREE_WORK else 0)
         pace.last_ns, fleet.stale = state.now, False
+        if any(isinstance(change.record, Node) for change in state.changes[changes:]):
+            pace.due_ns = state.now + 1  # Replicas are to move, and that is decided in a step.
         if len(state.changes) > changes:
             return_emptied(state, fleet)
-            pace.due_ns = state.now + 1
     state.set_alarm("pools", max(pace.not_before_ns, 0 if fleet.stale else pace.due_ns))
 
 
@@ -70,6 +71,7 @@ def _size(state: State, fleet: Fleet) -> tuple[int, int]:
             getter.provide(need)
     surplus = find_surplus(rehearsal, getter)
     state.roll_back(mark)
+    surplus = steadied(state, fleet, surplus)
     replaceable = [machine for machine in ending if rehouse(rehearsal, machine)]
     state.stirred = stirred
 

@@ -1,5 +1,7 @@
 """Which machines could go: the idle ones, and those whose work fits in room that stays."""
 
+from collections import defaultdict
+
 from msgspec.structs import replace
 
 from tidelane.core.fleet.getting import Getter
@@ -46,7 +48,8 @@ def find_surplus(rehearsal: Rehearsal, getter: Getter) -> set[str]:
         if pool.spec.price or not pool.spec.borrows:
             occupied += [m for m in machines if m.held and not m.together and _work_on(state, m)]
     misses = 0
-    for machine in sorted(occupied, key=lambda m: (-m.price_micro, len(_work_on(state, m)), m.id)):
+    occupied.sort(key=lambda m: (-m.price_micro, _since_ns(m), len(_work_on(state, m)), m.id))
+    for machine in occupied:
         if spare[machine.pool] > 0 and all(_may_move(state, a) for a in _work_on(state, machine)):
             mark = state.mark()
             if _vacate(rehearsal, machine, _work_on(state, machine)):
@@ -61,6 +64,24 @@ def find_surplus(rehearsal: Rehearsal, getter: Getter) -> set[str]:
                     break
     for name, pool in fleet.pools.items():
         getter.top_up(pool, max(-spare[name], lacking[name]))
+    return surplus
+
+
+def steadied(state: State, fleet: Fleet, surplus: set[str]) -> set[str]:
+    """Which of several equal empty nodes a rehearsal fills is chance, and no reason to restart
+    an idle timer. So only their count is kept, and those that have been surplus longest stay so.
+    """
+    equals: dict[object, list[Machine]] = defaultdict(list)
+    for pool in fleet.pools.values():
+        for m in in_service(fleet, pool):
+            node = state.nodes.get(m.id)
+            if not (m.together or _work_on(state, m) or (m.held and _is_closed(state, m))):
+                kind = (node.hardware if node else m.id) if m.standing else m.offer
+                equals[m.pool, kind, node.expires_ns if node else NEVER].append(m)
+    for machines in equals.values():
+        count = sum(machine.id in surplus for machine in machines)
+        machines.sort(key=lambda m: (_since_ns(m), m.stage is MachineStage.JOINED, m.id))
+        surplus = surplus - {m.id for m in machines} | {m.id for m in machines[:count]}
     return surplus
 
 
@@ -136,6 +157,10 @@ def _work_on(state: State, machine: Machine) -> list[Allocation]:
 
 def _replicas_on(state: State, machine: Machine) -> list[Allocation]:
     return [a for a in _work_on(state, machine) if state.workloads[a.workload].is_service]
+
+
+def _since_ns(machine: Machine) -> int:
+    return NEVER if machine.surplus_since_ns is None else machine.surplus_since_ns
 
 
 def _is_closed(state: State, machine: Machine) -> bool:

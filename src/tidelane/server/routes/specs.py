@@ -30,6 +30,7 @@ class ApplyRequest(BaseModel):
     dry_run: bool = False
     rerun: bool = False
     replace: bool = False
+    prune: bool = False
 
 
 @router.post("/apply")
@@ -45,6 +46,7 @@ async def apply(
         rerun=body.rerun,
         replace_running=body.replace,
         dry_run=body.dry_run,
+        prune=body.prune,
     )
 
 
