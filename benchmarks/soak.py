@@ -1,6 +1,7 @@
 """Keep one server busy with many nodes and a stream of jobs, and watch its memory and latency."""
 
 import argparse
+import os
 import tempfile
 import time
 from collections import deque
@@ -27,7 +28,8 @@ def main() -> None:
         crowd.join(live, options.nodes)
         client, server = live.client, psutil.Process(live.processes["server"].pid)
         job = {"name": "soak", "run": "true", "gpu": 4}
-        running = deque(client.submit(job).id for _ in range(options.nodes))
+        first = [{**job, "type": "job", "name": f"first-{n}"} for n in range(options.nodes)]
+        running = deque(applied.id for applied in client.apply(first))
         heading(f"{options.nodes} nodes, as many jobs, and {JOBS_PER_S} more a second in turn")
         for window in range(1, WINDOWS + 1):
             began_s, cpu_s, delays_s = time.monotonic(), sum(server.cpu_times()[:2]), []
@@ -41,7 +43,7 @@ def main() -> None:
             silent = sum(node.state == "silent" for node in client.nodes())
             row(
                 f"minute {window * window_s / 60:.1f}: {server.memory_info().rss / 1e6:.0f} MB, "
-                f"{share:.0%} of a core, {silent} silent",
+                f"{share:.0%} of a core, {silent} silent, load {os.getloadavg()[0]:.0f}",
                 f"submit p50 {p50:.1f} ms, p99 {p99:.1f} ms",
             )
 

@@ -129,6 +129,7 @@ class _Server:
 
     def _open_up(self, context: Context) -> None:
         gc.freeze()  # Or a full collection would walk every imported module, mid-request.
+        gc.set_threshold(50_000, 20, 100)
         saved = saved_access()
         known = context.tokens.identify(saved.token) if saved else None
         if saved and known and known.admin:

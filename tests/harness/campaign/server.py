@@ -1,7 +1,7 @@
 """The server's shell: it crashes on either side of a commit, and its clock jumps."""
 
-from harness.rules import check_rules
 from tidelane.core.engine import Engine
+from tidelane.core.rules import check_rules
 from tidelane.model.events import NodeSilent
 from tidelane.model.records import Allocation, Workload
 from tidelane.model.states import AWAITING_ROOM, TERMS, Stage
