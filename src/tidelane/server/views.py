@@ -15,7 +15,7 @@ from tidelane.model.views import (
     WorkloadView,
 )
 from tidelane.server.context import Context
-from tidelane.server.gateways import prefix_of
+from tidelane.server.gateways import is_routed, prefix_of
 
 LONGEST_TIMELINE = 200
 
@@ -30,7 +30,7 @@ def workload_view(server: Context, workload: Workload) -> WorkloadView:
     loads = [state.loads[member.id] for member in placed if member.id in state.loads]
     pauses = sum(load.pauses for load in loads)
     stopping_ms = sum(load.stopping_ns for load in loads) / MILLISECOND
-    serves = workload.is_service and workload.finished_ns is None and server.gateways.url
+    serves = is_routed(workload) and server.gateways.url
     return WorkloadView(
         id=workload.id,
         name=workload.name,
