@@ -6,6 +6,7 @@ wherever they were placed.
 """
 
 from collections.abc import Container, Iterable, Iterator
+from operator import attrgetter
 
 from tidelane.core.capacity.outlook import Plan, can_sleep
 from tidelane.core.capacity.roster import Roster
@@ -21,6 +22,8 @@ from tidelane.model.states import SET_ASIDE, TERMS, Stage
 Harm = tuple[bool, int]
 """Whether work would be lost, and how many GPUs would stop."""
 HARMLESS: Harm = (False, 0)
+SLIGHTEST: Harm = (False, 1)
+_UNCLAIMED = attrgetter("unclaimed_mib")
 
 
 def wake(state: State, roster: Roster, count: int, barred: Container[str] = ()) -> int:
@@ -44,7 +47,7 @@ def stock(state: State, service: str, roster: Roster, total: int, ranks: Iterato
             taken = {
                 i for a in room.allocations.values() if a.workload == service for i in a.devices
             }
-            harms = _harms(state, room)
+            harms = _harms(room)
             cards = sorted(
                 (harm, index)
                 for index, device in enumerate(room.node.hardware.devices)
@@ -131,16 +134,23 @@ def _next_to_wake(
             if sleepers and name not in barred and state.rooms[name].open:
                 yield state.rooms[name], sleepers
 
-    for room, sleepers in fullest_first(awake.keys() & asleep.keys()):
-        if unhindered := [sleeper for sleeper in sleepers if _is_free(room, sleeper)]:
-            return unhindered
+    for names in (awake.keys() & asleep.keys(), _with_idle_cards(state, asleep)):
+        for room, sleepers in fullest_first(names):
+            if unhindered := [sleeper for sleeper in sleepers if _is_free(room, sleeper)]:
+                return unhindered
     least: tuple[Harm, list[Allocation]] | None = None
     for room, sleepers in fullest_first(asleep):
-        harms = _harms(state, room)
-        harm = min(harms.get(sleeper.devices[0], HARMLESS) for sleeper in sleepers)
+        harms = _harms(room)
+        harm = min([harms.get(sleeper.devices[0], HARMLESS) for sleeper in sleepers])
         if least is None or harm < least[0]:
             least = harm, [s for s in sleepers if harms.get(s.devices[0], HARMLESS) == harm]
+            if harm <= SLIGHTEST:
+                break
     return least[1] if least else []
+
+
+def _with_idle_cards(state: State, names: Iterable[str]) -> Iterator[str]:
+    return (name for name in names if max(map(_UNCLAIMED, state.rooms[name].planned.cards)) > 0)
 
 
 def _is_free(room: Room, sleeper: Allocation) -> bool:
@@ -149,7 +159,7 @@ def _is_free(room: Room, sleeper: Allocation) -> bool:
     return card.replica_milli >= wanted.replica_milli and card.unclaimed_mib >= wanted.unclaimed_mib
 
 
-def _harms(state: State, room: Room) -> dict[int, Harm]:
+def _harms(room: Room) -> dict[int, Harm]:
     """What taking each busy card would do."""
     harms: dict[int, Harm] = {}
     for other in room.allocations.values():
