@@ -1,5 +1,6 @@
 """A real Slurm on loopback: one controller, and nodes with eight made-up GPUs each. Needs root."""
 
+import json
 import os
 import shutil
 import socket
@@ -89,7 +90,6 @@ class Slurm:
     def clear(self):
         self.start_controller()
         if jobs := self.queue("%A"):
-            self.run("scancel", "--signal=KILL", "--full", *jobs, check=False)
             self.run("scancel", *jobs, check=False)
         until(lambda: not self.queue(), within=60)
 
@@ -122,6 +122,16 @@ class Slurm:
         until(lambda: _listens(port))
         return ["-F", str(folder / "config"), "login"]
 
+    def rest_api(self):
+        """Start slurmrestd, and return its port and the headers that sign a request."""
+        port, env = free_port(), {"SLURM_JWT": "daemon"}
+        arguments = ("-a", "rest_auth/jwt", "-s", "v0.0.38", f"127.0.0.1:{port}")
+        account = {"user": PILOT_USER, "group": PILOT_USER, "extra_groups": []}
+        self._start("rest", "slurmrestd", *arguments, env=env, **account)
+        until(lambda: _listens(port))
+        token = self.run("scontrol", "token", "lifespan=7200").stdout.strip().partition("=")[2]
+        return port, {"X-SLURM-USER-NAME": "root", "X-SLURM-USER-TOKEN": token}
+
     def public_python(self):
         """This Python with its packages, for a user who may be barred from where they lie."""
         base = self._exposed(Path(sys.base_prefix), "site-packages")
@@ -147,8 +157,9 @@ class Slurm:
         self.folder.chmod(0o755)
         for name in ("munge", "state", "dev", *(f"spool/{node}" for node in self.nodes)):
             (self.folder / name).mkdir(parents=True)
-        (self.folder / "munge/key").touch(0o600)
-        (self.folder / "munge/key").write_bytes(os.urandom(128))
+        for key in (self.folder / "munge/key", self.folder / "state/jwt.key"):
+            key.touch(0o600)
+            key.write_bytes(os.urandom(128))
         blanks = {"host": host, "port": self._port, "cred_expire": self._cred_expire}
         template = Template((TESTBED / "slurm.conf").read_text())
         conf, gres = [template.substitute(blanks, folder=self.folder), *self._settings], []
@@ -165,14 +176,15 @@ class Slurm:
         for name, lines in (("slurm", conf), ("gres", gres), ("topology", [*leaves, spine])):
             (self.folder / f"{name}.conf").write_text("\n".join(lines) + "\n")
 
-    def _start(self, name, program, *arguments):
+    def _start(self, name, program, *arguments, env=None, **account):
         with (self.folder / f"{name}.log").open("a") as log:
             self._daemons[name] = subprocess.Popen(
                 [f"/usr/sbin/{program}", *arguments],
-                env=os.environ | self.env,
+                env=os.environ | self.env | (env or {}),
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
+                **account,
             )
 
     def _stop(self, name):
@@ -190,3 +202,13 @@ class Slurm:
 def _listens(port):
     with socket.socket() as probe:
         return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+def add_pool(live, **fields):
+    spec = {"type": "pool", "name": "hpc", "provider": "slurm", "gpu": "H100:2", "nodes": "0..2"}
+    live.client.apply([{**spec, "emulate_gpus": True, **fields}])
+
+
+def pool_view(live, name="hpc"):
+    pools = json.loads(live.http(f"{live.access['url']}/api/v1/pools")[1])
+    return next(pool for pool in pools if pool["name"] == name)

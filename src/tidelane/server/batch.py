@@ -72,7 +72,8 @@ def batch_launch(state: State, secret: bytes, allocation: Allocation, launch: La
     env |= _variables(workload, allocation, nodes, tasks)
     env[PLAN_VARIABLE] = base64.b64encode(zlib.compress(plan.dumps().encode())).decode()
     env[_RUNNER_VARIABLE] = _runner()
-    line = f'exec "${{TIDELANE_PYTHON:-python3}}" -I -S -c {shlex.quote(_UNPACK)}'
+    line = '[ -x "$TIDELANE_PYTHON" ] || TIDELANE_PYTHON=python3\n'
+    line += f'exec "$TIDELANE_PYTHON" -I -S -c {shlex.quote(_UNPACK)}'
     if job.setup:
         line = f"set -e\n{job.setup}\n[ $? = 0 ]\n{line}"
     return replace(launch, command=("/bin/sh", "-c", line), env=env)

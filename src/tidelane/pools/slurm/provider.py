@@ -1,0 +1,179 @@
+"""Submitting pilots, finding them again, and cancelling them.
+
+`sbatch` has no idempotency key, and may fail or hang after it has succeeded. So each pilot bears
+its machines' names in its comment, and the queue alone says which pilots exist.
+"""
+
+import asyncio
+import re
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from tidelane.formats.hostlists import compress, expand
+from tidelane.formats.slurm_topology import LARGEST_FILE_BYTES, parse_topology
+from tidelane.formats.text import read_text
+from tidelane.model.errors import TidelaneError
+from tidelane.model.fleet import Loan, LoanState, Machine, MachineStage, Offer, Survey
+from tidelane.model.specs.pool import PoolSpec
+from tidelane.model.units import MINUTE
+from tidelane.pools.provider import Declined, Site
+from tidelane.pools.slurm.briefing import Briefing, batch_script
+from tidelane.pools.slurm.login import Failed, Login
+from tidelane.pools.slurm.partition import SINFO, Ask, ask_for, kinds_in
+
+ANYWHERE, ONE_LEAF, ONE_BLOCK = "pilot", "pilot under one switch", "pilot in one block"
+REMOTE_FOLDER = ".local/state/tidelane/pilots"
+_RELEARN_S = 600
+_LEAST_ALONE_NS = 10 * MINUTE
+_ENDED = {
+    "BOOT_FAIL": "lost to a failed boot",
+    "CANCELLED": "cancelled in Slurm",
+    "DEADLINE": "ended at its deadline in Slurm",
+    "NODE_FAIL": "lost to a node failure",
+    "OUT_OF_MEMORY": "ended by Slurm for lack of memory",
+    "PREEMPTED": "preempted by Slurm",
+    "TIMEOUT": "ended at its time limit in Slurm",
+}
+_LEAVING = {"COMPLETING": "ended in Slurm", "SUSPENDED": "suspended by Slurm"}
+# After these the controller may still have taken the job.
+_UNSURE = re.compile(r"timed out|zero bytes|(send|receive|shutdown) failure|connection", re.I)
+
+
+class SlurmPool:
+    settle_s = 60.0
+    survey_every_s = 10.0
+
+    def __init__(self, spec: PoolSpec, site: Site) -> None:
+        self._spec, self._site, self._login = spec, site, Login(spec.ssh)
+        self._job_name, self._tag = f"tidelane-{spec.name}", f"tidelane:{site.cluster}:"
+        self._folder = REMOTE_FOLDER if spec.ssh else str(site.folder)
+        self._ask: Ask | None = None
+        self._offers: tuple[Offer, ...] = ()
+        self._topology = self._trouble = ""
+        self._relearn_s = 0.0
+        self._last: tuple[float, Sequence[Machine], Survey] | None = None
+
+    async def survey(self, machines: Sequence[Machine]) -> Survey:
+        if self._last and self._is_long_wait(machines, *self._last[:2]):
+            return self._last[2]
+        queue = await self._login.run(
+            *("squeue", "--noheader", "--me", "--all", "--states=all"),
+            *(f"--name={self._job_name}", "--format=%A|%T|%r|%k"),
+        )
+        if time.monotonic() >= self._relearn_s:
+            await self._learn()
+        held = {machine.id for machine in machines if machine.held}
+        survey = Survey(self._offers, tuple(self._loans(queue, held)), self._trouble)
+        self._last = time.monotonic(), machines, survey
+        return survey
+
+    async def request(self, machines: Sequence[Machine]) -> None:
+        spec, names = self._spec, [machine.id for machine in machines]
+        if not self._ask:
+            raise Declined(self._trouble)
+        briefing = Briefing(
+            tickets=tuple(map(self._site.ticket, names)),
+            hardware=self._ask.hardware,
+            emulate_gpus=spec.emulate_gpus,
+            limit_ns=spec.max_duration,
+            alone_ns=max(spec.idle_timeout, _LEAST_ALONE_NS),
+            topology=self._topology,
+        )
+        chosen = {
+            "partition": spec.partition,
+            "account": spec.account,
+            "qos": spec.qos,
+            "time": spec.max_duration and -(-spec.max_duration // MINUTE),
+            "switches": machines[0].offer == ONE_LEAF and 1,
+            "output": "pilot-%j.log",
+        }
+        options = [f"--{name}={value}" for name, value in chosen.items() if value]
+        options += [*self._ask.options, *spec.sbatch_options]
+        # These come last, so that nothing overrides them. A requeued pilot's tickets are spent.
+        options += [f"--job-name={self._job_name}", f"--comment={self._tag}{compress(names)}"]
+        options += [f"--nodes={len(names)}", "--ntasks-per-node=1", "--no-requeue"]
+        python = spec.python or ("python3" if spec.ssh else sys.executable)
+        try:
+            await self._login.submit(
+                self._folder, options, batch_script(briefing, spec.setup, python)
+            )
+        except Failed as failure:
+            refused = "sbatch: " in str(failure) and not _UNSURE.search(str(failure))
+            raise (Declined if refused else TidelaneError)(str(failure)) from None
+
+    async def give_back(self, machines: Sequence[Machine]) -> None:
+        if jobs := sorted({machine.handle for machine in machines if machine.handle}):
+            await self._login.run("scancel", "--quiet", f"--name={self._job_name}", *jobs)
+
+    async def close(self) -> None:
+        pass
+
+    def _is_long_wait(
+        self, machines: Sequence[Machine], asked_s: float, before: Sequence[Machine]
+    ) -> bool:
+        """A pilot may queue for a day, and sites ban users who ask about it every two seconds."""
+        changing = [machine for machine in machines if machine.stage is not MachineStage.JOINED]
+        long_ago_ns = time.time_ns() - MINUTE // 2
+        waiting = all(
+            m.stage is MachineStage.STARTING and m.seen and m.since_ns < long_ago_ns
+            for m in changing
+        )
+        fresh = machines == before and time.monotonic() - asked_s < self.survey_every_s
+        return bool(changing) and waiting and fresh
+
+    async def _learn(self) -> None:
+        """A fault here stops new pilots, while those that exist are still watched."""
+        try:
+            kinds = kinds_in(await self._login.run(*SINFO), self._spec.partition)
+            ask, labels = ask_for(self._spec, kinds), await self._network_labels()
+        except TidelaneError as error:
+            self._ask, self._offers, self._trouble = None, (), str(error)
+            return
+        promises: dict[str, tuple[str, ...]] = {ANYWHERE: ()}
+        if "block" in labels:
+            promises[ONE_BLOCK] = tuple(sorted(k for k in labels if k.startswith("block")))
+        elif labels:
+            promises[ONE_LEAF] = tuple(sorted(labels))
+        self._offers = tuple(
+            Offer(name, ask.hardware, together=True, alike=alike, queues=True)
+            for name, alike in promises.items()
+        )
+        self._ask, self._trouble, self._relearn_s = ask, "", time.monotonic() + _RELEARN_S
+
+    async def _network_labels(self) -> set[str]:
+        if source := self._spec.topology:
+            text = await asyncio.to_thread(read_text, Path(source), LARGEST_FILE_BYTES)
+            self._topology = text
+        try:
+            text = self._topology or await self._login.run("scontrol", "show", "topology")
+            nodes = await asyncio.to_thread(parse_topology, text, source or "scontrol")
+        except TidelaneError:
+            if source:
+                raise
+            return set()  # The cluster has no topology plugin.
+        return {label for labels in nodes.values() for label in labels}
+
+    def _loans(self, queue: str, held: set[str]) -> Iterator[Loan]:
+        for line in queue.splitlines():
+            row = re.fullmatch(rf"(\d+)\|(\w+)\|(.*)\|{re.escape(self._tag)}(\S+)", line.strip())
+            for name in expand(row[4]) if row else ():
+                assert row
+                state, note = self._meaning(row[1], row[2], row[3], name in held)
+                yield Loan(name, state, row[1], note)
+
+    def _meaning(self, job: str, state: str, reason: str, was_held: bool) -> tuple[LoanState, str]:
+        if state == "RUNNING":
+            return LoanState.HELD, f"its pilot {job} is starting"
+        if state in _ENDED:
+            return LoanState.GONE, _ENDED[state]
+        if state in ("COMPLETED", "FAILED"):
+            return LoanState.GONE, f"left by its pilot. See {self._folder}/pilot-{job}.log"
+        if state in _LEAVING:
+            return LoanState.ENDING, _LEAVING[state]
+        if state in ("PENDING", "REQUEUED", "REQUEUE_HOLD", "SPECIAL_EXIT") and was_held:
+            return LoanState.ENDING, "requeued by Slurm"
+        if was_held:
+            return LoanState.UNKNOWN, ""
+        return LoanState.PENDING, f"its pilot {job} waits in Slurm's queue ({reason})"

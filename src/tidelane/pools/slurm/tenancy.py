@@ -1,0 +1,73 @@
+"""Running work on a node that Slurm may take back at any moment.
+
+Slurm ends a job by signalling its processes, so work may die just before the agent hears of it.
+Reported as it is, that would fail the job. Left unsaid, the node goes and the job is queued again.
+"""
+
+import asyncio
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, cast
+
+from msgspec.structs import replace
+
+from tidelane.agent.runtime import Ending, Running, Runtime
+from tidelane.model.protocol import Launch
+
+SIGNAL_LAG_S = 1.0
+
+
+class Tenancy:
+    def __init__(self, runtime: Runtime, emulated_gpus: Sequence[str]) -> None:
+        """`emulated_gpus` are Slurm's numbers for the GPUs, where no driver tells them."""
+        self._runtime, self._emulated_gpus = runtime, emulated_gpus
+        self.running: set[Running] = set()
+        self.recalled = asyncio.Event()
+
+    def recall(self) -> None:
+        self.recalled.set()
+        for running in self.running:
+            running.stop()
+
+    def prepare(self, folder: Path, launch: Launch) -> None:
+        self._runtime.prepare(folder, launch)
+
+    async def start(self, folder: Path, launch: Launch, env: Mapping[str, str]) -> Running | Ending:
+        if self.recalled.is_set():
+            await asyncio.Event().wait()
+        if self._emulated_gpus:
+            gpus = ",".join(self._emulated_gpus[index] for index in launch.devices)
+            env = {**env, "CUDA_VISIBLE_DEVICES": gpus}
+        begun = await self._runtime.start(folder, launch, env)
+        return begun if isinstance(begun, Ending) else self._watched(begun)
+
+    async def adopt(self, folder: Path) -> Running | Ending | None:
+        found = await self._runtime.adopt(folder)
+        return found if found is None or isinstance(found, Ending) else self._watched(found)
+
+    def _watched(self, running: Running) -> Running:
+        self.running.add(running)
+        return cast(Running, _Tenant(self, running))
+
+
+class _Tenant:
+    def __init__(self, tenancy: Tenancy, running: Running) -> None:
+        self._tenancy, self._running = tenancy, running
+        self._ordered = asyncio.Event()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._running, name)
+
+    def stop(self) -> None:
+        self._ordered.set()
+        self._running.stop()
+
+    async def ending(self) -> Ending:
+        ending = await self._running.ending()
+        self._tenancy.running.discard(self._running)
+        if (ending.exit_code != 0 or ending.stopped) and not self._ordered.is_set():
+            await asyncio.sleep(SIGNAL_LAG_S)
+        if self._tenancy.recalled.is_set():
+            await self._ordered.wait()
+            return replace(ending, stopped=True)
+        return ending
