@@ -8,6 +8,7 @@ import secrets
 import shutil
 import ssl
 import subprocess
+import sys
 import tempfile
 import urllib.error
 import urllib.request
@@ -24,8 +25,10 @@ ROOT = Path(__file__).parents[2]
 BIN = ROOT / ".testbeds/kubernetes/bin"
 NODE_SCRIPT = ROOT / "testbeds/kubernetes/node"
 REAL_NODE = "127.0.0.1"
+BRIDGE = "10.88.0.1"
+"""The real node's address, to its pods."""
 BUSYBOX = "localhost/busybox:test"
-PAUSE = "localhost/pause:test"
+"""On the real node, it also has this machine's Python and the working tree's Tidelane."""
 GPU = "nvidia.com/gpu"
 
 _USERS = {
@@ -46,14 +49,15 @@ class ApiError(Exception):
 class Kubernetes:
     """Entering starts etcd and the API server. The other parts start on request."""
 
-    def __init__(self, *apiserver_flags):
+    def __init__(self, service_accounts=False):
+        """With `service_accounts` pods get their tokens, which takes more controllers."""
         assert (BIN / "kube-apiserver").exists(), "run testbeds/kubernetes/install first"
         self.folder = Path(tempfile.mkdtemp(prefix="k8s-"))  # Short, as sockets live in it.
         self.port = free_port()
         self.url = f"https://127.0.0.1:{self.port}"
         self.processes = {}
         self._commands = {}
-        self._flags = apiserver_flags
+        self._service_accounts = service_accounts
         self._tokens = {name: secrets.token_hex(16) for name in _USERS}
         self._write_credentials()
 
@@ -143,7 +147,7 @@ class Kubernetes:
         if part not in self.processes:
             getattr(self, f"start_{part}")()
 
-    def start_scheduler(self):
+    def start_scheduler(self, **settings):
         """kube-scheduler at its fastest: no rate limit to speak of, and preemption in line."""
         path = self.write_kubeconfig("scheduler", self._tokens["scheduler"])
         config = {
@@ -151,6 +155,7 @@ class Kubernetes:
             "kind": "KubeSchedulerConfiguration",
             "clientConnection": {"kubeconfig": str(path), "qps": 5000, "burst": 5000},
             "leaderElection": {"leaderElect": False},
+            **settings,
         }
         (self.folder / "scheduler.json").write_text(json.dumps(config))
         self.start(
@@ -161,12 +166,14 @@ class Kubernetes:
             "--feature-gates=SchedulerAsyncPreemption=false",
         )
 
-    def start_controllers(self):
+    def start_controllers(self, *more):
         self.start(
             "controllers",
             BIN / "kube-controller-manager",
             f"--kubeconfig={self.kubeconfig}",
-            f"--controllers={_CONTROLLERS}",
+            f"--controllers={','.join([_CONTROLLERS, *more])}",
+            f"--root-ca-file={self.folder}/ca.crt",
+            "--kube-api-qps=200",
             f"--flex-volume-plugin-dir={self.folder}/flex",
             "--secure-port=0",
             "--leader-elect=false",
@@ -178,7 +185,9 @@ class Kubernetes:
         kubelet_port = free_port()
         self.start(f"to-{self.port}", *self._socket_to_port(self.port))
         self.start(f"from-{kubelet_port}", *self._port_to_socket(kubelet_port))
-        self.start("node", NODE_SCRIPT, "run", self.folder, BIN, self.port, kubelet_port)
+        self._write_container_spec()
+        places = (self.folder, BIN, self.port, kubelet_port, Path(sys.executable).parent)
+        self.start("node", NODE_SCRIPT, "run", *places)
         path = f"/api/v1/nodes/{REAL_NODE}"
         self._await("node", lambda: "KubeletReady" in json.dumps(self.request("GET", path)))
         room = {GPU: str(gpus)}
@@ -195,9 +204,10 @@ class Kubernetes:
         self.start(f"to-{port}", *self._socket_to_port(port))
         self.start(f"from-{port}", *self.on_node, *self._port_to_socket(port))
 
-    def reach_node_at(self, port):
-        self.start(f"to-{port}", *self.on_node, *self._socket_to_port(port))
-        self.start(f"from-{port}", *self._port_to_socket(port))
+    def reach_node_at(self, port, address="127.0.0.1", target=None):
+        """What comes to this port here goes to the same one there, or to a pod's `IP:PORT`."""
+        self.start(f"to-{port}", *self.on_node, *self._socket_to_port(port, target))
+        self.start(f"from-{port}", *self._port_to_socket(port, address))
 
     def start(self, name, *command):
         """Start a part, or start one again as it was."""
@@ -229,7 +239,7 @@ class Kubernetes:
     def _write_credentials(self):
         self.authority = trustme.CA()
         self.authority.cert_pem.write_to_path(self.folder / "ca.crt")
-        certificate = self.authority.issue_cert("127.0.0.1", common_name="apiserver")
+        certificate = self.authority.issue_cert("127.0.0.1", BRIDGE, common_name="apiserver")
         certificate.cert_chain_pems[0].write_to_path(self.folder / "tls.crt")
         certificate.private_key_pem.write_to_path(self.folder / "tls.key")
         lines = (f"{self._tokens[k]},{user},{k},{group}\n" for k, (user, group) in _USERS.items())
@@ -239,6 +249,14 @@ class Kubernetes:
         self._opener = urllib.request.build_opener(
             urllib.request.ProxyHandler({}), urllib.request.HTTPSHandler(context=trusting)
         )
+
+    def _write_container_spec(self):
+        """No image can be pulled, so containers borrow what they need to run Tidelane."""
+        spec = json.loads(subprocess.check_output(["ctr", "oci", "spec"]))
+        for path in sorted({"/usr", sys.base_prefix, sys.prefix, str(ROOT / "src")}):
+            bound = {"source": path, "destination": path, "options": ["rbind", "ro"]}
+            spec["mounts"].append({"type": "bind", **bound})
+        (self.folder / "container.json").write_text(json.dumps(spec))
 
     def _start_control_plane(self):
         folder = self.folder
@@ -273,9 +291,9 @@ class Kubernetes:
             "--kubelet-preferred-address-types=InternalIP",
             f"--kubelet-client-certificate={folder}/tls.crt",
             f"--kubelet-client-key={folder}/tls.key",
-            # Nothing here makes default accounts, or lifts a new node's not-ready taint.
-            "--disable-admission-plugins=ServiceAccount,TaintNodesByCondition",
-            *self._flags,
+            # Nothing here would lift a new node's not-ready taint.
+            "--disable-admission-plugins=TaintNodesByCondition",
+            *([] if self._service_accounts else ["--disable-admission-plugins=ServiceAccount"]),
         )
         self._await("apiserver", lambda: self.request("GET", "/readyz"))
         self._await("apiserver", lambda: self.request("GET", "/api/v1/namespaces/default"))
@@ -288,10 +306,10 @@ class Kubernetes:
 
         until(answers, within=120)
 
-    def _socket_to_port(self, port):
+    def _socket_to_port(self, port, target=None):
         socket = f"UNIX-LISTEN:{self.folder}/{port}.sock,fork,unlink-early"
-        return "socat", socket, f"TCP:127.0.0.1:{port},nodelay"
+        return "socat", socket, f"TCP:{target or f'127.0.0.1:{port}'},nodelay"
 
-    def _port_to_socket(self, port):
-        listener = f"TCP-LISTEN:{port},bind=127.0.0.1,reuseaddr,fork,nodelay"
+    def _port_to_socket(self, port, address="127.0.0.1"):
+        listener = f"TCP-LISTEN:{port},bind={address},reuseaddr,fork,nodelay"
         return "socat", listener, f"UNIX:{self.folder}/{port}.sock"

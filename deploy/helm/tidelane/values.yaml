@@ -36,6 +36,8 @@ server:
   storage: {size: 10Gi, className: ""}
   # A Secret whose keys become variables, such as TIDELANE_DATABASE and TIDELANE_SECRET_KEY.
   envSecret: ""
+  # A Secret whose keys become files in /etc/tidelane: the kubeconfigs of further clusters.
+  kubeconfigSecret: ""
   resources:
     requests: {cpu: 500m, memory: 512Mi}
 

@@ -30,12 +30,17 @@ spec:
           lifecycle:
             postStart:
               exec:
-                # Exit code 2 is a refused spec, which waiting will not mend.
                 command:
                   - sh
                   - -c
                   - |
-                    until echo "$POOL_SPEC" | tidelane apply -f -; do [ $? != 2 ] || exit 2; sleep 1; done
+                    # The Service leads here only once this hook is over.
+                    export TIDELANE_URL=http://127.0.0.1:7420 TIDELANE_TOKEN
+                    while sleep 1; do
+                      TIDELANE_TOKEN=$(grep -o 'tl_[A-Za-z0-9_-]*' "$TIDELANE_HOME/client.json") || continue
+                      echo "$POOL_SPEC" | tidelane apply -f - && exit
+                      [ $? != 2 ] || exit 2  # The spec is refused, and waiting will not mend that.
+                    done
           ports: [{name: http, containerPort: 7420}]
           readinessProbe: {httpGet: {path: /readyz, port: http}, periodSeconds: 5}
           livenessProbe: {httpGet: {path: /healthz, port: http}, timeoutSeconds: 10, failureThreshold: 6}
@@ -43,7 +48,13 @@ spec:
           volumeMounts:
             - {name: state, mountPath: /var/lib/tidelane}
             - {name: tmp, mountPath: /tmp}
+            {{- if .Values.server.kubeconfigSecret }}
+            - {name: kubeconfigs, mountPath: /etc/tidelane}
+            {{- end }}
       volumes:
+        {{- with .Values.server.kubeconfigSecret }}
+        - {name: kubeconfigs, secret: {secretName: {{ quote . }}}}
+        {{- end }}
         - {name: tmp, emptyDir: {}}
         {{- if .Values.server.storage.size }}
         - {name: state, persistentVolumeClaim: {claimName: {{ .Release.Name }}-server}}
@@ -58,7 +69,6 @@ metadata:
 spec:
   selector: {{ include "tidelane.labels" $part }}
   ports: [{name: http, port: 7420, targetPort: http}]
-  publishNotReadyAddresses: true  # The pool is applied through it, before the pod is ready.
 {{- if .Values.server.storage.size }}
 ---
 apiVersion: v1

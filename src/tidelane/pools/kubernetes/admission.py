@@ -118,6 +118,7 @@ def _spare_retries(job: Json) -> None:
         conditions = (c for rule in rules for c in rule.get("onPodConditions") or ())
         if not any(condition["type"] == "DisruptionTarget" for condition in conditions):
             rules.insert(0, _IGNORE_EVICTIONS)
+        job["podReplacementPolicy"] = "Failed"  # The only one that goes with a failure policy.
 
 
 def _take_gpus(container: Json) -> int:

@@ -1,0 +1,164 @@
+"""From a user's manifest to a gated pod, and from gated pods to a job."""
+
+from types import SimpleNamespace
+
+import msgspec
+import pytest
+
+from harness.installation import pod
+from tidelane.model.errors import Refused
+from tidelane.model.specs.parsing import parse_spec
+from tidelane.pools.kubernetes import manifests
+from tidelane.pools.kubernetes.admission import Admission
+from tidelane.pools.kubernetes.adoption import adopted_uids, job_for
+from tidelane.pools.kubernetes.objects import Node, Pod
+
+PRODUCT = "nvidia.com/gpu.product"
+NODES = {
+    name: msgspec.convert(
+        {
+            "metadata": {
+                "name": name,
+                "labels": {"kubernetes.io/hostname": f"{name}.lan", "os": "linux"},
+            },
+            "status": {"allocatable": {"cpu": "32", "nvidia.com/gpu": "8"}},
+        },
+        Node,
+    )
+    for name in ("a", "b")
+}
+
+
+def admitted(manifest, **settings):
+    return Admission(**settings).admit("Pod", manifest, None)
+
+
+def job_of(*manifests):
+    pods = [msgspec.convert(admitted(manifest), Pod) for manifest in manifests]
+    return parse_spec(job_for(pods, "lab", NODES))
+
+
+def variables(container):
+    return {each["name"]: each.get("value", each.get("valueFrom")) for each in container["env"]}
+
+
+def with_main(manifest, **fields):
+    manifest["spec"]["containers"][0].update(fields)
+    return manifest
+
+
+def requiring(*expressions):
+    rules = [{"key": key, "operator": op, "values": values} for key, op, values in expressions]
+    terms = {"nodeSelectorTerms": [{"matchExpressions": rules}]}
+    return {"affinity": {"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": terms}}}
+
+
+def test_a_sidecar_sees_no_gpu_whatever_it_asks_by_variable():
+    manifest = pod("a")
+    greedy = {"name": "side", "env": [{"name": "NVIDIA_VISIBLE_DEVICES", "value": "all"}]}
+    manifest["spec"]["containers"].append(greedy)
+
+    spec = admitted(manifest, runtime_class="nvidia")["spec"]
+
+    main, side = spec["containers"]
+    assert main["resources"] == {"limits": {}}
+    assert "tidelane.dev/devices" in str(variables(main)["NVIDIA_VISIBLE_DEVICES"])
+    assert variables(side) == {"NVIDIA_VISIBLE_DEVICES": "void"}
+    assert spec["runtimeClassName"] == "nvidia"
+
+
+def test_containers_that_each_ask_for_gpus_get_their_own():
+    manifest = pod("a", gpus=2)
+    second = {"name": "second", "resources": {"limits": {"nvidia.com/gpu": "1"}}}
+    manifest["spec"]["containers"].append(second)
+    gated = msgspec.convert(admitted(manifest), Pod)
+    allocation = SimpleNamespace(id="w-0-0-0", workload="w", node="a")
+
+    patch = manifests.pin(gated, allocation, NODES["a"], ["GPU-x", "GPU-y", "GPU-z"], [])
+
+    annotations = patch["metadata"]["annotations"]
+    assert annotations["devices.tidelane.dev/main"] == "GPU-x,GPU-y"
+    assert annotations["devices.tidelane.dev/second"] == "GPU-z"
+
+
+def test_a_pod_with_a_liveness_probe_is_evicted_and_never_paused():
+    probe = {"livenessProbe": {"tcpSocket": {"port": 80}}}
+
+    assert job_of(with_main(pod("a"), **probe)).preemption == "evict"
+    with pytest.raises(Refused, match="livenessProbe would kill it"):
+        admitted(with_main(pod("a", preemption="suspend"), **probe))
+
+
+def test_the_memory_limit_grows_by_what_may_be_offloaded():
+    def limited(**annotations):
+        limits = {"nvidia.com/gpu": "2", "memory": "10Gi"}
+        return with_main(pod("a", offload="torch", **annotations), resources={"limits": limits})
+
+    (main,) = admitted(limited(gpu_memory="30GiB"))["spec"]["containers"]
+
+    assert main["resources"]["limits"] == {"memory": f"{70 * 1024}Mi"}
+    with pytest.raises(Refused, match="gpu-memory"):
+        admitted(limited())
+
+
+@pytest.mark.parametrize(
+    ("manifest", "words"),
+    [
+        (pod("a", priority="high"), "tidelane.dev/priority: expected a whole number"),
+        (pod("a", gpu_memory="lots"), "tidelane.dev/gpu-memory"),
+        (pod("a", gpus=4, gpu="H100:2"), "the containers ask for 4"),
+        (pod("a", gang="g"), "needs both"),
+        (pod("a", gang="g", gang_size="0"), "is not a count"),
+        (pod("a", priorty=1), "tidelane.dev/priority"),
+        (pod("a", spec={"nodeName": "a"}), "nodeSelector"),
+    ],
+)
+def test_a_bad_pod_is_refused_with_the_way_out(manifest, words):
+    with pytest.raises(Refused, match=words):
+        admitted(manifest)
+
+
+@pytest.mark.parametrize(("restart", "spared"), [("Never", True), ("OnFailure", False)])
+def test_evictions_spare_a_jobs_retries_where_kubernetes_allows_it(restart, spared):
+    template = pod("", queue=None, spec={"restartPolicy": restart})
+    marks = {"labels": {"tidelane.dev/queue": "q"}, "annotations": {"tidelane.dev/gang": "g"}}
+    job = {"metadata": marks, "spec": {"template": template, "parallelism": 4}}
+
+    spec = Admission().admit("Job", job, None)["spec"]
+
+    assert ("podFailurePolicy" in spec) == spared
+    assert spec["template"]["metadata"]["annotations"]["tidelane.dev/gang-size"] == "4"
+    assert spec["template"]["spec"] == template["spec"]
+
+
+@pytest.mark.parametrize(
+    ("size", "gpus", "more", "nodes", "each"),
+    [(4, 1, {}, 1, 4), (6, 2, {}, 2, 6), (5, 2, {}, 5, 2), (4, 1, {"pods_per_node": 2}, 2, 2)],
+)
+def test_a_gang_folds_onto_equal_nodes(size, gpus, more, nodes, each):
+    job = job_of(*(pod(f"p{n}", gpus, gang="g", gang_size=size, **more) for n in range(size)))
+
+    assert (job.name, job.nodes.least, job.gpu.count) == ("g", nodes, each)
+
+
+def test_unequal_workers_are_no_gang():
+    with pytest.raises(Refused, match="p0 and p1 differ"):
+        job_of(*(pod(f"p{n}", n + 1, gang="g", gang_size=2) for n in range(2)))
+
+
+def test_selectors_and_affinity_become_the_jobs():
+    spec = requiring((PRODUCT, "In", ["H100", "H200"]), ("zone", "In", ["z"]), ("os", "Exists", []))
+
+    job = job_of(pod("a", spec={**spec, "nodeSelector": {"kubernetes.io/hostname": "b.lan"}}))
+
+    assert job.selector == {"zone": "z", "node": "b", "pool": "lab"}
+    assert job.gpu.models == ("H100", "H200")
+    with pytest.raises(Refused, match="cannot select nodes by os NotIn"):
+        job_of(pod("a", spec=requiring(("os", "NotIn", ["linux"]))))
+
+
+def test_only_a_namespaces_own_workload_stands_for_pods():
+    labels = {"tidelane.dev/pods": "u1,u2"}
+
+    assert adopted_uids("team@lab", labels, "lab") == ["u1", "u2"]
+    assert adopted_uids("ada", labels, "lab") == []
