@@ -1,15 +1,16 @@
 """Moving running jobs, which is an eviction with the room at the other end made sure of."""
 
-from collections import deque
+from collections import Counter
 from collections.abc import Collection, Sequence
+from itertools import islice
 
 from msgspec.structs import replace
 
 from tidelane.core.orders import Seat, allocate, evict
 from tidelane.core.placement.index import Indexes
-from tidelane.core.placement.search import find_seats
+from tidelane.core.placement.search import find_seats, rooms_for
 from tidelane.core.planning.claims import start_in
-from tidelane.core.planning.holdings import Party
+from tidelane.core.planning.holdings import Holdings, Party
 from tidelane.core.planning.preemption import make_room
 from tidelane.core.planning.rights import Rights
 from tidelane.core.planning.victims import Victim
@@ -30,7 +31,8 @@ class Moves:
         self._state = state
         self._under_way: dict[str, tuple[int, Sequence[Seat]]] = {}
         """The attempt that is leaving, and the seats that are kept for the next."""
-        self._recent: dict[str, deque[tuple[int, str]]] = {}
+        self._recent: dict[str, dict[str, int]] = {}
+        """By queue, when each job was moved within the last hour."""
 
     def kept_nodes(self) -> frozenset[str]:
         return frozenset(seat.node for _, seats in self._under_way.values() for seat in seats)
@@ -44,20 +46,23 @@ class Moves:
             if not self._is_leaving(id_, attempt):
                 del self._under_way[id_]
 
-    def budget(self, job: Workload) -> int:
-        """How many more jobs of its queue may be moved now; none if it has just been moved."""
-        state = self._state
-        recent = self._recent.get(job.spec.queue, deque())
-        while recent and recent[0][0] + HOUR <= state.now:
-            recent.popleft()
-        if job.spec.preemption == "never" or any(id_ == job.id for _, id_ in recent):
-            return 0
-        return state.part(Queues)[job.spec.queue].spec.moves_per_hour - len(recent)
+    def left_for(self, queue: str) -> int:
+        """How many more of a queue's jobs may be moved now."""
+        recent = self._recent.get(queue, {})
+        for id_ in [id_ for id_, at_ns in recent.items() if at_ns + HOUR <= self._state.now]:
+            del recent[id_]
+        return self._state.part(Queues)[queue].spec.moves_per_hour - len(recent)
+
+    def may_move(self, job: Workload) -> bool:
+        queue = job.spec.queue
+        if job.spec.preemption == "never" or self.left_for(queue) <= 0:
+            return False
+        return job.id not in self._recent.get(queue, ())
 
     def begin(self, job: Workload, seats: Sequence[Seat], counted: bool = True) -> None:
         self._under_way[job.id] = job.attempt, seats
         if counted:
-            self._recent.setdefault(job.spec.queue, deque()).append((self._state.now, job.id))
+            self._recent.setdefault(job.spec.queue, {})[job.id] = self._state.now
 
     def _is_leaving(self, id_: str, attempt: int) -> bool:
         job, members = self._state.workloads.get(id_), self._state.members(id_)
@@ -99,7 +104,7 @@ class Rearranging(Rights):
             and (other.spec.tier == "online", other.spec.priority) <= self.rank
             and allocation.stage is Stage.RUNNING
             and other.job.nodes.most == 1
-            and state.part(Moves).budget(other) > 0
+            and state.part(Moves).may_move(other)
             and state.part(Indexes)[other.shape.selector].holds(other.shape)
             and not embargo_on(state, other)
         )
@@ -109,10 +114,9 @@ class Rearranging(Rights):
         return super().ladder(allocation)[-1:]
 
     def overreaches(self, victims: Sequence[Victim]) -> bool:
-        jobs = [self.state.workloads[victim.allocation.workload] for victim in victims]
-        queues = [job.spec.queue for job in jobs]
-        moves = self.state.part(Moves)
-        return any(queues.count(job.spec.queue) > moves.budget(job) for job in jobs)
+        jobs = (self.state.workloads[victim.allocation.workload] for victim in victims)
+        by_queue = Counter(job.spec.queue for job in jobs)
+        return any(n > self.state.part(Moves).left_for(queue) for queue, n in by_queue.items())
 
 
 def defragment(state: State, job: Workload, barred: Collection[str]) -> bool:
@@ -122,8 +126,12 @@ def defragment(state: State, job: Workload, barred: Collection[str]) -> bool:
     if not 0 < gpu_milli(job) <= index.free_milli:
         return False
     rights, count, mark = Rearranging(state, job), job.job.nodes.least, state.mark()
+    queues = {party.queue for party in state.part(Holdings).parties() if rights.over_party(party)}
+    budget = sum(max(state.part(Moves).left_for(queue), 0) for queue in queues)
+    if count - len(list(islice(rooms_for(state, job, barred), count))) > budget:
+        return False
     tried = set(barred)
-    for _ in range(DEFRAGMENT_TRIES):
+    for _ in range(DEFRAGMENT_TRIES if count == 1 else 1):
         if (outcome := make_room(rights, count, tried)) is None:
             return False
         allocate(state, job, range(count), outcome.seats, Stage.RESERVED)

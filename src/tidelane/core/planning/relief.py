@@ -94,7 +94,7 @@ def _move_off(state: State, allocation: Allocation, cause: str, urgent: bool) ->
     if workload.is_service:
         if urgent and find_seats(state, workload, 1):
             stop(state, allocation, cause)
-    elif state.part(Moves).budget(workload) > 0:
+    elif state.part(Moves).may_move(workload):
         # Packing would seat it beside another neighbour, so there has to be a card with none.
         best = next(rooms_for(state, workload, ()), None)
         if urgent or (best and not best[1].shared and _is_quiet(state, best[0], best[1].card)):

@@ -15,6 +15,7 @@ from tidelane.core.planning.turns import Turns
 from tidelane.core.quota.allowance import embargo_on, is_short_of_quota
 from tidelane.core.quota.fairness import save_usage
 from tidelane.core.quota.queues import Queues
+from tidelane.core.state.free import fits
 from tidelane.core.state.state import ROUND_ALARM, State
 from tidelane.model.records import Workload
 from tidelane.model.states import Stage
@@ -33,15 +34,17 @@ class Head:
 
     def __init__(self, _: State) -> None:
         self.reservation: Reservation | None = None
+        self.blocked: list[Workload] = []
         self.id, self.push_ns = "", 0
 
 
 def schedule_jobs(state: State) -> None:
     for _ in range(MOST_ROUNDS):
-        if not state.stirred:
+        if not (state.stirred or state.waiting.untried):
             return
         changes = len(state.changes)
         Round(state).run()
+        state.waiting.untried.clear()
         # A queue that has just passed its guarantee has become open to claims that failed.
         state.stirred = len(state.changes) > changes and state.part(Queues).have_guarantees
         if state.changes:
@@ -60,9 +63,11 @@ class Round:
 
     def run(self) -> None:
         state, parked, moved = self._state, self._state.part(Parked), False
+        everyone = state.stirred
         self._moves.complete()
         self._kept = self._moves.kept_nodes()
-        turns = Turns(state, self._firsts() + parked.that_would_move(), parked.that_may_return())
+        firsts = self._firsts(everyone) + parked.that_would_move()
+        turns = Turns(state, firsts, parked.that_may_return())
         for job, returning in turns:
             if returning:
                 if members := parked_members(state, job):
@@ -78,11 +83,17 @@ class Round:
         for id_ in list(state.elastic):
             self._grow(state.workloads[id_])
         parked.round_over(moved)
+        self._head.blocked = self._blocked
 
-    def _firsts(self) -> list[Workload]:
+    def _firsts(self, everyone: bool) -> list[Workload]:
         """The first of each line, but for those that a quota holds back whatever their turn."""
         state, lowest = self._state, self._state.lowest_rank
-        firsts = [(r.rank, state.workloads[line[0][1]]) for r, line in state.waiting.lines.items()]
+        lines = state.waiting.lines
+        if not everyone:
+            # Those that were first keep their place, so that a newcomer cannot take their nodes.
+            first = (state.waiting.request_by_id.get(job.id) for job in self._head.blocked)
+            lines = {r: lines[r] for r in (*first, *state.waiting.untried) if r and r in lines}
+        firsts = [(request.rank, state.workloads[line[0][1]]) for request, line in lines.items()]
         if not self._quotas or state.part(Queues).have_guarantees:
             return [job for _, job in firsts]
         return [
@@ -128,7 +139,7 @@ class Round:
     def _preempt(self, job: Workload) -> bool:
         state = self._state
         rights = Rights(state, job)
-        if not (state.in_transit or rights.might_displace_anyone()):
+        if not (rights.might_displace_anyone() or self._room_is_coming(job)):
             return False
         mark, ranks = state.mark(), range(job.job.nodes.least)
         if not start_by(rights, ranks, self._kept):
@@ -143,6 +154,10 @@ class Round:
 
     def _has_room(self, job: Workload) -> bool:
         return self._indexes[job.shape.selector].holds(job.shape)
+
+    def _room_is_coming(self, job: Workload) -> bool:
+        rooms = self._state.in_transit.values()
+        return any(fits(room.planned, room.node.hardware, job.shape) for room in rooms)
 
     def _push(self, job: Workload) -> bool:
         """The dearer ways to start the first job that is blocked, tried now and then."""
@@ -159,7 +174,8 @@ class Round:
             if defragment(state, job, self._kept):
                 self._kept = self._moves.kept_nodes()
                 return True
-            head.push_ns = state.now + RETRY_NS
+            waited_ns = state.now - job.submitted_ns
+            head.push_ns = state.now + min(max(RETRY_NS, waited_ns // 10), PATIENCE_NS)
             again_ns = max(patient_ns, head.push_ns) if state.now < patient_ns else NEVER
         state.set_alarm(ROUND_ALARM + "first in line", again_ns)
         return False

@@ -3,7 +3,8 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from heapq import heappop, heappush
-from operator import attrgetter
+from itertools import permutations
+from operator import attrgetter, gt
 from typing import Any, TypeVar
 
 from tidelane.core.state.census import Census
@@ -14,19 +15,25 @@ from tidelane.model.changes import Change, Notice
 from tidelane.model.records import Allocation, Declaration, Node, Record, Workload
 from tidelane.model.reports import DeviceLoad, Load
 from tidelane.model.specs.base import Spec
-from tidelane.model.states import AWAITING_ROOM, SET_ASIDE, Stage
+from tidelane.model.states import AWAITING_ROOM, SET_ASIDE, TERMS, Stage
 from tidelane.model.units import MINUTE, NEVER
 
 R = TypeVar("R", bound=Record)
 S = TypeVar("S", bound=Spec)
 T = TypeVar("T")
-Mark = tuple[int, int]
+Mark = tuple[int, int, bool]
 _RANK = attrgetter("rank")
 
 KEEP_FINISHED_NS = MINUTE
 """After this a finished workload is found only in the store's archive."""
 ROUND_ALARM = "round: "
 """An alarm whose purpose starts with this has the waiting jobs looked at again."""
+_RELEASES = frozenset(
+    (a, b)
+    for a, b in permutations(Stage, 2)
+    if any(map(gt, TERMS[a].now + TERMS[a].planned, TERMS[b].now + TERMS[b].planned))
+)
+"""Changes of stage that give something up."""
 
 
 def due_ns(record: Record) -> int:
@@ -77,7 +84,7 @@ class State:
         self._ranks: Counter[Rank] = Counter()
         self._rank_of: dict[str, Rank] = {}
         self.stirred = True
-        """Whether anything has changed since the last round that could let a job start."""
+        """Whether anything has changed since the last round that could let a waiting job start."""
         self.change_logs: dict[object, dict[str, None]] = {}
         """For each reader, the nodes whose room has changed since it last emptied its log."""
         self.watchers: list[Callable[[Record | None, Record | None], None]] = []
@@ -151,13 +158,14 @@ class State:
         self._swap(before, None)
 
     def mark(self) -> Mark:
-        return len(self.changes), len(self.notices)
+        return len(self.changes), len(self.notices), self.stirred
 
     def roll_back(self, mark: Mark) -> None:
         while len(self.changes) > mark[0]:
             change = self.changes.pop()
             self._swap(change.after, change.before)
         del self.notices[mark[1] :]
+        self.stirred = mark[2]
 
     def set_alarm(self, purpose: str, at_ns: int) -> None:
         """Ask for a step at a time. It replaces the last alarm of that purpose."""
@@ -269,7 +277,7 @@ class State:
         room = self.rooms[record.node]
         if room.swap(before, after):
             self.room_changed(room)
-            self.stirred |= before is not None
+            self.stirred = self.stirred or (before is not None and self._frees(before, after))
         elif after and after.stage is Stage.RUNNING:
             self.stirred |= record.workload in self.elastic
         if before:
@@ -299,6 +307,13 @@ class State:
             self._rank(workload)
             self._line_up(workload)
 
+    def _frees(self, before: Allocation, after: Allocation | None) -> bool:
+        if after is None or not (before.stage is Stage.RESTORING and after.stage is Stage.RUNNING):
+            return after is None or (before.stage, after.stage) in _RELEASES
+        # A sleeper that has woken gives up only the host memory that it slept in.
+        hungry = (request.shape.memory_mib for request in self.waiting.lines)
+        return before.workload in self.elastic or any(hungry)
+
     def _rank(self, workload: Workload) -> None:
         """Count a workload among the placed, or stop counting it."""
         if rank := self._rank_of.pop(workload.id, None):
@@ -319,4 +334,4 @@ class State:
         if barred or workload.is_service or workload.id in self._members:
             self.waiting.discard(workload)
         else:
-            self.stirred |= self.waiting.add(workload)
+            self.waiting.add(workload)

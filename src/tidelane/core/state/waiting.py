@@ -59,11 +59,12 @@ class Waiting:
         self.lines: dict[Request, list[tuple[int, str]]] = {}
         """The number and id of each job, oldest first."""
         self.request_by_id: dict[str, Request] = {}
+        self.untried: dict[Request, None] = {}
+        """Lines with a newcomer that might start although nothing has come free."""
 
-    def add(self, workload: Workload) -> bool:
-        """Returns whether it might start although those ahead of it in its line could not."""
+    def add(self, workload: Workload) -> None:
         if workload.id in self.request_by_id:
-            return False
+            return
         request = request_of(workload)
         if (line := self.lines.get(request)) is None:
             line = self.lines[request] = []
@@ -71,7 +72,8 @@ class Waiting:
             request = self.request_by_id[line[0][1]]  # One object for the line saves memory.
         self.request_by_id[workload.id] = request
         insort(line, (workload.number, workload.id))
-        return request.time_limited or line[0][1] == workload.id
+        if request.time_limited or line[0][1] == workload.id:
+            self.untried[request] = None
 
     def discard(self, workload: Workload) -> bool:
         """Returns whether it was the first of its line."""
