@@ -64,8 +64,14 @@ def workload_detail(server: Context, workload: Workload, with_spec: bool) -> Wor
             AllocationView(m.id, m.node, m.rank, list(m.devices), m.stage, m.cause)
             for m in server.state.members(workload.id)
         ],
-        events=list(map(_event_view, server.archive.timeline(workload.id, LONGEST_TIMELINE))),
+        events=timeline_of(server, workload),
     )
+
+
+def timeline_of(
+    server: Context, workload: Workload, most: int = LONGEST_TIMELINE
+) -> list[EventView]:
+    return [_event_view(notice) for notice in server.archive.timeline(workload.id, most)]
 
 
 def node_state(node: Node) -> tuple[str, str]:

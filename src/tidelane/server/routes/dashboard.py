@@ -19,7 +19,7 @@ from tidelane.model.states import WorkloadState
 from tidelane.server.auth import Viewer, owns
 from tidelane.server.context import Context, Server
 from tidelane.server.names import resolve, telling
-from tidelane.server.views import node_view, workload_detail, workload_view
+from tidelane.server.views import node_view, timeline_of, workload_view
 from tidelane.server.watch.census import Census, words_of
 from tidelane.server.watch.watch import Watch
 from tidelane.web import STATIC
@@ -104,10 +104,11 @@ async def one_workload(server: Server, caller: Viewer, name: str) -> Response:
     logs = (server.logs.folder / workload.id).glob("*.log*") if own else ()
     return _json(
         {
-            "workload": workload_detail(server, workload, with_spec=own),
+            "workload": workload_view(server, workload),
+            "spec": workload.spec.written() if own else None,
+            "events": timeline_of(server, workload, PAGE),
             "why": explain(server.state, workload),
             "held": workload.held,
-            "may_read": own,
             "may_act": own and caller.role is not Role.VIEWER,
             "log_bytes": sum(file.stat().st_size for file in logs),
         }

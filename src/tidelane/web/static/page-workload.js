@@ -11,8 +11,8 @@ const MOST_NODES = 12;
 
 export const load = ({ name }) => get(`dashboard/workloads/${encodeURIComponent(name)}`);
 
-export function view({ workload: w, why, held, may_read, may_act, log_bytes }, { act }) {
-  const log = may_read
+export function view({ workload: w, spec, events, why, held, may_act, log_bytes }, { act }) {
+  const log = spec
     ? h("pre.log", { key: w.id, tabindex: 0, "aria-label": "Log", mount: (element) => followLog(element, w.id, log_bytes) })
     : h("p.soft", `Only ${w.owner} and admins can read it.`);
   // Requests pause a job many times a minute, and a card that came and went would shake the page.
@@ -21,9 +21,9 @@ export function view({ workload: w, why, held, may_read, may_act, log_bytes }, {
   return [
     heading(title, may_act && !w.finished_at && actions(w, held, act)),
     stuck && explanation(why),
-    h("div.columns", card(capital(w.type), null, summary(w)), card("Timeline", null, timeline(w))),
+    h("div.columns", card(capital(w.type), null, summary(w)), card("Timeline", null, timeline(w, events))),
     card("Log", null, log),
-    may_read && h("details.card", h("summary", "Spec"), h("pre", JSON.stringify(w.spec, null, 2))),
+    spec && h("details.card", h("summary", "Spec"), h("pre", JSON.stringify(spec, null, 2))),
   ];
 }
 
@@ -63,12 +63,12 @@ function summary(w) {
   });
 }
 
-function timeline(w) {
+function timeline(w, events) {
   const detail = (e) => [e.workload !== w.name && e.workload, places(e.gpus), e.reason, e.took_seconds > 0 && `took ${duration(e.took_seconds)}`];
   const columns = [
     ["When", (e) => moment(e.time)],
     ["What", (e) => badge(e.event)],
     ["", (e) => detail(e).filter(Boolean).join(" · "), "prose"],
   ];
-  return h("div.timeline", { tabindex: 0 }, table(columns, w.events.toReversed()));
+  return h("div.timeline", { tabindex: 0 }, table(columns, events.toReversed()));
 }
