@@ -26,7 +26,7 @@ def scale_services(state: State) -> None:
         plan = plans[service.id]
         before = plan.awake, plan.total
         plans.revised(service)
-        hindered = plan.unmet and bool(state.stirred or plan.roster.dozing.count)
+        hindered = plan.unmet and bool(state.changes or plan.roster.dozing.count)
         if hindered or plan.roster.changed or before != (plan.awake, plan.total):
             _scale(state, state.workloads[service.id], plan)
             plan.roster.changed = False
