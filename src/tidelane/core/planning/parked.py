@@ -1,11 +1,12 @@
 """Which paused and offloaded jobs are worth a look in this round."""
 
 from tidelane.core.quota.queues import Queues
+from tidelane.core.state.room import Room
 from tidelane.core.state.state import ROUND_ALARM, State
 from tidelane.model.records import Allocation, Workload
-from tidelane.model.shape import Shape
-from tidelane.model.states import SET_ASIDE
-from tidelane.model.units import MINUTE, NEVER
+from tidelane.model.shape import Shape, Sharing
+from tidelane.model.states import SET_ASIDE, TERMS
+from tidelane.model.units import MINUTE, NEVER, WHOLE_GPU
 
 LONG_NS = 15 * MINUTE
 """After this, a parked job gives up its place if there is room elsewhere."""
@@ -27,7 +28,7 @@ class Parked:
         if state.part(Queues).bind_anyone:
             return self._whole(list(state.set_aside.groups))
         rooms = (state.rooms[name] for name in self._changed if name in state.rooms)
-        here = (a.workload for r in rooms for a in r.allocations.values() if a.stage in SET_ASIDE)
+        here = (id_ for room in rooms for id_ in _not_shut_out(state, room))
         return self._whole(list(dict.fromkeys(here)))
 
     def that_would_move(self) -> list[Workload]:
@@ -59,6 +60,25 @@ class Parked:
         state = self._state
         jobs = (state.workloads[id_] for id_ in ids if id_ in state.set_aside.groups)
         return [job for job in jobs if not job.is_service and parked_members(state, job)]
+
+
+def _not_shut_out(state: State, room: Room) -> list[str]:
+    """The jobs parked here, but for those that need all of a card that an online replica has."""
+    parked, served = [], set[int]()
+    for each in room.allocations.values():
+        if each.shape.sharing is Sharing.BURSTS:
+            if TERMS[each.stage].planned.gpu_memory:
+                served.update(each.devices)
+        elif each.stage in SET_ASIDE:
+            parked.append(each)
+    return [
+        job.workload
+        for job in parked
+        if served.isdisjoint(job.devices)
+        or job.shape.gpu_memory_mib
+        or job.shape.milli < WHOLE_GPU
+        or state.workloads[job.workload].spec.tier == "online"
+    ]
 
 
 def parked_members(state: State, job: Workload) -> list[Allocation]:
