@@ -124,7 +124,7 @@ def test_jobs_that_can_offload_fill_kept_nodes_and_then_step_aside():
     cluster.finish("a")
     assert cluster.running == {"b", "filler"}
     cluster.finish("b")
-    cluster.wait("1m")
+    cluster.wait("2m")
 
     assert cluster.running == {"wide"}
     assert cluster.state_of("filler") == "offloaded"

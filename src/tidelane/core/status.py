@@ -6,7 +6,6 @@ from tidelane.core.state.state import State
 from tidelane.model.records import Allocation, Workload
 from tidelane.model.states import LEAVING, Stage, WorkloadState
 from tidelane.model.units import roughly
-from tidelane.model.views import Explanation
 
 _STATES = {
     Stage.RESERVED: WorkloadState.PENDING,
@@ -75,7 +74,3 @@ def _why_pending(state: State, job: Workload) -> str:
         return f"{job.note}; trying again in {roughly(job.not_before_ns - state.now)}"
     reason = awaited_node(state, job) or state.part(Obstacles).of(job).reason
     return f"{job.note}; {reason}" if job.note else reason
-
-
-def explain(state: State, workload: Workload) -> Explanation:
-    return Explanation(workload.name, *status_of(state, workload))
