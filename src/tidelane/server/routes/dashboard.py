@@ -3,12 +3,10 @@
 from collections.abc import Iterable
 from functools import cache
 from itertools import chain, islice
-from pathlib import Path
 from typing import Annotated, Literal
 
 import msgspec
 from fastapi import APIRouter, Query, Response
-from fastapi.responses import FileResponse
 
 from tidelane.core.fleet.status import pool_views
 from tidelane.core.why import explain
@@ -49,20 +47,23 @@ _TYPES = {
 
 
 @cache
-def _files() -> dict[str, Path]:
-    return {file.name: file for file in STATIC.iterdir() if file.suffix in _TYPES}
+def _files() -> dict[str, tuple[bytes, str]]:
+    """Kept in memory: reading a file would take three turns of a busy loop, and a thread."""
+    files = (file for file in STATIC.iterdir() if file.suffix in _TYPES)
+    return {file.name: (file.read_bytes(), _TYPES[file.suffix]) for file in files}
 
 
 @router.get("/")
-async def front_door() -> FileResponse:
+async def front_door() -> Response:
     return await asset("index.html")
 
 
 @router.get("/assets/{name}")
-async def asset(name: str) -> FileResponse:
-    if (file := _files().get(name)) is None:
+async def asset(name: str) -> Response:
+    if name not in _files():
         raise NotFound(f'the dashboard has no file "{name}".')
-    return FileResponse(file, media_type=_TYPES[file.suffix], headers=_HEADERS)
+    content, media_type = _files()[name]
+    return Response(content, headers=_HEADERS, media_type=media_type)
 
 
 @router.get("/dashboard/map")

@@ -30,7 +30,9 @@ export function view({ workload: w, spec, events, why, held, may_act, log_bytes 
 function actions(w, held, act) {
   const order = (verb) => act(() => post(`api/v1/workloads/${w.id}/${verb}`));
   const [verb, title] = held ? ["resume", "Let it go on"] : ["pause", "Stop its processes. It keeps its GPUs."];
+  const open = async () => location.assign((await get(`api/v1/workloads/${w.id}/link`)).url);
   return [
+    w.type === "job" && w.url && w.state === "running" && h("button", { title: "Its port, signed in", onclick: () => act(open) }, "Open"),
     w.type === "job" && h("button", { title, onclick: () => order(verb) }, capital(verb)),
     h("button.danger", { onclick: () => confirm(`Cancel ${w.name}? This cannot be undone.`) && order("cancel") }, "Cancel"),
   ];
