@@ -13,9 +13,11 @@ from tidelane.cli.output import plain
 from tidelane.model.errors import Refused, TidelaneError
 
 MOST_PROBLEMS_SHOWN = 30
+MOST_USED = ("workloads", "run", "nodes", "specs", "daemons")
 
 
-def make_app() -> typer.Typer:
+def make_app(wanted: str | None = None) -> typer.Typer:
+    """With a `wanted` command it loads only as far as that, which is most of a short run."""
     app = typer.Typer(
         name="tidelane",
         no_args_is_help=True,
@@ -23,9 +25,17 @@ def make_app() -> typer.Typer:
         context_settings={"help_option_names": ["-h", "--help"]},
     )
     app.callback()(_tidelane)
-    for file in sorted(os.listdir(commands.__path__[0])):
-        if file.endswith(".py") and not file.startswith("_"):
-            app.add_typer(import_module(f"{commands.__name__}.{file[:-3]}").commands)
+    files = sorted(os.listdir(commands.__path__[0]))
+    modules = [file[:-3] for file in files if file.endswith(".py") and not file.startswith("_")]
+    for module in dict.fromkeys((*MOST_USED, *modules)):
+        group: typer.Typer = import_module(f"{commands.__name__}.{module}").commands
+        app.add_typer(group)
+        if any(
+            wanted == (c.name or c.callback.__name__)
+            for c in group.registered_commands
+            if c.callback
+        ):
+            break
     return app
 
 
@@ -48,7 +58,7 @@ def _tidelane(
 
 def main() -> None:
     try:
-        make_app()(prog_name="tidelane")
+        make_app(sys.argv[1] if sys.argv[1:] else None)(prog_name="tidelane")
     except Refused as refusal:
         for problem in refusal.problems[:MOST_PROBLEMS_SHOWN]:
             print(plain(problem), file=sys.stderr)

@@ -23,6 +23,7 @@ _COUNT_BITS = 20
 _COUNT = (1 << _COUNT_BITS) - 1
 _COLD_START_S, _OFFLOAD_S = 60, 2
 _FEW = 8
+_BACKLOG = 256
 
 Integers = NDArray[np.int64]
 
@@ -187,7 +188,7 @@ class Holdings:
         if type(record) is Allocation:
             if after or record.id in self._booked:
                 self._changed[record.id] = None
-                if len(self._changed) > 64 and self._booked:
+                if len(self._changed) > _BACKLOG and self._booked:
                     self.parties()  # Or the next preemption would pay for all of it at once.
             else:
                 self._changed.pop(record.id, None)

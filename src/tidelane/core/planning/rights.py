@@ -13,6 +13,11 @@ from tidelane.model.records import Allocation, Workload
 from tidelane.model.units import NEVER
 
 
+def might_displace_anyone(state: State, rank: Rank) -> bool:
+    lowest = state.lowest_rank
+    return lowest is not None and (lowest < rank or state.part(Queues).have_guarantees)
+
+
 class Rights:
     """Online work displaces any offline work. Within a tier, a higher priority displaces a lower
     and a queue takes back its guarantee, but neither takes what another queue is guaranteed.
@@ -26,8 +31,7 @@ class Rights:
         self._known: dict[tuple[str, Rank, bool], bool] = {}
 
     def might_displace_anyone(self) -> bool:
-        lowest = self.state.lowest_rank
-        return lowest is not None and (lowest < self.rank or self.queues.have_guarantees)
+        return might_displace_anyone(self.state, self.rank)
 
     def over_party(self, party: Party) -> bool:
         """Whether `over` can be true of any of its allocations."""

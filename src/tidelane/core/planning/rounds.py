@@ -10,13 +10,14 @@ from tidelane.core.planning.backfill import PATIENCE_NS, Reservation, gives_way,
 from tidelane.core.planning.claims import recall, start_by
 from tidelane.core.planning.moves import Moves, defragment, move_job
 from tidelane.core.planning.parked import Parked, is_long_parked, parked_members
-from tidelane.core.planning.rights import Rights, Seniority
+from tidelane.core.planning.rights import Rights, Seniority, might_displace_anyone
 from tidelane.core.planning.turns import Turns
 from tidelane.core.quota.allowance import embargo_on, is_short_of_quota
 from tidelane.core.quota.fairness import save_usage
 from tidelane.core.quota.queues import Queues
 from tidelane.core.state.free import fits
 from tidelane.core.state.state import ROUND_ALARM, State
+from tidelane.core.state.waiting import rank_of
 from tidelane.model.records import Workload
 from tidelane.model.states import Stage
 from tidelane.model.units import MINUTE, NEVER
@@ -34,6 +35,7 @@ class Head:
 
     def __init__(self, _: State) -> None:
         self.reservation: Reservation | None = None
+        self.reserved_at = (0, 0)
         self.blocked: list[Workload] = []
         self.id, self.push_ns = "", 0
 
@@ -87,19 +89,19 @@ class Round:
 
     def _firsts(self, everyone: bool) -> list[Workload]:
         """The first of each line, but for those that a quota holds back whatever their turn."""
-        state, lowest = self._state, self._state.lowest_rank
+        state = self._state
         lines = state.waiting.lines
         if not everyone:
             # Those that were first keep their place, so that a newcomer cannot take their nodes.
             first = (state.waiting.request_by_id.get(job.id) for job in self._head.blocked)
             lines = {r: lines[r] for r in (*first, *state.waiting.untried) if r and r in lines}
         firsts = [(request.rank, state.workloads[line[0][1]]) for request, line in lines.items()]
-        if not self._quotas or state.part(Queues).have_guarantees:
-            return [job for _, job in firsts]
         return [
             job
             for rank, job in firsts
-            if (lowest and lowest < rank) or not is_short_of_quota(state, job)
+            if not self._quotas
+            or might_displace_anyone(state, rank)
+            or not is_short_of_quota(state, job)
         ]
 
     def _serve(self, line: list[tuple[int, str]], time_limited: bool) -> bool:
@@ -138,10 +140,9 @@ class Round:
 
     def _preempt(self, job: Workload) -> bool:
         state = self._state
-        rights = Rights(state, job)
-        if not (rights.might_displace_anyone() or self._room_is_coming(job)):
+        if not (might_displace_anyone(state, rank_of(job)) or self._room_is_coming(job)):
             return False
-        mark, ranks = state.mark(), range(job.job.nodes.least)
+        rights, mark, ranks = Rights(state, job), state.mark(), range(job.job.nodes.least)
         if not start_by(rights, ranks, self._kept):
             return False
         if not self._blocked:
@@ -188,12 +189,21 @@ class Round:
                 state.now < first.submitted_ns + PATIENCE_NS or gives_way(state, job, first)
             ):
                 return self._kept
-            kept = last.nodes if last and last.job.id == first.id else ()
-            self._reservation = head.reservation = reserve(state, first, kept)
+            last = last if last and last.job.id == first.id else None
+            if last is None or state.time_limited or not self._is_fresh(last):
+                last = head.reservation = reserve(state, first, last.nodes if last else ())
+                head.reserved_at = state.now, state.node_changes
+            self._reservation = last
             self._asked += 1
         if self._reservation and self._reservation.bars(state, job):
             return self._kept | self._reservation.nodes
         return self._kept
+
+    def _is_fresh(self, reservation: Reservation) -> bool:
+        """Without time limits, only a change of nodes or a new replica can spoil the choice."""
+        state, (at_ns, node_changes) = self._state, self._head.reserved_at
+        recent = not state.services or state.now < at_ns + RETRY_NS
+        return reservation.start_ns == NEVER and node_changes == state.node_changes and recent
 
     def _grow(self, job: Workload) -> None:
         state, members = self._state, self._state.members(job.id)

@@ -49,6 +49,7 @@ def grant_mib(shape: Shape, card_mib: int) -> int:
     return claim if shape.gpu_memory_mib else claim - claim * RESERVE_PERCENT // 100
 
 
+@lru_cache(maxsize=1024)
 def all_free(hardware: Hardware) -> Free:
     cards = tuple(
         UNUSABLE
