@@ -113,7 +113,7 @@ def main():
         run.step()
         if run.steps == 3 and options.collective_seconds:
             dist.group.WORLD.set_timeout(timedelta(seconds=options.collective_seconds))
-        time.sleep(0.05)
+        time.sleep(0.1)
     disturbed, again = run.digest(), Run(options.wrap)
     while again.steps < run.steps:
         again.step()

@@ -1,0 +1,162 @@
+import gc
+
+import pytest
+import torch
+from torch import nn
+
+from harness.trainer import Run
+from tidelane.torch import _survey
+from tidelane.torch._garage import Garage
+from tidelane.torch._pacing import DEPTH, Pacer
+
+
+def blocks_of(*tensors):
+    """Only these, since the process has other tests' tensors too."""
+    wanted = {tensor.untyped_storage()._cdata for tensor in tensors}
+    return [block for block in _survey.survey("cpu").blocks if block.storage._cdata in wanted]
+
+
+def test_views_of_every_type_share_one_block_and_come_back_as_views():
+    base = torch.arange(64, dtype=torch.float32)
+    views = [base[3::5], base.view(8, 8).T, base.view(torch.bfloat16), base.view(torch.complex64)]
+    before, garage = [view.clone() for view in views], Garage()
+
+    [block] = blocks_of(base, *views)
+    garage.park([block])
+    emptied = base.untyped_storage().nbytes()
+    garage.fetch()
+
+    assert emptied == 0
+    assert all(map(torch.equal, views, before))
+    base[3] = -1
+    assert views[0][0] == -1
+
+
+def test_gradients_and_optimizer_state_are_found_although_nothing_names_them():
+    run = Run()
+    run.step()
+    gc.freeze()
+    try:
+        found = {block.storage._cdata for block in _survey.survey("cpu").blocks}
+    finally:
+        gc.unfreeze()
+
+    state = [tensor for each in run.optimizer.state.values() for tensor in each.values()]
+    state += [weight.grad for weight in run.model.parameters()]
+    assert {tensor.untyped_storage()._cdata for tensor in state} <= found
+
+
+def test_state_can_move_between_a_forward_and_its_backward():
+    weight, garage = torch.randn(8, requires_grad=True), Garage()
+    hidden = weight.exp()
+    loss = hidden.sum()
+
+    garage.park(blocks_of(weight, hidden, loss))
+    garage.fetch()
+
+    loss.backward()
+    assert torch.equal(weight.grad, hidden)
+
+
+def test_memory_that_others_can_see_stays_where_it_is():
+    shared, exported = torch.ones(4).share_memory_(), torch.ones(4)
+    array, sparse = exported.numpy(), torch.eye(2).to_sparse()
+
+    assert blocks_of(shared, exported) == []
+    assert array.sum() + sparse.to_dense().sum() == 6
+
+
+def test_host_memory_is_used_again_and_grows_only_by_what_is_new():
+    old, new, garage = torch.ones(4096), torch.full((128,), 2.0), Garage()
+
+    for tensors in ([old], [old], [new, old]):
+        garage.park(blocks_of(*tensors))
+        garage.fetch()
+
+    assert [slab.nbytes() for slab in garage._slabs] == [old.nbytes, new.nbytes]
+    assert (old.sum(), new.sum()) == (4096, 256)
+
+
+def test_a_restore_that_finds_no_memory_leaves_the_state_whole_on_the_host(monkeypatch):
+    with torch.inference_mode():
+        frozen = torch.arange(4.0)
+    weight, garage = nn.Parameter(torch.arange(6.0)), Garage()
+    garage.park(blocks_of(weight, frozen))
+
+    def refuse(*_):
+        raise torch.OutOfMemoryError("out of memory")
+
+    monkeypatch.setattr(torch.UntypedStorage, "resize_", refuse)
+    with pytest.raises(RuntimeError):
+        garage.fetch()
+    garage.settle_here()
+
+    assert (weight.tolist(), frozen.tolist()) == ([0, 1, 2, 3, 4, 5], [0, 1, 2, 3])
+
+
+def test_much_memory_out_of_pythons_reach_is_an_obstacle(monkeypatch):
+    blocks = blocks_of(tensor := torch.ones(4))
+    monkeypatch.setattr(torch.cuda, "memory_allocated", lambda _: tensor.nbytes + (3 << 30))
+
+    assert _survey._out_of_reach(blocks).startswith("3.0GiB of its GPU memory is held outside")
+
+
+class Queue:
+    """Stands in for a GPU's queue, and its events."""
+
+    def __init__(self):
+        self.marked = self.waited = self.deepest = 0
+
+    def mark(self):
+        self.deepest = max(self.deepest, self.marked - self.waited)
+        self.marked += 1
+        return self
+
+    def synchronize(self):
+        self.waited += 1
+
+
+@pytest.fixture
+def paced():
+    queue = Queue()
+    pacer = Pacer(queue.mark)
+    pacer.stepped(True, 0)
+    yield pacer, queue
+    pacer.stepped(False, 0)
+
+
+def test_pacing_bounds_the_queue_forward_and_backward_and_stops_when_told(paced):
+    pacer, queue = paced
+    model = nn.Sequential(*[nn.Linear(4, 4) for _ in range(9)])
+
+    loss = model(torch.ones(4)).sum()
+    forward = queue.marked
+    loss.backward()
+    pacer.stepped(False, 1)
+    model(torch.ones(4))
+
+    assert (forward, queue.marked, queue.deepest) == (10, 20, DEPTH)
+
+
+def test_a_model_of_many_brief_modules_gets_few_marks(paced):
+    pacer, queue = paced
+    model = nn.Sequential(*[nn.Identity() for _ in range(99)])
+    model(torch.ones(4))
+
+    pacer.stepped(True, step_s=0.01)
+    model(torch.ones(4))
+
+    assert queue.marked == 100 + 5
+
+
+def test_pacing_changes_no_bit(paced):
+    def train():
+        run = Run()
+        for _ in range(3):
+            run.step()
+        return run.digest()
+
+    with_pacing = train()
+    paced[0].stepped(False, 0)
+
+    assert train() == with_pacing
