@@ -4,14 +4,21 @@ import os
 from collections.abc import Callable
 from contextlib import suppress
 
+_LAST_PID = "/proc/sys/kernel/ns_last_pid"
 _KERNEL_LISTS_CHILDREN = os.path.exists(f"/proc/self/task/{os.getpid()}/children")
 _parents: dict[int, tuple[int, int]] = {}
 """The inode and parent of each process at the last scan, where the kernel lists no children."""
+_children: dict[int, list[int]] = {}
+_last_pids = (b"", b"")
+"""The newest process id at each of the last two scans."""
 
 
 def descendants(root: int, visit: Callable[[int], None] | None = None) -> list[int]:
     """Parents first. Each is visited before its children are listed, so a stopped one adds none."""
-    children_of = _listed_children if _KERNEL_LISTS_CHILDREN else _scanned_children()
+    children_of = _listed_children if _KERNEL_LISTS_CHILDREN else _scanned_children
+    # A signal to a process that has gone does no harm, so for a visit only births call for a scan.
+    if not _KERNEL_LISTS_CHILDREN and (visit is None or _any_born()):
+        _scan()
     found = children_of(root)
     for pid in found:
         if visit:
@@ -47,13 +54,24 @@ def _listed_children(pid: int) -> list[int]:
     return [int(c) for t in threads for c in _read(f"/proc/{pid}/task/{t}/children").split()]
 
 
-def _scanned_children() -> Callable[[int], list[int]]:
+def _scanned_children(pid: int) -> list[int]:
+    return list(_children.get(pid, ()))
+
+
+def _any_born() -> bool:
+    """A process has its id a moment before it is listed, so one scan is not proof."""
+    last_pid = _read(_LAST_PID)
+    return not last_pid or _last_pids != (last_pid, last_pid)
+
+
+def _scan() -> None:
     """Reading every process's parent would take most of a pause, so only changes are read.
 
     The inode tells a process from an earlier one with the same number. A parent changes only when
     it ends, and until it is reaped it still links its children to the tree.
     """
-    global _parents
+    global _parents, _children, _last_pids
+    _last_pids = _last_pids[1], _read(_LAST_PID)
     with os.scandir("/proc") as entries:
         inodes = {int(entry.name): entry.inode() for entry in entries if entry.name.isdigit()}
     known = {pid: was[1] for pid, was in _parents.items() if inodes.get(pid) == was[0]}
@@ -65,8 +83,7 @@ def _scanned_children() -> Callable[[int], list[int]]:
             parent = int(stat_fields(pid)[1])
         parents[pid] = inode, parent
         children.setdefault(parent, []).append(pid)
-    _parents = parents
-    return lambda pid: list(children.get(pid, ()))
+    _parents, _children = parents, children
 
 
 def _read(path: str) -> bytes:
