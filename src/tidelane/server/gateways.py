@@ -14,7 +14,7 @@ from tidelane.model.records import Allocation, Node, Workload
 from tidelane.model.states import TERMS
 from tidelane.server.cluster import Cluster
 from tidelane.server.peer import Peer
-from tidelane.store.tokens import Tokens
+from tidelane.store.tokens import Token, Tokens
 
 
 def is_routed(workload: Workload) -> bool:
@@ -29,6 +29,12 @@ def prefix_of(workload: Workload) -> str:
 def endpoint_of(state: State, allocation: Allocation) -> Endpoint:
     contact = state.nodes[allocation.node].contact
     return Endpoint(allocation.id, contact.proxy_url, digest(contact.proxy_key))
+
+
+def _pass_of(token: Token) -> Pass:
+    """A viewer's names no user, so that it opens no job's port: that is as good as a shell."""
+    holder = token.identity
+    return Pass("" if holder.role is Role.VIEWER else holder.user, holder.admin, token.expires_ns)
 
 
 class Gateways:
@@ -68,8 +74,8 @@ class Gateways:
     def _routes(self) -> Routes:
         state = self._cluster.state
         passes = {
-            digest: Pass(token.identity.user, token.identity.admin, token.expires_ns)
-            for digest, token in (self._tokens.by_digest | self._tokens.vouched).items()
+            key: _pass_of(token)
+            for key, token in (self._tokens.by_digest | self._tokens.vouched).items()
             if token.identity.role in PEOPLE
         }
         services = (self._route(state.workloads[id_]) for id_ in state.services)
