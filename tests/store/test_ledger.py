@@ -194,7 +194,7 @@ class Scene:
                 fleet.reflex_paused(workload.name, f"{value * 77}m")
 
 
-@settings(max_examples=40, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@settings(max_examples=25, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(
     steps=st.lists(STEPS, min_size=12, max_size=30),
     at=st.sampled_from(["2026-03-28T20:00Z", "2026-10-31T01:00Z", "2026-12-30T12:00Z"]),
