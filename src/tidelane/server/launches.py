@@ -77,6 +77,9 @@ def _environment(state: State, workload: Workload, allocation: Allocation) -> di
             "RDZV_ID": workload.id,
             "RDZV_CONF": f"is_host={int(allocation.rank == 0)},last_call_timeout=5",
             "MAX_RESTARTS": "100",
+            "LOCAL_ADDR": state.nodes[allocation.node].contact.address,
         }
+        # In a store that outlives a resize, new workers find the addresses of dead ones.
+        env["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
     env["TIDELANE_NODES"] = ",".join(member.node for member in members)
     return env | rendezvous | {f"PET_{name}": value for name, value in torchrun.items()}
