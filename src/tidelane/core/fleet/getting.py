@@ -50,6 +50,7 @@ class Getter:
             if not nodes and self.has_room():
                 ranked = self._ranked(workload) if ranked is None else ranked
                 nodes = next(filter(None, (self._get(s, workload) for s in ranked)), [])
+                nodes = nodes or self._get_mixed(ranked, workload)
             if not nodes:
                 return
             for node in nodes:
@@ -109,6 +110,32 @@ class Getter:
                 return nodes
             self._state.roll_back(mark)
             machines = [replace(machine, rank=rank) for rank, machine in enumerate(used)]
+        return []
+
+    def _get_mixed(self, ranked: list[Source], workload: Workload) -> list[str]:
+        """A gang on named nodes of several kinds. One label is enough to make two kinds differ."""
+        size = 1 if workload.is_service else workload.job.nodes.least
+        named = [s for s in ranked if s.offer.nodes and not s.offer.together] if size > 1 else []
+        if len(named) < 2:
+            return []
+        offered = [
+            (source, machine)
+            for source in named
+            for machine in self._machines(source, min(size, self._left(source.pool)))
+        ]
+        while offered:
+            mark = self._state.mark()
+            for source, machine in offered:
+                self._rehearsal.pretend(*source, machine)
+            nodes = self._rehearsal.seat(workload)
+            used = [(source, machine) for source, machine in offered if machine.id in nodes]
+            counts = Counter(machine.pool for _, machine in used)
+            if used == offered and all(counts[m.pool] <= self._left(s.pool) for s, m in used):
+                for _, machine in used:
+                    self._keep([machine])
+                return nodes
+            self._state.roll_back(mark)
+            offered = used if used != offered else []
         return []
 
     def _machines(self, source: Source, count: int) -> list[Machine]:

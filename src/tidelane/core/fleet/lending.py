@@ -49,6 +49,6 @@ def open_if_lent(state: State, node: Node) -> None:
         state.put(replace(node, closed=node.closed or GOING_BACK))
     elif borrows and not (machine and machine.stage is MachineStage.JOINED):
         if not node.closed or node.closed == GOING_BACK:
-            state.put(replace(node, closed=NOT_LENT))
+            state.put(replace(node, closed=NOT_LENT, draining=False))
     elif node.closed in (NOT_LENT, GOING_BACK):
         state.put(replace(node, closed="", draining=False))
