@@ -45,8 +45,6 @@ class Devices(Protocol):
     def read(self) -> tuple[Reading, ...]:
         """One for each device, or none. It may block."""
 
-    def loads(self) -> tuple[DeviceLoad, ...]: ...
-
     def memory(self, index: int) -> Memory | None: ...
 
     def visible_as(self, index: int) -> str:
@@ -65,9 +63,6 @@ class Declared:
         return host_with(self._devices, emulated=bool(self._devices))
 
     def read(self) -> tuple[Reading, ...]:
-        return ()
-
-    def loads(self) -> tuple[DeviceLoad, ...]:
         return ()
 
     def memory(self, index: int) -> None:

@@ -55,10 +55,9 @@ class Nvml:
         faults = self._health.faults()
         return tuple(self._read(index, fault) for index, fault in enumerate(faults))
 
-    def loads(self) -> tuple[DeviceLoad, ...]:
-        return tuple(reading.load for reading in self.read())
-
     def memory(self, index: int) -> Memory | None:
+        if index >= len(self._units):
+            return None  # Work that was adopted may name a device that has since gone.
         handle = self._units[index].handle
         if (info := _memory_info(handle)) is None:
             return None

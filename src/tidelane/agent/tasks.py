@@ -9,7 +9,7 @@ from pathlib import Path
 import aiohttp
 import msgspec
 
-from tidelane.agent.devices import Declared, Devices
+from tidelane.agent.devices import Devices
 from tidelane.agent.gauges import Gauges
 from tidelane.agent.guard import Guard
 from tidelane.agent.keeper import KEEPER_FILE
@@ -27,14 +27,13 @@ class Tasks:
         runtime: Runtime,
         session: aiohttp.ClientSession,
         device_env: Callable[[Launch], Mapping[str, str]],
-        devices: Devices | None = None,
+        devices: Devices,
     ) -> None:
         self.folder = folder
         self.reflex = Reflex()
         self.by_id: dict[str, Task] = {}
         self.unreported: dict[str, Task] = {}
         self.news = asyncio.Event()
-        devices = devices or Declared()
         self.gauges = Gauges(devices, self.by_id, self.reflex)
         guard = Guard(devices, self.by_id)
         self._surroundings = Surroundings(
