@@ -85,9 +85,10 @@ class Seasons:
         """Past features, the changes that followed, the say of each, and the features now."""
         at, level = self._origins, self._level[self._origins]
         features = [np.ones(len(at)), *self._recent]
-        for profile in (self._weekly, self._daily):
-            then = profile[at + steps]
-            features += (then - level, then - profile[at])
+        daily, weekly = self._daily[at + steps], self._weekly[at + steps]
+        usual = daily - self._daily[at]
+        # The week counts only where it differs from the day, so the first week is no exception.
+        features += (weekly - daily, weekly - self._weekly[at] - usual, daily - level, usual)
         table = np.array(features)
         table[np.isnan(table)] = 0
         changes = self._roots[at[:-steps] + steps] - level[:-steps]
