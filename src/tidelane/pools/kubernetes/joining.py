@@ -59,14 +59,14 @@ async def join(url: str, pool: str, token_file: Path) -> None:
     """Leave a token in the state folder, where an agent or a gateway finds it."""
     ca_file = os.environ.get("TIDELANE_CA_FILE")
     home().mkdir(mode=0o700, parents=True, exist_ok=True)
-    said = ""
+    tls, said = trusting(ca_file) if url.startswith("https") else True, ""
     async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(total=30)) as session:
         while True:
             try:
                 async with session.post(
                     f"{url}/api/v1/pools/{quote(pool)}/join",
                     headers={"Authorization": f"Bearer {_read(token_file)}"},
-                    ssl=trusting(ca_file),
+                    ssl=tls,
                 ) as answer:
                     status, body = answer.status, await answer.json()
             except (aiohttp.ClientError, OSError) as error:
