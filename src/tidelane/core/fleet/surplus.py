@@ -47,21 +47,23 @@ def find_surplus(rehearsal: Rehearsal, getter: Getter) -> set[str]:
             _shut(state, machine)
         if pool.spec.price or not pool.spec.borrows:
             occupied += [m for m in machines if m.held and not m.together and _work_on(state, m)]
-    misses = 0
+    misses, vacated = 0, list[Machine]()
     occupied.sort(key=lambda m: (-m.price_micro, _since_ns(m), len(_work_on(state, m)), m.id))
     for machine in occupied:
         if spare[machine.pool] > 0 and all(_may_move(state, a) for a in _work_on(state, machine)):
             mark = state.mark()
             if _vacate(rehearsal, machine, _work_on(state, machine)):
-                # A reserve that is short would only wake it again.
-                if lacking[machine.pool] <= 0:
-                    surplus.add(machine.id)
-                    spare[machine.pool] -= 1
-                lacking[machine.pool] -= 1
+                vacated.append(machine)
+                spare[machine.pool] -= 1
             else:
                 state.roll_back(mark)
                 if (misses := misses + 1) == MOST_MISSES:
                     break
+    for machine in reversed(vacated):
+        if lacking[machine.pool] > 0:  # The reserve would only wake it again.
+            lacking[machine.pool] -= 1
+        else:
+            surplus.add(machine.id)
     for name, pool in fleet.pools.items():
         getter.top_up(pool, max(-spare[name], lacking[name]))
     return surplus
