@@ -86,9 +86,15 @@ def schema(as_json: AsJson = False) -> None:
 @commands.command(rich_help_panel=PANEL)
 def validate(files: Files, as_json: AsJson = False) -> None:
     """Check spec files. It needs no server."""
-    from tidelane.formats.spec_files import read_specs
+    from tidelane.formats.spec_files import located, read_specs
+    from tidelane.policy.gate import Gate
 
-    specs = [document.spec.written() for document in read_specs(files)]
+    documents = read_specs(files)
+    try:
+        Gate().vet([document.spec for document in documents], applied=[])
+    except Refused as refusal:
+        raise located(refusal, documents) from None
+    specs = [document.spec.written() for document in documents]
     if as_json:
         print_json(specs)
     else:
