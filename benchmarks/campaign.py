@@ -26,6 +26,8 @@ def main() -> None:
             failed += 1
             if failed <= 20:
                 print(f"  seed {seed}: {error!r}"[:300], flush=True)
+        if (seed + 1) % 500 == 0:
+            row(f"through seed {seed}", f"{failed} failed")
     row("seeds that broke a rule", str(failed))
     row("CPU time", f"{time.process_time() - began_s:.0f} s")
     sys.exit(bool(failed))

@@ -15,7 +15,7 @@ SAME = {
     "grafana": 'sep=,\n"Time","Requests"\n1715558400000,1.2005 K\n1715605200000,7 req/s\n',
     "report": "Traffic of chat,\nExported,2024-06-01\n\ntime,requests,\n[UTC],[1/s],\n"
     "2024-05-13,1200.5,\n,,\n2024-05-13 13:00,7,\nTotal,1207.5,\n",
-    "fenced": "```\nrequests | time\n1200.5 | 1715558400\n7 | 1715605200\n```\n",
+    "bars": "requests | time\n1200.5 | 1715558400\n7 | 1715605200\n",
 }
 
 
