@@ -1,3 +1,5 @@
+import json
+
 import pytest
 
 from tidelane.formats.sacct import read_sacct
@@ -81,3 +83,17 @@ def test_public_dumps(reference, caplog):
         "slurm2sql_2019": [("43974388", "user1", 12805, 0), ("43977780", "user1", 17, 0)],
     }
     assert caplog.text.count("no job to simulate, only 1 job step") == 2
+
+
+def test_a_dump_is_replayed_by_the_simulator(live):
+    (live.folder / "history.txt").write_text(DUMP)
+    scene = (
+        "type: node\nname: dgx\ncount: 2\ngpu: H100:8\n---\ntype: simulation\njobs: history.txt\n"
+    )
+    (live.folder / "site.yaml").write_text(scene)
+
+    done = live.cli("simulate", "site.yaml", "--events", "events.jsonl")
+
+    assert done.returncode == 0, done.stderr
+    events = map(json.loads, (live.folder / "events.jsonl").read_text().splitlines())
+    assert [event["workload"] for event in events if event["event"] == "finished"] == ["7", "8_3"]

@@ -113,7 +113,7 @@ def test_every_option_that_sbatch_lists_is_known(slurm):
 SAME_ON_BOTH = """#!/bin/bash
 #SBATCH -J twin -N2 --ntasks-per-node=2 -c1 --mem=100M --gpus-per-task=1 -a 4 -o %x-%3a.out
 env | grep -E '^SLURM_(JOB_NAME|JOB_NUM_NODES|NNODES|NTASKS.*|NPROCS|TASKS_PER_NODE|PROCID|NODEID|\
-LOCALID|CPUS_PER_TASK|MEM_PER_NODE|GPUS_ON_NODE|GPUS_PER_TASK|ARRAY_TASK_(ID|MIN|MAX|COUNT))=' | sort
+LOCALID|CPUS_PER_TASK|MEM_PER_NODE|GPUS_(ON_NODE|PER_TASK)|ARRAY_TASK_(ID|MIN|MAX|COUNT))=' | sort
 scontrol show hostnames "$SLURM_JOB_NODELIST" | wc -l
 show='echo $SLURM_STEP_ID $SLURM_NTASKS $SLURM_NODEID $SLURM_LOCALID $CUDA_VISIBLE_DEVICES'
 srun -l sh -c "$show" | sort

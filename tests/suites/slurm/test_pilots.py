@@ -1,4 +1,5 @@
 import json
+import re
 import time
 
 import psutil
@@ -72,15 +73,20 @@ def test_slurms_own_suspend_keeps_the_gpus(slurm):
     until(lambda: slurm.queue("%T %r", f"--job={second}") == ["PENDING Resources"])
 
 
-def test_a_script_for_two_nodes_gets_one_pilot_of_two(slurm, site):
+def test_a_script_for_two_nodes_gets_one_pilot_of_two_and_survives_its_loss(slurm, site):
     add_pool(site)
-    script = "#!/bin/sh\n#SBATCH -N2 --gres=gpu:2 -o out\nsrun printenv TIDELANE_NODE | sort\n"
-
-    done = site.cli("sbatch", "--wait", input=script)
-
-    assert done.returncode == 0, done.stderr
+    script = """#!/bin/sh
+#SBATCH -J pair -N2 --gres=gpu:2 -o out
+srun sh -c 'echo $TIDELANE_NODE; [ $SLURM_RESTART_COUNT ] || exec sleep 600'
+"""
+    assert site.cli("sbatch", input=script).returncode == 0
+    until(lambda: len(site.log("pair").split()) == 2, within=60)
     assert slurm.queue("%D") == ["2"]
-    assert (site.folder / "out").read_text().split() == sorted(n.name for n in site.client.nodes())
+
+    slurm.run("scancel", *slurm.queue())
+
+    assert site.client.wait("pair", timeout=90).state == "succeeded"
+    assert len(set(re.findall(r"hpc-\S+", (site.folder / "out").read_text()))) == 4
 
 
 def test_work_moves_on_before_a_pilots_time_is_up(slurm, site):

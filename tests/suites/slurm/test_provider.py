@@ -1,0 +1,81 @@
+"""The provider and its pilot against real Slurm, with no server."""
+
+import asyncio
+import os
+import socket
+import sys
+
+import pytest
+
+from harness.live import until
+from tidelane.model.errors import TidelaneError
+from tidelane.model.fleet import Machine
+from tidelane.model.hardware import Hardware
+from tidelane.model.specs.parsing import parse_spec
+from tidelane.model.tickets import Ticket
+from tidelane.model.units import SECOND
+from tidelane.pools.provider import Declined, Site
+from tidelane.pools.slurm import login, open_pool
+from tidelane.pools.slurm.briefing import Briefing, batch_script
+
+
+@pytest.fixture
+def pool(slurm, tmp_path, monkeypatch):
+    monkeypatch.setenv("SLURM_CONF", slurm.env["SLURM_CONF"])
+
+    def opened(cluster="ours", **fields):
+        spec = {"type": "pool", "name": "hpc", "provider": "slurm", "sbatch_options": "--hold"}
+        site = Site(cluster, "", tmp_path, ticket=str, wake=list)
+        provider = open_pool(parse_spec(spec | fields), site)
+        asyncio.run(provider.survey([]))
+        return provider
+
+    return opened
+
+
+def loans(provider):
+    return [loan for loan in asyncio.run(provider.survey([])).loans if loan.state != "gone"]
+
+
+def test_a_pilot_whose_sbatch_never_answered_is_found_and_only_ours_is(pool, tmp_path, monkeypatch):
+    ours, theirs = pool(), pool("theirs")
+    asyncio.run(theirs.request([Machine("other", "hpc")]))
+    (tmp_path / "sbatch").write_text('#!/bin/sh\n/usr/bin/sbatch "$@" >/dev/null\nexec sleep 120')
+    (tmp_path / "sbatch").chmod(0o755)
+
+    with monkeypatch.context() as patch:
+        patch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+        patch.setattr(login, "PATIENCE_S", 2)
+        with pytest.raises(TidelaneError, match="sbatch did not answer") as failure:
+            asyncio.run(ours.request([Machine("gang-0", "hpc"), Machine("gang-1", "hpc")]))
+
+    assert not isinstance(failure.value, Declined)
+    found = loans(ours)
+    assert [loan.machine for loan in found] == ["gang-0", "gang-1"]
+    asyncio.run(ours.give_back([Machine(x.machine, "hpc", handle=x.handle) for x in found]))
+    assert (len(loans(ours)), len(loans(theirs))) == (0, 1)
+
+
+def test_a_pool_that_names_no_gpu_offers_whole_nodes_and_the_network(slurm, pool, tmp_path):
+    (tmp_path / "blocks.conf").write_text("BlockName=b1 Nodes=n[1-2]\nBlockName=b2 Nodes=n[3-4]\n")
+    tree, blocks = pool(), pool(topology=str(tmp_path / "blocks.conf"))
+
+    anywhere, close = asyncio.run(tree.survey([])).offers
+    asyncio.run(tree.request([Machine("node", "hpc", offer=close.name)]))
+
+    assert [device.model for device in anywhere.hardware.devices] == ["H100"] * 8
+    assert (anywhere.alike, close.alike) == ((), ("leaf", "spine"))
+    assert "Switches=1@" in slurm.run("scontrol", "show", "job", loans(tree)[0].handle).stdout
+    assert asyncio.run(blocks.survey([])).offers[1].alike == ("block",)
+
+
+def test_an_idle_pilot_leaves_when_its_server_is_gone_for_good(slurm, tmp_path):
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        ticket = Ticket(f"http://127.0.0.1:{deaf.getsockname()[1]}", "node", "token").written()
+        briefing = Briefing((ticket,), Hardware(cpu_milli=1000), False, None, alone_ns=SECOND)
+
+        slurm.run("sbatch", f"-o{tmp_path}/log", input=batch_script(briefing, "", sys.executable))
+
+        until(lambda: not slurm.queue(), within=60)
+    assert "cannot be reached" in (tmp_path / "log").read_text()
