@@ -16,8 +16,16 @@ FEWEST_POINTS = 12
 DAYS_FITTED = 14
 HALF_LIFE_DAYS = 7
 DAYS_CALIBRATED = 7
-PRIOR_WEIGHT = 20
-"""In observations. Before there is evidence, it expects today to move as earlier days did."""
+
+
+class _Care(NamedTuple):
+    prior_weight: int
+    """In observations. Before there is evidence, it expects today to move as earlier days did."""
+    passes: int
+
+
+_MIDDLE = _Care(prior_weight=2, passes=1)
+_TAIL = _Care(prior_weight=20, passes=8)
 
 
 class Prediction(NamedTuple):
@@ -60,7 +68,7 @@ class Seasons:
         past, changes, say, latest = self._examples(steps)
         change, errors, following = 0.0, changes, False
         if len(changes) >= FEWEST_POINTS:
-            weights = self._fit(past, changes, say, 0.5, passes=1)
+            weights = self._fit(past, changes, say, 0.5, _MIDDLE)
             misses, day = changes - weights @ past, slice(-self._per_day, None)
             if np.square(misses[day]).sum() <= np.square(changes[day]).sum() + 1e-9:
                 change, errors, following = float(weights @ latest), misses, True
@@ -75,7 +83,7 @@ class Seasons:
         plain = calibrated(self._level[-1], changes, self._per_day, quantile)
         if len(changes) < 3 * FEWEST_POINTS:
             return plain
-        weights = self._fit(past, changes, say, quantile, passes=8)
+        weights = self._fit(past, changes, say, quantile, _TAIL)
         root = self._level[-1] + weights @ latest.clip(past.min(axis=1), past.max(axis=1))
         fitted = calibrated(root, changes - weights @ past, self._per_day, quantile)
         # A tail is fitted on few points. The plain rule hedges against their having misled it.
@@ -97,13 +105,13 @@ class Seasons:
         return past, changes[known], self._say[:-steps][known], table[:, -1]
 
     def _fit(
-        self, past: Floats, changes: Floats, say: Floats, quantile: float, passes: int
+        self, past: Floats, changes: Floats, say: Floats, quantile: float, care: _Care
     ) -> Floats:
         """Least squares, reweighted toward the least pinball loss."""
         prior = np.zeros(len(past))
         prior[-1] = 1
         # Scaled by each feature's own size, so that a pattern that shows once a day still counts.
-        pull = PRIOR_WEIGHT * np.square(past).mean(axis=1) + 1e-9
+        pull = care.prior_weight * np.square(past).mean(axis=1) + 1e-9
 
         def solve(says: Floats) -> Floats:
             weighted = past * (says / says.mean())
@@ -111,7 +119,7 @@ class Seasons:
             return np.asarray(np.linalg.solve(left, right), dtype=float)
 
         weights = solve(say)
-        for _ in range(passes):
+        for _ in range(care.passes):
             misses = changes - weights @ past
             sizes = np.abs(misses)
             tilt = np.where(misses > 0, quantile, 1 - quantile)
