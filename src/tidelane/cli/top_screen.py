@@ -59,8 +59,8 @@ def _parts(now: Overview, tide: Tide, width: int) -> Iterator[RenderableType]:
         yield 'No node has joined yet. Start one with "tidelane agent".'
         return
     gpus = counted(round(now.gpus.total), "emulated GPU" if now.emulated else "GPU")
-    states = f"   nodes: {_counts(now.nodes)}   workloads: {_counts(now.workloads)}"
-    yield Text.assemble((gpus, "bold"), states)
+    yield Text.assemble((gpus, "bold"), f"   Nodes: {_counts(now.nodes)}")
+    yield f"Workloads: {_counts(now.workloads)}"
     yield _bar(now.gpus, width)
     yield ""
     for use, (mark, colour) in _LOOKS.items():

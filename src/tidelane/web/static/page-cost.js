@@ -28,7 +28,7 @@ export function view([statement, energy, budgets, advice], { query, act }) {
   const download = h("button", { onclick: () => act(() => saveAsCsv(query)) }, "Download CSV");
   return [
     heading(h("h1", "Cost"), tabs("period", PERIODS, period), download),
-    statement.unpriced_gpu_hours > 0 &&
+    statement.unpriced_gpu_hours > hours / 100 &&
       h("p.note.warn", `${gpuTime(statement.unpriced_gpu_hours).join(" ")} have no price. Apply a spec with `, h("code", "type: price"), " to see them as money."),
     h("div.figures",
       figure("Total", priced ? amount(statement.total) : "–", null, gpuTime(hours).join(" ")),

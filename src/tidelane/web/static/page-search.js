@@ -23,8 +23,7 @@ function results({ hits, total }) {
     ["Name", (hit) => h("a.name", { href: place(hit) }, hit.name)],
     ["Kind", (hit) => hit.kind],
     ["State", (hit) => badge(hit.state)],
-    ["Pool", (hit) => hit.pool],
-    ["", (hit) => hit.summary, "prose"],
+    ["", (hit) => [hit.summary, hit.pool && `pool ${hit.pool}`].filter(Boolean).join(" · "), "prose"],
   ];
   return [table(columns, hits), total > hits.length && h("div.row.apart.soft", `And ${number(total - hits.length)} more. Add a term to narrow it.`)];
 }
