@@ -1,6 +1,6 @@
 """Users' pods as a job: one pod, or a gang of them folded onto as few nodes as will hold it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from tidelane.model.amounts import Gpus
@@ -8,6 +8,7 @@ from tidelane.model.errors import Problem, Refused
 from tidelane.model.identity import Identity, Role
 from tidelane.model.specs.workloads import JobSpec
 from tidelane.model.units import WHOLE_GPU
+from tidelane.policy.rights import HIGHEST_UNGRANTED_PRIORITY
 from tidelane.pools.kubernetes import marks
 from tidelane.pools.kubernetes.annotations import read_gang, read_settings
 from tidelane.pools.kubernetes.facts import HOSTNAME, MODEL_LABELS, resource_name
@@ -20,12 +21,6 @@ _HIGHEST_PRIORITY = 10**9
 def identity_of(namespace: str, pool: str) -> Identity:
     """Controllers make most pods, so it is the namespace that owns them and not their author."""
     return Identity(f"{namespace}@{pool}", Role.MEMBER)
-
-
-def adopted_uids(owner: str, labels: Mapping[str, str], pool: str) -> list[str]:
-    """The pods that a workload stands for; none for an ordinary one, whatever its labels."""
-    listed = labels.get(marks.PODS) if owner.endswith(f"@{pool}") else None
-    return listed.split(",") if listed else []
 
 
 def settings_of(pod: Pod) -> JobSpec:
@@ -42,8 +37,13 @@ def seating(pods: Sequence[Pod], nodes: int) -> list[list[Pod]]:
     return seats
 
 
-def job_for(pods: Sequence[Pod], pool: str, nodes: Mapping[str, Node]) -> dict[str, Any]:
-    """The spec, as it would be written in a file. `nodes` are those that the pool may borrow."""
+def job_for(
+    pods: Sequence[Pod], pool: str, nodes: Mapping[str, Node], ungranted: Collection[str] = ()
+) -> dict[str, Any]:
+    """The spec, as it would be written in a file. `nodes` are those that the pool may borrow.
+
+    A tier or priority that is `ungranted`, and that the pods only imply, is lowered.
+    """
     workers = _workers(pods)
     first, job = workers[0], settings_of(workers[0])
     gang = read_gang(first.metadata.annotations)
@@ -63,9 +63,10 @@ def job_for(pods: Sequence[Pod], pool: str, nodes: Mapping[str, Node]) -> dict[s
     serves = any(owner.kind in _SERVING_OWNERS for owner in first.metadata.owner_references)
     labels = {k: v for k, v in first.metadata.labels.items() if not k.startswith(marks.PREFIX)}
     limit_s = first.spec.active_deadline_seconds
+    highest = HIGHEST_UNGRANTED_PRIORITY if "priority" in ungranted else _HIGHEST_PRIORITY
     written = {
-        "tier": "online" if serves else None,
-        "priority": max(min(first.spec.priority, _HIGHEST_PRIORITY), -_HIGHEST_PRIORITY),
+        "tier": "online" if serves and "tier" not in ungranted else None,
+        "priority": max(min(first.spec.priority, highest), -_HIGHEST_PRIORITY),
         "max_duration": limit_s and f"{limit_s}s",
         **job.written(),
         "name": (gang.name if gang else first.name)[:128],

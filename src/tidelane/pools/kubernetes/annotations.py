@@ -1,6 +1,7 @@
-"""Reading what users write on their pods."""
+"""Reading what users write on their pods, and what a workload says of the pods behind it."""
 
 import re
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from tidelane.model.errors import Problem, Refused
@@ -48,6 +49,12 @@ def read_gang(annotations: dict[str, str]) -> Gang | None:
         raise Refused(f"a gang needs both {marks.GANG}, its name, and {marks.GANG_SIZE}. Add them.")
     size, per_node = (_count(annotations, key) for key in (marks.GANG_SIZE, marks.PODS_PER_NODE))
     return Gang(annotations[marks.GANG], size, per_node)
+
+
+def adopted_uids(owner: str, labels: Mapping[str, str], pool: str) -> list[str]:
+    """The pods that a workload stands for; none for an ordinary one, whatever its labels."""
+    listed = labels.get(marks.PODS) if owner.endswith(f"@{pool}") else None
+    return listed.split(",") if listed else []
 
 
 def _count(annotations: dict[str, str], key: str) -> int:

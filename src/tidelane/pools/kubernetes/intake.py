@@ -95,7 +95,13 @@ class Intake:
         caller, key = identity_of(party.namespace, view.pool), spec["labels"][marks.PODS]
         judged = self._scheduler.state.declared(PolicySpec)
         whole = await self._as_written(max(pods, key=lambda p: bool(p.taken))) if judged else None
-        id_ = await self._scheduler.submit(caller, spec, key, whole)
+        try:
+            id_ = await self._scheduler.submit(caller, spec, key, whole)
+        except Refused as refusal:
+            lowered = job_for(pods, view.pool, view.offered, {p.field for p in refusal.problems})
+            if lowered == spec:
+                raise
+            id_ = await self._scheduler.submit(caller, lowered, key, whole)
         self._steward.claim(id_, [pod.uid for pod in pods])
 
     async def _as_written(self, pod: Pod) -> Json:

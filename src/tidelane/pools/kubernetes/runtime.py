@@ -20,7 +20,7 @@ from tidelane.host.daemon import woken
 from tidelane.host.home import write_private
 from tidelane.model.protocol import Launch
 from tidelane.pools.kubernetes import marks, processes, wiring
-from tidelane.pools.kubernetes.adoption import adopted_uids
+from tidelane.pools.kubernetes.annotations import adopted_uids
 from tidelane.pools.kubernetes.api import Api
 from tidelane.pools.kubernetes.endings import ending_of, launch_fault
 from tidelane.pools.kubernetes.logs import Tail

@@ -19,7 +19,8 @@ from tidelane.model.reports import Status
 from tidelane.model.states import LEAVING, Phase, Stage
 from tidelane.pools.hosting import Scheduler
 from tidelane.pools.kubernetes import manifests, marks
-from tidelane.pools.kubernetes.adoption import adopted_uids, seating
+from tidelane.pools.kubernetes.adoption import seating
+from tidelane.pools.kubernetes.annotations import adopted_uids
 from tidelane.pools.kubernetes.api import Api, ApiError
 from tidelane.pools.kubernetes.objects import NAMESPACES, Pod, pods_in
 from tidelane.pools.kubernetes.reasons import Reasons
