@@ -1,5 +1,7 @@
 """Host memory for GPU state, and the moves there and back."""
 
+import ctypes
+import mmap
 import threading
 from collections.abc import Sequence
 from contextlib import suppress
@@ -12,6 +14,8 @@ from tidelane.torch._survey import Block
 ALIGNMENT = 512
 _PORTABLE = 1
 """cudaHostRegisterPortable: pinned for every GPU of the process."""
+_RELAXED = 2
+"""CU_STREAM_CAPTURE_MODE_RELAXED: this thread's calls do not spoil another's capture of a graph."""
 
 
 class Garage:
@@ -65,6 +69,9 @@ class Garage:
             missing = sum(sizes) - sum(slab.nbytes() for slab in self._slabs)
             if 0 < 2 * missing <= _available_bytes():
                 torch.cuda.set_device(device)  # Or this thread would open a context on GPU 0.
+                with suppress(OSError):
+                    cuda, mode = ctypes.CDLL("libcuda.so.1"), ctypes.c_int(_RELAXED)
+                    cuda.cuThreadExchangeStreamCaptureMode(ctypes.byref(mode))
                 self._bays(sizes, device)
 
     def _bays(self, sizes: Sequence[int], device: Any) -> list[Any]:
@@ -96,8 +103,11 @@ def _a_gpu(blocks: Sequence[Block]) -> Any:
 
 
 def _slab(size: int, pin: bool) -> Any:
-    slab = torch.UntypedStorage(size, device="cpu")
-    # PyTorch's own pinned memory is rounded up to a power of two, which could double the need.
+    """PyTorch's own pinned memory is rounded up to a power of two, which could double the need."""
+    pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    # Pinned pages are copied at a fork, so each worker of a data loader would get them all.
+    pages.madvise(mmap.MADV_DONTFORK)
+    slab = torch.frombuffer(pages, dtype=torch.uint8).untyped_storage()
     if pin and int(torch.cuda.cudart().cudaHostRegister(slab.data_ptr(), size, _PORTABLE)):
         # It still works unpinned. CUDA keeps the error for the next launch, so spend it here.
         with suppress(RuntimeError):

@@ -40,7 +40,7 @@ class Mover:
                 self._garage.fetch()
             elif goal == PAUSE:
                 wait_for(self._survey().blocks)
-        except (RuntimeError, MemoryError) as error:
+        except (RuntimeError, MemoryError, OSError) as error:
             self._failed_at = goal
             self._line.tell(fault=(str(error) or repr(error)).splitlines()[0][:_LONGEST_REASON])
         else:
