@@ -98,8 +98,8 @@ class Gate:
         reading = read(policy)
         subjects = _subjects(reading.rules, Case(_SOMEONE, JobSpec.model_validate(_SAMPLE)))
         answer = self._sandbox.ask("vet", reading.rules, subjects, workload_fields())
-        if problems := answer.problems + _bad_defaults(policy.defaults):
-            raise Refused(*problems)
+        if faults := [*answer.problems, *_bad_defaults(policy.defaults)]:
+            raise Refused(*faults)
         return reading.warnings
 
     def _findings(self, case: Case, rules: list[Rule]) -> list[Finding]:
