@@ -123,7 +123,7 @@ def _subjects(rules: Sequence[Rule], case: Case) -> dict[str, dict[str, Any]]:
 
 
 def _bad_defaults(defaults: Mapping[str, Any]) -> list[Problem]:
-    problems = []
+    problems: list[Problem] = []
     for field, value in defaults.items():
         kind = "service" if field in set(workload_fields()) - set(JobSpec.model_fields) else "job"
         try:
