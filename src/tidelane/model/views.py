@@ -47,6 +47,8 @@ class WorkloadView:
     paused_seconds: float = 0
     pause_latency_ms: float | None = None
     """The mean time from a request's arrival at the node to the job's confirmed stop."""
+    warnings: list[str] = field(default_factory=list)
+    """What policies said of it, in the answer to its submission."""
 
     @property
     def finished(self) -> bool:
