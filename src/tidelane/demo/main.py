@@ -37,8 +37,10 @@ def run_demo(series: Series, credit: str, seconds: float, console: Console) -> F
         _cluster(Path(folder)) as access,
     ):
         client = Client(access.url, access.token)
-        applied = client.apply([EXAMPLE_PRICE, *scene.specs(Path(folder))])
-        jobs = [each.name for each in applied if each.type == "job"]
+        # Jobs go first. Else the small ones take the empty cards and leave none for the large one.
+        specs = scene.specs(Path(folder))
+        jobs = [job.name for job in client.apply([s for s in specs if s["type"] == "job"])]
+        client.apply([EXAMPLE_PRICE, *(s for s in specs if s["type"] != "job")])
         url = _await_start(client, jobs)
         screen.introduce(console, credit, seconds, signed_in_link(access))
         played = Played()
