@@ -91,14 +91,16 @@ class Intake:
 
     async def _submit(self, party: Party, pods: list[Pod]) -> None:
         view = self._view
-        spec = job_for(pods, view.pool, view.offered)
+        # A gang must not be folded to the size of a node that cannot be had.
+        nodes = view.usable() if len(pods) > 1 else view.offered
+        spec = job_for(pods, view.pool, nodes)
         caller, key = identity_of(party.namespace, view.pool), spec["labels"][marks.PODS]
         judged = self._scheduler.state.declared(PolicySpec)
         whole = await self._as_written(max(pods, key=lambda p: bool(p.taken))) if judged else None
         try:
             id_ = await self._scheduler.submit(caller, spec, key, whole)
         except Refused as refusal:
-            lowered = job_for(pods, view.pool, view.offered, {p.field for p in refusal.problems})
+            lowered = job_for(pods, view.pool, nodes, {p.field for p in refusal.problems})
             if lowered == spec:
                 raise
             id_ = await self._scheduler.submit(caller, lowered, key, whole)

@@ -131,15 +131,12 @@ class KubernetesPool:
     def _offers(self) -> tuple[Offer, ...]:
         view, joined = self._view, self._scheduler.state.nodes
         kinds: dict[Hardware, list[str]] = defaultdict(list)
-        for name, node in sorted(view.offered.items()):
-            if node.gpus and not (view.why_closed(node) or view.rival(name)):
-                left = self.left_of(name) or Hardware()
-                if not left.devices and name in joined:
-                    found = joined[name].found.devices
-                    left = replace(
-                        left, devices=tuple(Device(d.model, d.memory_mib) for d in found)
-                    )
-                kinds[left].append(name)
+        for name in sorted(view.usable()):
+            left = self.left_of(name) or Hardware()
+            if not left.devices and name in joined:
+                found = joined[name].found.devices
+                left = replace(left, devices=tuple(Device(d.model, d.memory_mib) for d in found))
+            kinds[left].append(name)
         return tuple(
             Offer(f"{zlib.crc32(msgspec.msgpack.encode(kind)):08x}", kind, nodes=tuple(names))
             for kind, names in kinds.items()

@@ -92,6 +92,14 @@ class View:
     def is_offered(self, node: Node) -> bool:
         return node.metadata.labels.get(marks.POOL) == self.pool
 
+    def usable(self) -> dict[str, Node]:
+        """The nodes that are held, or could be."""
+        return {
+            name: node
+            for name, node in self.offered.items()
+            if node.gpus and not (self.why_closed(node) or self.rival(name))
+        }
+
     def is_held(self, node: str) -> bool:
         return any(
             holder.spec.node_name and not (holder.terminating or holder.finished)
