@@ -226,9 +226,12 @@ class Kubernetes:
         process.wait()
 
     def restart_apiserver(self):
+        """The scheduler restarts too, or it would take half a minute to come back."""
         self.kill("apiserver")
+        self.kill("scheduler")
         self.start("apiserver")
         self._await("apiserver", lambda: self.request("GET", "/readyz"))
+        self.start("scheduler")
 
     def close(self):
         for name in reversed(list(self.processes)):

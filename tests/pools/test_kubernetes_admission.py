@@ -10,7 +10,8 @@ from tidelane.model.errors import Refused
 from tidelane.model.specs.parsing import parse_spec
 from tidelane.pools.kubernetes import manifests
 from tidelane.pools.kubernetes.admission import Admission
-from tidelane.pools.kubernetes.adoption import adopted_uids, job_for
+from tidelane.pools.kubernetes.adoption import job_for
+from tidelane.pools.kubernetes.annotations import adopted_uids
 from tidelane.pools.kubernetes.objects import Node, Pod
 
 PRODUCT = "nvidia.com/gpu.product"

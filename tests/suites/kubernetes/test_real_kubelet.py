@@ -113,7 +113,10 @@ def test_a_request_pauses_the_trainer_and_the_same_container_goes_on(site):
         "trainer", run="while :; do echo step; sleep 0.1; done # trainer", gpu_memory="30GiB"
     )
     before = site.running("trainer")
-    url = live.serve(run=REPLICA, image=BUSYBOX, gpu=1, gpu_memory="40GiB") + "/cgi-bin/ask"
+    url = (
+        live.serve(run=REPLICA, image=BUSYBOX, gpu=1, gpu_memory="40GiB", grace="1s")
+        + "/cgi-bin/ask"
+    )
     trainer = process_with(site, "# trainer")
 
     def ask_and_see_it_paused():
@@ -168,7 +171,9 @@ def test_a_labelled_job_and_deployment_run_unchanged(site):
         owner("Job", "sum", pod("", run="echo gpu $CUDA_VISIBLE_DEVICES")), "-n", site.team
     )
 
-    kubernetes.run("kubectl", "rollout", "status", "deployment/web", "-n", site.team)
+    rollout = ("rollout", "status", "deployment/web", "--timeout=60s", "-n", site.team)
+    done = kubernetes.run("kubectl", *rollout, check=False)
+    assert not done.returncode, kubernetes.run("kubectl", "events", "-n", site.team).stdout
     until(lambda: job_status(site, "sum").get("succeeded"), 60)
     (web,), (summing,) = (kubernetes.pods(site.team, f"app={name}") for name in ("web", "sum"))
     assert kubernetes.request("GET", f"{path_of(summing)}/log") == f"gpu {seat_of(summing)[1]}\n"
