@@ -138,6 +138,16 @@ def test_a_replica_takes_an_idle_gpu_and_else_sits_beside_the_smallest_job():
     assert [a.devices for a in cluster.allocations("chat")] == [(3,), (2,)]
 
 
+def test_a_small_job_sits_beside_a_replica_only_when_every_card_is_wanted():
+    roomy, tight = Cluster(node("a", gpus=3)), Cluster(node("a", gpus=2))
+    for cluster in (roomy, tight):
+        cluster.run(service("chat", gpu_memory="40GiB"))
+        cluster.run(job("small", gpu_memory="30GiB"), job("large"))
+
+    assert roomy.gpus("small") != roomy.gpus("chat")
+    assert tight.gpus("small") == tight.gpus("chat")
+
+
 def fragmented():
     """Two nodes of two GPUs with one job on each."""
     cluster = Cluster(node("a", gpus=2), node("b", gpus=2))

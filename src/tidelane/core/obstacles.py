@@ -48,7 +48,7 @@ def _members(workload: Workload) -> int:
 
 def _embargo(state: State, workload: Workload) -> Obstacle | None:
     embargo = embargo_on(state, workload)
-    return embargo and Obstacle(embargo.reason, ("Ask an admin, or use another queue.",))
+    return Obstacle(embargo.reason, ("Ask an admin, or use another queue.",)) if embargo else None
 
 
 def _no_such_node(state: State, workload: Workload) -> Obstacle | None:

@@ -1,20 +1,20 @@
 """Seats for a gang or a replica in room that is free."""
 
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterable, Iterator
 from itertools import islice
 
 from tidelane.core.orders import Seat
 from tidelane.core.placement.devices import seat_in
 from tidelane.core.placement.domains import levels_for, tightest
 from tidelane.core.placement.index import Indexes
-from tidelane.core.placement.offers import Offer
+from tidelane.core.placement.offers import Offer, shares_with
 from tidelane.core.quota.allowance import Allowance, allowance_for
 from tidelane.core.state.free import usable_devices
 from tidelane.core.state.room import Room
 from tidelane.core.state.state import State
 from tidelane.model.hardware import Pairs
 from tidelane.model.records import Workload
-from tidelane.model.shape import Shape
+from tidelane.model.shape import Shape, Sharing
 
 NODES_COMPARED = 256
 """How many nodes with room a gang looks at to find a tight domain."""
@@ -92,8 +92,26 @@ def _one_seat(state: State, workload: Workload, rooms: Iterator[Found]) -> list[
             return [_beside_the_smallest_job([room, *others], shape)]
         if not workload.is_service and (label := workload.job.within) and label not in room.labels:
             continue
+        if shape.gpu_memory_mib and shape.gpus == 1 and _every_card_is_wanted(state):
+            # Few jobs fit beside a replica, so one that does leaves the idle cards to the others.
+            nearby = (room, *(other for other, _, _ in islice(rooms, NODES_COMPARED)))
+            return [_beside_a_replica(nearby, shape) or seat_in(room, room.free, shape, offer.card)]
         return [seat_in(room, room.free, shape, offer.card)]
     return []
+
+
+def _every_card_is_wanted(state: State) -> bool:
+    lines = state.waiting.lines.items() if state.services else ()
+    wanted = sum(r.shape.gpus * r.shape.milli * r.nodes.least * len(line) for r, line in lines)
+    return wanted >= state.part(Indexes)[()].free_milli > 0
+
+
+def _beside_a_replica(rooms: Iterable[Room], shape: Shape) -> Seat | None:
+    for room in rooms if shape.sharing is Sharing.YIELDS else ():
+        for index in usable_devices(room.free, room.node.hardware, shape):
+            if shares_with(room.free.cards[index], shape):
+                return Seat(room.node.id, (index,))
+    return None
 
 
 def _beside_the_smallest_job(rooms: list[Room], shape: Shape) -> Seat:

@@ -1,31 +1,23 @@
-"""Every record, with an undo log: try, mark, roll back."""
+"""The records, with the indexes that every part of the core reads."""
 
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable
-from heapq import heappop, heappush
+from collections import Counter
+from collections.abc import Iterable
 from itertools import permutations
 from operator import attrgetter, gt
-from typing import Any, TypeVar
+from typing import Any
 
 from tidelane.core.state.census import Census
 from tidelane.core.state.grouping import Grouping
+from tidelane.core.state.ledger import Ledger
 from tidelane.core.state.room import Room
 from tidelane.core.state.waiting import Rank, Waiting, rank_of
-from tidelane.model.changes import Change, Notice
-from tidelane.model.records import Allocation, Declaration, Node, Record, Workload
+from tidelane.model.records import Allocation, Node, Record, Workload
 from tidelane.model.reports import DeviceLoad, Load
-from tidelane.model.specs.base import Spec
 from tidelane.model.states import AWAITING_ROOM, SET_ASIDE, TERMS, Stage
-from tidelane.model.units import MINUTE, NEVER
+from tidelane.model.units import NEVER
 
-R = TypeVar("R", bound=Record)
-S = TypeVar("S", bound=Spec)
-T = TypeVar("T")
-Mark = tuple[int, int, bool]
 _RANK = attrgetter("rank")
 
-KEEP_FINISHED_NS = MINUTE
-"""After this a finished workload is found only in the store's archive."""
 ROUND_ALARM = "round: "
 """An alarm whose purpose starts with this has the waiting jobs looked at again."""
 _RELEASES = frozenset(
@@ -36,28 +28,9 @@ _RELEASES = frozenset(
 """Changes of stage that give something up."""
 
 
-def due_ns(record: Record) -> int:
-    """When a record next needs attention although nothing has happened."""
-    if isinstance(record, Allocation):
-        return min(record.deadline_ns, record.ends_ns)
-    if isinstance(record, Workload):
-        if record.finished_ns is not None:
-            return record.finished_ns + KEEP_FINISHED_NS
-        return record.not_before_ns or NEVER
-    return NEVER
-
-
-class State:
-    """`put` and `drop` are the only ways to change a record, and they keep every index true."""
-
+class State(Ledger):
     def __init__(self, records: Iterable[Record] = ()) -> None:
-        self.now = 0
-        self._tables: dict[type[Record], dict[str, Any]] = defaultdict(dict)
-        self.nodes = self.table(Node)
-        self.workloads = self.table(Workload)
-        self.allocations = self.table(Allocation)
-        self.declarations = self.table(Declaration)
-
+        super().__init__()
         self.rooms: dict[str, Room] = {}
         self.services: dict[str, None] = {}
         self.waiting = Waiting()
@@ -71,7 +44,7 @@ class State:
         self._members: dict[str, dict[str, Allocation]] = {}
         self.last_number = 0
         self.census = Census()
-        self.swaps = self.node_changes = 0
+        self.node_changes = 0
         self.faulty: dict[str, None] = {}
         """Nodes with a failing device."""
         self.in_transit: dict[str, Room] = {}
@@ -83,43 +56,16 @@ class State:
         self.last_parked_ns = 0
         self._ranks: Counter[Rank] = Counter()
         self._rank_of: dict[str, Rank] = {}
-        self.stirred = True
-        """Whether anything has changed since the last round that could let a waiting job start."""
         self.change_logs: dict[object, dict[str, None]] = {}
         """For each reader, the nodes whose room has changed since it last emptied its log."""
-        self.watchers: list[Callable[[Record | None, Record | None], None]] = []
-        """Indexes kept elsewhere. Each sees every swap of records, roll-backs included."""
 
         # Measurements and what is learned from them are not journaled; they come again.
         self.loads: dict[str, Load] = {}
         self.device_loads: dict[str, tuple[DeviceLoad, ...]] = {}
         self.obstacles: dict[str, str] = {}
         """Why a service has fewer replicas than it wants."""
-        self._parts: dict[Callable[[State], Any], Any] = {}
-
-        self.changes: list[Change] = []
-        self.notices: list[Notice] = []
-        self._timers: list[tuple[int, bool, str]] = []
-        self._alarms: dict[str, int] = {}
         for record in sorted(records, key=lambda r: (isinstance(r, Allocation), r.id)):
             self._swap(None, record)
-
-    def table(self, kind: type[R]) -> dict[str, R]:
-        return self._tables[kind]
-
-    def records(self) -> list[Record]:
-        return [record for table in self._tables.values() for record in table.values()]
-
-    def part(self, make: Callable[["State"], T]) -> T:
-        """The one instance of an index or memory that is kept elsewhere, made on first use."""
-        part: T | None = self._parts.get(make)
-        if part is None:
-            part = self._parts[make] = make(self)
-        return part
-
-    def declared(self, kind: type[S]) -> list[S]:
-        specs = (d.spec for d in self.declarations.values() if isinstance(d.spec, kind))
-        return sorted(specs, key=lambda spec: spec.name)
 
     def members(self, workload: str) -> list[Allocation]:
         """A workload's allocations, by rank."""
@@ -136,6 +82,12 @@ class State:
         """Of the placed workloads that may be preempted."""
         return min(self._ranks, default=None)
 
+    def pop_alarms(self) -> list[str]:
+        rung = super().pop_alarms()
+        for purpose in rung:
+            self.stirred |= purpose.startswith(ROUND_ALARM)
+        return rung
+
     def room_changed(self, room: Room) -> None:
         name = room.node.id
         for log in self.change_logs.values():
@@ -145,73 +97,9 @@ class State:
         else:
             self.in_transit[name] = room
 
-    def put(self, record: R) -> R:
-        before = self._tables[type(record)].get(record.id)
-        if before != record:
-            self.changes.append(Change(before, record))
-            self._swap(before, record)
-        return record
-
-    def drop(self, record: Record) -> None:
-        before = self._tables[type(record)][record.id]
-        self.changes.append(Change(before, None))
-        self._swap(before, None)
-
-    def mark(self) -> Mark:
-        return len(self.changes), len(self.notices), self.stirred
-
-    def roll_back(self, mark: Mark) -> None:
-        while len(self.changes) > mark[0]:
-            change = self.changes.pop()
-            self._swap(change.after, change.before)
-        del self.notices[mark[1] :]
-        self.stirred = mark[2]
-
-    def set_alarm(self, purpose: str, at_ns: int) -> None:
-        """Ask for a step at a time. It replaces the last alarm of that purpose."""
-        if at_ns == NEVER:
-            self._alarms.pop(purpose, None)
-        else:
-            self._alarms[purpose] = at_ns
-
-    def pop_alarms(self) -> list[str]:
-        rung = [purpose for purpose, at_ns in self._alarms.items() if at_ns <= self.now]
-        for purpose in rung:
-            del self._alarms[purpose]
-            self.stirred |= purpose.startswith(ROUND_ALARM)
-        return rung
-
-    def next_due_ns(self) -> int:
-        timer_ns = self._timers[0][0] if self._next_timed() else NEVER
-        return min(timer_ns, min(self._alarms.values(), default=NEVER))
-
-    def pop_due(self) -> Record | None:
-        record = self._next_timed()
-        if record is None or self._timers[0][0] > self.now:
-            return None
-        heappop(self._timers)
-        return record
-
-    def _next_timed(self) -> Record | None:
-        while self._timers:
-            at_ns, is_allocation, id_ = self._timers[0]
-            record = (self.allocations if is_allocation else self.workloads).get(id_)
-            if record and due_ns(record) == at_ns:
-                return record
-            heappop(self._timers)
-        return None
-
-    def _swap(self, before: Any, after: Any) -> None:
+    def _index(self, before: Any, after: Any) -> None:
         record = after or before
         kind = type(record)
-        self.swaps += 1
-        if after:
-            self._tables[kind][record.id] = after
-            at_ns = due_ns(after)
-            if at_ns != NEVER and not (before and due_ns(before) == at_ns):
-                heappush(self._timers, (at_ns, kind is Allocation, record.id))
-        else:
-            del self._tables[kind][record.id]
         if kind is Allocation:
             self._index_allocation(record, before, after)
         elif kind is Workload:
@@ -220,8 +108,6 @@ class State:
             self._index_node(before, after)
         else:
             self.stirred = True
-        for watcher in self.watchers:
-            watcher(before, after)
 
     def _index_node(self, before: Node | None, after: Node | None) -> None:
         self.node_changes += 1
