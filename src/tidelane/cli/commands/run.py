@@ -70,6 +70,8 @@ def run(
     client = Client()
     [spec] = with_snapshots([{k: value for k, value in fields.items() if value is not None}])
     job = client.submit(spec)
+    for warning in job.warnings:
+        typer.echo(f"warning: {plain(warning)}", err=True)
     if not detach:
         job = _attend(client, job, as_json)
     if as_json:

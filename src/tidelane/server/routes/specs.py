@@ -1,5 +1,6 @@
 """Applying, listing and deleting specs."""
 
+from dataclasses import replace
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Body, Header
@@ -58,7 +59,8 @@ async def submit(
     if job.setdefault("type", "job") != "job":
         raise Refused(Problem("only jobs are submitted. Apply other specs.", "type"))
     [applied] = await take_in(server, caller, [job], key=key, always_new=True)
-    return workload_view(server, by_id(server, applied.id or "")[0])
+    view = workload_view(server, by_id(server, applied.id or "")[0])
+    return replace(view, warnings=applied.warnings)
 
 
 @router.get("/specs")
