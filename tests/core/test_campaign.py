@@ -39,5 +39,8 @@ def test_it_catches_a_core_that_frees_a_gpu_when_it_orders_the_pause(monkeypatch
     monkeypatch.setitem(TERMS, Stage.PAUSING, TERMS[Stage.PAUSING]._replace(now=RESIDENT))
     monkeypatch.setitem(TERMS, Stage.STOPPING, TERMS[Stage.STOPPING]._replace(now=RESIDENT))
 
+    # With this fault nobody waits for room, which the check of rule 4 would notice first.
+    monkeypatch.setattr("harness.campaign.server._preempted", lambda _: False)
+
     with pytest.raises(AssertionError, match="rules 1 and 2"):
         campaign()

@@ -15,6 +15,7 @@ from tidelane.model.errors import Problem, Refused
 HEADER_WITHIN_ROWS = 50
 MOST_COLUMNS = 1000
 
+_TOO_WIDE = f"it is above the limit of {MOST_COLUMNS} columns. Remove some."
 _SEPARATORS = ("|#", "\t", ";", "|", ",", " ")
 _STAND_IN = "\x1f"
 _SUMS = re.compile(r"(?:grand )?(?:total|sum|average)s?:?", re.IGNORECASE)
@@ -133,6 +134,8 @@ def parse_table(text: str, source: str, known: Collection[str] = ()) -> Table:
     names = set(map(plain_name, known))
     text = re.sub(r"(?i)\A\"?sep=.\"?$", "", text, flags=re.MULTILINE)
     separator = max(_SEPARATORS, key=lambda each: _fit(text, each, names))
+    if text[:65536].partition("\n")[0].count(separator) >= MOST_COLUMNS:
+        raise Refused(Problem(_TOO_WIDE, place=source))
     try:
         rows = list(_rows(text, separator))
     except csv.Error as error:
@@ -143,8 +146,7 @@ def parse_table(text: str, source: str, known: Collection[str] = ()) -> Table:
         raise Refused(Problem("it has no rows of data. Export it again.", place=source))
     width = len(header or rows[0][1])
     if width > MOST_COLUMNS:
-        message = f"it is above the limit of {MOST_COLUMNS} columns. Remove some."
-        raise Refused(Problem(message, place=source))
+        raise Refused(Problem(_TOO_WIDE, place=source))
     for line, row in rows:
         if len(row) > width and any(row[width:]):
             message = (

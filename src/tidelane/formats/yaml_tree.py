@@ -39,9 +39,12 @@ def read_trees(text: str, source: str) -> Iterator[Tree]:
     if text.count("\n") + text.count(",") > MOST_VALUES:
         message = f"it is above the limit of {MOST_VALUES} values, counting lines and commas."
         raise Refused(Problem(f"{message} Split it.", place=source))
+    if re.search(rf"(?:[\[{{]\s*+){{{2 * DEEPEST}}}", text):
+        raise Refused(Problem(f"it nests past the limit of {DEEPEST}.", place=source))
     reader = _Reader(source)
     try:
         for node in YAML(typ="safe", pure=True).compose_all(text):
+            reader.count(node)
             for item in node.value if node.id == "sequence" else [node]:
                 tree = Tree(None, source, {"": item.start_mark.line + 1})
                 tree.data = reader.value(item, tree.lines, "", 0)
@@ -72,12 +75,14 @@ class _Reader:
         self._source = source
         self._values = 0
 
+    def count(self, document: Node) -> None:
+        self._values += _size(document, {})
+        if self._values > MOST_VALUES:
+            raise self._refuse(document, f"it holds more than the limit of {MOST_VALUES} values.")
+
     def value(self, node: Node, lines: dict[str, int], path: str, depth: int) -> Any:
-        self._values += 1
         if depth > DEEPEST:
             raise self._refuse(node, f"it nests past the limit of {DEEPEST}.")
-        if self._values > MOST_VALUES:
-            raise self._refuse(node, f"it holds more than the limit of {MOST_VALUES} values.")
         if isinstance(node, ScalarNode):
             return _scalar(node)
         if isinstance(node, MappingNode):
@@ -109,6 +114,16 @@ class _Reader:
 
     def _refuse(self, node: Node, message: str) -> Refused:
         return Refused(Problem(message, place=f"{self._source}:{node.start_mark.line + 1}"))
+
+
+def _size(node: Node, known: dict[int, int]) -> int:
+    """How many values a node stands for. What an alias repeats is walked only once."""
+    if isinstance(node, ScalarNode):
+        return 1
+    if id(node) not in known:
+        items = [item for _, item in node.value] if isinstance(node, MappingNode) else node.value
+        known[id(node)] = 1 + sum(_size(item, known) for item in items)
+    return known[id(node)]
 
 
 def _scalar(node: ScalarNode) -> Any:
