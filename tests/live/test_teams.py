@@ -119,8 +119,8 @@ def test_rules_hold_alike_for_specs_and_slurm_scripts(box, admin):
     script = box.cli("sbatch", "big.sh")
 
     assert applied.warnings == ["policy named: One is enough."]
-    assert box.reaches("job", "running").gpus.keys() == {"a"}
-    assert admin.client.describe("job").spec["gpu"] == 1
+    assert "warning: policy named" in box.cli("run", "--name=job", "--", "true").stderr
+    assert box.reaches(applied.id, "running").spec["gpu"] == 1
     assert admin.get("/audit", target="job/job")[-1]["outcome"] == "violation"
     assert script.returncode == 2
     assert "policy small: One is enough." in script.stderr
