@@ -12,9 +12,11 @@ from tidelane.formats.traffic import Series, read_traffic
 from tidelane.model.errors import Problem, Refused, suggestion
 from tidelane.model.hardware import Hardware
 from tidelane.model.specs.base import Spec
+from tidelane.model.specs.governance import PresetSpec
 from tidelane.model.specs.node import NodeSpec
 from tidelane.model.specs.simulation import Fault, SimulationSpec, WorkloadSimulation
 from tidelane.model.specs.workloads import JobSpec, ServiceSpec, WorkloadSpec
+from tidelane.policy.presets import presets_for, sized
 from tidelane.sim.arrivals import Arrival, traced_arrivals
 
 
@@ -42,6 +44,7 @@ def scenario_of(documents: Sequence[Document]) -> Scenario:
     nodes: dict[str, Hardware] = {}
     arrivals, declarations, traffic = [], [], {}
     settings: Document | None = None
+    presets = presets_for((d.spec for d in documents if isinstance(d.spec, PresetSpec)), fleet=())
     for document in documents:
         spec = document.spec
         try:
@@ -50,7 +53,7 @@ def scenario_of(documents: Sequence[Document]) -> Scenario:
                     raise Refused(Problem("a scenario has one simulation. Merge them.", "type"))
                 settings = document
             elif isinstance(spec, WorkloadSpec):
-                arrivals.append(_arrival(spec))
+                arrivals.append(_arrival(sized(spec, presets)))
                 if isinstance(spec, ServiceSpec) and spec.simulate and spec.simulate.traffic:
                     series = read_traffic(document.folder / spec.simulate.traffic)
                     traffic[spec.name] = Traffic(series, spec.simulate.peak_replicas)
