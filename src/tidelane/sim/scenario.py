@@ -58,6 +58,8 @@ def scenario_of(documents: Sequence[Document]) -> Scenario:
                     series = read_traffic(document.folder / spec.simulate.traffic)
                     traffic[spec.name] = Traffic(series, spec.simulate.peak_replicas)
             elif isinstance(spec, NodeSpec):
+                if spec.idle_watts is not None:
+                    declarations.append(spec)
                 for name in spec.node_names():
                     nodes[name] = overlay(nodes.get(name, _AMPLE_HOST), spec)
             else:
