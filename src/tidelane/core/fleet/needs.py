@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from tidelane.core.capacity.outlook import replicas_ahead
+from tidelane.core.fleet.growth import Growth
 from tidelane.core.state.state import State
 from tidelane.core.state.waiting import rank_of
 from tidelane.model.records import Embargo, Workload
@@ -43,10 +43,11 @@ def may_rent(state: State, workload: Workload) -> bool:
 
 
 def _missing_replicas(state: State, ahead_ns: int) -> Iterator[list[Workload]]:
+    (growth := state.part(Growth)).forget_ended()
     for service in (state.workloads[id_] for id_ in state.services):
         present = sum(
             TERMS[replica.stage].planned.compute and state.rooms[replica.node].open
             for replica in state.members(service.id)
         )
         if not service.not_before_ns:
-            yield [service] * (replicas_ahead(state, service, ahead_ns) - present)
+            yield [service] * (growth.replicas(service, ahead_ns) - present)

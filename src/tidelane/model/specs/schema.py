@@ -2,14 +2,21 @@
 
 from typing import Any
 
-from pydantic.json_schema import models_json_schema
+from pydantic.json_schema import GenerateJsonSchema, JsonSchemaMode, models_json_schema
 
 from tidelane.model.specs.parsing import SPEC_TYPES
+
+_MODE: JsonSchemaMode = "validation"
+
+
+class _Quiet(GenerateJsonSchema):
+    ignored_warning_kinds = {"non-serializable-default", "skipped-choice"}
 
 
 def json_schema() -> dict[str, Any]:
     """It picks by `type` with if and then, since editors word the errors of a oneOf badly."""
-    refs, schema = models_json_schema([(kind, "validation") for kind in SPEC_TYPES.values()])
+    kinds = [(kind, _MODE) for kind in SPEC_TYPES.values()]
+    refs, schema = models_json_schema(kinds, schema_generator=_Quiet)
     for definition in schema["$defs"].values():
         for name, field in definition.get("properties", {}).items():
             field.pop("default", None)  # They are in the core's units, not as people write them.
@@ -23,7 +30,7 @@ def json_schema() -> dict[str, Any]:
         "allOf": [
             {
                 "if": {"properties": {"type": {"const": name}}, "required": ["type"]},
-                "then": refs[kind, "validation"],
+                "then": refs[kind, _MODE],
             }
             for name, kind in SPEC_TYPES.items()
         ],
