@@ -89,7 +89,9 @@ def _spread(state: State, service: Workload, plan: Plan, ranks: Iterator[int]) -
 
 def _stock_standby(state: State, service: Workload, plan: Plan, ranks: Iterator[int]) -> None:
     roster = plan.roster
-    if roster.size < plan.total and plan.stocked_for != plan.total and not service.not_before_ns:
+    short = roster.size < plan.total and plan.stocked_for != plan.total
+    # A new standby counts as awake at first, and would send back one that has victims leaving.
+    if short and not (service.not_before_ns or state.awaiting_room[service.id]):
         stock(state, service.id, roster, plan.total, ranks)
         plan.stocked_for = plan.total
     if (excess := min(roster.size - plan.total, roster.asleep.count)) > 0:
