@@ -1,0 +1,129 @@
+# The network and roles of an ec2 pool. Run the server in this network, with the instance profile
+# tidelane-server and the same security group.
+
+terraform {
+  required_providers {
+    aws = { source = "hashicorp/aws", version = ">= 5.0" }
+  }
+}
+
+variable "zones" {
+  type    = list(string)
+  default = ["us-east-1a", "us-east-1b"]
+}
+
+resource "aws_vpc" "fleet" {
+  cidr_block           = "10.42.0.0/16"
+  enable_dns_hostnames = true
+  tags                 = { Name = "tidelane" }
+}
+
+resource "aws_subnet" "zone" {
+  count                   = length(var.zones)
+  vpc_id                  = aws_vpc.fleet.id
+  availability_zone       = var.zones[count.index]
+  cidr_block              = cidrsubnet(aws_vpc.fleet.cidr_block, 4, count.index)
+  map_public_ip_on_launch = true # For the way out. Nothing is let in.
+}
+
+resource "aws_internet_gateway" "out" {
+  vpc_id = aws_vpc.fleet.id
+}
+
+resource "aws_route" "out" {
+  route_table_id         = aws_vpc.fleet.main_route_table_id
+  destination_cidr_block = "0.0.0.0/0"
+  gateway_id             = aws_internet_gateway.out.id
+}
+
+resource "aws_security_group" "fleet" {
+  name   = "tidelane"
+  vpc_id = aws_vpc.fleet.id
+
+  ingress {
+    description = "Gangs, agents and gateways among themselves"
+    protocol    = "-1"
+    from_port   = 0
+    to_port     = 0
+    self        = true
+  }
+
+  egress {
+    protocol    = "-1"
+    from_port   = 0
+    to_port     = 0
+    cidr_blocks = ["0.0.0.0/0"]
+  }
+}
+
+# A node needs no rights of its own, and every job on it has those that you add.
+resource "aws_iam_role" "role" {
+  for_each = toset(["server", "node"])
+  name     = "tidelane-${each.key}"
+  assume_role_policy = jsonencode({
+    Version = "2012-10-17"
+    Statement = [{
+      Effect    = "Allow"
+      Action    = "sts:AssumeRole"
+      Principal = { Service = "ec2.amazonaws.com" }
+    }]
+  })
+}
+
+resource "aws_iam_instance_profile" "role" {
+  for_each = aws_iam_role.role
+  name     = each.value.name
+  role     = each.value.name
+}
+
+resource "aws_iam_role_policy" "server" {
+  name = "pools"
+  role = aws_iam_role.role["server"].id
+  policy = jsonencode({
+    Version = "2012-10-17"
+    Statement = [
+      {
+        Effect = "Allow"
+        Action = [
+          "ec2:DescribeImages",
+          "ec2:DescribeInstances",
+          "ec2:DescribeInstanceTypes",
+          "ec2:DescribeSpotInstanceRequests",
+          "ec2:RunInstances",
+        ]
+        Resource = "*"
+      },
+      {
+        Effect    = "Allow"
+        Action    = "ec2:CreateTags"
+        Resource  = "*"
+        Condition = { StringEquals = { "ec2:CreateAction" = "RunInstances" } }
+      },
+      {
+        Effect    = "Allow"
+        Action    = "ec2:TerminateInstances"
+        Resource  = "*"
+        Condition = { Null = { "aws:ResourceTag/tidelane:cluster" = "false" } }
+      },
+      {
+        Effect   = "Allow"
+        Action   = "iam:PassRole"
+        Resource = aws_iam_role.role["node"].arn
+      },
+      {
+        Effect    = "Allow"
+        Action    = "iam:CreateServiceLinkedRole"
+        Resource  = "*"
+        Condition = { StringEquals = { "iam:AWSServiceName" = "spot.amazonaws.com" } }
+      },
+    ]
+  })
+}
+
+output "pool_fields" {
+  value = yamlencode({
+    subnets          = aws_subnet.zone[*].id
+    security_groups  = [aws_security_group.fleet.id]
+    instance_profile = aws_iam_instance_profile.role["node"].name
+  })
+}

@@ -1,0 +1,159 @@
+"""What an agent run as root does: owners' users, limits, and containers through real Podman."""
+
+import os
+import pwd
+import shutil
+import subprocess
+import tarfile
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import psutil
+import pytest
+
+import tidelane
+from harness.live import Live, is_stopped, until
+
+IMAGE = "localhost/tidelane-test"
+CONTAINERS_CONF = """
+[containers]
+default_ulimits = ["nofile=1024:1024", "nproc=4096:4096"]
+[engine]
+runtime = "runc"
+cgroup_manager = "cgroupfs"
+events_logger = "none"
+tmp_dir = "{folder}/tmp"
+"""
+STORAGE_CONF = '[storage]\ndriver = "vfs"\ngraphroot = "{folder}/images"\nrunroot = "{folder}/run"'
+SPIN = "trap 'echo saved; exit 0' TERM; echo up; while true; do sleep 0.05; done # {}"
+
+
+@pytest.fixture(scope="module")
+def host(tmp_path_factory):
+    assert os.geteuid() == 0, "these tests need root"
+    # Podman refuses a long path for its sockets.
+    with tempfile.TemporaryDirectory() as folder, Live(tmp_path_factory.mktemp("host")) as live:
+        for name, text in (("CONF", CONTAINERS_CONF), ("STORAGE_CONF", STORAGE_CONF)):
+            Path(folder, name).write_text(text.format(folder=folder))
+            live.env[f"CONTAINERS_{name}"] = f"{folder}/{name}"
+        _build_image(live)
+        live.env["AGENTS_SECRET"] = "hush"
+        yield live.up()
+        for workload in live.client.workloads():
+            live.client.cancel(workload.id)
+        until(lambda: not live.client.workloads(), 60)
+        assert podman(live, "ps", "--all", "--quiet") == ""
+
+
+def _build_image(live):
+    busybox = shutil.which("busybox")
+    with tarfile.open(archive := live.folder / "image.tar", "w") as image:
+        image.add(busybox, "bin/busybox")
+        for name in ("sh", "sleep", "id", "cat", "httpd", "touch"):
+            link = tarfile.TarInfo(f"bin/{name}")
+            link.type, link.linkname = tarfile.SYMTYPE, "busybox"
+            image.addfile(link)
+    podman(live, "import", "--change=ENV PATH=/bin", archive, IMAGE)
+
+
+def podman(live, *arguments):
+    return subprocess.check_output(["podman", *arguments], env=live.env, text=True)
+
+
+def run_as(live, owner, run, **fields):
+    client = tidelane.Client(live.access["url"], live.token(owner)) if owner else live.client
+    job = client.wait(client.submit({"name": "probe", "run": run, **fields}).id, timeout=120)
+    return job, b"".join(client.logs(job.id)).decode()
+
+
+def shell_of(mark):
+    """The innermost shell whose line has the mark."""
+    found = psutil.process_iter(["cmdline"])
+    lines = ((p, p.info["cmdline"] or [""]) for p in found)
+    return until(lambda: [p for p, c in lines if c[0] == "/bin/sh" and c[-1].endswith(mark)])[0].pid
+
+
+def test_only_a_root_owners_job_runs_as_root(host):
+    ids = {owner: int(run_as(host, owner, "id -u")[1]) for owner in ("root", "daemon", "ada", "bo")}
+
+    assert ids["root"] == 0
+    assert ids["daemon"] == pwd.getpwnam("daemon").pw_uid
+    assert len(set(ids.values())) == 4
+
+
+def test_a_job_gets_neither_roots_folders_nor_its_variables_but_can_report_a_checkpoint(host):
+    line = 'echo "[$AGENTS_SECRET]"; ls; touch ~/notes "$TIDELANE_SAVED" && echo $HOME'
+
+    job, log = run_as(host, "ada", line, workdir=str(host.folder))
+
+    remark, secret, home = log.splitlines()
+    assert (job.state, secret) == ("succeeded", "[]")
+    assert "may not enter" in remark
+    until(lambda: not Path(home).parent.exists())
+
+
+def test_a_job_is_killed_at_the_memory_that_it_booked(host):
+    job, _ = run_as(
+        host, "ada", "head -c 200000000 /dev/zero | tail -n 1 >/dev/null", memory="32MiB"
+    )
+
+    assert job.state == "failed"
+    assert "more memory than it asked for" in job.reason
+
+
+def test_a_job_is_held_to_the_cpu_that_it_booked(host):
+    _, log = run_as(
+        host, "ada", ["bash", "-c", "TIMEFORMAT=%P; time timeout 2 yes >/dev/null"], cpu=0.02
+    )
+
+    assert float(log) < 5
+
+
+def test_a_container_runs_as_its_owner_with_its_variables_and_exit_code(host):
+    line = 'id -u; echo "$GREETING $CUDA_VISIBLE_DEVICES"; touch "$TIDELANE_SAVED"; exit 3'
+
+    job, log = run_as(host, "daemon", line, image=IMAGE, gpu=1, env={"GREETING": "a b"})
+
+    assert (job.exit_code, log) == (3, f"{pwd.getpwnam('daemon').pw_uid}\na b 0\n")
+
+
+def test_a_container_cannot_mount_what_its_owner_could_not_reach(host):
+    client = tidelane.Client(host.access["url"], host.token("ada"))
+
+    client.submit({"name": "peek", "image": IMAGE, "run": "true", "volumes": f"{host.home}:/x"})
+
+    until(lambda: "ada may not reach" in client.describe("peek").reason)
+    client.cancel("peek")
+
+
+def test_a_container_is_paused_adopted_thawed_by_its_keeper_and_stopped_with_grace(host):
+    host.submit("train", SPIN.format("one"), image=IMAGE, gpu=2)
+    until(lambda: "up" in host.log("train"), 90)
+    shell = shell_of("# one")
+
+    host.client.pause("train")
+    until(lambda: is_stopped(shell))
+    host.kill("a")
+    until(lambda: not is_stopped(shell))
+    host.start("a")
+    until(lambda: is_stopped(shell))
+    host.client.resume("train")
+    host.submit("urgent", "true", gpu=2, priority=9)
+
+    host.reaches("urgent", "succeeded", 90)
+    until(lambda: "saved" in host.log("train"))
+    host.client.cancel("train")
+
+
+def test_a_request_pauses_the_container_that_shares_its_gpu(host):
+    url = host.serve(gpu=2, gpu_memory="20GiB", replicas=1)
+    host.submit("tide", SPIN.format("two"), image=IMAGE, gpu=1, gpu_memory="20GiB")
+    until(lambda: "up" in host.log("tide"), 90)
+    shell = shell_of("# two")
+
+    with ThreadPoolExecutor() as threads:
+        until(lambda: threads.submit(host.http, f"{url}/?sleep=0.3") and is_stopped(shell))
+
+    until(lambda: not is_stopped(shell))
+    assert host.client.describe("tide").restarts == 0

@@ -1,0 +1,103 @@
+"""The calls to EC2, where it differs from moto."""
+
+import asyncio
+import secrets
+
+import pytest
+
+from harness.ec2_front import refusal
+from tidelane.model.errors import TidelaneError
+from tidelane.model.fleet import Machine
+from tidelane.model.specs.parsing import parse_spec
+from tidelane.pools.ec2 import open_pool
+from tidelane.pools.ec2.account import Account, Launch
+from tidelane.pools.provider import Declined, Site
+
+SPEC = {"type": "pool", "name": "burst", "provider": "ec2", "region": "us-east-1"}
+SPEC |= {"instance_type": "g5.xlarge", "image": "ami-12c6146b"}
+OFFER = "g5.xlarge/on-demand"
+
+
+@pytest.fixture
+def account(front, monkeypatch):
+    monkeypatch.setattr("botocore.endpoint.time", type("", (), {"sleep": lambda _: None}))
+    return lambda url="https://head:7420", **fields: Account(
+        SPEC | fields, secrets.token_hex(4), url
+    )
+
+
+def launches(*names):
+    return [Launch(name, "#!/bin/sh") for name in names]
+
+
+def test_gpu_facts_come_from_the_instance_type_and_spot_comes_first(account):
+    offers = account(instance_type=["p4d.24xlarge", "g5.xlarge"], spot="prefer").survey().offers
+
+    assert [offer.name.split("/")[1] for offer in offers] == ["spot"] * 2 + ["on-demand"] * 2
+    devices = offers[0].hardware.devices
+    assert (len(devices), devices[0].model, devices[0].memory_mib) == (8, "A100", 40960)
+
+
+def test_every_page_is_read_through_throttling(account, front):
+    aws = account()
+    aws.launch(OFFER, launches(*"abcdefg"))
+    front.page_size = 5
+    front.failures["DescribeInstances"] = [(503, "RequestLimitExceeded")] * 2
+
+    assert {loan.machine for loan in aws.survey().loans} == set("abcdefg")
+    assert any("NextToken" in call for call in front.calls)
+
+
+def test_a_gang_falls_back_to_the_next_zone_together(account, front):
+    front.full = {("g5.xlarge", "us-east-1a")}
+
+    account(zones=["us-east-1a", "us-east-1b"], disk="100GiB").launch(OFFER, launches("a", "b"))
+
+    assert [call["Placement.AvailabilityZone"] for call in front.calls[-2:]] == ["us-east-1b"] * 2
+
+
+def test_a_shortage_in_every_zone_is_declined(account, front):
+    front.full = {("g5.xlarge", None)}
+
+    with pytest.raises(Declined, match="no capacity"):
+        account().launch(OFFER, launches("a"))
+
+
+def test_a_launch_that_is_repeated_after_an_error_makes_one_instance(account, front, ec2):
+    errors = [refusal(500, "InternalError")]
+    front.after_launch = lambda: errors and errors.pop()
+
+    account().launch(OFFER, launches(name := secrets.token_hex(4)))
+
+    found = ec2.describe_instances(Filters=[{"Name": "tag:Name", "Values": [name]}])
+    assert len(found["Reservations"]) == 1
+
+
+def test_a_launch_that_may_have_worked_is_not_called_declined(account, front):
+    front.after_launch = lambda: refusal(500, "InternalError")
+
+    with pytest.raises(TidelaneError) as raised:
+        account().launch(OFFER, launches("a"))
+
+    assert not isinstance(raised.value, Declined)
+
+
+def test_a_server_without_tls_gets_no_instance(account):
+    survey = account(url="http://head:7420").survey()
+
+    assert not survey.offers
+    assert "only over TLS" in survey.trouble
+
+
+def test_an_instance_that_a_stale_read_misses_is_not_taken_for_gone(front, tmp_path):
+    async def look():
+        site = Site("c", "https://head:7420", tmp_path, str, lambda: None)
+        provider = open_pool(parse_spec(SPEC), site)
+        try:
+            return await provider.survey([Machine("a", "burst", seen=True)])
+        finally:
+            await provider.close()
+
+    front.stale = True
+
+    assert [(loan.machine, loan.state) for loan in asyncio.run(look()).loans] == [("a", "unknown")]
