@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterator
 from itertools import count
 
 from tidelane.core.capacity.crowding import Crowding
-from tidelane.core.capacity.outlook import Plan, Plans
+from tidelane.core.capacity.outlook import Plan, Plans, can_sleep
 from tidelane.core.capacity.roster import Roster
 from tidelane.core.capacity.spreading import bare_domains, outposts
 from tidelane.core.capacity.standby import rest, stock, wake
@@ -103,6 +103,10 @@ def _rest_surplus(state: State, service: Workload, plan: Plan) -> None:
     kept, awake = outposts(state, service, plan.roster, plan.awake), plan.roster.awake
     # A replica that is on its way to a bare site must not yet cost another site a ready one.
     moving = sum(state.allocations[id_].stage is not Stage.RUNNING for id_ in kept)
+    if can_sleep(service.service):
+        # Nor must a new standby, which cannot sleep until it has started.
+        new = (Stage.RESERVED, Stage.STARTING)
+        moving = max(moving, sum(replica.stage in new for replica in awake.all()))
     if (surplus := awake.count - plan.awake - moving) > 0:
         rest(state, service, plan, surplus, kept)
 
