@@ -1,0 +1,93 @@
+"""Getting a GPU back on a real kubelet: Tidelane's pause beside kube-scheduler's preemption.
+
+Run `testbeds/kubernetes/install` first, as root. The GPU is emulated, and no model is loaded.
+An argument sets another number of preemptions.
+"""
+
+import asyncio
+import http.client
+import sys
+import tempfile
+import time
+from statistics import median
+from urllib.parse import urlsplit
+
+from benchmarks.figures import heading, latencies, row
+from harness.installation import Installation, pod
+from harness.kubernetes import BUSYBOX, Kubernetes
+from harness.live import Live, until
+from tidelane.agent.reflex import QUIET_S
+from tidelane.pools.kubernetes.access import find_access
+from tidelane.pools.kubernetes.api import Api
+from tidelane.pools.kubernetes.mirror import Mirror
+from tidelane.pools.kubernetes.objects import Pod, pods_in
+
+PREEMPTIONS = int(sys.argv[1]) if sys.argv[1:] else 10
+REQUESTS = 20 * PREEMPTIONS
+TRAINER = "trap exit TERM; while :; do :; done"
+REPLICA = "echo ok > /tmp/health; exec httpd -f -h /tmp -p $PORT"
+
+
+async def preemptions(kubernetes: Kubernetes) -> list[float]:
+    """At its best: the victim has no grace, the image is there, and nothing else waits."""
+    urgent = {"metadata": {"name": "urgent"}, "value": 1000}
+    kubernetes.request("POST", "/apis/scheduling.k8s.io/v1/priorityclasses", urgent)
+    api, running = Api(find_access(str(kubernetes.kubeconfig))), dict[str, asyncio.Event]()
+
+    def changed(_: Pod | None, after: Pod | None) -> None:
+        if after and after.status.phase == "Running":
+            running[after.name].set()
+
+    async def start(name: str, run: str, **spec: str) -> float:
+        running[name], began = asyncio.Event(), time.monotonic()
+        manifest = pod(name, 1, run, None, {"terminationGracePeriodSeconds": 0, **spec})
+        await api.call("POST", pods_in("default"), manifest)
+        await asyncio.wait_for(running[name].wait(), 60)
+        return time.monotonic() - began
+
+    following = asyncio.create_task(Mirror(api, Pod, pods_in("default"), changed).follow())
+    times = []
+    for number in range(PREEMPTIONS):
+        await start(f"trainer-{number}", TRAINER)
+        times.append(await start(f"replica-{number}", "sleep 600", priorityClassName="urgent"))
+        await api.call("DELETE", f"{pods_in('default')}/replica-{number}")
+    following.cancel()
+    await api.close()
+    return times
+
+
+def answers(live: Live, url: str) -> list[float]:
+    parts, times = urlsplit(url), []
+    connection = http.client.HTTPConnection(parts.netloc)
+    headers = {"Authorization": f"Bearer {live.access['token']}"}
+    for _ in range(REQUESTS):
+        time.sleep(QUIET_S * 2)  # So that the trainer runs again, and each request must stop it.
+        sent = time.monotonic()
+        connection.request("GET", f"{parts.path}/health", None, headers)
+        assert connection.getresponse().read() == b"ok\n"
+        times.append(time.monotonic() - sent)
+    return times
+
+
+def main() -> None:
+    with Kubernetes() as kubernetes, tempfile.TemporaryDirectory() as folder, Live(folder) as live:
+        live.start("server", "server", "--port=0")
+        live.start("gateway", "gateway", "--port=0")
+        site = Installation(kubernetes, live, "bench")
+        site.add_real_node(gpus=1)
+        stock = asyncio.run(preemptions(kubernetes))
+
+        site.create("trainer", run=TRAINER, gpu_memory="30GiB")
+        site.running("trainer")
+        ours = answers(live, live.serve(run=REPLICA, image=BUSYBOX, gpu=1, gpu_memory="40GiB"))
+        trainer = f"{site.team}@bench/trainer"
+        until(lambda: live.client.describe(trainer).pauses >= REQUESTS * 0.9)
+
+        heading("Getting a GPU back from a training pod")
+        latencies("kube-scheduler: from creating a pod to Running", stock)
+        latencies("Tidelane: from sending a request to its answer", ours)
+        row("Tidelane is sooner by", f"{median(stock) / median(ours):.0f} times")
+
+
+if __name__ == "__main__":
+    main()
