@@ -30,8 +30,7 @@ class ApiRelay:
         return self
 
     def __exit__(self, *_):
-        self._call(self._runner.cleanup())
-        self._call(self._session.close())
+        self._call(self._stop())
         self._loop.call_soon_threadsafe(self._loop.stop)
 
     def expire_watches(self):
@@ -48,6 +47,13 @@ class ApiRelay:
         self._runner = web.ServerRunner(web.Server(self._relay), shutdown_timeout=0.1)
         await self._runner.setup()
         await web.TCPSite(self._runner, "127.0.0.1", self._port).start()
+
+    async def _stop(self):
+        await self._runner.cleanup()
+        for task in (others := asyncio.all_tasks() - {asyncio.current_task()}):
+            task.cancel()
+        await asyncio.gather(*others, return_exceptions=True)
+        await self._session.close()
 
     async def _relay(self, request):
         query, watching = dict(request.query), "watch" in request.query

@@ -17,13 +17,14 @@ from tidelane.host.listening import free_port
 
 # Speaks to its agent as tidelane.torch does, so that this suite needs no PyTorch.
 TRAINER = """
-import json, os, socket
+import json, os, signal, socket
 line = socket.socket(socket.AF_UNIX)
 line.connect(os.environ["TIDELANE_CONTROL"] + "/socket")
 line.send(b'{"state_mib": 64}\\n')
 for order in line.makefile():
     print(goal := json.loads(order)["goal"], flush=True)
     line.send(json.dumps({"reached": goal, "state_mib": 64}).encode() + b"\\n")
+signal.pause()
 """
 REPLICA = "echo ok > /tmp/health; exec httpd -f -h /tmp -p $PORT"
 
