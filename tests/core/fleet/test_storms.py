@@ -2,7 +2,7 @@ from harness.stormy_cloud import weather
 
 
 def test_no_instance_leaks_and_no_pool_passes_its_limit():
-    """The cloud suite plays a thousand seeds."""
+    """`python -m benchmarks.storms` plays a thousand seeds."""
     storms = [weather(seed) for seed in range(25)]
 
     assert sum(storm.crashes for storm in storms) > 10
