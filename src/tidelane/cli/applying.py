@@ -11,6 +11,7 @@ from tidelane.cli.uploading import with_snapshots
 from tidelane.client.api import Client
 from tidelane.formats.spec_files import located, read_specs, to_yaml
 from tidelane.model.errors import NotFound, Refused
+from tidelane.model.specs.pool import PoolSpec
 from tidelane.model.views import Applied
 
 
@@ -30,8 +31,11 @@ class Difference(Applied):
 class Folder:
     def __init__(self, files: list[Path], send: bool) -> None:
         self._documents = read_specs(files)
+        specs = [each.spec for each in self._documents]
+        # The server does not know yet of a pool that comes in these same files.
+        needed = any(isinstance(spec, PoolSpec) and not spec.shared_files for spec in specs) or None
         try:
-            self._specs = with_snapshots([each.spec.written() for each in self._documents], send)
+            self._specs = with_snapshots([spec.written() for spec in specs], send, needed)
         except Refused as refusal:
             raise located(refusal, self._documents) from None
 

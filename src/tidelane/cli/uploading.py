@@ -12,11 +12,15 @@ from tidelane.host.home import home
 from tidelane.model.errors import Refused
 
 
-def with_snapshots(specs: Sequence[dict[str, Any]], send: bool = True) -> list[dict[str, Any]]:
-    """The specs, with `snapshot` filled in where a node may not have their workdir."""
+def with_snapshots(
+    specs: Sequence[dict[str, Any]], send: bool = True, needed: bool | None = None
+) -> list[dict[str, Any]]:
+    """The specs, with `snapshot` filled in where a node may not have their workdir.
+
+    Unless `needed` says so, the server is asked whether there are such nodes.
+    """
     result, server = list(specs), transport()
     digests: dict[str, str] = {}
-    needed: bool | None = None
     for place, spec in enumerate(specs):
         workdir, upload = spec.get("workdir"), spec.get("upload")
         if not workdir or upload is False or spec.get("snapshot"):
