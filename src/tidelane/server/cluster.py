@@ -39,6 +39,8 @@ class Cluster:
         """Called after each commit, with the events that led to it. They must be quick."""
         self.on_reload: list[Callable[[], None]] = []
         """Called when a step was lost, and what was posted for it must be said again."""
+        self.events: list[Event] = []
+        """Those of the latest step, so that a projection can tell whose answers it is given."""
         self.last_step_s = 0.0
         self.failure = ""
         """Why the last commit failed; empty if it did not."""
@@ -86,7 +88,7 @@ class Cluster:
 
     def _step(self) -> bool:
         inbox, self._inbox = self._inbox, []
-        events = [event for event, _ in inbox]
+        self.events = events = [event for event, _ in inbox]
         began_s = time.perf_counter()
         try:
             decision = self.engine.step(time.time_ns(), events)
