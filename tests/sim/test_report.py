@@ -20,7 +20,7 @@ def write_scenario(folder):
 def test_the_report_has_the_figures_and_assumptions_of_its_runs_and_needs_nothing_else(live):
     source = write_scenario(live.folder).rename(live.folder / "<b>week.yaml")
 
-    done = live.cli("simulate", source, "--html=report.html", "--json")
+    done = live.cli("simulate", source, "--html=report.html", "--compare", "--json")
 
     assert done.returncode == 0, done.stderr
     page = (live.folder / "report.html").read_text()
