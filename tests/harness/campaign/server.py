@@ -4,7 +4,7 @@ from tidelane.core.engine import Engine
 from tidelane.core.rules import check_rules
 from tidelane.model.events import NodeSilent
 from tidelane.model.records import Allocation, Workload
-from tidelane.model.states import AWAITING_ROOM, TERMS, Stage
+from tidelane.model.states import TERMS, Stage
 from tidelane.model.units import MILLISECOND, NEVER
 from tidelane.store.codec import Batch, Decoder, batch_of, encode, key_of
 
@@ -107,16 +107,13 @@ def _is_order(change):
 
 
 def _victims_make_room_for_somebody(state, decision):
-    """A job that is set aside or evicted for another leaves a node on which room is being kept."""
+    """Whoever work is set aside or evicted for has been promised its room."""
     for change in decision.changes:
         before, after = change.before, change.after
-        if not (isinstance(before, Allocation) and after and before.stage is Stage.RUNNING):
-            continue
-        workload = state.workloads[after.workload]
-        if after.stage in (Stage.PAUSING, Stage.OFFLOADING, Stage.STOPPING) and _preempted(after):
-            nodes = {member.node for member in state.members(workload.id)}
-            kept = (a for node in nodes for a in state.rooms[node].allocations.values())
-            assert any(a.stage in AWAITING_ROOM for a in kept), f"rule 4: {after} made no room"
+        was_running = isinstance(before, Allocation) and before.stage is Stage.RUNNING
+        if was_running and after and after.stage is not Stage.RUNNING and _preempted(after):
+            claimant = after.cause.split()[-1]
+            assert state.awaiting_room[claimant], f"rule 4: {after.id} was {after.cause} in vain"
 
 
 def _preempted(allocation):
