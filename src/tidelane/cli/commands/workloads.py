@@ -155,7 +155,8 @@ def resume(name: WorkloadName, as_json: AsJson = False) -> None:
 
 
 def _note(workload: WorkloadView) -> str:
-    serving = f"{workload.ready} ready at {workload.url}" if workload.url else ""
+    ready = "" if workload.ready is None else f"{workload.ready} ready "
+    serving = f"{ready}at {workload.url}" if workload.url else ""
     return "; ".join(part for part in (serving, workload.reason) if part)
 
 
