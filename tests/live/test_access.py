@@ -28,6 +28,15 @@ def test_a_member_acts_only_on_their_own_work(box):
         bob.cancel("ada/train")
 
 
+def test_an_open_service_gets_its_callers_own_keys_but_not_their_tidelane_tokens(box):
+    url = box.serve(auth=False)
+
+    def seen(token):
+        return json.loads(box.http(url, token=token)[1])["headers"].get("Authorization")
+
+    assert (seen(box.token("ada")), seen("sk-its-own")) == (None, "Bearer sk-its-own")
+
+
 def test_an_agents_token_speaks_only_for_its_node(box):
     token = box.token("b", "agent")
 

@@ -101,6 +101,29 @@ def test_a_port_is_open_to_its_owner_by_token_or_by_link(box, url):
     until(lambda: [box.http(url, token=token)[0] for token in strangers] == [403, 403])
 
 
+def test_two_notebooks_that_ask_for_one_port_each_get_their_own(box, url):
+    port = box.client.describe("notebook").spec["port"]
+    box.submit("second", f"{sys.executable} -m http.server --bind 127.0.0.1 $PORT", port=port)
+    second = until(lambda: box.client.describe("second").url)
+
+    until(lambda: b"Directory listing" in box.http(f"{second}/")[1])
+
+    assert json.loads(box.http(url)[1])["path"] == "/"
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only a root agent tells users apart")
+def test_naming_the_port_of_another_users_job_does_not_reach_it(box, url):
+    bob = User(box, "bob")
+    bob.submit("same", port=box.client.describe("notebook").spec["port"])
+    until(lambda: bob.state("same") == "running")
+    own = bob.client.describe("same").url
+    until(lambda: box.http(own, token=bob.token)[0] not in (401, 404, 503))
+
+    status, answer = box.http(own, token=bob.token)
+
+    assert (status, b"another user has port" in answer) == (502, True)
+
+
 def test_a_websocket_passes_through_until_its_token_is_revoked(box, url):
     visitor, job = User(box, "visitor", role="admin"), box.client.describe("notebook")
     until(lambda: box.http(url, token=visitor.token)[0] == 200)

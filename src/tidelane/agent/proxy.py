@@ -1,10 +1,14 @@
 """The door in front of a node's work. A request for a replica sets off the reflex here."""
 
+import asyncio
 import hmac
 
 import aiohttp
 from aiohttp import web
 
+from tidelane.agent.accounts import account_of
+from tidelane.agent.listeners import users_listening_on
+from tidelane.agent.processes import Process
 from tidelane.agent.shells import Shells
 from tidelane.agent.tasks import Tasks
 from tidelane.gateway import relay, tunnel
@@ -30,7 +34,13 @@ class Proxy:
             return await self._for_server(request, wanted)
         task = self._tasks.by_id.get(wanted)
         if task and task.running and (port := task.assignment.launch.spec.get("port")):
-            url = f"http://{task.running.host}:{port}{request.raw_path}"
+            url, owner = (
+                f"http://{task.running.host}:{port}{request.raw_path}",
+                task.assignment.launch.owner,
+            )
+            if isinstance(task.running, Process) and await asyncio.to_thread(_taken, port, owner):
+                message = f"another user has port {port} on this node. Give the job another."
+                return relay.failure(502, message)
             return await tunnel.pass_on(request, self._session, url, headers)
         body = await relay.read_body(request)
         if not (task and (replica := task.replica) and replica.accepting and body is not None):
@@ -58,6 +68,12 @@ class Proxy:
             return await self._shells.serve(request, task)
         await self._shells.tell(task, await request.text())
         return web.Response(status=204)
+
+
+def _taken(port: int, owner: str) -> bool:
+    """Naming a port must not be a way into whatever a neighbour runs on it."""
+    account = account_of(owner)
+    return account is not None and bool(users_listening_on(port) - {account.uid})
 
 
 def _declined(status: int, message: str) -> web.Response:

@@ -10,7 +10,7 @@ from multidict import CIMultiDict
 
 from tidelane.gateway import relay
 from tidelane.gateway.lane import Lane
-from tidelane.gateway.ports import Ports
+from tidelane.gateway.ports import Ports, hide_credentials
 from tidelane.model.identity import bearer_token, digest
 from tidelane.model.protocol import (
     ALLOCATION_HEADER,
@@ -62,8 +62,7 @@ class Front:
             limit = relay.LARGEST_BODY_BYTES >> 20
             return relay.failure(413, f"the request is above the limit of {limit}MiB.")
         headers = relay.end_to_end(request.headers)
-        if lane.route.auth:
-            del headers["Authorization"]
+        hide_credentials(headers, self._passes)
         headers["X-Forwarded-For"] = request.remote or ""
         headers["X-Forwarded-Prefix"] = f"/{owner}/{name}"
         with lane.counting():

@@ -50,12 +50,12 @@ class Ports:
             return relay.failure(503, "the job is not running just now.", {"Retry-After": "5"})
         if LINK_PARAMETER in request.query and token != bearer:
             return _signed_in(request, link)
-        _hide_credentials(headers, token == bearer)
+        hide_credentials(headers, self._passes)
         endpoint = route.endpoints[0]
         headers[PROXY_KEY_HEADER], headers[ALLOCATION_HEADER] = endpoint.key, endpoint.allocation
         headers["X-Forwarded-For"] = request.remote or ""
         headers["X-Forwarded-Prefix"] = _prefix(request)
-        target = request.raw_path if below.startswith(WHOLE_PATH) else below
+        target = _prefix(request) + below if below.startswith(WHOLE_PATH) else below
 
         def opened(socket: web.WebSocketResponse) -> None:
             self._sockets = {s: t for s, t in self._sockets.items() if not s.closed}
@@ -95,9 +95,10 @@ def _signed_in(request: web.BaseRequest, link: str) -> web.Response:
     return answer
 
 
-def _hide_credentials(headers: CIMultiDict[str], bearer: bool) -> None:
-    """An admin who looks at a job must not hand it their token."""
-    if bearer or bearer_token(headers.get("Authorization", "")).startswith("tl_"):
+def hide_credentials(headers: CIMultiDict[str], passes: dict[str, Pass]) -> None:
+    """Whoever calls another's work must not hand it their token, even if it asks for none."""
+    token = bearer_token(headers.get("Authorization", ""))
+    if token.startswith("tl_") or (token and digest(token) in passes):
         del headers["Authorization"]
     cookies = (c.strip() for line in headers.popall("Cookie", []) for c in line.split(";"))
     if others := "; ".join(cookie for cookie in cookies if not cookie.startswith(f"{COOKIE}=")):

@@ -1,23 +1,17 @@
-"""Notebooks and shells: telling them their port, and ending those that idle."""
+"""Ending the notebooks and shells that idle."""
 
 import asyncio
 from dataclasses import dataclass
-from urllib.parse import quote
-
-from msgspec.structs import replace
 
 from tidelane.accounting.use import is_busy
 from tidelane.model.changes import Decision
 from tidelane.model.events import Cancel, Event, Warn
-from tidelane.model.identity import WHOLE_PATH
-from tidelane.model.protocol import Launch
 from tidelane.model.records import Allocation, Workload
 from tidelane.model.states import Stage
 from tidelane.model.units import MINUTE, SECOND, format_duration, roughly
 from tidelane.server.context import Context
 from tidelane.server.doors import tell
 from tidelane.server.duties import Duty
-from tidelane.server.gateways import prefix_of
 
 # Idleness is counted in looks, so time in which the server was frozen or away ends no job.
 LOOK_EVERY_NS = SECOND // 2
@@ -88,11 +82,4 @@ class Idlers:
 
 
 def begin(context: Context) -> Duty:
-    def with_port(allocation: Allocation, launch: Launch) -> Launch:
-        if not (port := launch.spec.get("port")):
-            return launch
-        base = quote(prefix_of(context.state.workloads[allocation.workload]), "/@+") + WHOLE_PATH
-        return replace(launch, env={"PORT": str(port), "TIDELANE_BASE_URL": base, **launch.env})
-
-    context.agents.launch_hooks.append(with_port)
     return Idlers(context).watch()
