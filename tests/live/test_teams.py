@@ -1,6 +1,11 @@
 import csv
+import hashlib
+import io
 import json
+import sqlite3
+import tarfile
 import threading
+from contextlib import closing
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
@@ -75,7 +80,24 @@ def test_a_member_is_kept_from_the_work_of_another(box, route):
     bob, body = box.token("bob"), b'{"points": [[1, 1]]}' if method == "POST" else None
 
     assert box.http(f"{api}/{path}", body, bob, method)[0] == 403
-    assert b"PRIVATE" not in box.http(f"{api}/workloads/ada:{kind}", token=bob)[1]
+    for shown in ("api/v1/workloads/", "dashboard/workloads/", f"api/v1/specs?type={kind}&name="):
+        status, answer = box.http(f"{box.access['url']}/{shown}ada:{kind}", token=bob)
+        assert (status, b"PRIVATE" in answer) == (403 if "specs" in shown else 200, False)
+
+
+def test_a_member_can_neither_run_in_nor_learn_of_the_upload_of_another(box):
+    ada, bob = User(box, "ada"), User(box, "bob")
+    with tarfile.open(fileobj=(packed := io.BytesIO()), mode="w:gz") as archive:
+        archive.addfile(tarfile.TarInfo("private.txt"))
+    digest = hashlib.sha256(packed.getvalue()).hexdigest()
+    box.http(f"{ada.url}/api/v1/uploads/{digest}", packed.getvalue(), ada.token, "PUT")
+
+    for user in (ada, bob):
+        user.submit("list", "ls", snapshot=digest, upload=True)
+
+    assert [user.call("POST", f"/uploads/{digest}/keep") for user in (ada, bob)] == [True, False]
+    until(lambda: ada.log("list") == "private.txt\n")
+    until(lambda: "its snapshot is not on the server" in bob.client.describe("list").reason)
 
 
 def test_a_secret_reaches_the_job_and_nothing_else(box, admin):
@@ -104,6 +126,28 @@ def test_the_audit_log_says_who_changed_what_and_who_tried(box, admin):
     assert [entry["outcome"] for entry in entries] == ["created", "updated", "forbidden"]
     assert entries[1]["detail"] == "weight: 1.0 -> 2.0"
     assert entries[2]["user"] == "eve"
+
+
+def test_no_change_is_kept_without_its_entry_in_the_audit_log(live):
+    live.start("server", "server", "--port=0")
+    admin, ada = User(live), User(live, "ada")
+    with closing(sqlite3.connect(live.home / "tidelane.db")) as database:
+        database.execute(
+            "CREATE TRIGGER full BEFORE INSERT ON audit BEGIN SELECT RAISE(ABORT, 'full'); END"
+        )
+    changes = [
+        ("POST", "tokens", {"user": "bob"}),
+        ("DELETE", "tokens/ada", None),
+        ("PUT", "secrets/hf", {"value": SECRET}),
+        ("POST", "apply", {"specs": [{"type": "queue", "name": "unseen"}]}),
+    ]
+
+    for method, path, body in changes:
+        url = f"{admin.url}/api/v1/{path}"
+        assert live.http(url, json.dumps(body).encode(), method=method)[0] >= 500
+
+    assert [token["user"] for token in admin.get("/tokens")][1:] == [ada.get("/whoami")["user"]]
+    assert admin.get("/secrets") == admin.get("/specs") == []
 
 
 def test_rules_hold_alike_for_specs_and_slurm_scripts(box, admin):

@@ -14,7 +14,7 @@ from tidelane.model.specs.base import Spec
 from tidelane.model.specs.parsing import parse_spec
 from tidelane.model.specs.workloads import JobSpec, WorkloadSpec
 from tidelane.model.views import Applied
-from tidelane.server.audit import Deed, note
+from tidelane.server.audit import Deed, carry_out
 from tidelane.server.context import Context
 from tidelane.server.vetting import Vetted, Vetting
 
@@ -57,16 +57,19 @@ async def take_in(
         history=tuple(history),
     )
     changes = [_changes(server, each.spec) for each in vetted]
-    answers = await server.cluster.ask(event)
+
+    def deeds(answers: list[Applied]) -> list[Deed]:
+        applied = [
+            deed
+            for result, each, changed in zip(answers[: len(vetted)], vetted, changes, strict=True)
+            if result.action != "unchanged"
+            for deed in _deeds(result, each, changed)
+        ]
+        pruned = [(f"{r.type}/{r.name}", r.action, "pruned") for r in answers[len(vetted) :]]
+        return [] if dry_run else applied + pruned
+
+    answers = await carry_out(server, caller, "submit" if always_new else "apply", event, deeds)
     results, pruned = answers[: len(vetted)], answers[len(vetted) :]
-    deeds = [
-        deed
-        for result, each, changed in zip(results, vetted, changes, strict=True)
-        if result.action != "unchanged" and not dry_run
-        for deed in _deeds(result, each, changed)
-    ]
-    deeds += [(f"{r.type}/{r.name}", r.action, "pruned") for r in pruned if not dry_run]
-    note(server, caller, "submit" if always_new else "apply", deeds)
     return [
         replace(result, warnings=result.warnings + each.warnings)
         for result, each in zip(results, vetted, strict=True)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from sqlalchemy import BigInteger, Column, Engine, Index, String, Table, insert, select
+from sqlalchemy import BigInteger, Column, Connection, Engine, Index, String, Table, insert, select
 
 from tidelane.model.team_views import AuditEntry
 from tidelane.model.units import SECOND
@@ -21,12 +21,12 @@ audit = Table(
 _INSERT = insert(audit)
 
 
-def append_entries(database: Engine, entries: Sequence[AuditEntry]) -> None:
+def append_entries(connection: Connection, entries: Sequence[AuditEntry]) -> None:
     rows = [
         {"time_ns": int(entry.time * SECOND), **{name: getattr(entry, name) for name in _TEXTS}}
         for entry in entries
     ]
-    with database.begin() as connection:
+    if rows:
         connection.execute(_INSERT, rows)
 
 

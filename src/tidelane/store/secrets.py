@@ -3,6 +3,7 @@
 import hashlib
 import os
 import time
+from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
 from secrets import token_hex
@@ -12,6 +13,7 @@ from sqlalchemy import (
     BigInteger,
     Column,
     ColumnElement,
+    Connection,
     Engine,
     LargeBinary,
     String,
@@ -34,6 +36,9 @@ KEY_VARIABLE = "TIDELANE_SECRET_KEY"
 SHORTEST_KEY = 32
 _NONCE_BYTES = 12
 
+Witness = Callable[[Connection], None]
+"""Called inside the transaction of a change."""
+
 secrets = Table(
     "secrets",
     metadata,
@@ -48,13 +53,14 @@ class Secrets:
     def __init__(self, database: Engine, key_file: Path) -> None:
         self._database, self._key_file = database, key_file
 
-    def put(self, owner: str, name: str, value: str) -> None:
+    def put(self, owner: str, name: str, value: str, witness: Witness) -> None:
         nonce = os.urandom(_NONCE_BYTES)
         sealed = nonce + self._cipher.encrypt(nonce, value.encode(), f"{owner}/{name}".encode())
         row = {"owner": owner, "name": name, "sealed": sealed, "updated_ns": time.time_ns()}
         with self._database.begin() as connection:
             connection.execute(delete(secrets).where(_is(owner, name)))
             connection.execute(insert(secrets), row)
+            witness(connection)
 
     def reveal(self, owner: str, name: str) -> str:
         from cryptography.exceptions import InvalidTag
@@ -72,10 +78,11 @@ class Secrets:
                 f"{KEY_VARIABLE}, or set the secret again."
             ) from None
 
-    def remove(self, owner: str, name: str) -> None:
+    def remove(self, owner: str, name: str, witness: Witness) -> None:
         with self._database.begin() as connection:
             if not connection.execute(delete(secrets).where(_is(owner, name))).rowcount:
                 raise NotFound(f'{owner} has no secret "{name}". See "tidelane secret list".')
+            witness(connection)
 
     def listed(self, owner: str | None) -> list[SecretView]:
         query = select(secrets.c.name, secrets.c.owner, secrets.c.updated_ns)

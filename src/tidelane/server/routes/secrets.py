@@ -8,7 +8,7 @@ from tidelane.model.errors import Forbidden
 from tidelane.model.identity import Identity
 from tidelane.model.specs.fields import Name, Text
 from tidelane.model.team_views import SecretView
-from tidelane.server.audit import note
+from tidelane.server.audit import note_in
 from tidelane.server.auth import Member
 from tidelane.server.context import Server
 from tidelane.server.vault import Vault
@@ -32,8 +32,10 @@ async def set_secret(
 ) -> None:
     """Work that already runs keeps the value that it started with."""
     owner = _owner(caller, user)
-    server.part(Vault).secrets.put(owner, name, value)
-    note(server, caller, "set secret", [(f"secret/{owner}/{name}", "set", "")])
+    deeds = [(f"secret/{owner}/{name}", "set", "")]
+    server.part(Vault).secrets.put(
+        owner, name, value, lambda c: note_in(c, caller, "set secret", deeds)
+    )
 
 
 @router.delete("/{name}", status_code=204)
@@ -41,8 +43,10 @@ async def delete_secret(
     server: Server, caller: Member, name: Name, user: Name | None = None
 ) -> None:
     owner = _owner(caller, user)
-    server.part(Vault).secrets.remove(owner, name)
-    note(server, caller, "delete secret", [(f"secret/{owner}/{name}", "deleted", "")])
+    deeds = [(f"secret/{owner}/{name}", "deleted", "")]
+    server.part(Vault).secrets.remove(
+        owner, name, lambda c: note_in(c, caller, "delete secret", deeds)
+    )
 
 
 def _owner(caller: Identity, user: str | None) -> str:

@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Query, Request
 from pydantic import BaseModel, ConfigDict
+from sqlalchemy import Connection
 
 from tidelane.model.errors import NotFound, Problem, Refused
 from tidelane.model.identity import PEOPLE, Identity, Role
@@ -11,11 +12,11 @@ from tidelane.model.specs.fields import Name, Nanoseconds, Texts
 from tidelane.model.team_views import AuditEntry, Caller, NewToken, TokenView
 from tidelane.model.units import DAY, NEVER, SECOND
 from tidelane.policy.rights import open_queues
-from tidelane.server.audit import note
+from tidelane.server.audit import note_in
 from tidelane.server.auth import Admin, Joiner, OpenSockets, Viewer, token_of
 from tidelane.server.context import Context, Server
 from tidelane.store.audit import read_entries
-from tidelane.store.tokens import JOIN_LIFETIME_NS, Token
+from tidelane.store.tokens import JOIN_LIFETIME_NS, Token, Witness
 
 router = APIRouter(prefix="/api/v1", tags=["identity"])
 
@@ -50,18 +51,16 @@ async def create_token(server: Server, caller: Admin, body: TokenRequest) -> New
         raise Refused(Problem('it is zero. Write a duration such as 30d, or "never".', "expires"))
     wanted_ns = NEVER if isinstance(body.expires, str) else body.expires
     lifetime_ns = wanted_ns or _LIFETIMES_NS.get(body.role, NEVER)
-    made = _new(server, server.tokens.create(body.user, body.role, lifetime_ns, body.groups))
-    note(server, caller, "create token", [(f"token/{made.id}", "created", _whose(made))])
+    witness = _noting(caller, "create token", "created")
+    text = server.tokens.create(body.user, body.role, lifetime_ns, body.groups, witness)
     server.gateways.refresh()
-    return made
+    return _new(server, text)
 
 
 @router.post("/tokens/join")
 async def join(server: Server, caller: Joiner, request: Request) -> NewToken:
     """Spend a join token on the token of its node's agent."""
-    made = _new(server, server.tokens.redeem(token_of(request)))
-    note(server, caller, "join", [(f"token/{made.id}", "created", _whose(made))])
-    return made
+    return _new(server, server.tokens.redeem(token_of(request), _noting(caller, "join", "created")))
 
 
 @router.get("/tokens")
@@ -75,15 +74,14 @@ async def tokens(server: Server, caller: Viewer) -> list[TokenView]:
 async def revoke_token(server: Server, caller: Viewer, name: str) -> list[TokenView]:
     """Revoke the token of that id, or every token of the user or node of that name."""
     revoked = server.tokens.revoke(
-        lambda t: name in (t.id, t.identity.user) and _manages(caller, t)
+        lambda t: name in (t.id, t.identity.user) and _manages(caller, t),
+        _noting(caller, "revoke token", "revoked"),
     )
     if not revoked:
         raise NotFound(f'no token has the id or user "{name}". See "tidelane token list".')
-    views = [TokenView(**_facts(token)) for token in revoked]
-    note(server, caller, "revoke token", [(f"token/{v.id}", "revoked", _whose(v)) for v in views])
     server.gateways.refresh()
     await server.part(OpenSockets).close_lapsed()
-    return views
+    return [TokenView(**_facts(token)) for token in revoked]
 
 
 @router.get("/audit")
@@ -122,5 +120,9 @@ def _facts(token: Token) -> dict[str, Any]:
     }
 
 
-def _whose(token: TokenView) -> str:
-    return f"{token.role} {token.user}"
+def _noting(caller: Identity, action: str, outcome: str) -> Witness:
+    def witness(connection: Connection, tokens: list[Token]) -> None:
+        deeds = [(f"token/{t.id}", outcome, f"{t.identity.role} {t.identity.user}") for t in tokens]
+        note_in(connection, caller, action, deeds)
+
+    return witness

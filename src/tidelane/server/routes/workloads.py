@@ -15,7 +15,7 @@ from tidelane.model.events import Cancel, Event, SetHeld
 from tidelane.model.identity import Identity
 from tidelane.model.records import Workload
 from tidelane.model.views import Explanation, WorkloadDetail, WorkloadView
-from tidelane.server.audit import note
+from tidelane.server.audit import carry_out
 from tidelane.server.auth import Member, Viewer, check_owns, owns
 from tidelane.server.context import Context, Server
 from tidelane.server.names import by_id, resolve, telling
@@ -127,9 +127,12 @@ async def _act(
     *others, last = [workload for workload in found if not workload.outcome] or found[:1]
     for workload in others:
         server.cluster.post(event(workload.id))
-    await server.cluster.ask(event(last.id))
-    target = f"{last.spec.type}/{last.spec.name}"
-    note(server, caller, action, [(target, "done", f"id {last.array or last.id} of {last.owner}")])
+    deed = (
+        f"{last.spec.type}/{last.spec.name}",
+        "done",
+        f"id {last.array or last.id} of {last.owner}",
+    )
+    await carry_out(server, caller, action, event(last.id), lambda _: [deed])
     return _fresh_view(server, found)
 
 
