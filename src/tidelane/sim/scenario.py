@@ -42,7 +42,8 @@ def read_scenario(paths: Iterable[Path]) -> Scenario:
 
 def scenario_of(documents: Sequence[Document]) -> Scenario:
     nodes: dict[str, Hardware] = {}
-    arrivals, declarations, traffic = [], [], {}
+    declarations: list[Spec] = []
+    arrivals, traffic = [], {}
     settings: Document | None = None
     presets = presets_for((d.spec for d in documents if isinstance(d.spec, PresetSpec)), fleet=())
     for document in documents:
