@@ -67,6 +67,7 @@ def sbatch(
     if job.singleton:
         spec["after_any"] = [*spec.get("after_any", ()), *_namesakes(client, spec["name"])]
     submitted = client.submit(spec)
+    _warn(*submitted.warnings)
     id_ = submitted.array or submitted.id
     if not ("json" in flags or "quiet" in job.options):
         print(id_ if "parsable" in job.options else f"Submitted batch job {id_}", flush=True)
