@@ -12,6 +12,7 @@ from tidelane.model.identity import Identity
 from tidelane.model.records import Workload
 from tidelane.model.specs.parsing import SPEC_TYPES
 from tidelane.model.views import Applied, WorkloadView
+from tidelane.server.audit import carry_out
 from tidelane.server.auth import Member, Viewer, check_owns
 from tidelane.server.context import Context, Server
 from tidelane.server.intake import take_in
@@ -93,11 +94,14 @@ async def delete(server: Server, caller: Member, type: str, name: str) -> list[A
     if kind not in _WORKLOADS:
         if not caller.admin:
             raise Forbidden(f"only an admin may delete a {kind}.")
-        return await server.cluster.ask(Undeclare(kind, name))
+        deed = f"{kind}/{name}", "deleted", ""
+        return await carry_out(server, caller, "delete", Undeclare(kind, name), lambda _: [deed])
     first, *others = _owned(server, caller, kind, name)
     for workload in others:
         server.cluster.post(Cancel(workload.id, f"deleted by {caller.user}"))
-    await server.cluster.ask(Cancel(first.id, f"deleted by {caller.user}"))
+    cancel = Cancel(first.id, f"deleted by {caller.user}")
+    deed = f"{kind}/{first.spec.name}", "deleted", f"id {first.array or first.id} of {first.owner}"
+    await carry_out(server, caller, "delete", cancel, lambda _: [deed])
     return [Applied(kind, first.spec.name, "deleted", first.id)]
 
 
