@@ -4,6 +4,7 @@ from fastapi import APIRouter
 
 from tidelane.model.events import Drain, Undrain
 from tidelane.model.views import NodeView
+from tidelane.server.audit import carry_out
 from tidelane.server.auth import Admin, Viewer
 from tidelane.server.context import Server
 from tidelane.server.views import node_view
@@ -17,11 +18,13 @@ async def nodes(server: Server, _: Viewer) -> list[NodeView]:
 
 
 @router.post("/{node}/drain", status_code=204)
-async def drain(server: Server, _: Admin, node: str, force: bool = False) -> None:
+async def drain(server: Server, caller: Admin, node: str, force: bool = False) -> None:
     """Move its work elsewhere. With `force`, a silent node is taken for dead and forgotten."""
-    await server.cluster.ask(Drain(node, force=force))
+    deed = f"node/{node}", "done", "by force" if force else ""
+    await carry_out(server, caller, "drain", Drain(node, force=force), lambda _: [deed])
 
 
 @router.post("/{node}/undrain", status_code=204)
-async def undrain(server: Server, _: Admin, node: str) -> None:
-    await server.cluster.ask(Undrain(node))
+async def undrain(server: Server, caller: Admin, node: str) -> None:
+    deed = f"node/{node}", "done", ""
+    await carry_out(server, caller, "undrain", Undrain(node), lambda _: [deed])
