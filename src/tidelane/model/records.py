@@ -131,6 +131,8 @@ class Allocation(Record, frozen=True):
     """GPU state that an offload would move, over all its devices; 0 until measured."""
     cause: str = ""
     """Why it is in this stage."""
+    pinned_mib: int = 0
+    """Host memory that it keeps for offloads, even while it runs."""
 
 
 class Declaration(Record, frozen=True):

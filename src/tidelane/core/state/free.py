@@ -102,6 +102,7 @@ def take(
     hold: Hold = EVERYTHING,
     times: int = 1,
     state_mib: int = 0,
+    pinned_mib: int = 0,
 ) -> Free:
     """What is left after booking; `times=-1` gives the booking back."""
     if hold is NOTHING:
@@ -112,7 +113,8 @@ def take(
         cards[index] = _card_after(cards[index], shape, card_mib, hold, times)
     if hold.parking:
         grants = (grant_mib(shape, hardware.devices[index].memory_mib) for index in devices)
-        memory_mib += state_mib or sum(grants)
+        pinned_mib = max(pinned_mib, state_mib or sum(grants))
+    memory_mib += pinned_mib
     if shape.resources:
         wanted = dict(shape.resources)
         resources = tuple((name, n - wanted.get(name, 0) * times) for name, n in resources)
@@ -123,9 +125,8 @@ def take(
 def book(
     free: Free, hardware: Hardware, allocation: Allocation, hold: Hold, times: int = 1
 ) -> Free:
-    return take(
-        free, hardware, allocation.shape, allocation.devices, hold, times, allocation.state_mib
-    )
+    sizes = allocation.state_mib, allocation.pinned_mib
+    return take(free, hardware, allocation.shape, allocation.devices, hold, times, *sizes)
 
 
 def host_fits(free: Free, shape: Shape) -> bool:

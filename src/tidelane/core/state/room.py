@@ -72,6 +72,7 @@ class Room:
             before
             and after
             and was is will
+            and before.pinned_mib == after.pinned_mib
             and not (was.parking and before.state_mib != after.state_mib)
         ):
             return free
