@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from tidelane.agent.devices import Devices, Memory
 from tidelane.agent.offload import Failed
 from tidelane.agent.task import Task
-from tidelane.model.states import Phase
+from tidelane.model.states import Goal, Phase
 from tidelane.model.units import format_size
 
 PATROL_S = 0.2
@@ -37,8 +37,10 @@ class Guard:
         for task in present:
             task.pace(any(o.replica and o.replica.accepting for i in task.devices for o in on[i]))
         for index, sharers in on.items():
-            if len(sharers) > 1 and (memory := await self._memory(index)):
-                for task in sharers:
+            # A sleeper cannot be harmed until it is told to wake.
+            awake = [task for task in sharers if task.assignment.goal is not Goal.OFFLOAD]
+            if len(awake) > 1 and (memory := await self._memory(index)):
+                for task in awake:
                     _hold_to_share(task, index, memory)
 
     async def room_for(self, task: Task) -> None:

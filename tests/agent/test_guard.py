@@ -1,0 +1,74 @@
+import asyncio
+from types import SimpleNamespace
+
+import pytest
+
+from tidelane.agent import guard
+from tidelane.agent.devices import Memory
+from tidelane.agent.offload import Failed
+from tidelane.model.reports import Status
+from tidelane.model.states import Goal, Phase
+from tidelane.model.units import GIB
+
+
+class Card:
+    """An 80GiB card whose processes hold each of these amounts in turn, and then the last."""
+
+    measured = True
+
+    def __init__(self, *held_gib):
+        self.ahead = list(held_gib)
+
+    def memory(self, _index):
+        held_gib = self.ahead.pop(0) if self.ahead[1:] else self.ahead[0]
+        held = {pid: gib * GIB for pid, gib in held_gib.items()}
+        return Memory(80 * GIB - sum(held.values()), sum(held.values()), held)
+
+
+def job(pid, goal=Goal.RUN, phase=Phase.RUNNING):
+    launch, faults = SimpleNamespace(gpu_memory_mib=72 * GIB, serving=None), []
+    return SimpleNamespace(
+        id=str(pid),
+        devices=(0,),
+        assignment=SimpleNamespace(goal=goal, launch=launch),
+        status=Status(str(pid), phase),
+        running=SimpleNamespace(pids=lambda: [pid]),
+        replica=None,
+        pace=lambda _: None,
+        kill=faults.append,
+        complain=faults.append,
+        faults=faults,
+    )
+
+
+def guarding(card, *jobs):
+    return guard.Guard(card, {each.id: each for each in jobs})
+
+
+def test_a_job_may_pass_its_grant_beside_a_sleeper_until_that_is_told_to_wake():
+    greedy, sleeper = job(1), job(2, Goal.OFFLOAD, Phase.OFFLOADED)
+    watch = guarding(Card({1: 76, 2: 2}), greedy, sleeper)
+
+    asyncio.run(watch.patrol())
+    assert not greedy.faults
+    sleeper.assignment.goal = Goal.RUN
+    asyncio.run(watch.patrol())
+
+    assert greedy.faults[0].startswith("it used 76GiB of GPU 0")
+    assert not sleeper.faults
+
+
+def test_work_waits_for_its_grant_and_counts_what_it_holds_itself():
+    waking, card = job(1), Card({1: 3, 9: 70}, {1: 3, 9: 9}, {1: 3, 9: 8}, {})
+
+    asyncio.run(guarding(card, waking).room_for(waking))
+
+    assert card.ahead == [{}]
+
+
+def test_memory_that_never_shows_free_fails_the_wait_with_the_figures(monkeypatch):
+    monkeypatch.setattr(guard, "ROOM_PATIENCE_S", 0.02)
+    waiting = job(1)
+
+    with pytest.raises(Failed, match="GPU 0 has 60GiB free, and it was granted 72GiB"):
+        asyncio.run(guarding(Card({9: 20}), waiting).room_for(waiting))
