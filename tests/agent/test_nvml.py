@@ -73,7 +73,10 @@ def test_slices_take_the_place_of_their_card_and_all_go_by_uuid(machine):
 def test_an_agent_keeps_to_the_cards_that_it_was_given_and_can_reach(machine):
     _, nvml = machine({}, {"lost": True}, {}, {}, allowed="1, GPU-2,3")
 
-    assert visibility(nvml, nvml.hardware(), [0, 1])["CUDA_VISIBLE_DEVICES"] == "2,3"
+    env = visibility(nvml, nvml.hardware(), [0, 1])
+
+    # CUDA does not count the lost card, so its 2 would be NVML's 3.
+    assert env["CUDA_VISIBLE_DEVICES"] == "GPU-2-0a1b,GPU-3-0a1b"
 
 
 @pytest.mark.parametrize(

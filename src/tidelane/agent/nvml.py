@@ -35,17 +35,19 @@ class Nvml:
     def __init__(self) -> None:
         try:
             pynvml.nvmlInit()
-            units = [u for i in range(pynvml.nvmlDeviceGetCount()) for u in _units_of(i)]
+            count = pynvml.nvmlDeviceGetCount()
+            units = [unit for index in range(count) for unit in _units_of(index)]
             self._units = [unit for unit in units if _is_ours(unit)]
             self._devices = tuple(map(_describe, self._units))
         except pynvml.NVMLError as error:
             raise TidelaneError(f"NVML: {error}") from None
         if not self._units:
             raise TidelaneError("NVML lists none that CUDA_VISIBLE_DEVICES allows")
-        # CUDA numbers a machine with slices in its own way, so there only UUIDs are safe.
-        self._by_uuid = any(unit.is_slice for unit in units)
+        sliced = any(unit.is_slice for unit in units)
+        # CUDA numbers slices in its own way, and skips cards that are lost or forbidden.
+        self._by_uuid = sliced or len(units) < count
         cards = [unit.card for unit in self._units]
-        self._links = () if self._by_uuid else links_between(cards)
+        self._links = () if sliced else links_between(cards)
         self._health = Health(cards)
 
     def hardware(self) -> Hardware:
