@@ -62,12 +62,13 @@ def test_only_cuda_processes_are_moved_and_a_restarted_agent_repeats_no_call(nod
     assert calls == [f"{verb} {node.pid}" for verb in ("lock", "checkpoint", "restore", "unlock")]
 
 
-def test_a_checkpoint_that_fails_falls_to_eviction(node):
+def test_a_checkpoint_that_fails_falls_to_eviction_and_leaves_the_job_free_to_save(node):
     (node.folder / "fail").touch()
 
     node.sleeper("urgent", gpu=1, priority=9)
 
     assert "cuCheckpointProcessCheckpoint gave CUDA_ERROR_NOT_SUPPORTED" in eviction(node)
+    assert (node.folder / "calls").read_text() == f"lock {node.pid}\nunlock {node.pid}\n"
 
 
 def test_a_call_that_hangs_is_ended_at_the_services_deadline(node):

@@ -5,6 +5,7 @@ It needs driver 570 or later and only the standard library, so that it starts in
 
 import ctypes
 import sys
+from contextlib import suppress
 
 RUNNING, LOCKED, CHECKPOINTED, BROKEN = range(4)
 
@@ -53,10 +54,18 @@ def main(way: str, lock_s: str, *pids: str) -> None:
         "out": ((RUNNING, "Lock", ctypes.byref(lock)), (LOCKED, "Checkpoint", None)),
         "back": ((CHECKPOINTED, "Restore", None), (LOCKED, "Unlock", None)),
     }
-    for state, verb, arguments in steps[way]:
+    try:
+        for state, verb, arguments in steps[way]:
+            for pid in users:
+                if cuda.state(pid) == state:
+                    cuda.call(f"cuCheckpointProcess{verb}", pid, arguments)
+    except SystemExit:
+        # It will be evicted, and could not use its grace to save while locked.
         for pid in users:
-            if cuda.state(pid) == state:
-                cuda.call(f"cuCheckpointProcess{verb}", pid, arguments)
+            with suppress(SystemExit):
+                if cuda.state(pid) == LOCKED:
+                    cuda.call("cuCheckpointProcessUnlock", pid, None)
+        raise
 
 
 if __name__ == "__main__":
