@@ -39,7 +39,10 @@ class Gang:
                     store, dist.get_rank(), self.size, STEP_PATIENCE
                 )
             except RuntimeError:
-                self._disband()
+                self.obstacle = (
+                    "its ranks did not meet over gloo. Each must take steps, and may need "
+                    "GLOO_SOCKET_IFNAME to name a network that they share"
+                )
             atexit.register(self._finish)
 
     def vote_in_passing(self, own: Wishes) -> Wishes:

@@ -31,6 +31,7 @@ class Session:
         self._save: Callable[[], object] | None = None
         self._marks_steps = self._terminated = self._left = False
         self._pacer = Pacer(mark_on_gpu)
+        self._inherited: list[object] = []
         self._begin()
         os.register_at_fork(after_in_child=self._forked)
         register_optimizer_step_post_hook(self._after_optimizer)
@@ -59,6 +60,8 @@ class Session:
 
     def _forked(self) -> None:
         self._line.let_go()
+        # Freeing these would wait for gloo's threads and unmap buffers, and a child has neither.
+        self._inherited += self._gang, self._mover
         if self._save:
             self._save = None
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
