@@ -54,3 +54,15 @@ def test_a_job_is_evicted_when_host_memory_has_no_room_for_its_state():
     cluster.submit(service("chat"))
 
     assert cluster.evicted == ["train"]
+
+
+def test_pinned_buffers_are_booked_while_the_job_runs_and_only_once_when_it_offloads():
+    cluster = Cluster(node("a", gpus=1, memory="48GiB"))
+    cluster.run(job("train", offload="torch"))
+    cluster.report("train", state_mib=32 * GIB, pinned_mib=32 * GIB)
+
+    cluster.submit(job("hungry", gpu=0, memory="20GiB"))
+    assert cluster.running == {"train"}
+    cluster.submit(service("chat"))
+
+    assert (cluster.evicted, cluster.noticed("offloaded")) == ([], ["train"])

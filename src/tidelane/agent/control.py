@@ -34,12 +34,13 @@ class Member(msgspec.Struct, frozen=True):
     state_mib: int = 0
     boundary_ns: int = 0
     copy_ns: int = 0
+    pinned_mib: int = 0
     obstacle: str = ""
     """Why it could not offload, if asked."""
     fault: str = ""
 
     def __post_init__(self) -> None:
-        figures = (self.state_mib, self.boundary_ns, self.copy_ns)
+        figures = (self.state_mib, self.boundary_ns, self.copy_ns, self.pinned_mib)
         if not all(0 <= figure < _LARGEST_FIGURE for figure in figures):
             raise ValueError("a figure is out of range")
         if len(self.obstacle + self.fault) > 2 * _LONGEST_TEXT:

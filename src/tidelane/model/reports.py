@@ -36,6 +36,8 @@ class Status(Struct, frozen=True, omit_defaults=True):
     """The longest that it should need to reach a point where it can give way."""
     copy_ns: int = 0
     """How long the offload that it reports spent on moving `state_mib`."""
+    pinned_mib: int = 0
+    """Host memory that it keeps for offloads, even while it runs."""
 
 
 class Load(Struct, frozen=True, omit_defaults=True):

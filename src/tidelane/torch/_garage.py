@@ -3,7 +3,7 @@
 import ctypes
 import mmap
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -12,6 +12,8 @@ import torch
 from tidelane.torch._survey import Block
 
 ALIGNMENT = 512
+STAGE_BYTES = 2 << 30
+"""Pinned between two looks at the host's memory, which other processes are pinning too."""
 _PORTABLE = 1
 """cudaHostRegisterPortable: pinned for every GPU of the process."""
 _RELAXED = 2
@@ -19,15 +21,20 @@ _RELAXED = 2
 
 
 class Garage:
-    def __init__(self) -> None:
+    def __init__(self, grew: Callable[[int], None] = lambda _size: None) -> None:
+        self._grew = grew
         self._slabs: list[Any] = []
         self._building = threading.Lock()
         self._parked: list[tuple[Block, Any]] = []
 
+    @property
+    def size(self) -> int:
+        return sum(slab.nbytes() for slab in self._slabs)
+
     def build_ahead(self, blocks: Sequence[Block]) -> None:
         """Pinning takes twenty times as long as the copy, so it is done before the need."""
         sizes, device = [block.size for block in blocks], _a_gpu(blocks)
-        if device is not None and not self._building.locked():
+        if device is not None and sum(sizes) > self.size and not self._building.locked():
             threading.Thread(target=self._build_if_room, args=(sizes, device), daemon=True).start()
 
     def park(self, blocks: Sequence[Block]) -> None:
@@ -65,14 +72,19 @@ class Garage:
         self._parked = []
 
     def _build_if_room(self, sizes: list[int], device: Any) -> None:
+        with suppress(OSError):
+            cuda, mode = ctypes.CDLL("libcuda.so.1"), ctypes.c_int(_RELAXED)
+            cuda.cuThreadExchangeStreamCaptureMode(ctypes.byref(mode))
+        # In the order of `_bays`, so that each stage leaves the earlier ones' places as they are.
+        sizes, staged = sorted(sizes, reverse=True), 0
         with self._building:
-            missing = sum(sizes) - sum(slab.nbytes() for slab in self._slabs)
-            if 0 < 2 * missing <= _available_bytes():
-                torch.cuda.set_device(device)  # Or this thread would open a context on GPU 0.
-                with suppress(OSError):
-                    cuda, mode = ctypes.CDLL("libcuda.so.1"), ctypes.c_int(_RELAXED)
-                    cuda.cuThreadExchangeStreamCaptureMode(ctypes.byref(mode))
-                self._bays(sizes, device)
+            for count, size in enumerate(sizes, 1):
+                staged += size
+                if staged >= STAGE_BYTES or count == len(sizes):
+                    if 2 * (sum(sizes) - self.size) > _available_bytes():
+                        return
+                    self._bays(sizes[:count], device)
+                    staged = 0
 
     def _bays(self, sizes: Sequence[int], device: Any) -> list[Any]:
         """A place for each size: in the slabs that there are, largest first, then in a new one."""
@@ -84,7 +96,8 @@ class Garage:
             places[index] = slab, used[slab]
             used[slab] += -(-sizes[index] // ALIGNMENT) * ALIGNMENT
         if used[-1]:
-            self._slabs.append(_slab(used[-1], pin=device is not None))
+            self._slabs.append(_slab(used[-1], device))
+            self._grew(self.size)
         return [
             self._slabs[slab][start : start + sizes[index]]
             for index, (slab, start) in sorted(places.items())
@@ -102,17 +115,23 @@ def _a_gpu(blocks: Sequence[Block]) -> Any:
     return device if device is not None and device.type == "cuda" else None
 
 
-def _slab(size: int, pin: bool) -> Any:
+def _slab(size: int, gpu: Any) -> Any:
     """PyTorch's own pinned memory is rounded up to a power of two, which could double the need."""
     pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     # Pinned pages are copied at a fork, so each worker of a data loader would get them all.
     pages.madvise(mmap.MADV_DONTFORK)
     slab = torch.frombuffer(pages, dtype=torch.uint8).untyped_storage()
-    if pin and int(torch.cuda.cudart().cudaHostRegister(slab.data_ptr(), size, _PORTABLE)):
-        # It still works unpinned. CUDA keeps the error for the next launch, so spend it here.
-        with suppress(RuntimeError):
-            torch.ones(1, device="cuda")
+    if gpu is not None:
+        _pin(slab, gpu)
     return slab
+
+
+def _pin(slab: Any, gpu: Any) -> None:
+    with torch.cuda.device(gpu):  # Or a thread of ours would open a context on GPU 0.
+        if int(torch.cuda.cudart().cudaHostRegister(slab.data_ptr(), slab.nbytes(), _PORTABLE)):
+            # It still works unpinned. CUDA keeps the error for the next launch, so spend it here.
+            with suppress(RuntimeError):
+                torch.ones(1, device=gpu)
 
 
 def _available_bytes() -> int:

@@ -17,7 +17,8 @@ _LONGEST_REASON = 400
 
 class Mover:
     def __init__(self, line: Line) -> None:
-        self._line, self._garage = line, Garage()
+        self._line = line
+        self._garage = Garage(grew=lambda size: line.tell(pinned_mib=_mib(size)))
         # On emulated GPUs the CPU's tensors stand in, so that all the rest is the real thing.
         self._device_type = "cpu" if os.environ.get("TIDELANE_EMULATED") else "cuda"
         self.reached = RUN
@@ -42,7 +43,7 @@ class Mover:
                 wait_for(self._survey().blocks)
         except (RuntimeError, MemoryError, OSError) as error:
             self._failed_at = goal
-            self._line.tell(fault=(str(error) or repr(error)).splitlines()[0][:_LONGEST_REASON])
+            self._line.tell(fault=_reason(error))
         else:
             self.reached, self._failed_at = goal, ""
             self._line.tell(reached=goal, fault="")
@@ -58,7 +59,10 @@ class Mover:
         self._line.tell(copy_ns=time.monotonic_ns() - began_ns)
 
     def _survey(self) -> Survey:
-        return survey(self._device_type)
+        try:
+            return survey(self._device_type)
+        except Exception as error:  # An odd tensor may cost the program this rung, and no more.
+            return Survey([], f"its tensors cannot be listed: {_reason(error)}")
 
     def _note(self, found: Survey, obstacle: str = "") -> bool:
         """Returns whether it can offload."""
@@ -67,8 +71,16 @@ class Mover:
             message = f"tidelane: this process will be evicted, not offloaded: {obstacle}."
             print(message, file=sys.stderr, flush=True)
         self._obstacle = obstacle
-        self._line.tell(state_mib=max(-(-found.size >> 20), 1), obstacle=obstacle)
+        self._line.tell(state_mib=max(_mib(found.size), 1), obstacle=obstacle)
         return not obstacle
+
+
+def _mib(size: int) -> int:
+    return -(-size >> 20)
+
+
+def _reason(error: Exception) -> str:
+    return (str(error).strip() or repr(error)).splitlines()[0][:_LONGEST_REASON]
 
 
 def hold_to_share() -> None:

@@ -16,9 +16,10 @@ def test_a_ddp_gang_on_two_agents_gives_way_at_one_step_and_outwaits_its_collect
     assert sorted(parked_at) == [0, 1, 2, 3]
     assert len(set(parked_at.values())) == 1
 
+    timed_out_at = time.monotonic() + COLLECTIVE_S
     gym.kill("b")
     gym.start("b")
-    time.sleep(COLLECTIVE_S)
+    time.sleep(max(timed_out_at - time.monotonic(), 1))
     assert gym.steps() == parked_at
     gym.let_back()
     gym.steps_on()

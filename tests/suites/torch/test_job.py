@@ -53,6 +53,8 @@ def test_an_offloaded_job_outlives_its_agent_and_saves_without_its_gpu(gym):
     assert (gym.client.describe("train").state, gym.steps()) == ("offloaded", parked_at)
     gym.let_back()
     gym.steps_on()
+    [node] = [node for node in gym.client.nodes() if node.name == "a"]
+    assert node.memory_booked_mib > 0  # Its buffers, which it keeps.
     gym.push_aside()
     parked_at = gym.steps()
     gym.client.cancel("train")

@@ -1,11 +1,12 @@
 import gc
+from types import SimpleNamespace
 
 import pytest
 import torch
 from torch import nn
 
 from harness.trainer import Run
-from tidelane.torch import _survey
+from tidelane.torch import _garage, _mover, _survey
 from tidelane.torch._garage import Garage
 from tidelane.torch._pacing import DEPTH, Pacer
 
@@ -75,6 +76,35 @@ def test_host_memory_is_used_again_and_grows_only_by_what_is_new():
 
     assert [slab.nbytes() for slab in garage._slabs] == [old.nbytes, new.nbytes]
     assert (old.sum(), new.sum()) == (4096, 256)
+
+
+@pytest.mark.parametrize(("available", "built"), [([99, 99, 99], [8, 16, 19]), ([99, 21], [8])])
+def test_pinning_ahead_goes_by_stages_and_stops_when_the_host_runs_short(
+    monkeypatch, available, built
+):
+    tensors, grown = [torch.ones(kib << 8) for kib in (1, 4, 8, 2, 4)], []
+    garage = Garage(grew=lambda size: grown.append(size >> 10))
+    monkeypatch.setattr(_garage, "STAGE_BYTES", 8 << 10)
+    monkeypatch.setattr(_garage, "_available_bytes", lambda: available.pop(0) << 10)
+
+    garage._build_if_room([tensor.nbytes for tensor in tensors], None)
+    assert grown == built
+    garage.park(blocks_of(*tensors))
+    garage.fetch()
+
+    assert garage.size == 19 << 10
+
+
+def test_a_tensor_that_cannot_be_surveyed_is_an_obstacle_and_not_a_crash(monkeypatch):
+    def refuse(_):
+        raise AttributeError("no such thing")
+
+    told = {}
+    monkeypatch.setattr(_mover, "survey", refuse)
+
+    _mover.Mover(SimpleNamespace(tell=told.update)).look_around()
+
+    assert told["obstacle"] == "its tensors cannot be listed: no such thing"
 
 
 def test_a_restore_that_finds_no_memory_leaves_the_state_whole_on_the_host(monkeypatch):

@@ -14,6 +14,7 @@ class Outlook(NamedTuple):
     state_mib: int = 0
     boundary_ns: int = 0
     copy_ns: int = 0
+    pinned_mib: int = 0
 
 
 class Mover(Protocol):

@@ -21,6 +21,7 @@ class Attached:
             state_mib=sum(member.state_mib for member in members),
             boundary_ns=max((member.boundary_ns for member in members), default=0),
             copy_ns=max((member.copy_ns for member in members), default=0),
+            pinned_mib=sum(member.pinned_mib for member in members),
         )
 
     async def prepare(self) -> None:

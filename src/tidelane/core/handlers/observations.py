@@ -51,7 +51,7 @@ def _take_in(state: State, allocation: Allocation, status: Status) -> None:
     booked = any(hold.parking for hold in TERMS[allocation.stage][:2])
     if status.phase is Phase.RUNNING and not booked:
         facts = {"can_offload": status.can_offload, "state_mib": status.state_mib}
-        allocation = state.put(replace(allocation, **facts))
+        allocation = state.put(replace(allocation, **facts, pinned_mib=status.pinned_mib))
     state.part(Timings).take_in(allocation, status)
     if status.fault and allocation.stage in _UNDER_WAY:
         evict(state, allocation, f"{allocation.stage} failed: {status.fault}")
