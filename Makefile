@@ -2,9 +2,10 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
-SUITES := $(notdir $(wildcard tests/suites/*))
+# The longest first, so that two at a time end together.
+SUITES := kubernetes slurm torch cloud faults dashboard identity
 
-.PHONY: demo test lint format suites
+.PHONY: demo test lint format suites testbeds
 
 demo: $(VENV)/.installed
 	$(BIN)/tidelane demo
@@ -18,6 +19,9 @@ test-%: $(VENV)/.developer
 	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/pytest tests/suites/$*
 
 suites: $(addprefix test-,$(SUITES))
+
+testbeds: $(VENV)/.developer
+	for suite in $(SUITES); do PATH="$(abspath $(BIN)):$$PATH" testbeds/$$suite/install || exit; done
 
 lint: $(VENV)/.developer
 	$(BIN)/ruff check .
