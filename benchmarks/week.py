@@ -23,10 +23,7 @@ TRAFFIC = {
     "ServeGen": "servegen_m-small.csv",
     "BurstGPT": "burstgpt_week1_tokens.csv",
 }
-EVICT_SETTINGS = [
-    ("0.1%", "1m"), ("1%", "1m"), ("3%", "1m"), ("10%", "1m"), ("1%", "5m"), ("10%", "5m"),
-    ("10%", "10m"), ("10%", "20m"),
-]  # fmt: skip
+EVICT_SETTINGS = [("10%", "10m"), ("10%", "20m"), ("10%", "40m"), ("10%", "1h"), ("1%", "5m")]
 
 
 def scenario_of(*specs):

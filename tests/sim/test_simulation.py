@@ -65,6 +65,15 @@ def test_a_job_beside_a_replica_gets_the_time_that_requests_leave(tmp_path):
     assert (run.result.goodput, run.result.allocation) == pytest.approx((1, 1), abs=2e-3)
 
 
+def test_a_job_slows_as_soon_as_the_replica_beside_it_is_ready(tmp_path):
+    chat = service(tmp_path, "chat", [(0, 1)], gpu_memory="40GiB", simulate={"start": "1s"})
+    train = job("t", "1h", gpu_memory="40GiB", simulate={"start": "0s"})
+
+    run = Run(tmp_path, nodes(gpus=1), chat, train, settings(until="10s"))
+
+    assert (run.result.training, run.result.serving) == pytest.approx((0.1, 0.9))
+
+
 def test_static_mode_reserves_the_peak(tmp_path):
     chat = service(tmp_path, "chat", [(0, 1), (3000, 1), (3600, 3)])
 

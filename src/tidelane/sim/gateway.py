@@ -25,6 +25,8 @@ class Gateway:
         self.next_ns = NEVER
         """Kept off the clock, since traffic alone is no reason for a run to go on."""
         self._clock, self._agents, self._post = clock, agents, post
+        self._means: list[float] = []
+        """Each service's demand in the middle of this tick."""
         self._told: list[float] = []
         self._slowed: dict[Training, float] = {}
         self._ahead: list[list[float]] = []
@@ -54,16 +56,18 @@ class Gateway:
                 Demand(s.service.id, n, n) for s, n in zip(self.services, requests, strict=True)
             )
             self._post(DemandSeen("gateway", tuple(demands)))
-        if self._agents.sharers or self._slowed:
-            self._pause_jobs(dict(zip(self.services, mean, strict=True)))
+        self._means = mean
         self.next_ns += TICK_NS
 
-    def _pause_jobs(self, demands: dict[Serving, float]) -> None:
+    def pause_jobs(self) -> None:
         """A job stands still while any replica on one of its GPUs has a request."""
+        if not (self._agents.sharers or self._slowed):
+            return
+        demands = dict(zip(self.services, self._means, strict=False))
         slowed: dict[Training, float] = {}
         for replica in self._agents.sharers:
             if isinstance(serving := replica.program, Serving):
-                busy = serving.busy(replica, demands[serving])
+                busy = serving.busy(replica, demands.get(serving, 0))
                 for task in (task for card in replica.cards for task in card):
                     if isinstance(job := task.program, Training) and task.yields:
                         slowed[job] = max(slowed.get(job, 0), busy)

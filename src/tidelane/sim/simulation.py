@@ -91,6 +91,7 @@ class Simulation:
             if self._inbox or core_ns <= at_ns:
                 self._step()
                 core_ns = self.engine.next_step_ns
+            gateway.pause_jobs()
 
     @property
     def end_ns(self) -> int:
