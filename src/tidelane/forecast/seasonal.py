@@ -68,6 +68,8 @@ class Seasons:
         past, changes, say, latest = self._examples(steps)
         change, errors, following = 0.0, changes, False
         if len(changes) >= FEWEST_POINTS:
+            # The first day had no day before it, and would teach the fit to do without one.
+            say = np.where(past[-2:].any(axis=0), say, say / 100)
             weights = self._fit(past, changes, say, 0.5, _MIDDLE)
             misses, day = changes - weights @ past, slice(-self._per_day, None)
             if np.square(misses[day]).sum() <= np.square(changes[day]).sum() + 1e-9:

@@ -41,8 +41,8 @@ class Gateway:
     def tick(self) -> None:
         if not self._ahead:
             times_s = (self._clock.now + np.arange(2 * _TICKS_AT_ONCE) * TICK_NS / 2) / SECOND
-            demands = [np.interp(times_s, s.times_s, s.demand) for s in self.services]
-            self._ahead = np.array(demands).T[::-1].tolist()
+            curves = [np.interp(times_s, s.times_s, s.demand) for s in self.services]
+            self._ahead = np.array(curves).T[::-1].tolist()
         seen, mean = self._ahead.pop(), self._ahead.pop()
         requests = [
             ceil(replicas * RESOLUTION - 1e-9) * serving.concurrency / RESOLUTION
