@@ -11,8 +11,7 @@ _decode_workload = Decoder(Workload)
 _decode_notice = Decoder(Notice)
 
 _RECORDS = select(archive.c.record)
-_BY_ID = _RECORDS.where(archive.c.id == bindparam("id"))
-_BY_ARRAY = _RECORDS.where(archive.c.array_id == bindparam("id"))
+_BY_ID = _RECORDS.where((archive.c.id == bindparam("id")) | (archive.c.array_id == bindparam("id")))
 _BY_NAME = (
     _RECORDS.where(archive.c.owner == bindparam("owner"), archive.c.name == bindparam("name"))
     .order_by(archive.c.submitted_ns.desc())
@@ -51,7 +50,7 @@ class Archive:
 
     def by_id(self, id_: str) -> list[Workload]:
         """The workload of that id, or the finished jobs of the array of that id."""
-        return self._read(_BY_ARRAY, id=id_) or self._read(_BY_ID, id=id_)
+        return self._read(_BY_ID, id=id_)
 
     def latest(self, owner: str, name: str) -> list[Workload]:
         """The newest workload of a name: one record, or the finished jobs of an array."""
