@@ -130,7 +130,8 @@ class Keeper:
                 return
         self._agents.remove(agent)
         agent.close()
-        signal_descendants(self._root(), signal.SIGCONT)
+        for root in {self._root(), os.getpid()}:
+            signal_descendants(root, signal.SIGCONT)
 
     def _stop(self) -> None:
         if self._has_children() and self._kill_at is None:

@@ -21,6 +21,8 @@ from tidelane.host.listening import LOOPBACK
 from tidelane.model.errors import TidelaneError
 from tidelane.model.protocol import Launch
 
+_ENTERED_FILE = "entered"
+
 
 class Process:
     host = LOOPBACK
@@ -57,18 +59,42 @@ class Container(Process):
     def __init__(self, folder: Path, connection: socket.socket, keeper_pid: int) -> None:
         super().__init__(folder, connection, keeper_pid)
         self._init_pid, self._frozen = confinement.guest_of(str(folder)), False
+        self._entered = (folder / _ENTERED_FILE).exists()
 
     def pids(self) -> list[int]:
-        return tree.descendants(self._init_pid) if self._init_pid else []
+        return tree.descendants(self._init_pid) + self._visitors() if self._init_pid else []
 
     def freeze(self) -> list[int]:
         self._frozen = True
-        return tree.signal_descendants(self._init_pid, signal.SIGSTOP) if self._init_pid else []
+        return self._signal(signal.SIGSTOP)
 
     def thaw(self) -> None:
         self._frozen = False
-        if self._init_pid:
-            tree.signal_descendants(self._init_pid, signal.SIGCONT)
+        self._signal(signal.SIGCONT)
+
+    def enter(self, descriptors: list[int]) -> None:
+        (self._folder / _ENTERED_FILE).touch()
+        self._entered = True
+        super().enter(descriptors)
+
+    def _signal(self, number: int) -> list[int]:
+        if not self._init_pid:
+            return []
+        return tree.signal_descendants(self._init_pid, number) + self._visitors(number)
+
+    def _visitors(self, number: int = 0) -> list[int]:
+        """What Podman's `exec` starts is in the container, but not below its init."""
+        found: list[int] = []
+        if self._entered and (inside := _namespace_of(self._init_pid)):
+            own = {self._init_pid, *tree.descendants(self._init_pid)}
+
+            def visit(pid: int) -> None:
+                if pid not in own and _namespace_of(pid) == inside:
+                    tree.signal_one(pid, number)
+                    found.append(pid)
+
+            tree.descendants(self._keeper_pid, visit)
+        return found
 
     async def ending(self) -> Ending:
         finding = asyncio.create_task(self._find_init())
@@ -144,6 +170,12 @@ class Processes:
                 stdout=subprocess.DEVNULL,
                 start_new_session=True,
             )
+
+
+def _namespace_of(pid: int) -> str:
+    with suppress(OSError):
+        return os.readlink(f"/proc/{pid}/ns/pid")
+    return ""
 
 
 @contextmanager

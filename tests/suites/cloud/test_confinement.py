@@ -4,6 +4,7 @@ import os
 import pwd
 import shutil
 import subprocess
+import sys
 import tarfile
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
@@ -13,7 +14,8 @@ import psutil
 import pytest
 
 import tidelane
-from harness.live import Live, is_stopped, until
+from harness.live import Live, is_gone, is_stopped, until
+from harness.teams import User
 
 IMAGE = "localhost/tidelane-test"
 CONTAINERS_CONF = """
@@ -144,6 +146,27 @@ def test_a_container_is_paused_adopted_thawed_by_its_keeper_and_stopped_with_gra
     host.reaches("urgent", "succeeded", 90)
     until(lambda: "saved" in host.log("train"))
     host.client.cancel("train")
+
+
+def test_what_exec_starts_in_a_container_is_its_owners_and_is_paused_and_ended_with_it(host):
+    ada = User(host, "ada")
+    ada.submit("work", "echo up; sleep 600", image=IMAGE, env={"WORD": "hello"}, grace="1s")
+    until(lambda: "up" in ada.log("work"), 90)
+    line = f'[ "$(id -u)" != 0 ] && echo "$WORD"; {SPIN.format("three")}'
+    command = [sys.executable, "-m", "tidelane", "exec", "work", "--", "/bin/sh", "-c", line]
+    streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE}
+    with subprocess.Popen(command, env=host.env | ada.env, **streams) as visit:
+        try:
+            assert visit.stdout.readline() == b"hello\n"
+            shell = shell_of("# three")
+
+            ada.client.pause("work")
+            until(lambda: is_stopped(shell))
+            ada.client.resume("work")
+            until(lambda: not is_stopped(shell))
+        finally:
+            ada.client.cancel("work")
+    until(lambda: is_gone(shell))
 
 
 def test_a_request_pauses_the_container_that_shares_its_gpu(host):
