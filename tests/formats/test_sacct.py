@@ -41,6 +41,8 @@ def test_jobs_are_read_without_their_steps_and_those_that_never_ran():
         "JobIDRaw|#Submit|#Start|#End|#ReqTRES\n5|#1767600000|#1767600010|#1767600070|#gres/gpu=4",
         "JobID|Submit|Elapsed|AllocGRES|SubmitLine\n5|2026-01-05T09:00:00|01:00|gpu:4|a | b\nc\n",
         'JobID,Submit,Elapsed,AllocTRES\n5,2026-01-05 09:00,0:01:00,"gres/gpu=4,node=1"\n',
+        '"JobID"|"Submit"|"Elapsed"|"AllocTRES"\n"5"|"2026-01-05"|"01:00"|"gres/gpu=4"\n',
+        "JobID|Submit|Elapsed|AllocTRES\n5|2026-01-05|01:00|gres/gpu=4\n|||\nTotal|||\n",
         "JobID              Submit    Elapsed  AllocTRES\n"
         "----- ------------------- ---------- ---------- \n"
         "5     2026-01-05T09:00:00   00:01:00 gres/gpu=4 \n",

@@ -22,6 +22,7 @@ _GPUS = ("AllocTRES", "ReqTRES", "AllocGRES", "ReqGRES")
 _TELLTALES = (*_GPUS, "Elapsed", "ElapsedRaw", "NNodes", "AllocCPUS", "JobName", "Partition")
 _READ = (*_IDS, *_TELLTALES, "User", "Submit", "Start", "End", "Timelimit", "AllocNodes")
 _FREE_TEXT = ("submitline", "jobname", "constraints", "comment", "workdir")
+_NO_ROW = re.compile(r"```|[|#\s]*\Z|[|#\s]*(?:Grand )?(?:Total|TOTAL|Sum):?(?:\||\Z)")
 _START_UP_NS = 2 * MINUTE
 """Added to a limit that the job used up, since a simulation adds a cold start to its work."""
 
@@ -149,7 +150,7 @@ def _table(text: str, source: str) -> Table | None:
     if at is None:
         return None
     lines, wanted = text.split("\n"), set(map(plain_name, _READ))
-    if "|" in lines[at]:
+    if "|" in lines[at] and '"' not in lines[at]:
         separator = "|#" if "|#" in lines[at] else "|"
         header = [plain_name(name) for name in lines[at].split(separator)]
         records = _separated(lines, at, separator, header, source)
@@ -184,7 +185,7 @@ def _separated(
     loose = next((header.index(name) for name in _FREE_TEXT if name in header), None)
     for number, line in enumerate(lines[at + 1 :], at + 2):
         cells = line.split(separator)
-        if line == lines[at] or not line.strip() or (not pending and line.startswith("```")):
+        if line == lines[at] or not line.strip() or (not pending and _NO_ROW.match(line)):
             continue
         if pending and len(cells) < width:
             cells = [*pending[:-1], f"{pending[-1]} {cells[0]}", *cells[1:]]

@@ -1,14 +1,15 @@
 """Whatever happens to a pilot, the job runs to its end once, and the queue ends up empty."""
 
+import signal
+
 import psutil
 
 from harness.live import is_gone, until
 from harness.slurm import add_pool, pool_view
 
-# It saves its work when it is told to stop, and exits with 0 as if it were done.
+# When Slurm kills the child first, the shell exits with 0 as if it were done.
 RESUMABLE = """
-[ -e $TIDELANE_JOB_NAME.saved ] && exit
-trap 'touch $TIDELANE_JOB_NAME.saved; exit 0' TERM
+[ $TIDELANE_RESTART_COUNT = 0 ] || exit 0
 echo $$; sleep 600 & wait
 """
 
@@ -20,10 +21,10 @@ def started(site, name):
     return pid, next(n.labels for n in site.client.nodes() if n.name == node)
 
 
-def ends_well(slurm, site, *names, restarts):
+def ends_well(slurm, site, *names, restarts=range(1)):
     for name in names:
         job = site.client.wait(name, timeout=120)
-        assert (job.state, job.restarts) == ("succeeded", restarts), job.reason
+        assert (job.state, job.restarts in restarts) == ("succeeded", True), job.reason
     until(lambda: not slurm.queue("%A", "--name=tidelane-hpc"))
     until(lambda: not pool_view(site)["machines"])
 
@@ -39,11 +40,26 @@ def test_pilots_that_are_cancelled_preempted_and_timed_out(slurm, site):
     slurm.run("scancel", cancelled["slurm-job"])
     slurm.run("srun", "-p", "infer", "-w", preempted["slurm-node"], "--gres=gpu:8", "true")
 
-    ends_well(slurm, site, *names, restarts=1)
+    ends_well(slurm, site, *names, restarts=range(1, 4))  # One may land on another dying pilot.
     assert all(map(is_gone, pids))
     jobs = ",".join(labels["slurm-job"] for labels in (cancelled, preempted, timed_out))
     ended = slurm.queue("%T", "--states=all", f"--jobs={jobs}")
     assert sorted(ended) == ["CANCELLED", "PREEMPTED", "TIMEOUT"]
+
+
+def test_a_job_that_ends_between_slurms_signals_is_not_taken_for_done(slurm, site):
+    add_pool(site, idle_timeout="1s")
+    site.submit("job", RESUMABLE, gpu=1)
+    pid, labels = started(site, "job")
+    shell = psutil.Process(pid)
+    agent = next(p for p in shell.parents() if p.cmdline()[-1].endswith(".pilot"))
+
+    agent.send_signal(signal.SIGCONT)
+    until(shell.children)[0].terminate()
+    until(lambda: is_gone(pid))
+    slurm.run("scancel", labels["slurm-job"])
+
+    ends_well(slurm, site, "job", restarts=[1])
 
 
 def test_a_pilot_that_never_starts_is_withdrawn(slurm, site):
@@ -55,7 +71,7 @@ def test_a_pilot_that_never_starts_is_withdrawn(slurm, site):
 
     assert site.client.describe("waiting").state == "pending"
     add_pool(site, idle_timeout="1s")
-    ends_well(slurm, site, "waiting", restarts=0)
+    ends_well(slurm, site, "waiting")
 
 
 def test_work_outlasts_the_controller_a_killed_server_and_a_killed_agent(slurm, site):
@@ -74,7 +90,7 @@ def test_work_outlasts_the_controller_a_killed_server_and_a_killed_agent(slurm, 
     site.start("server", "server", f"--port={port}")
     (site.folder / "go").touch()
 
-    ends_well(slurm, site, "first", "second", restarts=0)
+    ends_well(slurm, site, "first", "second")
 
 
 def test_an_sbatch_that_hangs_after_succeeding_while_the_server_is_killed(slurm, live, tmp_path):
@@ -97,5 +113,5 @@ def test_an_sbatch_that_hangs_after_succeeding_while_the_server_is_killed(slurm,
     live.start("server", "server", f"--port={port}")
     (live.folder / "go").touch()
 
-    ends_well(slurm, live, "job", restarts=0)
+    ends_well(slurm, live, "job")
     assert len((tools / "submitted").read_text().split()) == 1

@@ -109,6 +109,8 @@ def _be_agent(options: AgentOptions, briefing: Briefing, granted: list[str]) -> 
         assert options.ticket
         tenancy = Tenancy(Processes(), granted if options.emulate_gpus else ())
         asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, tenancy.recall)
+        # Not through the loop, which might deliver a job's end first.
+        signal.signal(signal.SIGCONT, lambda *_: tenancy.forewarn())
         alone = _until_forsaken(tenancy, options.ticket.url, briefing.alone_ns / SECOND)
         await race(serve(options, tenancy), _until_vacated(tenancy), alone)
 

@@ -1,10 +1,12 @@
 """Running work on a node that Slurm may take back at any moment.
 
 Slurm ends a job by signalling its processes, so work may die just before the agent hears of it.
-Reported as it is, that would fail the job. Left unsaid, the node goes and the job is queued again.
+Reported as it is, that would fail the job, or pass it: a shell whose child is killed may exit
+with 0. Left unsaid, the node goes and the job is queued again.
 """
 
 import asyncio
+import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, cast
@@ -15,6 +17,7 @@ from tidelane.agent.runtime import Ending, Running, Runtime
 from tidelane.model.protocol import Launch
 
 SIGNAL_LAG_S = 1.0
+FOREWARNING_S = 10.0
 
 
 class Tenancy:
@@ -23,6 +26,17 @@ class Tenancy:
         self._runtime, self._emulated_gpus = runtime, emulated_gpus
         self.running: set[Running] = set()
         self.recalled = asyncio.Event()
+        self._wary_until_s = 0.0
+
+    def forewarn(self) -> None:
+        """Slurm sends SIGCONT to every process before it sends SIGTERM to any."""
+        self._wary_until_s = time.monotonic() + FOREWARNING_S
+
+    async def await_certainty(self, at_least_s: float) -> None:
+        """Return once it is known whether Slurm is taking the node back."""
+        until_s = time.monotonic() + at_least_s
+        while time.monotonic() < max(until_s, self._wary_until_s) and not self.recalled.is_set():
+            await asyncio.sleep(0.05)
 
     def recall(self) -> None:
         self.recalled.set()
@@ -65,8 +79,9 @@ class _Tenant:
     async def ending(self) -> Ending:
         ending = await self._running.ending()
         self._tenancy.running.discard(self._running)
-        if (ending.exit_code != 0 or ending.stopped) and not self._ordered.is_set():
-            await asyncio.sleep(SIGNAL_LAG_S)
+        if not self._ordered.is_set():
+            clean = ending.exit_code == 0 and not ending.stopped
+            await self._tenancy.await_certainty(0 if clean else SIGNAL_LAG_S)
         if self._tenancy.recalled.is_set():
             await self._ordered.wait()
             return replace(ending, stopped=True)
