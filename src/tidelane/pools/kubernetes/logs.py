@@ -7,7 +7,6 @@ from typing import BinaryIO
 
 from tidelane.pools.kubernetes.objects import Pod
 
-POD_LOGS = Path("/var/log/pods")
 CHUNK_BYTES = 1 << 18
 """Copied at a time, which takes about a millisecond of the loop that the reflex runs on."""
 

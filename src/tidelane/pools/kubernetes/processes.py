@@ -7,7 +7,6 @@ from pathlib import Path
 
 from tidelane.agent.tree import signal_one
 
-CGROUPS = Path("/sys/fs/cgroup")
 DEEPEST = 6
 MOST_PASSES = 16
 
