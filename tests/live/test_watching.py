@@ -1,6 +1,14 @@
 import json
+import os
+import pty
+import select
+import signal
+import subprocess
+import sys
 
 from harness.live import until
+
+LEAVE_FULL_SCREEN = b"\x1b[?1049l"
 
 
 def get(box, path, **options):
@@ -23,6 +31,30 @@ def test_top_shows_a_job_giving_way(box):
 
     assert lines[0][:3] == ["2", "emulated", "GPUs"]
     assert ["borrower", "evict", "1"] in [words[:3] for words in lines]
+
+
+def test_top_in_a_terminal_follows_the_fleet_outlasts_an_outage_and_ends_on_ctrl_c(live):
+    live.start("server", "server", "--port=0")
+    screen, terminal = pty.openpty()
+    command, env = [sys.executable, "-m", "tidelane", "top"], live.env | {"TERM": "xterm"}
+    top = live.processes["top"] = subprocess.Popen(command, env=env, stdout=terminal)
+    os.close(terminal)
+    top.stdout, seen = os.fdopen(screen, "rb", buffering=0), bytearray()
+
+    def shows(text):
+        if select.select([screen], [], [], 0)[0]:
+            seen.extend(top.stdout.read(1 << 16))
+        return text in seen
+
+    until(lambda: shows(b"No node has joined yet"))
+    live.start("a", "agent", "--name=a", "--emulate-gpus=H100:2")
+    until(lambda: shows(b"2 emulated GPUs"))
+    live.kill("server")
+    until(lambda: shows(live.access["url"].encode()))
+    top.send_signal(signal.SIGINT)
+
+    until(lambda: shows(LEAVE_FULL_SCREEN))
+    assert top.wait(30) == 0
 
 
 def test_the_dashboard_serves_its_own_files_and_no_others(box):

@@ -41,3 +41,12 @@ def test_the_report_never_replaces_the_scenario(live):
 
     assert (done.returncode, source.read_text()) == (2, before)
     assert "part of the scenario" in done.stderr
+
+
+def test_a_file_that_follows_html_by_mistake_is_kept(live):
+    (live.folder / "cluster.yaml").write_text("type: node")
+
+    done = live.cli("simulate", "--html", "cluster.yaml", write_scenario(live.folder))
+
+    assert (done.returncode, (live.folder / "cluster.yaml").read_text()) == (2, "type: node")
+    assert "--html report.html" in done.stderr

@@ -57,3 +57,11 @@ def test_only_the_logs_of_ended_workloads_are_swept(tmp_path, before_s, most_byt
     sweep(tmp_path, {"live"}, before_s * 10**9, most_bytes)
 
     assert set(os.listdir(tmp_path)) == set(kept.split())
+
+
+def test_one_listing_finds_the_pieces_of_every_log(tmp_path):
+    for name in ("a.log", "a.log.100", "a.log.20", "b.log"):
+        (tmp_path / name).touch()
+
+    assert log_files.logs_in(tmp_path) == {"a.log": [0, 20, 100], "b.log": [0]}
+    assert log_files.logs_in(tmp_path / "none") == {}

@@ -3,7 +3,6 @@
 import asyncio
 import logging
 from collections.abc import AsyncIterator, Callable
-from contextlib import suppress
 from pathlib import Path
 
 from tidelane.model.changes import Decision
@@ -11,11 +10,13 @@ from tidelane.model.events import Event
 from tidelane.model.protocol import LogChunk
 from tidelane.model.records import Allocation
 from tidelane.server.cluster import Cluster
-from tidelane.store.log_files import LogFile
+from tidelane.store.log_files import LogFile, logs_in
 
 log = logging.getLogger(__name__)
 
 POLL_S = 0.05
+POLL_S_PER_FILE = 0.002
+"""Following a service of a thousand replicas must not take the server's core."""
 REMEMBERED_LEAVERS = 10_000
 
 
@@ -45,18 +46,19 @@ class Logs:
 
     async def read(self, workload: str, follow: bool, rank: int | None) -> AsyncIterator[bytes]:
         """Attempt after attempt, and within one, member after member."""
-        files: dict[Path, LogFile] = {}
+        folder, files = self.folder / workload, dict[str, LogFile]()
         while True:
             record = self._cluster.state.workloads.get(workload)
             last_pass = not follow or record is None or record.finished_ns is not None
-            for path in sorted((self.folder / workload).glob("*.log"), key=_numbers):
-                if rank in (None, _numbers(path)[-1]):
-                    with suppress(FileNotFoundError):
-                        for data in files.setdefault(path, LogFile(path)).news():
-                            yield data
+            starts = logs_in(folder)
+            for name in sorted(starts, key=_numbers):
+                if rank in (None, _numbers(name)[-1]):
+                    for data in files.setdefault(name, LogFile(folder / name)).news(starts[name]):
+                        yield data
+                        await asyncio.sleep(0)  # The scheduler shares this thread.
             if last_pass:
                 return
-            await asyncio.sleep(POLL_S)
+            await asyncio.sleep(max(POLL_S, len(files) * POLL_S_PER_FILE))
 
     def _committed(self, _: list[Event], decision: Decision) -> None:
         for change in decision.changes:
@@ -66,6 +68,6 @@ class Logs:
                     del self._left[next(iter(self._left))]
 
 
-def _numbers(path: Path) -> list[int]:
+def _numbers(name: str) -> list[int]:
     """An allocation's id ends in its attempt, serial and rank."""
-    return [int(part) for part in path.stem.split("-")[-3:]]
+    return [int(part) for part in name.removesuffix(".log").split("-")[-3:]]

@@ -4,7 +4,8 @@ The first piece is `ID.log`, and each later one is `ID.log.OFFSET`.
 """
 
 import os
-from collections.abc import Iterator
+from bisect import insort
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -12,6 +13,17 @@ from tidelane.model.protocol import LOG_TAIL_BYTES
 
 PIECE_BYTES = LOG_TAIL_BYTES // 4
 CHUNK_BYTES = 1 << 18
+
+
+def logs_in(folder: Path) -> dict[str, list[int]]:
+    """The name of each first piece, and where that log's pieces start."""
+    starts: dict[str, list[int]] = {}
+    with suppress(FileNotFoundError):
+        for name in os.listdir(folder):
+            id_, suffix, offset = name.rpartition(".log")
+            if suffix:
+                insort(starts.setdefault(id_ + suffix, []), int(offset[1:] or 0))
+    return starts
 
 
 class LogFile:
@@ -37,9 +49,9 @@ class LogFile:
             file.write(data[end - offset :])
         return None
 
-    def news(self) -> Iterator[bytes]:
-        """What has been added since the last call."""
-        for start in self._starts():
+    def news(self, starts: Sequence[int] = ()) -> Iterator[bytes]:
+        """What has been added since the last call. `starts`, from `logs_in`, spares a listing."""
+        for start in starts or self._starts():
             with suppress(FileNotFoundError), self._piece(start).open("rb") as file:
                 if start > self._read:
                     yield b"\n[tidelane: %d bytes are left out here]\n" % (start - self._read)

@@ -1,9 +1,12 @@
+import csv
 import re
+import sys
 
 import pytest
 
 from harness.live import until
 from harness.sim import job, nodes, scenario, service, settings
+from tidelane.host.listening import free_port
 
 expect = pytest.importorskip("playwright.sync_api").expect
 
@@ -88,6 +91,54 @@ def test_a_job_is_paused_and_resumed(page, box):
     page.get_by_role("button", name="Resume").click()
 
     assert box.reaches("train", "running")
+
+
+def test_an_admin_drains_a_node_and_brings_it_back(page, box):
+    visit(page, box, "fleet/a")
+
+    page.get_by_role("button", name="Drain").click()
+    expect(page.get_by_role("button", name="Undrain")).to_be_visible()
+    box.submit("train", "sleep 600", gpu=1)
+    assert box.client.describe("train").state == "pending"
+    page.get_by_role("button", name="Undrain").click()
+
+    assert box.reaches("train", "running")
+
+
+def test_a_job_with_a_port_opens_signed_in(page, box):
+    (box.folder / "index.html").write_text('<link rel="icon" href="data:,"><h1>Notebook</h1>')
+    serve = f"exec {sys.executable} -u -m http.server --bind 127.0.0.1 $PORT"
+    box.submit("notebook", serve, port=free_port())
+    until(lambda: "Serving" in box.log("notebook"))
+    visit(page, box, "workloads/notebook")
+
+    page.get_by_role("button", name="Open").click()
+
+    expect(page.get_by_role("heading", name="Notebook", exact=True)).to_be_visible()
+
+
+def test_the_statement_is_saved_as_it_is_grouped(page, box):
+    box.sleeper("train", gpu=1)
+    visit(page, box, "cost?by=user")
+
+    with page.expect_download() as saving:
+        page.get_by_role("button", name="Download CSV").click()
+
+    with saving.value.path().open(encoding="utf-8-sig") as file:
+        assert box.client.describe("train").owner in {line["user"] for line in csv.DictReader(file)}
+
+
+def test_a_queue_leads_to_the_jobs_that_it_counts(page, box):
+    queues = [{"name": "lab"}, {"name": "vision", "parent": "lab"}]
+    box.client.apply([{"type": "queue", **queue} for queue in queues])
+    box.sleeper("hog", gpu=2)
+    box.submit("lab-notes", "true", gpu=2)
+    box.submit("detector", "true", gpu=2, queue="vision", priority=-1)
+    visit(page, box, "queues")
+
+    row(page, "lab").get_by_role("link", name="1").click()
+
+    expect(page.locator("tbody .name")).to_have_text(["detector"])
 
 
 def test_a_log_is_followed_from_near_its_end(page, box):

@@ -33,8 +33,8 @@ class Scraped(Live):
 
     def start_prometheus(self):
         folder = shutil.copytree(SHIPPED, self.folder / "monitoring")
-        token = self.cli("token", "create", "--user=prometheus", "--role=viewer").stdout
-        (folder / "token").write_text(token)
+        made = self.cli("token", "create", "--user=prometheus", "--role=viewer", "--expires=never")
+        (folder / "token").write_text(made.stdout)
         config = folder / "prometheus.yaml"
         target = self.access["url"].removeprefix("http://")
         config.write_text(config.read_text().replace("127.0.0.1:7420", target).replace("15s", "1s"))

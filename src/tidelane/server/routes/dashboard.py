@@ -9,6 +9,7 @@ import msgspec
 from fastapi import APIRouter, Query, Response
 
 from tidelane.core.fleet.status import pool_views
+from tidelane.core.quota.queues import Queues
 from tidelane.core.why import explain
 from tidelane.model.errors import NotFound
 from tidelane.model.identity import Role
@@ -18,7 +19,7 @@ from tidelane.server.auth import Viewer, owns
 from tidelane.server.context import Context, Server
 from tidelane.server.names import resolve, telling
 from tidelane.server.views import node_view, timeline_of, workload_view
-from tidelane.server.watch.census import Census, words_of
+from tidelane.server.watch.census import words_of
 from tidelane.server.watch.watch import Watch
 from tidelane.web import STATIC
 
@@ -91,10 +92,11 @@ async def page_of_workloads(
     _: Viewer,
     show: Shown = "active",
     text: Annotated[str, Query(max_length=200)] = "",
+    queue: Annotated[str, Query(max_length=200)] = "",
     page: Annotated[int, Query(ge=0, le=10**6)] = 0,
 ) -> Response:
-    watch = server.part(Watch)
-    body = watch.answer((show, text, page), lambda: _page(server, watch.census, show, text, page))
+    asked = show, text, queue, page
+    body = server.part(Watch).answer(asked, lambda: _page(server, *asked))
     return Response(body, media_type="application/json")
 
 
@@ -116,8 +118,8 @@ async def one_workload(server: Server, caller: Viewer, name: str) -> Response:
     )
 
 
-def _page(server: Context, census: Census, show: Shown, text: str, page: int) -> object:
-    state, needle = server.state, text.strip().lower()
+def _page(server: Context, show: Shown, text: str, queue: str, page: int) -> object:
+    state, census, needle = server.state, server.part(Watch).census, text.strip().lower()
     found: Iterable[Workload]
     if show == "ended":
         found = (w for w in reversed(census.ended) if needle in words_of(w))
@@ -133,6 +135,9 @@ def _page(server: Context, census: Census, show: Shown, text: str, page: int) ->
         else:
             entries = chain(*(reversed(census.by_state[each].items()) for each in _STATES[show]))
         found = (w for id_, e in entries if needle in e.words and (w := state.workloads.get(id_)))
+    if queue:
+        below = {q.name for q in state.part(Queues).all() if any(p.name == queue for p in q.path)}
+        found = (workload for workload in found if workload.spec.queue in below)
     rows = list(islice(found, page * PAGE, (page + 1) * PAGE + 1))
     counts = {
         name: sum(len(census.by_state[s]) for s in states) for name, states in _STATES.items()

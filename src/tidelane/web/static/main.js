@@ -117,7 +117,7 @@ function shortcut(event) {
   if (!me || event.ctrlKey || event.metaKey || event.altKey || event.target.matches("input")) return;
   const section = Object.keys(SECTIONS)[event.key - 1];
   if (section !== undefined) location.hash = href(section);
-  else if (event.key === "t") switchTheme();
+  else if (event.key.toLowerCase() === "t") switchTheme();
   else if (event.key === "/") {
     event.preventDefault();
     document.getElementById("search").select();

@@ -32,7 +32,7 @@ function shares(queues) {
   });
   const most = Math.max(1, ...rows.flatMap((row) => [row.used, row.guarantee]));
   const split = ({ used, guarantee }) => ({ serving: Math.min(used, guarantee) / most, training: Math.max(used - guarantee, 0) / most });
-  const link = (row, show, text) => h("a", { href: href("workloads", "", { show, text: row.name }) }, text);
+  const link = (row, show, text) => h("a", { href: href("workloads", "", { show, queue: row.name }) }, text);
   const columns = [
     ["Queue", (row) => h("span", { style: `padding-left:${row.depth * 18}px` }, row.model ? h("span.soft", row.model) : link(row, null, h("span.name", row.name)))],
     ["", (row) => bar(split(row), row.guarantee / most), "wide"],

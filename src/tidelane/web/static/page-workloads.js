@@ -19,14 +19,15 @@ const NOTHING = {
 export const load = ({ query }) => get("dashboard/workloads", query);
 
 export function view({ rows, more, counts }, { query }) {
-  const { show = "active", text } = query;
+  const { show = "active", text, queue } = query;
   const page = Number(query.page ?? 0);
   const offered = Object.keys(NOTHING).filter((name) => name !== "lost" || counts.lost || name === show);
-  const labels = offered.map((name) => [name, name in counts ? `${capital(name)} ${number(counts[name])}` : capital(name)]);
+  const labels = offered.map((name) => [name, name in counts && !queue ? `${capital(name)} ${number(counts[name])}` : capital(name)]);
   const turn = (label, to) => h("a.button", { href: hrefWith({ page: to }) }, label);
-  const nothing = text ? ["No workload matches", "The filter looks at names, owners, queues and ids."] : NOTHING[show];
+  const nothing = text || queue ? ["No workload matches", "The filter looks at names, owners, queues and ids."] : NOTHING[show];
+  const narrowed = queue && h("a.button", { href: hrefWith({ queue: null, page: null }) }, `Queue ${queue} ✕`);
   return [
-    heading([h("h1", "Workloads")], tabs("show", Object.fromEntries(labels), show), filter(text, "Filter by name, owner or queue")),
+    heading([h("h1", "Workloads"), narrowed], tabs("show", Object.fromEntries(labels), show), filter(text, "Filter by name, owner or queue")),
     h("section.card",
       rows.length ? workloadTable(rows) : empty(...nothing),
       (page > 0 || more) &&
