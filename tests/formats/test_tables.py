@@ -70,3 +70,18 @@ def test_what_has_two_readings_or_none_is_refused_with_its_line(rows, complaint)
 
     with pytest.raises(Refused, match=complaint):
         read()
+
+
+@pytest.mark.parametrize("above", ["", "Traffic\n", "time,n\n" + "0,1\n" * 20_000], ids=len)
+def test_a_row_of_too_many_cells_is_refused_wherever_it_stands(above):
+    line = above.count("\n") + 1
+
+    with pytest.raises(Refused, match=f"t.csv:{line}: it is above the limit of 1000 columns"):
+        parse_table(above + ",".join(["1"] * 1001), "t.csv")
+
+
+def test_the_widest_table_is_read_and_quoted_separators_do_not_count():
+    names = ['"' + "a," * 1000 + '"', *(f"c{n}" for n in range(999))]
+    text = ",".join(names) + "\n" + ",".join(["1"] * 1000)
+
+    assert len(parse_table(text, "t.csv").columns) == 1000

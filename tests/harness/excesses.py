@@ -53,6 +53,7 @@ SPECS = {
 TRAFFIC = {
     "a traffic file's size": (lambda: TABLE + "0,1\n" * (16 << 20), "64MiB"),
     "a table's columns": (lambda: (",".join(["1"] * 100_000) + "\n") * 100, "1000 columns"),
+    "columns, below a title": (lambda: "Traffic\n" + "1," * (8 << 20), "1000 columns"),
     "the span of traffic": (lambda: TABLE + f"0,1\n{401 * 86_400},1\n", "400 days"),
 }
 

@@ -15,7 +15,7 @@ from tidelane.model.errors import Problem, Refused
 HEADER_WITHIN_ROWS = 50
 MOST_COLUMNS = 1000
 
-_TOO_WIDE = f"it is above the limit of {MOST_COLUMNS} columns. Remove some."
+_TOP_CHARACTERS = 65536
 _SEPARATORS = ("|#", "\t", ";", "|", ",", " ")
 _STAND_IN = "\x1f"
 _SUMS = re.compile(r"(?:grand )?(?:total|sum|average)s?:?", re.IGNORECASE)
@@ -134,10 +134,9 @@ def parse_table(text: str, source: str, known: Collection[str] = ()) -> Table:
     names = set(map(plain_name, known))
     text = re.sub(r"(?i)\A\"?sep=.\"?$", "", text, flags=re.MULTILINE)
     separator = max(_SEPARATORS, key=lambda each: _fit(text, each, names))
-    if text[:65536].partition("\n")[0].count(separator) >= MOST_COLUMNS:
-        raise Refused(Problem(_TOO_WIDE, place=source))
     try:
-        rows = list(_rows(text, separator))
+        _narrow_rows(text[:_TOP_CHARACTERS], separator, source)  # One row may fill the file.
+        rows = _narrow_rows(text, separator, source)
     except csv.Error as error:
         message = f"it cannot be read as a table: {error}. Look for a quote that is never closed."
         raise Refused(Problem(message, place=source)) from None
@@ -145,8 +144,6 @@ def parse_table(text: str, source: str, known: Collection[str] = ()) -> Table:
     if not rows:
         raise Refused(Problem("it has no rows of data. Export it again.", place=source))
     width = len(header or rows[0][1])
-    if width > MOST_COLUMNS:
-        raise Refused(Problem(_TOO_WIDE, place=source))
     for line, row in rows:
         if len(row) > width and any(row[width:]):
             message = (
@@ -173,10 +170,21 @@ def _rows(text: str, separator: str) -> Iterator[Row]:
         line = reader.line_num + 1
 
 
+def _narrow_rows(text: str, separator: str, source: str) -> list[Row]:
+    rows = []
+    for row in _rows(text, separator):
+        if len(row[1]) > MOST_COLUMNS:
+            message = f"it is above the limit of {MOST_COLUMNS} columns. Remove some."
+            raise Refused(Problem(message, place=f"{source}:{row[0]}"))
+        rows.append(row)
+    return rows
+
+
 def _fit(text: str, separator: str, names: set[str]) -> tuple[bool, bool, bool]:
     """How well a separator explains the top of a file. A tie goes to the rarer one in text."""
+    top = islice(_rows(text[:_TOP_CHARACTERS], separator), 2 * HEADER_WITHIN_ROWS)
     try:
-        rows = [row for _, row in islice(_rows(text[:65536], separator), 2 * HEADER_WITHIN_ROWS)]
+        rows = [row for _, row in top]
     except csv.Error:
         return False, False, False
     lower = rows[len(rows) // 2 :]

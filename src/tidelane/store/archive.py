@@ -1,6 +1,6 @@
 """Finished workloads and every timeline. They are read on demand and never loaded whole."""
 
-from sqlalchemy import Connection, Engine, Executable, bindparam, insert, select
+from sqlalchemy import Connection, Engine, Executable, bindparam, select
 
 from tidelane.model.changes import Decision, Notice
 from tidelane.model.records import Workload
@@ -20,28 +20,32 @@ _BY_NAME = (
 
 
 def archive_finished(connection: Connection, now_ns: int, decision: Decision) -> None:
-    finished = [
-        {
-            "id": after.id,
-            "owner": after.owner,
-            "name": after.spec.name,
-            "array_id": after.array,
-            "submitted_ns": after.submitted_ns,
-            "finished_ns": after.finished_ns,
-            "record": encode(after),
-        }
+    finished = (
+        after
         for change in decision.changes
         if isinstance(after := change.after, Workload) and after.finished_ns is not None
         if not isinstance(change.before, Workload) or change.before.finished_ns is None
-    ]
-    if finished:
-        connection.execute(insert(archive), finished)
-    if decision.notices:
-        rows = [
-            {"workload": notice.workload, "time_ns": now_ns, "notice": encode(notice)}
-            for notice in decision.notices
-        ]
-        connection.execute(insert(notices), rows)
+    )
+    _insert(
+        connection,
+        "archive (id, owner, name, array_id, submitted_ns, finished_ns, record)",
+        [
+            (w.id, w.owner, w.spec.name, w.array, w.submitted_ns, w.finished_ns, encode(w))
+            for w in finished
+        ],
+    )
+    _insert(
+        connection,
+        "notices (workload, time_ns, notice)",
+        [(notice.workload, now_ns, encode(notice)) for notice in decision.notices],
+    )
+
+
+def _insert(connection: Connection, into: str, rows: list[tuple[object, ...]]) -> None:
+    """Straight to the driver, since SQLAlchemy takes longer over a row than the database does."""
+    if rows:
+        marks = ["?" if connection.dialect.name == "sqlite" else "%s"] * len(rows[0])
+        connection.exec_driver_sql(f"INSERT INTO {into} VALUES ({', '.join(marks)})", rows)
 
 
 class Archive:

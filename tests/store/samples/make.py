@@ -8,10 +8,20 @@ import sqlite3
 import tempfile
 from contextlib import closing
 from pathlib import Path
+from unittest.mock import patch
 
 from harness.live import Live
-from harness.samples import what_users_see
+from harness.samples import SECRET_KEY, what_is_stored, what_users_see
+from tidelane.accounting.timesheet import Account, Interval
+from tidelane.accounting.use import Use
+from tidelane.forecast.track import Track
+from tidelane.model.shape import Shape
+from tidelane.model.units import DAY, HOUR, MINUTE
+from tidelane.store import demand, energy, history, ledger, uses
+from tidelane.store.alerts import Alerts
+from tidelane.store.database import open_database
 from tidelane.store.migrations import newest_format
+from tidelane.store.uploads import Uploads
 
 DECLARATIONS = [
     {"type": "queue", "name": "lab", "guarantee": {"H100": 2}, "limit": 8, "members": ["ada"]},
@@ -31,9 +41,40 @@ WORKLOADS = [
 ]
 
 
+# The first commit is also a snapshot of all that there was then.
+TIDYING = """
+    DELETE FROM servers;
+    UPDATE leader SET holder = '', url = '';
+    INSERT INTO snapshots SELECT position, batch FROM journal WHERE position = 1;
+    DELETE FROM journal WHERE position = 1;
+"""
+
+
+def write_what_takes_time(database):
+    """Rows that a server would write only after hours, or with pools and uploads."""
+    books, account = ledger.Ledger(database), Account("rack", "H100", user="ada", queue="lab")
+    with database.begin() as connection:
+        with patch.object(ledger, "BLOCK_INTERVALS", 1):
+            books.add(connection, [Interval(account, "first", 1000, 0, HOUR)])
+        books.add(connection, [Interval(account, "second", 500, HOUR, 2 * HOUR)])
+    track = Track(MINUTE, DAY)
+    for slot, requests in enumerate([1, 2.5, 4]):
+        track.raise_to(slot * MINUTE, requests)
+    chunks = [demand.Chunk("ada/chat", "peaks", n, DAY, data) for n, data in track.take_unsaved()]
+    demand.save_chunks(database, chunks, 0)
+    energy.add_use(database, 0, {("a", "model"): energy.Use(3.6e6, 1e3, 3000, 600)})
+    history.save_periods(database, [(60, 0, [history.Period(0, 60, serving=120, requests=7)])])
+    use = Use("first", "first", "ada", "lab", Shape(1), False, 81_920, 5, cpu={250: 3}, ended=True)
+    uses.save_uses(database, [use], 0)
+    Alerts(database).add("lab/80", 0, {"budget": "lab", "percent": 80})
+    Uploads(database).write("ada", "example", 0, b"a part of an archive", 0)
+
+
 def main():
     sample = Path(__file__).with_name(f"format-{newest_format()}")
     with tempfile.TemporaryDirectory() as folder, Live(folder) as live:
+        live.home.mkdir(0o700)
+        (key_file := live.home / "secrets.key").write_text(SECRET_KEY)
         live.up(gpus="H100:4", gateway=False)
         live.token("ada")
         live.cli("secret", "set", "example", input="not a real secret").check_returncode()
@@ -41,12 +82,16 @@ def main():
         for name in ("done", "failed"):
             live.client.wait(name)
         live.reaches("running", "running")
-        seen = json.dumps(what_users_see(live), indent=1, ensure_ascii=False)
+        seen = what_users_see(live)
         live.kill("server")
-        with closing(sqlite3.connect(live.home / "tidelane.db")) as database:
-            database.executescript("DELETE FROM servers; UPDATE leader SET holder = '', url = ''")
-            sample.with_suffix(".sql").write_text("\n".join(database.iterdump()) + "\n")
-        sample.with_suffix(".json").write_text(seen + "\n")
+        database = open_database(f"sqlite:///{live.home}/tidelane.db")
+        write_what_takes_time(database)
+        kept = {"seen": seen, "stored": what_is_stored(database, key_file)}
+        with closing(sqlite3.connect(live.home / "tidelane.db")) as file:
+            file.executescript(TIDYING)
+            sample.with_suffix(".sql").write_text("\n".join(file.iterdump()) + "\n")
+        text = json.dumps(kept, indent=1, ensure_ascii=False)
+        sample.with_suffix(".json").write_text(text + "\n")
 
 
 if __name__ == "__main__":
