@@ -1,8 +1,8 @@
 """Binding 2,000 one-GPU pods on 1,000 API-only nodes of eight, with and without Tidelane.
 
 Each run has a new cluster, and lasts from the first pod's creation to the last one's binding.
-Tidelane's includes its webhook and borrowing the nodes. Its agents are stand-ins that speak the
-real protocol, heartbeats included. Run `testbeds/kubernetes/install` first, as root.
+Tidelane's includes its webhook and borrowing the nodes. Its agents are stand-ins that take
+orders and send heartbeats. Run `testbeds/kubernetes/install` first, as root.
 An argument sets another number of nodes.
 """
 
@@ -21,7 +21,7 @@ from harness import crowd
 from harness.installation import H100, POOL_LABEL, Installation, pod
 from harness.kubernetes import GPU, Kubernetes
 from harness.live import Live, until
-from tidelane.model.protocol import AGENT_PATH, Orders, ToAgent
+from tidelane.model.protocol import AGENT_PATH
 from tidelane.pools.kubernetes.access import find_access
 from tidelane.pools.kubernetes.api import Api
 from tidelane.pools.kubernetes.mirror import Mirror
@@ -86,26 +86,28 @@ async def bind(kubernetes: Kubernetes, namespace: str, queue: str | None) -> tup
 
 
 async def stand_in(socket: aiohttp.ClientWebSocketResponse, number: int) -> None:
-    node, decode = crowd.Node(socket), msgspec.msgpack.Decoder(ToAgent).decode
+    """It reports nothing as running: no kubelet starts a pod here, whoever has bound it."""
+    node = crowd.Node(socket)
     await node.send(msgspec.structs.replace(crowd.hello(number), pool=POOL))
     beating = asyncio.create_task(node.beat(number * 0.618 % 1))
     try:
-        async for frame in socket:
-            if isinstance(message := decode(frame.data), Orders):
-                await node.obey(message)
+        async for _ in socket:
+            pass
+        raise ConnectionError(f"the server hung up on node-{number}")
     finally:
         beating.cancel()
 
 
 async def bind_through_tidelane(site: Installation) -> tuple[float, int]:
     access, agents = site.live.access, []
-    async with aiohttp.ClientSession(
+    session = aiohttp.ClientSession(
         headers={"Authorization": f"Bearer {access['token']}"},
         connector=aiohttp.TCPConnector(limit=0),
-    ) as session:
+    )
+    async with session, asyncio.TaskGroup() as tasks:
         for number in range(NODES):
             socket = await session.ws_connect(access["url"] + AGENT_PATH)
-            agents.append(asyncio.create_task(stand_in(socket, number)))
+            agents.append(tasks.create_task(stand_in(socket, number)))
         await asyncio.to_thread(until, lambda: len(site.live.client.nodes()) == NODES)
         try:
             return await bind(site.kubernetes, site.team, "default")

@@ -112,6 +112,7 @@ def test_the_memory_limit_grows_by_what_may_be_offloaded():
         (pod("a", gang="g", gang_size="0"), "is not a count"),
         (pod("a", priorty=1), "tidelane.dev/priority"),
         (pod("a", spec={"nodeName": "a"}), "nodeSelector"),
+        ({**pod("a"), "metadata": {"labels": {"tidelane.dev/gang": "g"}}}, "are annotations"),
     ],
 )
 def test_a_bad_pod_is_refused_with_the_way_out(manifest, words):
@@ -130,6 +131,48 @@ def test_evictions_spare_a_jobs_retries_where_kubernetes_allows_it(restart, spar
     assert ("podFailurePolicy" in spec) == spared
     assert spec["template"]["metadata"]["annotations"]["tidelane.dev/gang-size"] == "4"
     assert spec["template"]["spec"] == template["spec"]
+
+
+def controller(queue="q", spec=None, **annotations):
+    metadata = pod("owner", queue=queue, **annotations)["metadata"]
+    return {"metadata": metadata, "spec": {"template": pod("", queue=None), **(spec or {})}}
+
+
+def test_what_is_taken_off_a_controller_leaves_its_pods_too():
+    first = controller(gpu=0.5, priority=1)
+    first["spec"]["template"]["metadata"]["annotations"]["tidelane.dev/tier"] = "offline"
+    stored = Admission().admit("Deployment", first, None)
+
+    def template_after(**changes):
+        edited = {**stored, "metadata": controller(**changes)["metadata"]}
+        return Admission().admit("Deployment", edited, stored)["spec"]["template"]["metadata"]
+
+    assert template_after(priority=2)["annotations"] == {
+        "tidelane.dev/priority": "2",
+        "tidelane.dev/tier": "offline",
+    }
+    assert template_after(queue=None)["labels"] == {}
+
+
+@pytest.mark.parametrize(
+    ("kind", "manifest", "words"),
+    [
+        ("Deployment", controller(gpu_mem="1GiB"), "tidelane.dev/gpu-memory"),
+        ("StatefulSet", controller(gang="g", gang_size=2), 'Write "Parallel"'),
+        ("Job", controller(gang="g", spec={"parallelism": 4, "completions": 6}), "the last 2"),
+    ],
+)
+def test_a_bad_controller_is_refused_before_it_makes_pods(kind, manifest, words):
+    with pytest.raises(Refused, match=words):
+        Admission().admit(kind, manifest, None)
+
+
+def test_a_jobs_gang_is_no_larger_than_its_completions():
+    job = controller(gang="g", spec={"parallelism": 4, "completions": 3})
+
+    template = Admission().admit("Job", job, None)["spec"]["template"]
+
+    assert template["metadata"]["annotations"]["tidelane.dev/gang-size"] == "3"
 
 
 @pytest.mark.parametrize(

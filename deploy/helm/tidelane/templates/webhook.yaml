@@ -82,10 +82,10 @@ webhooks:
     {{- toYaml $common | nindent 4 }}
     rules: [{apiGroups: [""], apiVersions: [v1], resources: [pods], operations: [UPDATE]}]
     matchConditions:
-      - name: not-the-server
-        expression: request.userInfo.username != '{{ include "tidelane.account" (list . "server") }}'
-      - name: marks-or-gates-change
+      # One condition, because all are evaluated, and the server's writes should cost little.
+      - name: another-changes-marks-or-gates
         expression: >-
+          request.userInfo.username != '{{ include "tidelane.account" (list . "server") }}' && (
           {{- range $kind := list "labels" "annotations" }}
           {{- range $pair := list (list "object" "oldObject") (list "oldObject" "object") }}
           {{ first $pair }}.metadata.?{{ $kind }}.orValue({}).exists(k, k.contains('tidelane.dev/') &&
@@ -93,7 +93,7 @@ webhooks:
           {{- end }}
           {{- end }}
           object.spec.?schedulingGates.orValue([]).exists(g, g.name == 'tidelane.dev/placement') !=
-          oldObject.spec.?schedulingGates.orValue([]).exists(g, g.name == 'tidelane.dev/placement')
+          oldObject.spec.?schedulingGates.orValue([]).exists(g, g.name == 'tidelane.dev/placement'))
   - name: controllers.tidelane.dev
     {{- toYaml $common | nindent 4 }}
     rules:

@@ -29,7 +29,7 @@ class Admission:
             if earlier or marks.QUEUE not in _marks(given, "labels"):
                 return given
             return self._gated(deepcopy(given))
-        return _handed_down(kind, deepcopy(given))
+        return _handed_down(kind, deepcopy(given), earlier or {})
 
     def _gated(self, pod: Json) -> Json:
         spec, annotations = pod["spec"], _marks(pod, "annotations")
@@ -76,6 +76,11 @@ def _check_marks(pod: Json, earlier: Json | None) -> None:
         for key in sorted(old.keys() | new.keys()):
             if old.get(key) == new.get(key):
                 continue
+            if key.startswith(marks.PREFIX) and key != marks.QUEUE and kind == "labels":
+                raise Refused(
+                    f"metadata.labels: {key} is not yours to set. Only {marks.QUEUE} is a label; "
+                    "settings are annotations."
+                )
             if marks.is_reserved(key):
                 raise Refused(
                     f"metadata.{kind}: {key} is not yours to set. Remove it, or use one of: "
@@ -92,23 +97,48 @@ def _check_marks(pod: Json, earlier: Json | None) -> None:
         )
 
 
-def _handed_down(kind: str, owner: Json) -> Json:
-    """A controller's label and annotations go to its pods."""
+def _handed_down(kind: str, owner: Json, earlier: Json) -> Json:
+    """A controller's label and annotations go to its pods, and leave them when they leave it."""
     spec = owner["spec"]
     metadata = spec["template"].setdefault("metadata", {})
-    for part, keys in (("labels", {marks.QUEUE}), ("annotations", marks.SETTINGS)):
-        if handed := {key: value for key, value in _marks(owner, part).items() if key in keys}:
-            metadata[part] = _marks(spec["template"], part) | handed
+    for part in ("labels", "annotations"):
+        own, before = (_for_pods(each, part) for each in (owner, earlier))
+        if own or before:
+            kept = _marks(spec["template"], part).items() - before.items()
+            metadata[part] = dict(sorted(kept)) | own
     if marks.QUEUE not in _marks(spec["template"], "labels"):
         return owner
-    annotations = _marks(spec["template"], "annotations")
+    if marks.GANG in _marks(spec["template"], "annotations"):
+        _prepare_gang(kind, spec)
     if kind == "Job":
-        if marks.GANG in annotations:
-            annotations.setdefault(marks.GANG_SIZE, str(spec.get("parallelism", 1)))
         _spare_retries(spec)
     # A pod that is refused later shows only in its controller's events, so refuse it now.
     Admission().admit("Pod", spec["template"], None)
     return owner
+
+
+def _for_pods(owner: Json, part: str) -> dict[str, str]:
+    """Misspelt ones too, which are then refused as they are on a pod."""
+    return {key: text for key, text in _marks(owner, part).items() if key.startswith(marks.PREFIX)}
+
+
+def _prepare_gang(kind: str, spec: Json) -> None:
+    """A gang that its controller would never complete would stay gated for good."""
+    annotations = _marks(spec["template"], "annotations")
+    if kind == "Job" and marks.GANG_SIZE not in annotations:
+        at_once = spec.get("parallelism", 1)
+        in_all = spec.get("completions") or at_once
+        if 0 < at_once < in_all and in_all % at_once:
+            raise Refused(
+                f"spec.completions: the last {in_all % at_once} would wait for a gang of "
+                f"{at_once} for ever. Make it a multiple of spec.parallelism."
+            )
+        annotations[marks.GANG_SIZE] = str(min(at_once, in_all))
+    if kind == "StatefulSet" and spec.get("podManagementPolicy") != "Parallel":
+        raise Refused(
+            "spec.podManagementPolicy: the first pod would wait for its gang, and the others for "
+            'the first pod. Write "Parallel".'
+        )
 
 
 def _spare_retries(job: Json) -> None:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from tidelane.model.errors import Problem, Refused
@@ -22,9 +23,14 @@ class Gang(NamedTuple):
 
 def read_settings(annotations: dict[str, str], gpus: int) -> JobSpec:
     """The annotations as a job. `gpus` is what the pod's containers asked Kubernetes for."""
-    fields: dict[str, Any] = {
-        name: annotations[key] for key, name in marks.SPEC_FIELDS.items() if key in annotations
-    }
+    given = ((name, annotations[k]) for k, name in marks.SPEC_FIELDS.items() if k in annotations)
+    return _job_of(tuple(given), gpus)
+
+
+@lru_cache(maxsize=256)
+def _job_of(given: tuple[tuple[str, str], ...], gpus: int) -> JobSpec:
+    """A controller's pods are alike, and each is read several times."""
+    fields: dict[str, Any] = dict(given)
     if re.fullmatch(r"-?\d{1,10}", fields.get("priority", "")):
         fields["priority"] = int(fields["priority"])
     try:
@@ -35,9 +41,7 @@ def read_settings(annotations: dict[str, str], gpus: int) -> JobSpec:
         raise Refused(*problems) from None
     assert isinstance(job, JobSpec)
     if job.gpu and gpus > 1 and job.gpu.count != gpus:
-        message = (
-            f"it says {annotations[_GPU]}, and the containers ask for {gpus}. Make them agree."
-        )
+        message = f"it says {fields['gpu']}, and the containers ask for {gpus}. Make them agree."
         raise Refused(Problem(message, _GPU))
     return job
 

@@ -127,7 +127,8 @@ class Api:
             after = answer.headers.get("Retry-After", "")
             wait_s = min(int(after) if after.isdecimal() else 1, LONGEST_RETRY_AFTER_S)
             self._quiet_until_s = time.monotonic() + wait_s
-        return ApiError(answer.status, status.get("message") or text.strip()[:200])
+        message = status.get("message") or text.strip()[:200] or f"{answer.status} {answer.reason}"
+        return ApiError(answer.status, message)
 
 
 async def _lines(answer: aiohttp.ClientResponse) -> AsyncIterator[bytes]:
