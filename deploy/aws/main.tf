@@ -7,9 +7,19 @@ terraform {
   }
 }
 
+variable "region" {
+  type    = string
+  default = "us-east-1"
+}
+
 variable "zones" {
-  type    = list(string)
-  default = ["us-east-1a", "us-east-1b"]
+  description = "The letters of the region's zones that get a subnet"
+  type        = list(string)
+  default     = ["a", "b"]
+}
+
+provider "aws" {
+  region = var.region
 }
 
 resource "aws_vpc" "fleet" {
@@ -21,7 +31,7 @@ resource "aws_vpc" "fleet" {
 resource "aws_subnet" "zone" {
   count                   = length(var.zones)
   vpc_id                  = aws_vpc.fleet.id
-  availability_zone       = var.zones[count.index]
+  availability_zone       = "${var.region}${var.zones[count.index]}"
   cidr_block              = cidrsubnet(aws_vpc.fleet.cidr_block, 4, count.index)
   map_public_ip_on_launch = true # For the way out. Nothing is let in.
 }
@@ -122,6 +132,7 @@ resource "aws_iam_role_policy" "server" {
 
 output "pool_fields" {
   value = yamlencode({
+    region           = var.region
     subnets          = aws_subnet.zone[*].id
     security_groups  = [aws_security_group.fleet.id]
     instance_profile = aws_iam_instance_profile.role["node"].name

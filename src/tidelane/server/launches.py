@@ -3,6 +3,7 @@
 import shlex
 import zlib
 
+from tidelane.core.fleet.pools import declared_pool
 from tidelane.core.state.free import grant_mib
 from tidelane.core.state.state import State
 from tidelane.model.protocol import Launch, Serving
@@ -19,6 +20,9 @@ def launch_of(state: State, allocation: Allocation) -> Launch:
     spec, shape = workload.spec, allocation.shape
     devices = state.nodes[allocation.node].hardware.devices
     service = workload.service if workload.is_service else None
+    pool = declared_pool(state, state.nodes[allocation.node].pool)
+    # There, a folder with the workdir's path, such as /home/ubuntu, holds other files.
+    apart = spec.snapshot and pool and not pool.shared_files
     return Launch(
         workload=workload.id,
         name=workload.name,
@@ -35,7 +39,7 @@ def launch_of(state: State, allocation: Allocation) -> Launch:
         memory_mib=shape.memory_mib,
         yields=shape.sharing is Sharing.YIELDS,
         serving=Serving(service.health, service.drain_timeout) if service else None,
-        spec=spec.written(),
+        spec=spec.written() | ({"upload": True} if apart else {}),
     )
 
 

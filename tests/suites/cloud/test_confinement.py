@@ -169,6 +169,22 @@ def test_what_exec_starts_in_a_container_is_its_owners_and_is_paused_and_ended_w
     until(lambda: is_gone(shell))
 
 
+def test_a_container_is_offloaded_for_urgent_work_and_goes_on_afterwards(host):
+    host.submit("parked", SPIN.format("four"), image=IMAGE, gpu=1, offload="driver")
+    until(lambda: "up" in host.log("parked"), 90)
+    shell = shell_of("# four")
+    host.sleeper("other", gpu=1, priority=9)
+
+    host.sleeper("pressing", gpu=1, priority=5)
+    assert (host.client.describe("parked").state, is_stopped(shell)) == ("offloaded", True)
+    host.client.cancel("pressing")
+
+    assert host.reaches("parked", "running").restarts == 0
+    assert not is_stopped(shell)
+    host.client.cancel("parked")
+    host.client.cancel("other")
+
+
 def test_a_request_pauses_the_container_that_shares_its_gpu(host):
     url = host.serve(gpu=2, gpu_memory="20GiB", replicas=1)
     host.submit("tide", SPIN.format("two"), image=IMAGE, gpu=1, gpu_memory="20GiB")

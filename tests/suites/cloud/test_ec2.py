@@ -95,6 +95,7 @@ def test_boot_data_starts_an_agent_that_joins_over_tls_and_runs_the_uploaded_job
     (work / ".hi.yaml").write_text("\n---\n".join(map(json.dumps, specs)))
     assert live.cli("apply", "-f", work / ".hi.yaml").returncode == 0
     work.rename(live.folder / "elsewhere")
+    work.mkdir()  # The instance happens to have a folder with the same path.
     [instance] = until(burst.instances, 90)
     front.failures["TerminateInstances"] = [(400, "OperationNotPermitted")] * 100
 

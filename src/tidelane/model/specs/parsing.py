@@ -61,7 +61,9 @@ def parse_spec(data: object, document: int | None = None) -> Spec:
         try:
             return SPEC_TYPES[name].model_validate(given)
         except ValidationError as error:
-            details = error.errors()[:MOST_PROBLEMS]
+            # A default that depends on a wrong field is no fault of its own.
+            faults = [e for e in error.errors() if e["type"] != "default_factory_not_called"]
+            details = faults[:MOST_PROBLEMS]
         if not sum(_mend(given, detail, SPEC_TYPES[name]) for detail in details):
             raise Refused(*(_problem(detail, SPEC_TYPES[name], document) for detail in details))
 

@@ -22,7 +22,7 @@ from tidelane.model.specs.pool_ec2 import Ec2Fields, Price
 from tidelane.model.specs.pool_hosts import HostsFields
 from tidelane.model.specs.pool_kubernetes import KubernetesFields
 from tidelane.model.specs.pool_slurm import SlurmFields
-from tidelane.model.units import DAY, MINUTE, SECOND
+from tidelane.model.units import DAY, MINUTE, SECOND, roughly
 
 OWN_FIELDS: dict[str, type[Section]] = {
     "hosts": HostsFields,
@@ -116,3 +116,9 @@ class PoolSpec(KubernetesFields, SlurmFields, Ec2Fields, HostsFields, PoolFields
         required = ("bmc_password_file",) if self.bmc else _REQUIRED.get(self.provider, ())
         if missing := [field for field in required if not getattr(self, field)]:
             raise Refused(*(Problem("it is missing. Add it.", field) for field in missing))
+        if "lead_time" in self.model_fields_set and self.lead_time > self.start_timeout:
+            message = (
+                f"it is above start_timeout ({roughly(self.start_timeout)}), so every node would "
+                "go back before it joins. Raise start_timeout."
+            )
+            raise Refused(Problem(message, "lead_time"))

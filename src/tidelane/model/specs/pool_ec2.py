@@ -2,11 +2,12 @@
 
 from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import Field, field_validator
 
 from tidelane.model.specs.fields import Mebibytes, Section, Text, Texts
 
 Price = Annotated[float, Field(ge=0, le=10**6, allow_inf_nan=False)]
+_MARKETS = {"true": True, "yes": True, "false": False, "no": False, "prefer": "prefer"}
 
 
 class Ec2Fields(Section):
@@ -37,3 +38,11 @@ class Ec2Fields(Section):
     """ec2: a profile of the server's AWS configuration."""
     setup: Text | None = None
     """ec2: shell lines that run as root before the agent starts."""
+
+    @field_validator("spot", mode="before")
+    @classmethod
+    def _is_a_market(cls, value: object) -> object:
+        word = str(value).strip().lower()
+        if word not in _MARKETS:
+            raise ValueError(f"{value!r:.80} is not a choice. Write true, false or prefer.")
+        return _MARKETS[word]

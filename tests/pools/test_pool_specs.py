@@ -1,0 +1,27 @@
+import pytest
+
+from tidelane.model.errors import Refused
+from tidelane.model.specs.parsing import parse_spec
+
+EC2 = {"type": "pool", "name": "p", "provider": "ec2", "instance_type": "g5.xlarge", "image": "a"}
+
+
+def faults(**fields):
+    with pytest.raises(Refused) as refusal:
+        parse_spec(EC2 | fields).check_runnable()
+    return [problem.field for problem in refusal.value.problems]
+
+
+def test_a_wrong_market_is_one_fault():
+    assert faults(spot="maybe") == ["spot"]
+    assert [parse_spec(EC2 | {"spot": word}).spot for word in (True, "Prefer")] == [True, "prefer"]
+
+
+def test_a_pool_whose_nodes_would_always_come_too_late_is_refused():
+    assert faults(lead_time="30m") == ["lead_time"]
+    parse_spec(EC2 | {"lead_time": "30m", "start_timeout": "1h"}).check_runnable()
+
+
+def test_a_wrong_field_does_not_make_faults_of_the_defaults():
+    assert faults(price=-1) == ["price"]
+    assert faults(provider="gcp") == ["provider"]
