@@ -14,7 +14,6 @@ from tidelane.store.database import open_database
 from tidelane.store.migrations import newest_format
 from tidelane.store.schema import metadata
 
-
 SAMPLES = Path(__file__).with_name("samples")
 
 
