@@ -29,14 +29,16 @@ class Tenancy:
         self._wary_until_s = 0.0
 
     def forewarn(self) -> None:
-        """Slurm sends SIGCONT to every process before it sends SIGTERM to any."""
+        """A cancellation begins with SIGCONT to every process. Preemption and time-outs do not."""
         self._wary_until_s = time.monotonic() + FOREWARNING_S
 
     async def await_certainty(self, at_least_s: float) -> None:
         """Return once it is known whether Slurm is taking the node back."""
         until_s = time.monotonic() + at_least_s
-        while time.monotonic() < max(until_s, self._wary_until_s) and not self.recalled.is_set():
-            await asyncio.sleep(0.05)
+        while (left_s := max(until_s, self._wary_until_s) - time.monotonic()) > 0:
+            if self.recalled.is_set():
+                return
+            await asyncio.sleep(min(left_s, 0.05))
 
     def recall(self) -> None:
         self.recalled.set()
@@ -67,7 +69,7 @@ class Tenancy:
 class _Tenant:
     def __init__(self, tenancy: Tenancy, running: Running) -> None:
         self._tenancy, self._running = tenancy, running
-        self._ordered = asyncio.Event()
+        self._ordered, self._began_s = asyncio.Event(), time.monotonic()
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._running, name)
@@ -81,7 +83,9 @@ class _Tenant:
         self._tenancy.running.discard(self._running)
         if not self._ordered.is_set():
             clean = ending.exit_code == 0 and not ending.stopped
-            await self._tenancy.await_certainty(0 if clean else SIGNAL_LAG_S)
+            # A success waits no longer than it took, so that short jobs stay fast.
+            patience_s = time.monotonic() - self._began_s if clean else SIGNAL_LAG_S
+            await self._tenancy.await_certainty(min(patience_s, SIGNAL_LAG_S))
         if self._tenancy.recalled.is_set():
             await self._ordered.wait()
             return replace(ending, stopped=True)
