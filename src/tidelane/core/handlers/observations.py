@@ -49,7 +49,7 @@ def _take_in(state: State, allocation: Allocation, status: Status) -> None:
     if status.order != allocation.order:
         return
     booked = any(hold.parking for hold in TERMS[allocation.stage][:2])
-    if status.phase is Phase.RUNNING and not booked:
+    if status.phase is Phase.RUNNING and (not booked or allocation.stage is Stage.RESTORING):
         facts = {"can_offload": status.can_offload, "state_mib": status.state_mib}
         allocation = state.put(replace(allocation, **facts, pinned_mib=status.pinned_mib))
     state.part(Timings).take_in(allocation, status)
