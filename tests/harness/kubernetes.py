@@ -89,7 +89,7 @@ class Kubernetes:
         return json.loads(text) if text.startswith(b"{") else text.decode()
 
     def run(self, program, *arguments, input=None, check=True):
-        """Run `kubectl` or `helm` as the admin."""
+        """Run `kubectl`, `helm` or `etcdctl` as the admin."""
         done = subprocess.run(
             [BIN / program, *map(str, arguments)],
             env={"HOME": str(self.folder), "KUBECONFIG": str(self.kubeconfig)},
@@ -186,8 +186,7 @@ class Kubernetes:
         self.start(f"to-{self.port}", *self._socket_to_port(self.port))
         self.start(f"from-{kubelet_port}", *self._port_to_socket(kubelet_port))
         self._write_container_spec()
-        places = (self.folder, BIN, self.port, kubelet_port, Path(sys.executable).parent)
-        self.start("node", NODE_SCRIPT, "run", *places)
+        self.start("node", NODE_SCRIPT, "run", self.folder, BIN, self.port, kubelet_port)
         path = f"/api/v1/nodes/{REAL_NODE}"
         self._await("node", lambda: "KubeletReady" in json.dumps(self.request("GET", path)))
         room = {GPU: str(gpus)}
@@ -256,8 +255,10 @@ class Kubernetes:
     def _write_container_spec(self):
         """No image can be pulled, so containers borrow what they need to run Tidelane."""
         spec = json.loads(subprocess.check_output(["ctr", "oci", "spec"]))
-        for path in sorted({"/usr", sys.base_prefix, sys.prefix, str(ROOT / "src")}):
-            bound = {"source": path, "destination": path, "options": ["rbind", "ro"]}
+        # These two get places of their own, or a pod's /tmp would hide a checkout below it.
+        moved = {"/opt/venv": sys.prefix, "/opt/src": str(ROOT / "src")}
+        for inside, path in ({"/usr": "/usr", sys.base_prefix: sys.base_prefix} | moved).items():
+            bound = {"source": path, "destination": inside, "options": ["rbind", "ro"]}
             spec["mounts"].append({"type": "bind", **bound})
         (self.folder / "container.json").write_text(json.dumps(spec))
 
@@ -275,6 +276,8 @@ class Kubernetes:
             f"--initial-cluster=default={peer}",
         )
         self._await("etcd", lambda: self._opener.open(f"{client}/health", timeout=5).read())
+        # Move etcd past version 1, so that a watch from there has always expired.
+        self.run("etcdctl", f"--endpoints={client}", "put", "begun", "yes")
         self.start(
             "apiserver",
             BIN / "kube-apiserver",
