@@ -66,7 +66,7 @@ def write_what_takes_time(database):
     history.save_periods(database, [(60, 0, [history.Period(0, 60, serving=120, requests=7)])])
     use = Use("first", "first", "ada", "lab", Shape(1), False, 81_920, 5, cpu={250: 3}, ended=True)
     uses.save_uses(database, [use], 0)
-    Alerts(database).add("lab/80", 0, {"budget": "lab", "percent": 80})
+    Alerts(database).add("lab/80", 0, {"budget": {"name": "lab"}, "percent": 80})
     Uploads(database).write("ada", "example", 0, b"a part of an archive", 0)
 
 
