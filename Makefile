@@ -5,6 +5,9 @@ PIP := $(BIN)/pip install --quiet --disable-pip-version-check --constraint const
 # The longest first, so that two at a time end together.
 SUITES := kubernetes slurm torch cloud faults dashboard identity
 
+# Tests start thousands of processes, and each would compile the package anew.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test lint format suites testbeds
 
 demo: $(VENV)/.installed
