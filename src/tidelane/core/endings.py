@@ -2,6 +2,7 @@
 
 from msgspec.structs import replace
 
+from tidelane.core.lanes import is_on_array, leave_lane, refill_lane
 from tidelane.core.orders import announce, stop
 from tidelane.core.state.state import State
 from tidelane.model.changes import Happening, Notice
@@ -19,6 +20,7 @@ LONGEST_BACKOFF_NS = 5 * MINUTE
 def end(state: State, workload: Workload, outcome: WorkloadState, note: str) -> None:
     """Stop a workload for good. It finishes when its allocations are gone."""
     if workload.outcome is None:
+        leave_lane(state, workload)
         state.put(replace(workload, outcome=outcome, note=note, not_before_ns=0, waits_for=()))
         for member in state.members(workload.id):
             stop(state, member, note)
@@ -134,6 +136,8 @@ def _backoff_ns(earlier_failures: int) -> int:
 
 def _finish(state: State, first: Workload, last: Allocation | None = None) -> None:
     """Mark a workload finished, and settle the jobs that waited for it, however long the chain."""
+    if last:
+        refill_lane(state, first)
     finishing = [first]
     for workload in finishing:
         state.put(replace(workload, finished_ns=state.now, not_before_ns=0, waits_for=()))
@@ -154,9 +158,15 @@ def settle_dependency(waiter: Workload, finished: Workload) -> Workload:
     """The waiter with one dependency less, or cancelled if it can never be met."""
     succeeded = finished.outcome is WorkloadState.SUCCEEDED
     needs = {d.needs for d in waiter.waits_for if d.workload == finished.id}
+    rest = tuple(d for d in waiter.waits_for if d.workload != finished.id)
+    if "failure" in needs and finished.array:
+        # An array has failed if any of its jobs has.
+        others = {d for d in rest if d.needs == "failure" and is_on_array(d, finished.array)}
+        if not succeeded:
+            rest = tuple(replace(d, needs="end") if d in others else d for d in rest)
+        elif others:
+            needs.remove("failure")
     if ("failure" if succeeded else "success") in needs:
         note = f"it depended on {finished.name}, which ended as {finished.outcome}"
         return replace(waiter, outcome=WorkloadState.CANCELLED, note=note, waits_for=())
-    return replace(
-        waiter, waits_for=tuple(d for d in waiter.waits_for if d.workload != finished.id)
-    )
+    return replace(waiter, waits_for=rest)
