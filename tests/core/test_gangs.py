@@ -163,7 +163,7 @@ def test_a_gang_that_no_rack_holds_spans_the_fewest_unless_it_may_not():
 
     assert racks_of(cluster, "easy") == {"r1", "r3"}
     cluster.cancel("easy")
-    assert "5 nodes in one rack; the best has room on 3" in cluster.reason("strict")
+    assert "in one rack, and the largest has 3 open" in cluster.reason("strict")
 
 
 def test_an_elastic_gang_grows_only_within_its_rack():

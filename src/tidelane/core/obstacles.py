@@ -7,11 +7,14 @@ from tidelane.core.placement.domains import by_domain
 from tidelane.core.placement.index import Indexes
 from tidelane.core.placement.offers import NodeClass
 from tidelane.core.placement.search import needed_until_ns, rooms_for, selector_of
+from tidelane.core.planning.earmarks import Earmarks
+from tidelane.core.planning.reach import Reach
 from tidelane.core.planning.rounds import Head
 from tidelane.core.quota.allowance import allowance_for, embargo_on, gpu_milli, is_short_of_quota
 from tidelane.core.quota.queues import Queues
 from tidelane.core.state.free import accepts, fits, usable_devices
 from tidelane.core.state.state import State
+from tidelane.model.errors import suggestion
 from tidelane.model.records import Workload
 from tidelane.model.shape import Shape
 from tidelane.model.specs.queue import ANY_MODEL
@@ -79,6 +82,22 @@ def _no_such_node(state: State, workload: Workload) -> Obstacle | None:
     return Obstacle(f"{reason}, and the fleet has {nodes} open", ("Ask for less, or add nodes.",))
 
 
+def _no_such_domain(state: State, workload: Workload) -> Obstacle | None:
+    if workload.is_service or not (within := workload.job.within):
+        return None
+    if not state.census.labels.get(within):
+        known = [label for label, values in state.census.labels.items() if values]
+        remedy = f"Change within, or label the nodes. {suggestion(within, known)}".strip()
+        return Obstacle(f'no node has the label "{within}"', (remedy,))
+    if (most := state.part(Reach).widest(workload)) >= _members(workload):
+        return None
+    nodes = f"{counted(_members(workload), 'node')} with {_needs(workload.shape)}"
+    return Obstacle(
+        f"it needs {nodes} in one {within}, and the largest has {most} open",
+        (f'Write "prefer_within: {within}" in place of within.',),
+    )
+
+
 def _quota(state: State, workload: Workload) -> Obstacle | None:
     allowance = allowance_for(state, workload, planned=True)
     if allowance is None or not is_short_of_quota(state, workload):
@@ -107,6 +126,18 @@ def _quota(state: State, workload: Workload) -> Obstacle | None:
     )
 
 
+def _earmarked(state: State, workload: Workload) -> Obstacle | None:
+    if (earmark := state.part(Earmarks).against(workload)) is None:
+        return None
+    first, account = earmark
+    return Obstacle(
+        f"queue {account.queue} holds {format_milli(account.planned)} of its limit of "
+        f"{format_milli(account.limit)} GPUs, and {format_milli(gpu_milli(first))} are kept for "
+        f"{first.name}, which is ahead of it",
+        (f"Give it a higher priority than {first.name}.",),
+    )
+
+
 def _no_room(state: State, workload: Workload) -> Obstacle | None:
     shape, members = workload.shape, _members(workload)
     found = list(rooms_for(state, workload, ()))
@@ -121,9 +152,10 @@ def _no_room(state: State, workload: Workload) -> Obstacle | None:
     if len(found) >= members:
         return None
     if members > 1:
-        reason = f"it needs {members} nodes with {_needs(shape)} free; {len(found)} of them are"
+        reason = f"it needs {members} nodes with {_needs(shape)} free, and there "
+        reason += {0: "is none", 1: "is 1"}.get(len(found), f"are {len(found)}")
         elastic = [f'Write "nodes: {len(found)}..{members}" to start smaller.'] if found else []
-        return Obstacle(f"{reason} there", (*remedies, *elastic))
+        return Obstacle(reason, (*remedies, *elastic))
     classes = state.part(Indexes)[selector_of(state, workload)].classes()
     usable = [(len(usable_devices(c.free, c.kind.hardware, shape)), c) for c in classes]
     if (most := max(count for count, _ in usable)) >= shape.gpus:
@@ -184,4 +216,12 @@ def _needs(shape: Shape) -> str:
     return ", ".join(needs + [f"{count} {name}" for name, count in shape.resources]) or "room"
 
 
-_CAUSES = (_embargo, _no_such_node, _quota, _no_room, _kept_for_another)
+_CAUSES = (
+    _embargo,
+    _no_such_node,
+    _no_such_domain,
+    _quota,
+    _earmarked,
+    _no_room,
+    _kept_for_another,
+)

@@ -2,6 +2,8 @@
 
 from tidelane.core.obstacles import Obstacles
 from tidelane.core.planning.backfill import reserve
+from tidelane.core.planning.earmarks import Earmarks
+from tidelane.core.planning.reach import Reach
 from tidelane.core.quota.allowance import embargo_on, is_short_of_quota
 from tidelane.core.state.state import State
 from tidelane.core.state.waiting import rank_of
@@ -17,10 +19,11 @@ def explain(state: State, workload: Workload) -> Explanation:
     remedies, start_ns = list[str](), workload.not_before_ns or NEVER
     if workload.id in state.waiting.request_by_id:
         remedies += state.part(Obstacles).of(workload).remedies
-        if ahead := _ahead_of(state, workload):
-            reason += f"; {counted(ahead, 'job')} ahead of it"
-        else:
-            start_ns = _opening_ns(state, workload)
+        if state.part(Reach).has_nodes_for(workload):
+            if ahead := _ahead_of(state, workload):
+                reason += f"; {counted(ahead, 'job')} ahead of it"
+            else:
+                start_ns = _opening_ns(state, workload)
     elif workload.id in state.obstacles:
         obstacle = state.part(Obstacles).of(workload)
         reason, remedies = f"{reason}: {obstacle.reason}", list(obstacle.remedies)
@@ -34,18 +37,22 @@ def explain(state: State, workload: Workload) -> Explanation:
 
 
 def _ahead_of(state: State, job: Workload) -> int:
-    """Jobs of a higher rank, and older ones of its own rank and queue."""
+    """Jobs of a higher rank, and older ones of its own rank and queue, that could ever start."""
     rank, ahead = rank_of(job), 0
     for request, line in state.waiting.lines.items():
+        if request.rank < rank or not state.part(Reach).has_nodes_for(state.workloads[line[0][1]]):
+            continue
         if request.rank > rank:
             ahead += len(line)
-        elif request.rank == rank and request.queue == job.spec.queue:
+        elif request.queue == job.spec.queue:
             ahead += sum(number < job.number for number, _ in line)
     return ahead
 
 
 def _opening_ns(state: State, job: Workload) -> int:
     if embargo_on(state, job) or is_short_of_quota(state, job):
+        return NEVER
+    if state.part(Earmarks).against(job):
         return NEVER
     reservation = reserve(state, job)
     return reservation.start_ns if reservation and reservation.start_ns > state.now else NEVER

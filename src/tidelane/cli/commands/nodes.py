@@ -35,8 +35,12 @@ def drain(
     ] = False,
 ) -> None:
     """Move work off a node, and keep new work from it."""
-    Client().drain(node, force=force)
-    print(f"{plain(node)} is draining.")
+    client = Client()
+    client.drain(node, force=force)
+    if force and all(each.name != node for each in client.nodes()):
+        print(f"{plain(node)} is taken for dead, and its jobs are queued again.")
+    else:
+        print(f"{plain(node)} is draining.")
 
 
 @commands.command(rich_help_panel=PANEL)

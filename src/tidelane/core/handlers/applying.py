@@ -9,7 +9,7 @@ from tidelane.core.declarations import check_declarations, declare
 from tidelane.core.dispatch import handle
 from tidelane.core.endings import end
 from tidelane.core.fleet.reconciling import ended_by, prune, remove_declaration
-from tidelane.core.quota.admission import check_quota
+from tidelane.core.quota.admission import check_guarantee, check_quota
 from tidelane.core.state.state import State
 from tidelane.core.submission import latest, submit, with_id
 from tidelane.model.errors import Problem, Refused
@@ -17,6 +17,7 @@ from tidelane.model.events import Apply, Submission, Undeclare
 from tidelane.model.records import Workload
 from tidelane.model.shape import shape_of
 from tidelane.model.specs.base import Spec
+from tidelane.model.specs.queue import QueueSpec
 from tidelane.model.specs.scaling import ScalingFields
 from tidelane.model.specs.workloads import ServiceSpec, WorkloadSpec
 from tidelane.model.states import WorkloadState
@@ -58,6 +59,8 @@ def _undeclare(event: Undeclare, state: State) -> tuple[Applied, ...]:
 
 def _apply_one(state: State, event: Apply, submission: Submission) -> Applied:
     spec = submission.spec
+    if isinstance(spec, QueueSpec):
+        check_guarantee(spec)
     if not isinstance(spec, WorkloadSpec):
         ends = ended_by(state, spec)
         return Applied(spec.type, spec.name, declare(state, spec, event.owner), ends=ends)

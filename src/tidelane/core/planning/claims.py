@@ -6,6 +6,7 @@ from functools import partial
 from tidelane.core.fleet.weighing import rather_rents
 from tidelane.core.orders import Seat, allocate, move
 from tidelane.core.placement.search import find_seats, suits
+from tidelane.core.planning.earmarks import Earmarks
 from tidelane.core.planning.preemption import (
     Plan,
     displace_for,
@@ -29,7 +30,7 @@ def start(
 ) -> bool:
     """Seat these members of a gang, or this one replica. Nothing changes unless all fit."""
     barred = barred or ()
-    if embargo_on(state, workload):
+    if embargo_on(state, workload) or state.part(Earmarks).against(workload):
         return False
     if seats := find_seats(state, workload, len(ranks), barred):
         allocate(state, workload, ranks, seats, Stage.STARTING)

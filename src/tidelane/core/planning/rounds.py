@@ -8,8 +8,10 @@ from tidelane.core.placement.index import Indexes
 from tidelane.core.placement.search import find_seats
 from tidelane.core.planning.backfill import PATIENCE_NS, Reservation, gives_way, reserve
 from tidelane.core.planning.claims import recall, start_by
+from tidelane.core.planning.earmarks import Earmarks
 from tidelane.core.planning.moves import Moves, defragment, move_job
 from tidelane.core.planning.parked import Parked, is_long_parked, parked_members
+from tidelane.core.planning.reach import Reach
 from tidelane.core.planning.rights import Rights, Seniority, might_displace_anyone
 from tidelane.core.planning.turns import Turns
 from tidelane.core.quota.allowance import embargo_on, is_short_of_quota
@@ -58,6 +60,7 @@ class Round:
         self._state = state
         self._head, self._moves = state.part(Head), state.part(Moves)
         self._indexes, self._quotas = state.part(Indexes), state.part(Queues).bind_anyone
+        self._earmarks = state.part(Earmarks)
         self._kept: frozenset[str] = frozenset()
         self._blocked: list[Workload] = []
         self._asked = 0
@@ -67,6 +70,7 @@ class Round:
         state, parked, moved = self._state, self._state.part(Parked), False
         everyone = state.stirred
         self._moves.complete()
+        self._earmarks.refresh(everyone)
         self._kept = self._moves.kept_nodes()
         firsts = self._firsts(everyone) + parked.that_would_move()
         turns = Turns(state, firsts, parked.that_may_return())
@@ -112,19 +116,20 @@ class Round:
             return False
         if self._quotas and is_short_of_quota(state, first):
             return self._preempt(first)
-        if self._start(first):
-            return True
-        if len(self._blocked) < BLOCKED_CONSIDERED:
-            if not self._blocked and self._push(first):
+        if not self._earmarks.against(first):
+            if self._start(first):
                 return True
-            self._blocked.append(first)
+            if len(self._blocked) < BLOCKED_CONSIDERED and state.part(Reach).has_nodes_for(first):
+                if not self._blocked and self._push(first):
+                    return True
+                self._blocked.append(first)
         if time_limited and self._has_room(first):
             shortest_ns = first.job.max_duration or NEVER
             for _, id_ in line[1:BACKFILL_DEPTH]:
                 job = state.workloads[id_]
                 if (limit_ns := job.job.max_duration or NEVER) < shortest_ns:
                     shortest_ns = limit_ns
-                    if self._start(job):
+                    if not self._earmarks.against(job) and self._start(job):
                         return True
         return False
 
@@ -210,7 +215,8 @@ class Round:
         lacking = job.job.nodes.most - len(members)
         if not lacking or job.finishing or job.outcome or embargo_on(state, job):
             return
-        if all(member.stage is Stage.RUNNING for member in members) and self._has_room(job):
+        running = all(member.stage is Stage.RUNNING for member in members)
+        if running and self._has_room(job) and not self._earmarks.against(job):
             barred = {*self._barred(job), *(member.node for member in members)}
             if seats := find_seats(state, job, 1, barred, lacking):
                 taken = {member.rank for member in members}

@@ -1,13 +1,25 @@
-"""Refusing work that its queue could never hold."""
+"""Refusing work that its queue could never hold, and a guarantee that it could never use."""
 
 from tidelane.core.quota.queues import Queues
 from tidelane.core.state.free import accepts
 from tidelane.core.state.state import State
 from tidelane.model.errors import Problem, Refused
 from tidelane.model.shape import shape_of
-from tidelane.model.specs.queue import ANY_MODEL
+from tidelane.model.specs.queue import ANY_MODEL, QueueSpec
 from tidelane.model.specs.workloads import JobSpec, WorkloadSpec
 from tidelane.model.units import format_milli
+
+
+def check_guarantee(spec: QueueSpec) -> None:
+    totals = {**spec.guarantee, ANY_MODEL: sum(spec.guarantee.values())}
+    for model, limit in spec.limit.items():
+        if (milli := totals.get(model, 0)) > limit:
+            gpus = "GPUs" if model == ANY_MODEL else f"{model} GPUs"
+            message = (
+                f"it is {format_milli(milli)} {gpus}, and the queue's limit is "
+                f"{format_milli(limit)}. Lower the guarantee, or raise the limit."
+            )
+            raise Refused(Problem(message, "guarantee"))
 
 
 def check_quota(state: State, spec: WorkloadSpec, admin: bool) -> None:

@@ -1,0 +1,61 @@
+import pytest
+
+from harness.core import Cluster, job, node, queue
+from tidelane import Refused
+
+
+def full_racks():
+    cluster = Cluster(*(node(rack, labels={"rack": rack}) for rack in ("r1", "r2")))
+    cluster.run(job("p", gpus=8, max_duration="1h"), job("q", gpus=8, max_duration="2h"))
+    return cluster
+
+
+def test_a_misspelt_label_is_named_however_full_the_fleet_is():
+    cluster = full_racks()
+
+    cluster.submit(job("gang", nodes=2, within="rakc"))
+
+    assert cluster.why("gang").reason == 'no node has the label "rakc"'
+    assert 'Did you mean "rack"?' in cluster.why("gang").remedies[0]
+
+
+def test_a_gang_that_is_wider_than_any_rack_is_not_told_to_wait():
+    cluster = full_racks()
+
+    cluster.submit(job("gang", nodes=2, within="rack"))
+
+    assert "in one rack, and the largest has 1 open" in cluster.why("gang").reason
+    assert cluster.why("gang").remedies == ['Write "prefer_within: rack" in place of within.']
+
+
+def test_the_first_job_that_could_start_is_told_when():
+    cluster = full_racks()
+
+    cluster.submit(job("vast", nodes=3), job("gang", nodes=2))
+
+    assert cluster.why("gang").reason == "it needs 2 nodes with 1 GPU free, and there is none"
+    assert cluster.why("gang").expected_start_at == 1 + 2 * 3600
+
+
+def test_a_misspelt_resource_is_named():
+    cluster = Cluster(node("a", resources={"licence": 1}))
+
+    with pytest.raises(Refused, match='Did you mean "licence"'):
+        cluster.submit(job("solve", resources={"license": 1}))
+
+
+@pytest.mark.parametrize(
+    ("guarantee", "limit"), [(9, 4), ({"H100": 9}, {"h100": 4}), ({"H100": 5, "L4": 4}, 4)]
+)
+def test_a_guarantee_above_the_queues_own_limit_is_refused(guarantee, limit):
+    with pytest.raises(Refused, match=r"it is 9 .*GPUs, and the queue's limit is 4"):
+        Cluster().submit(queue("a", guarantee=guarantee, limit=limit))
+
+
+def test_a_gang_is_told_when_the_room_is_in_different_racks():
+    cluster = Cluster(*(node(name, labels={"rack": name[0]}) for name in ("a1", "a2", "b1")))
+    cluster.run(job("p", selector={"node": "a1"}))
+
+    cluster.submit(job("gang", gpus=8, nodes=2, within="rack"))
+
+    assert cluster.why("gang").reason == "it needs 2 nodes in one rack; the best has room on 1"
