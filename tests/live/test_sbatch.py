@@ -77,9 +77,49 @@ srun --kill-on-bad-exit sh -c '[ $SLURM_PROCID = 0 ] && exec sleep 600; exit 7'"
     assert len(list(pair.folder.glob("seat-[ab]-[0-3]"))) == 4
     assert output(pair, "steps.txt").splitlines()[:3] == [
         "srun: it needs 3 nodes, and the job has 2 to give.",
-        "srun: there is no option --bcast. Remove it.",
+        "srun: --bcast: files are not copied to the nodes. Use a shared folder.",
         "srun: no-such-program: No such file or directory",
     ]
+
+
+def test_tasks_on_every_node_have_slurms_commands_and_the_scripts_functions(pair):
+    job = sbatch(
+        pair,
+        """#SBATCH -N2 -o inside.txt
+hosts() { [[ $(type -P scontrol) = */tidelane-* ]] && scontrol show hostnames | wc -l; }
+export -f hosts
+srun bash -c hosts
+PATH=/opt/env/bin:$PATH srun bash -c 'type -P srun' | sort -u | wc -l
+SLURM_NTASKS=3 srun echo task
+srun -m cyclic true || srun --lable true""",
+    )
+
+    assert pair.client.wait(job, timeout=60).exit_code == 1
+    assert output(pair, "inside.txt").splitlines() == [
+        *["2"] * 3,
+        *["task"] * 3,
+        "srun: --distribution: tasks are numbered node by node. Write block.",
+        "srun: there is no option --lable. Did you mean --label?",
+    ]
+
+
+def test_a_task_on_another_node_can_requeue_the_job(pair):
+    job = sbatch(
+        pair,
+        """#SBATCH -N2 -o by-task.txt
+[ "$SLURM_RESTART_COUNT" = 1 ] && { echo resumed; exit; }
+srun -r1 -n1 bash -c '[[ $(type -P scontrol) = */tidelane-*/bin/scontrol ]] &&
+    scontrol requeue $SLURM_JOB_ID && sleep 600'""",
+    )
+
+    assert pair.client.wait(job, timeout=60).state == "succeeded"
+    assert output(pair, "by-task.txt").endswith("resumed\n")
+
+
+def test_waiting_for_an_array_returns_its_highest_exit_code(pair):
+    done = pair.cli("sbatch", "--wait", "--array=1,5,0", "--wrap=exit $SLURM_ARRAY_TASK_ID")
+
+    assert done.returncode == 5
 
 
 def test_a_sparse_array_runs_each_index_and_a_dependent_waits_for_all(pair):

@@ -8,6 +8,7 @@ import json
 import os
 import queue
 import shlex
+import shutil
 import signal
 import subprocess
 import sys
@@ -18,7 +19,7 @@ from contextlib import ExitStack, suppress
 
 from tidelane.batch import link
 from tidelane.batch.link import Link, in_background
-from tidelane.batch.plan import FOLDER_VARIABLE, PLAN_VARIABLE, REQUEUE_SIGNAL, VERDICT_S, Plan
+from tidelane.batch.plan import FOLDER_VARIABLE, PLAN_VARIABLE, VERDICT_S, Plan
 from tidelane.batch.streams import file_name, open_output
 from tidelane.batch.tasks import CHUNK_BYTES, Tasks, exit_code
 
@@ -31,11 +32,12 @@ class Member:
     def __init__(self, plan: Plan, folder: str) -> None:
         self._plan, self._folder = plan, folder
         self._env = dict(os.environ)
-        self._env["PATH"] = ":".join(filter(None, (plan.path, os.environ.get("PATH"))))
+        self._tools = os.path.join(folder, "bin")
+        self._env["PATH"] = ":".join(filter(None, (self._tools, plan.path, os.environ.get("PATH"))))
         self._address = os.environ["MASTER_ADDR"] if len(plan.nodes) > 1 else "127.0.0.1"
-        self._tasks = Tasks(self._env)
+        self._tasks = Tasks(self._env, folder)
         self._others: list[Link] = []
-        self._requeued = threading.Event()
+        self._prepared, self._requeued = threading.Event(), threading.Event()
         signal.signal(signal.SIGTERM, lambda *_: self._tasks.stopping.set())
 
     def follow(self, rank: int) -> int:
@@ -48,6 +50,7 @@ class Member:
                 return _fail(f"cannot reach the first node at {self._address}:{self._plan.port}")
         try:
             first.send(rank=rank, door=self._open_door(first.own_address))
+            self._prepare(first.receive()[0]["doors"])
             while number := first.receive()[0].get("signal"):
                 self._tasks.signal(number)
         except OSError:
@@ -79,7 +82,16 @@ class Member:
         return 1 if code == plan.requeue_code else code
 
     def _open_door(self, address: str) -> tuple[str, int]:
-        return address, link.listen(address, 0, f"task {self._plan.key}", self._tasks.run)
+        return address, link.listen(address, 0, f"task {self._plan.key}", self._serve)
+
+    def _serve(self, caller: Link) -> None:
+        order, _ = caller.receive()
+        self._prepared.wait()
+        if "requeue" in order:
+            self._requeued.set()
+            caller.tell()
+        else:
+            self._tasks.run(caller, order)
 
     def _gather(self) -> list[str]:
         """Wait for the other members, and return those that never came."""
@@ -97,13 +109,15 @@ class Member:
                 doors[hello["rank"]] = hello["door"]
                 self._others.append(other)
         plan.doors = [doors[rank] for rank in sorted(doors)]
+        for other in self._others:
+            other.tell(doors=plan.doors)
         return []
 
     def _run_script(self) -> int:
-        plan, env = self._plan, self._prepare()
+        plan, env = self._plan, self._env
+        self._prepare(plan.doors)
         names = [file_name(pattern, env) for pattern in (plan.output, plan.error or plan.output)]
         ended = threading.Event()
-        signal.signal(REQUEUE_SIGNAL, lambda *_: self._requeued.set())
         with ExitStack() as stack:
             files = {name: stack.enter_context(open_output(name, plan.append)) for name in names}
             echoes = [
@@ -134,21 +148,21 @@ class Member:
             echo.join()
         return code
 
-    def _prepare(self) -> dict[str, str]:
-        """Write the script and Slurm's commands to the folder, and return their environment."""
-        tools = os.path.join(self._folder, "bin")
-        os.mkdir(tools)
+    def _prepare(self, doors: list[tuple[str, int]]) -> None:
+        """Write the script, Slurm's commands and what they need to know to the folder."""
+        os.mkdir(self._tools)
+        # Debian's sh would drop the functions that the script exports. -p skips $BASH_ENV.
+        shell = f"{bash} -p" if (bash := shutil.which("bash")) else "/bin/sh"
         for tool in ("srun", "scontrol"):
             code = f"import sys; sys.path.insert(0, {sys.path[0]!r}); "
             code += f"from tidelane.batch.{tool} import main; sys.exit(main(sys.argv[1:]))"
             start = shlex.join([sys.executable, "-I", "-S", "-c", code])
             line = f'{FOLDER_VARIABLE}={shlex.quote(self._folder)} exec {start} "$@"'
-            _write(os.path.join(tools, tool), f"#!/bin/sh\n{line}\n")
+            _write(os.path.join(self._tools, tool), f"#!{shell}\n{line}\n")
         _write(os.path.join(self._folder, "script"), self._plan.script)
-        self._plan.env = {**self._env, "PATH": f"{tools}:{self._env['PATH']}"}
-        self._plan.pid = os.getpid()
+        self._plan.env, self._plan.doors = self._env, doors
         self._plan.save(self._folder)
-        return self._plan.env
+        self._prepared.set()
 
     def _end_if_requeued(self, script: subprocess.Popen[bytes]) -> None:
         self._requeued.wait()

@@ -4,13 +4,11 @@ from __future__ import annotations
 
 import json
 import os
-import signal
 from dataclasses import asdict, dataclass, field
 from itertools import groupby
 
 PLAN_VARIABLE = "TIDELANE_BATCH_PLAN"
 FOLDER_VARIABLE = "TIDELANE_BATCH_FOLDER"
-REQUEUE_SIGNAL = signal.SIGUSR2
 VERDICT_S = 600
 """How long to wait for the scheduler after losing a member, since it requeues the whole gang."""
 
@@ -41,8 +39,7 @@ class Plan:
     gpus: int
     """On each node."""
 
-    # The first member fills in the rest, for `srun` and `scontrol`.
-    pid: int = 0
+    # Each member fills in the rest, for `srun` and `scontrol`.
     doors: list[tuple[str, int]] = field(default_factory=list)
     """Where each member takes tasks."""
     env: dict[str, str] = field(default_factory=dict)

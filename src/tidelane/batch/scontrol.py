@@ -5,7 +5,8 @@ from __future__ import annotations
 import os
 import sys
 
-from tidelane.batch.plan import FOLDER_VARIABLE, REQUEUE_SIGNAL, Plan
+from tidelane.batch import link
+from tidelane.batch.plan import FOLDER_VARIABLE, Plan
 
 
 def main(words: list[str]) -> int:
@@ -19,7 +20,9 @@ def main(words: list[str]) -> int:
         if not plan.requeue:
             print("scontrol: this job was submitted with --no-requeue.", file=sys.stderr)
             return 1
-        os.kill(plan.pid, REQUEUE_SIGNAL)
+        first = link.call(*plan.doors[0], f"task {plan.key}")
+        first.send(requeue=True)
+        first.receive()
         return 0
     print(
         'scontrol: under Tidelane there is only "show hostnames" and "requeue $SLURM_JOB_ID".',

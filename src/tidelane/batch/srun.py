@@ -11,24 +11,13 @@ from contextlib import suppress
 from typing import BinaryIO
 
 from tidelane.batch import link
-from tidelane.batch.flags import flags, read_flags
 from tidelane.batch.link import Link, in_background
 from tidelane.batch.plan import FOLDER_VARIABLE, VERDICT_S, Plan, compressed
-from tidelane.batch.steps import Request, Seat, take_seats
+from tidelane.batch.srun_options import IGNORED, read_options, request_of
+from tidelane.batch.steps import Seat, take_seats
 from tidelane.batch.streams import file_name, open_output
 from tidelane.batch.tasks import CHUNK_BYTES
 
-_READ = flags("""
-    nodes,N= ntasks,n= ntasks-per-node= tasks-per-node= nodelist,w= exclude,x= relative,r=
-    cpus-per-task,c= gres= gpus,G= gpus-per-node= gpus-per-task= gpu-bind= overlap label,l
-    kill-on-bad-exit,K? wait,W= output,o= error,e= open-mode= chdir,D= export= jobid= mpi=
-    unbuffered,u exclusive? exact whole quiet,Q verbose,v preserve-env,E job-name,J=
-""")
-_IGNORED = flags("""
-    account,A= partition,p= qos,q= time,t= mem= mem-per-cpu= mem-per-gpu= cpus-per-gpu= cpu-bind=
-    cpu_bind= mem-bind= hint= threads-per-core= accel-bind= distribution,m= oversubscribe,s
-    overcommit,O no-kill,k? network= cpu-freq= gpu-freq= gres-flags= pty
-""")
 _FORWARDED = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 
 
@@ -45,7 +34,7 @@ class Step:
         base, options = self._plan.env, self._options
         # Only what the script changed travels, so each task keeps its own node's NODE_RANK.
         changed = {name: value for name, value in os.environ.items() if base.get(name) != value}
-        del changed[FOLDER_VARIABLE]
+        folder = changed.pop(FOLDER_VARIABLE)
         for pair in options.get("export", "").split(","):
             name, equals, value = pair.partition("=")
             if equals:
@@ -65,7 +54,9 @@ class Step:
             sinks = self._sinks({**os.environ, **env})
             try:
                 node = link.call(*self._plan.doors[seat.rank], f"task {self._plan.key}")
-                node.send(command=command, cwd=cwd, env=env, unset=unset, gpus=seat.gpus)
+                node.send(
+                    command=command, cwd=cwd, env=env, unset=unset, gpus=seat.gpus, folder=folder
+                )
             except OSError:
                 return self._lost(seat)
             self._links.append(node)
@@ -176,57 +167,12 @@ def main(words: list[str]) -> int:
     folder = os.environ[FOLDER_VARIABLE]
     plan = Plan.load(folder)
     try:
-        given, command = read_flags(words, {**_READ, **_IGNORED})
-        options = {name: value for name, value, _ in given}
-        if "kill-on-bad-exit" in options:
-            options["kill-on-bad-exit"] = options["kill-on-bad-exit"] or "1"
-        request = _request(plan, options)
-        if not command or ":" in command[:1]:
-            raise ValueError("it needs one command to run")
-        if ignored := [f"--{name}" for name in options if name in _IGNORED]:
+        options, command = read_options(words, plan)
+        request = request_of(plan, options)
+        if ignored := [f"--{name}" for name in options if name in IGNORED]:
             print(f"srun: warning: ignoring {', '.join(ignored)}.", file=sys.stderr, flush=True)
         return Step(plan, options).run(command, *take_seats(folder, plan, request))
     except (ValueError, OSError) as error:
-        print(f"srun: {str(error).rstrip('.')}.", file=sys.stderr)
+        end = "" if str(error).endswith((".", "?")) else "."
+        print(f"srun: {error}{end}", file=sys.stderr)
         return 1
-
-
-def _request(plan: Plan, options: dict[str, str]) -> Request:
-    def number(name: str, text: str | None = None) -> int | None:
-        text = options.get(name) if text is None else text
-        if text is not None and not text.isdecimal():
-            raise ValueError(f"--{name}: {options[name]!r} is not a count")
-        return None if text is None else int(text)
-
-    def gpus(name: str) -> int | None:
-        return number(name, options[name].rpartition(":")[2]) if name in options else None
-
-    def ranks(name: str) -> tuple[int, ...]:
-        known = {n: rank for names in (plan.hosts(), plan.nodes) for rank, n in enumerate(names)}
-        hosts = list(filter(None, options.get(name, "").split(",")))
-        if strangers := [host for host in hosts if host not in known and name == "nodelist"]:
-            raise ValueError(f"--nodelist: {strangers[0]} is not one of {','.join(plan.nodes)}")
-        return tuple(known[host] for host in hosts if host in known)
-
-    if options.get("mpi", "none") != "none":
-        raise ValueError("--mpi: Tidelane has no PMI server. Start MPI programs with mpirun")
-    if options.get("export", "ALL").split(",")[0].upper() != "ALL":
-        raise ValueError("--export: tasks always get the script's variables. Begin it with ALL")
-    number("wait")
-    per_node = gpus("gpus-per-node")
-    for gres in options.get("gres", "").split(","):
-        if gres == "none" or gres.split(":")[0] == "gpu":
-            count = gres.rpartition(":")[2]
-            per_node = int(count) if count.isdecimal() else int(gres != "none")
-    return Request(
-        nodes=number("nodes", options.get("nodes", "0").partition("-")[0]) or 0,
-        tasks=number("ntasks") or 0,
-        tasks_per_node=number("ntasks-per-node") or number("tasks-per-node") or 0,
-        wanted=ranks("nodelist"),
-        barred=(*ranks("exclude"), *range(min(number("relative") or 0, len(plan.nodes)))),
-        gpus=gpus("gpus"),
-        gpus_per_node=per_node,
-        gpus_per_task=gpus("gpus-per-task"),
-        bind_gpus=options["gpu-bind"] != "none" if "gpu-bind" in options else plan.bind_gpus,
-        overlap="overlap" in options,
-    )

@@ -23,8 +23,8 @@ def exit_code(status: int) -> int:
 
 
 class Tasks:
-    def __init__(self, env: dict[str, str]) -> None:
-        self._env = env
+    def __init__(self, env: dict[str, str], folder: str) -> None:
+        self._env, self._folder = env, folder
         self._running: set[subprocess.Popen[bytes]] = set()
         self.stopping = threading.Event()
         """Set once the node has told every process of the job to stop."""
@@ -37,9 +37,8 @@ class Tasks:
         while self._running:
             time.sleep(0.02)
 
-    def run(self, link: Link) -> None:
+    def run(self, link: Link, order: dict[str, Any]) -> None:
         """One task, for as long as the `srun` at the other end lasts."""
-        order, _ = link.receive()
         try:
             process = subprocess.Popen(
                 order["command"],
@@ -72,6 +71,8 @@ class Tasks:
     def _environment(self, order: dict[str, Any]) -> dict[str, str]:
         env = {name: value for name, value in self._env.items() if name not in order["unset"]}
         env.update(order["env"])
+        if "PATH" in env:  # Each node keeps Slurm's commands in a folder of its own.
+            env["PATH"] = env["PATH"].replace(order["folder"], self._folder)
         for name in VISIBILITY:
             if name in self._env:
                 own = self._env[name].split(",")

@@ -11,6 +11,7 @@ from tidelane.cli.commands.run import exit_code_of
 from tidelane.cli.output import plain, print_json
 from tidelane.client.api import Client
 from tidelane.model.errors import NotFound, Refused
+from tidelane.model.views import WorkloadView
 
 commands = typer.Typer()
 LARGEST_SCRIPT_BYTES = 1 << 20
@@ -72,7 +73,7 @@ def sbatch(
     if not ("json" in flags or "quiet" in job.options):
         print(id_ if "parsable" in job.options else f"Submitted batch job {id_}", flush=True)
     if "wait" in job.options:
-        submitted = client.wait(id_)
+        submitted = _worst(client, client.wait(id_))
     if "json" in flags:
         print_json(submitted)
     raise typer.Exit(exit_code_of(submitted) if "wait" in job.options else 0)
@@ -92,6 +93,14 @@ def _print_spec(spec: dict[str, Any], as_json: bool) -> None:
         print_json(spec)
     else:
         print(to_yaml([spec | {"run": LiteralScalarString(spec["run"])}]), end="")
+
+
+def _worst(client: Client, ended: WorkloadView) -> WorkloadView:
+    """For an array, Slurm returns the highest exit code of its jobs."""
+    if not (ended.array and exit_code_of(ended)):
+        return ended
+    jobs = client.workloads(finished=True)
+    return max([ended, *(job for job in jobs if job.array == ended.array)], key=exit_code_of)
 
 
 def _namesakes(client: Client, name: str) -> list[str]:
