@@ -68,6 +68,10 @@ def test_a_dump_that_cannot_be_trusted_is_refused(text, message):
         read_sacct(text, "dump")
 
 
+def test_a_job_whose_clock_ran_backwards_is_left_out():
+    assert facts(DUMP.replace("|1-02:00:00|2", "|INVALID|2")) == [("8_3", "bo", 620, 1)]
+
+
 def test_another_kind_of_trace_is_left_to_its_reader():
     assert read_sacct("job_id,submit_time,duration,num_gpus\n1,0,60,8\n", "trace") is None
 

@@ -43,7 +43,7 @@ def read_sacct(text: str, source: str) -> list[TracedJob] | None:
     ):
         if duration_s:
             gpus, fields = _resources(table, row)
-            if limit_ns := _cell(table, row, _limit, "Timelimit"):
+            if limit_ns := _cell(table, row, _time, "Timelimit"):
                 least_ns = -(-int(duration_s) * SECOND // MINUTE) * MINUTE + _START_UP_NS
                 fields["max_duration"] = format_duration(max(limit_ns, least_ns))
             owner = users.cells[row] if users else ""
@@ -83,7 +83,7 @@ def _durations(table: Table) -> list[float | None]:
     if table.find("ElapsedRaw", "Elapsed"):
         return [
             _cell(table, row, _count, "ElapsedRaw")
-            or (_cell(table, row, parse_time, "Elapsed") or 0) / SECOND
+            or (_cell(table, row, _time, "Elapsed") or 0) / SECOND
             for row in range(len(table.lines))
         ]
     starts, ends = _need(table, "Elapsed", "Start"), _need(table, "Elapsed", "End")
@@ -140,7 +140,7 @@ def _gres(text: str) -> int:
     return sum(int(count or 1) for count in found)
 
 
-def _limit(text: str) -> int | None:
+def _time(text: str) -> int | None:
     return None if text.lower() in ("unlimited", "partition_limit", "invalid") else parse_time(text)
 
 

@@ -15,6 +15,7 @@ from tidelane.model.specs.parsing import parse_spec
 from tidelane.model.tickets import Ticket
 from tidelane.model.units import SECOND
 from tidelane.pools.provider import Declined, Site
+from tidelane.pools.slurm import briefing as briefings
 from tidelane.pools.slurm import login, open_pool
 from tidelane.pools.slurm.briefing import Briefing, batch_script
 
@@ -67,6 +68,20 @@ def test_a_pool_that_names_no_gpu_offers_whole_nodes_and_the_network(slurm, pool
     assert (anywhere.alike, close.alike) == ((), ("leaf", "spine"))
     assert "Switches=1@" in slurm.run("scontrol", "show", "job", loans(tree)[0].handle).stdout
     assert asyncio.run(blocks.survey([])).offers[1].alike == ("block",)
+
+
+def test_setup_has_the_sites_modules_and_the_python_may_lie_at_home(slurm, tmp_path, monkeypatch):
+    (tmp_path / "profile").write_text('PATH=/nowhere; module() { export LOADED="$2"; }; false')
+    (tmp_path / "my python").write_text('#!/bin/sh\necho "$LOADED"')
+    (tmp_path / "my python").chmod(0o755)
+    monkeypatch.setattr(briefings, "PROFILE", tmp_path / "profile")
+    briefing = Briefing((), Hardware(cpu_milli=1000), False, None, alone_ns=SECOND)
+    script = batch_script(briefing, "module load cuda", "~/my python")
+
+    slurm.run("sbatch", f"-o{tmp_path}/log", f"--export=ALL,HOME={tmp_path}", input=script)
+
+    until(lambda: not slurm.queue(), within=60)
+    assert (tmp_path / "log").read_text() == "0: cuda\n"
 
 
 def test_an_idle_pilot_leaves_when_its_server_is_gone_for_good(slurm, tmp_path):

@@ -118,16 +118,12 @@ def settled(*layers: Sequence[Option]) -> dict[str, Option]:
     """The last word on each option. A later layer also overrides an option's rivals."""
     options: dict[str, Option] = {}
     for layer in layers:
-        given = {option.name for option in layer}
+        given = {option.name: option for option in layer}
         for rivals in _RIVALS:
-            if (
-                len(
-                    clash := [o for name, o in {o.name: o for o in layer}.items() if name in rivals]
-                )
-                > 1
-            ):
+            clash = [option for name, option in given.items() if name in rivals]
+            if len(clash) > 1:
                 raise clash[1].refuse(f"it conflicts with --{clash[0].name}. Keep one of them.")
-            if given.intersection(rivals):
+            if clash:
                 options = {name: o for name, o in options.items() if name not in rivals}
         for option in layer:
             options.pop(option.name, None)  # So that the order tells which came last.

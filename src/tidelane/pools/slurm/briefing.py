@@ -7,6 +7,7 @@ import msgspec
 from tidelane.model.hardware import Hardware
 
 _END = "END_OF_BRIEFING"
+PROFILE = "/etc/profile"
 
 
 class Briefing(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -26,11 +27,14 @@ def batch_script(briefing: Briefing, setup: str | None, python: str) -> str:
     cpus = briefing.hardware.cpu_milli // 1000
     srun = ["srun", "--ntasks-per-node=1", f"--cpus-per-task={cpus}", "--export=ALL", "--wait=0"]
     srun += ["--kill-on-bad-exit=0", "--mpi=none", "--label"]
-    command = shlex.join([*srun, python, "-P", "-m", "tidelane.pools.slurm.pilot"])
+    program = f"~/{shlex.quote(python[2:])}" if python.startswith("~/") else shlex.quote(python)
+    command = f"{shlex.join(srun)} {program} -P -m tidelane.pools.slurm.pilot"
+    # `module` comes from the profile, which no shell has read yet. Debian's resets PATH.
+    profile = f'given_path=$PATH; . {PROFILE}; PATH="$given_path:$PATH"\n' if setup else ""
     # Slurm may send SIGTERM to all of a script's descendants, and srun answers it by killing its
     # tasks with no grace. So srun leaves the family, and the script waits on its output.
     return (
-        f"#!/bin/bash\nset -e\n{setup or ''}\n"
+        f"#!/bin/bash\n{profile}set -e\n{setup or ''}\n"
         f"(setsid {command} 2>&1 <<'{_END}' &) | cat\n"
         f"{msgspec.json.encode(briefing).decode()}\n{_END}\n"
     )
