@@ -93,3 +93,18 @@ def test_a_job_that_the_fleet_cannot_hold_does_not_stop_moves_for_another():
     cluster.wait("2m")
 
     assert cluster.running == {"p", "q", "big"}
+
+
+@pytest.mark.parametrize(
+    ("there", "here"),
+    [
+        ({"gpu": "H100:2"}, {"gpu": "L4:1"}),
+        ({"gpu": 2, "selector": {"node": "m"}}, {"selector": {"node": "n"}}),
+    ],
+)
+def test_a_job_that_waits_for_other_nodes_does_not_cost_another_its_reservation(there, here):
+    cluster = Cluster(node("m", gpus=2), node("n", gpus=2, model="L4"))
+    cluster.run(job("hog", **there), job("first", **here))
+    cluster.submit(job("older", **there), job("big", **(here | {"gpu": "L4:2"})))
+
+    assert small_jobs_pass_for(cluster, "big", **here) == 1

@@ -8,8 +8,8 @@ from tidelane.core.placement.index import Indexes
 from tidelane.core.placement.offers import NodeClass
 from tidelane.core.placement.search import needed_until_ns, rooms_for, selector_of
 from tidelane.core.planning.earmarks import Earmarks
+from tidelane.core.planning.fronts import Fronts
 from tidelane.core.planning.reach import Reach
-from tidelane.core.planning.rounds import Head
 from tidelane.core.quota.allowance import allowance_for, embargo_on, gpu_milli, is_short_of_quota
 from tidelane.core.quota.queues import Queues
 from tidelane.core.state.free import accepts, fits, usable_devices
@@ -188,7 +188,7 @@ def _host_is_full(shape: Shape, classes: list[NodeClass]) -> Obstacle:
 
 
 def _kept_for_another(state: State, workload: Workload) -> Obstacle:
-    kept = state.part(Head).reservation
+    kept = next(filter(None, (f.reservation for f in state.part(Fronts).before(workload))), None)
     if kept is None or kept.job.id == workload.id or state.is_placed(kept.job.id):
         return Obstacle("the free room is kept for work that is ahead of it")
     reason = f"the free room is kept for {kept.job.name}, which is ahead of it"

@@ -6,9 +6,10 @@ from itertools import count
 from tidelane.core.orders import allocate
 from tidelane.core.placement.index import Indexes
 from tidelane.core.placement.search import find_seats
-from tidelane.core.planning.backfill import PATIENCE_NS, Reservation, gives_way, reserve
+from tidelane.core.planning.backfill import PATIENCE_NS
 from tidelane.core.planning.claims import recall, start_by
 from tidelane.core.planning.earmarks import Earmarks
+from tidelane.core.planning.fronts import RETRY_NS, Front, Fronts
 from tidelane.core.planning.moves import Moves, defragment, move_job
 from tidelane.core.planning.parked import Parked, is_long_parked, parked_members
 from tidelane.core.planning.reach import Reach
@@ -25,21 +26,8 @@ from tidelane.model.states import Stage
 from tidelane.model.units import MINUTE, NEVER
 
 BACKFILL_DEPTH = 32
-BLOCKED_CONSIDERED = 4
-"""How many jobs at the head are asked in turn whether keeping nodes would help them."""
 DEFRAGMENT_AFTER_NS = MINUTE
-RETRY_NS = MINUTE
 MOST_ROUNDS = 3
-
-
-class Head:
-    """What is remembered from round to round of the first job that cannot start."""
-
-    def __init__(self, _: State) -> None:
-        self.reservation: Reservation | None = None
-        self.reserved_at = (0, 0)
-        self.blocked: list[Workload] = []
-        self.id, self.push_ns = "", 0
 
 
 def schedule_jobs(state: State) -> None:
@@ -58,13 +46,10 @@ def schedule_jobs(state: State) -> None:
 class Round:
     def __init__(self, state: State) -> None:
         self._state = state
-        self._head, self._moves = state.part(Head), state.part(Moves)
+        self._fronts, self._moves = state.part(Fronts), state.part(Moves)
         self._indexes, self._quotas = state.part(Indexes), state.part(Queues).bind_anyone
         self._earmarks = state.part(Earmarks)
         self._kept: frozenset[str] = frozenset()
-        self._blocked: list[Workload] = []
-        self._asked = 0
-        self._reservation: Reservation | None = None
 
     def run(self) -> None:
         state, parked, moved = self._state, self._state.part(Parked), False
@@ -73,6 +58,8 @@ class Round:
         self._earmarks.refresh(everyone)
         self._kept = self._moves.kept_nodes()
         firsts = self._firsts(everyone) + parked.that_would_move()
+        for front in self._fronts.all:
+            front.begin_round()
         turns = Turns(state, firsts, parked.that_may_return())
         for job, returning in turns:
             if returning:
@@ -89,7 +76,6 @@ class Round:
         for id_ in list(state.elastic):
             self._grow(state.workloads[id_])
         parked.round_over(moved)
-        self._head.blocked = self._blocked
 
     def _firsts(self, everyone: bool) -> list[Workload]:
         """The first of each line, but for those that a quota holds back whatever their turn."""
@@ -97,7 +83,8 @@ class Round:
         lines = state.waiting.lines
         if not everyone:
             # Those that were first keep their place, so that a newcomer cannot take their nodes.
-            first = (state.waiting.request_by_id.get(job.id) for job in self._head.blocked)
+            blocked = (job for front in self._fronts.all for job in front.blocked)
+            first = (state.waiting.request_by_id.get(job.id) for job in blocked)
             lines = {r: lines[r] for r in (*first, *state.waiting.untried) if r and r in lines}
         firsts = [(request.rank, state.workloads[line[0][1]]) for request, line in lines.items()]
         return [
@@ -119,10 +106,10 @@ class Round:
         if not self._earmarks.against(first):
             if self._start(first):
                 return True
-            if len(self._blocked) < BLOCKED_CONSIDERED and state.part(Reach).has_nodes_for(first):
-                if not self._blocked and self._push(first):
+            if (front := self._fronts.place_for(first)) and state.part(Reach).has_nodes_for(first):
+                if not front.blocked and self._push(first, front):
                     return True
-                self._blocked.append(first)
+                front.blocked.append(first)
         if time_limited and self._has_room(first):
             shortest_ns = first.job.max_duration or NEVER
             for _, id_ in line[1:BACKFILL_DEPTH]:
@@ -150,7 +137,7 @@ class Round:
         rights, mark, ranks = Rights(state, job), state.mark(), range(job.job.nodes.least)
         if not start_by(rights, ranks, self._kept):
             return False
-        if not self._blocked:
+        if not self._fronts.before(job):
             return True
         seated = [member.node for member in state.members(job.id)]
         # Working out a reservation is dear, so it waits until there is something to bar.
@@ -165,13 +152,13 @@ class Round:
         rooms = self._state.in_transit.values()
         return any(fits(room.planned, room.node.hardware, job.shape) for room in rooms)
 
-    def _push(self, job: Workload) -> bool:
+    def _push(self, job: Workload, front: Front) -> bool:
         """The dearer ways to start the first job that is blocked, tried now and then."""
-        state, head = self._state, self._head
-        if head.id != job.id:
-            head.id, head.push_ns = job.id, job.submitted_ns + DEFRAGMENT_AFTER_NS
-        again_ns = head.push_ns
-        if state.now >= head.push_ns:
+        state = self._state
+        if front.pushed_id != job.id:
+            front.pushed_id, front.push_ns = job.id, job.submitted_ns + DEFRAGMENT_AFTER_NS
+        again_ns = front.push_ns
+        if state.now >= front.push_ns:
             patient_ns = job.submitted_ns + PATIENCE_NS
             if state.now >= patient_ns and state.can_offload:
                 ranks = range(job.job.nodes.least)
@@ -181,34 +168,17 @@ class Round:
                 self._kept = self._moves.kept_nodes()
                 return True
             waited_ns = state.now - job.submitted_ns
-            head.push_ns = state.now + min(max(RETRY_NS, waited_ns // 10), PATIENCE_NS)
-            again_ns = max(patient_ns, head.push_ns) if state.now < patient_ns else NEVER
-        state.set_alarm(ROUND_ALARM + "first in line", again_ns)
+            front.push_ns = state.now + min(max(RETRY_NS, waited_ns // 10), PATIENCE_NS)
+            again_ns = max(patient_ns, front.push_ns) if state.now < patient_ns else NEVER
+        state.set_alarm(f"{ROUND_ALARM}first in line {front.number}", again_ns)
         return False
 
     def _barred(self, job: Workload) -> Collection[str]:
-        state, head = self._state, self._head
-        while self._reservation is None and self._asked < len(self._blocked):
-            first, last = self._blocked[self._asked], head.reservation
-            if not state.time_limited and (
-                state.now < first.submitted_ns + PATIENCE_NS or gives_way(state, job, first)
-            ):
-                return self._kept
-            last = last if last and last.job.id == first.id else None
-            if last is None or state.time_limited or not self._is_fresh(last):
-                last = head.reservation = reserve(state, first, last.nodes if last else ())
-                head.reserved_at = state.now, state.node_changes
-            self._reservation = last
-            self._asked += 1
-        if self._reservation and self._reservation.bars(state, job):
-            return self._kept | self._reservation.nodes
-        return self._kept
-
-    def _is_fresh(self, reservation: Reservation) -> bool:
-        """Without time limits, only a change of nodes or a new replica can spoil the choice."""
-        state, (at_ns, node_changes) = self._state, self._head.reserved_at
-        recent = not state.services or state.now < at_ns + RETRY_NS
-        return reservation.start_ns == NEVER and node_changes == state.node_changes and recent
+        barred = self._kept
+        for front in self._fronts.before(job):
+            if nodes := front.barred_to(job):
+                barred |= nodes
+        return barred
 
     def _grow(self, job: Workload) -> None:
         state, members = self._state, self._state.members(job.id)
