@@ -43,13 +43,21 @@ def test_an_upload_runs_in_a_copy_and_changed_files_make_a_changed_job(box, tmp_
 
 
 def test_one_command_joins_a_machine(box):
-    ticket = json.loads(box.cli("invite", "b", "--json").stdout)["ticket"]
+    invited = box.cli("invite", "b", "--json")
+    ticket = json.loads(invited.stdout)["ticket"]
+    assert "Only this machine can reach" in invited.stderr
     elsewhere = {"TIDELANE_HOME": str(box.folder / "b")}
 
     box.start("b", "join", ticket, "--foreground", "--no-gpus", env=elsewhere)
 
     until(lambda: "b" in {node.name for node in box.client.nodes()})
     box.kill("b")
+
+
+def test_a_unit_finds_the_files_that_were_named_from_another_folder(live):
+    unit = live.cli("unit", "server", "--tls-cert", "head.pem", "--tls-key=head.key").stdout
+
+    assert f"--tls-cert {live.folder}/head.pem --tls-key={live.folder}/head.key\n" in unit
 
 
 @pytest.mark.skipif(not shutil.which("systemd-analyze"), reason="systemd is not installed")

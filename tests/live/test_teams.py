@@ -240,6 +240,8 @@ def test_search_finds_nodes_gpus_and_workloads(box, admin):
     assert found("kind:node model:L4|H100 gpu_memory>40GiB") == ["a"]
     assert found("state:failed name:fail*") == ["failing"]
     assert found("site:moon") == []
+    with pytest.raises(Refused, match="needs a number or a size"):
+        found("gpus>many")
     with pytest.raises(Refused, match='Did you mean "model"'):
         found("modle:H100")
 

@@ -44,6 +44,20 @@ def test_after_a_move_work_goes_on_in_the_new_database_and_not_in_the_old(url, t
         stale.beat()
 
 
+def test_a_moved_database_is_not_backed_up_in_place_of_the_new_one(url, tmp_path):
+    busy_cluster(old := f"sqlite:///{tmp_path}/old.db")
+    copying.move(old, url)
+
+    with pytest.raises(Refused, match="was moved"):
+        copying.back_up(old, tmp_path / "stale.db")
+
+
+def test_a_mistyped_database_is_named_and_not_made(tmp_path):
+    with pytest.raises(Refused, match=r"no database at .*typo\.db"):
+        copying.back_up(f"sqlite:///{tmp_path}/typo.db", tmp_path / "backup.db")
+    assert list(tmp_path.iterdir()) == []
+
+
 def test_nothing_is_ever_overwritten(url, tmp_path):
     cluster = busy_cluster(url)
     copying.back_up(url, backup := tmp_path / "backup.db")

@@ -3,13 +3,14 @@
 import os
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from tidelane.model.errors import TidelaneError
 
 UNITS = Path("/etc/systemd/system")
 
+_FILE_FLAGS = ("--tls-cert", "--tls-key", "--ticket-file")
 _UNIT = """\
 [Unit]
 Description=Tidelane {role}
@@ -49,7 +50,7 @@ HOMES = {
 
 
 def unit(role: str, arguments: Sequence[str] = (), home: str | None = None) -> str:
-    words = (sys.executable, "-m", "tidelane", role, *arguments)
+    words = (sys.executable, "-m", "tidelane", role, *_with_whole_paths(arguments))
     return _UNIT.format(
         role=role,
         command=" ".join(_quoted(word).replace("$", "$$") for word in words),
@@ -68,6 +69,18 @@ def install(name: str, text: str) -> None:
         done = subprocess.run(["systemctl", *action], capture_output=True, text=True, check=False)
         if done.returncode:
             raise TidelaneError(f"systemctl {action[0]} failed: {done.stderr.strip()}")
+
+
+def _with_whole_paths(arguments: Sequence[str]) -> Iterator[str]:
+    """A service does not start in the folder where its flags were typed."""
+    for before, word in zip(("", *arguments), arguments, strict=False):
+        flag, _, value = word.partition("=")
+        if before in _FILE_FLAGS:
+            yield os.path.abspath(word)
+        elif flag in _FILE_FLAGS and value:
+            yield f"{flag}={os.path.abspath(value)}"
+        else:
+            yield word
 
 
 def _quoted(word: str) -> str:

@@ -10,6 +10,7 @@ from typing import Any
 import aiohttp
 import msgspec
 
+from tidelane.client import known_servers
 from tidelane.host.daemon import race
 from tidelane.host.home import Access, find_access
 from tidelane.host.listening import trusting
@@ -57,7 +58,7 @@ class Link:
                     raise Unavailable("it is a standby")
                 case Pong():
                     self._unanswered, self.heard_ns = 0, message.sent_ns
-                    self._servers.learned = message.servers[:MOST_SERVERS]
+                    self._servers.learn(message.servers[:MOST_SERVERS])
                     self.on_heard()
                 case Message():
                     self.led = True
@@ -80,11 +81,16 @@ class _Servers:
 
     def __init__(self, session: aiohttp.ClientSession) -> None:
         self._session = session
-        self.learned: tuple[str, ...] = ()
+        self._learned: tuple[str, ...] | None = None
         self._current = self._preferred = ""
 
     def prefer(self, url: str) -> None:
         self._preferred = url
+
+    def learn(self, servers: tuple[str, ...]) -> None:
+        if servers != self._learned:
+            self._learned = servers
+            known_servers.remember(find_access(), servers)
 
     async def connect(self, path: str) -> aiohttp.ClientWebSocketResponse:
         access = find_access()
@@ -114,14 +120,24 @@ class _Servers:
         return False
 
     def _urls(self, access: Access) -> list[str]:
+        if self._learned is None:
+            self._learned = known_servers.recall(access)
         # A token that was given for TLS is never sent in the clear.
         scheme = access.url.partition(":")[0]
-        told = (url for url in (*self.learned, self._preferred) if url.startswith(f"{scheme}:"))
+        told = (url for url in (*self._learned, self._preferred) if url.startswith(f"{scheme}:"))
         return list(dict.fromkeys((access.url, *access.others, *told)))
 
 
 def _tls(access: Access) -> Any:
     return trusting(access.ca_file) if access.url.startswith("https") else True
+
+
+def _cause(error: Exception) -> str:
+    if isinstance(error, aiohttp.ClientConnectorCertificateError):
+        return f"{error.host}:{error.port} is not trusted: {error.certificate_error}"
+    if isinstance(error, aiohttp.ClientConnectorError):
+        return f"cannot reach {error.host}:{error.port}: {error.strerror or 'it hung up'}"
+    return str(error) or "no answer"
 
 
 async def stay_linked(
@@ -139,7 +155,7 @@ async def stay_linked(
                     await race(talk(link), link.watch())
             except (aiohttp.ClientError, OSError, Unavailable) as error:
                 if not complained or (link and link.led):
-                    log.warning("waiting for the server: %s", str(error) or "no answer")
+                    log.warning("waiting for the server: %s", _cause(error))
                 complained = True
             else:
                 complained = complained and not link.led

@@ -106,7 +106,7 @@ class Transport:
                 while chunk := response.read1(1 << 16):
                     yield chunk
             except (OSError, http.client.HTTPException) as error:
-                raise self._unreachable(error) from None
+                raise self._unreachable(self.leader_url, error) from None
 
     def close(self) -> None:
         if connection := getattr(self._local, "connection", None):
@@ -126,7 +126,7 @@ class Transport:
                     leader = standby.leader
                 again = True
             except (OSError, http.client.HTTPException) as error:
-                failure = self._unreachable(error)
+                failure = self._unreachable(url, error)
                 again = len(self._urls) > 1 and isinstance(failure, errors.Unavailable)
                 again &= repeatable or isinstance(error, _NotSent)
             others = [other for other in self._urls if other not in (url, leader)]
@@ -241,14 +241,19 @@ class Transport:
             return errors.Refused(*(failure.problems or [errors.Problem(failure.error)]))
         return _ERRORS.get(status, errors.TidelaneError)(failure.error)
 
-    def _unreachable(self, error: Exception) -> errors.TidelaneError:
+    def _unreachable(self, url: str, error: Exception) -> errors.TidelaneError:
         if isinstance(error, ssl.SSLCertVerificationError):
             return errors.TidelaneError(
-                f"the certificate of {self.access.url} is not trusted: {error.verify_message}. "
+                f"the certificate of {url} is not trusted: {error.verify_message}. "
                 "Set TIDELANE_CA_FILE to the one that signed it."
             )
         cause = (getattr(error, "strerror", None) or str(error) or "connection lost").lower()
+        if others := [other for other in self._urls if other != url]:
+            return errors.Unavailable(
+                f"cannot reach the server at {url}: {cause}. "
+                f"Check on it, and on {', '.join(others)}."
+            )
         return errors.Unavailable(
-            f"cannot reach the server at {self.access.url}: {cause}. "
+            f"cannot reach the server at {url}: {cause}. "
             'Start it with "tidelane up", or check TIDELANE_URL.'
         )

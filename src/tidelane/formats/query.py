@@ -51,6 +51,8 @@ def _term(word: str) -> Term:
     if not text:
         raise ValueError(f"{word!r} has no value. Write it like state:idle, or site:* for any")
     if sign in _ORDERS:
+        if not re.match(r"-?\.?\d", text):
+            raise ValueError(f"{word!r} needs a number or a size, like gpus>8 or memory>40GiB")
         bound, compare = _number(text), _ORDERS[sign]
         return Term(field, text, negated, lambda v: _is_number(v) and compare(float(v), bound))
     choices = re.split("[|,]", text) if field else [f"*{text}*"]

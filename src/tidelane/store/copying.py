@@ -10,7 +10,7 @@ from tempfile import TemporaryDirectory
 from sqlalchemy import Connection, Engine, Table, delete, func, insert, select
 
 from tidelane.model.errors import Refused, TidelaneError
-from tidelane.store.database import explained, open_database, open_untouched
+from tidelane.store.database import explained, missing_file, open_database, open_untouched
 from tidelane.store.leadership import MOVED, read_seat, take_seat
 from tidelane.store.migrations import check_format, newest_format
 from tidelane.store.schema import leader, metadata, servers, stored_format
@@ -25,6 +25,8 @@ def back_up(url: str, file: Path) -> int:
         raise Refused(f"{file} exists already. Choose another name, or remove it.")
     try:
         with _current(url) as source, TemporaryDirectory(dir=file.parent) as folder:
+            if read_seat(source).holder == MOVED:
+                raise Refused("that database was moved. Name the new one with --database.")
             draft = Path(folder, "backup.db")
             draft.touch(0o600)
             rows = _copy(source, f"sqlite:///{draft}")
@@ -76,6 +78,8 @@ def _closing(database: Engine) -> Iterator[Engine]:
 
 @contextmanager
 def _current(url: str) -> Iterator[Engine]:
+    if file := missing_file(url):
+        raise Refused(f"there is no database at {file}. Name the server's with --database.")
     with _closing(open_untouched(url)) as database:
         with database.connect() as connection:
             version = check_format(connection)

@@ -4,6 +4,7 @@ import pkgutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import import_module
+from pathlib import Path
 from typing import Any
 
 from sqlalchemy import URL, Engine, create_engine, event, make_url
@@ -51,6 +52,13 @@ def connect(url: str) -> Engine:
     except ImportError:
         message = 'PostgreSQL needs its driver. Install Tidelane with the extra "postgresql".'
         raise TidelaneError(message) from None
+
+
+def missing_file(url: str) -> Path | None:
+    """The file that SQLite would have to make, if this URL were opened."""
+    address = _parsed(url)
+    file = Path(address.database or "")
+    return file if address.drivername == "sqlite" and not file.exists() else None
 
 
 @contextmanager

@@ -4,11 +4,13 @@ import os
 import sys
 from pathlib import Path
 from typing import Annotated
+from urllib.parse import urlsplit
 
 import typer
 
 from tidelane.cli.connecting import transport
 from tidelane.cli.output import AsJson, print_json
+from tidelane.host.listening import LOOPBACK
 from tidelane.model.errors import Refused, suggestion
 
 commands = typer.Typer()
@@ -23,11 +25,20 @@ def invite(
     as_json: AsJson = False,
 ) -> None:
     """Print the command that joins a machine. It works once, within an hour."""
+    from tidelane.model.tickets import Ticket
+
     answer = transport().call("POST", "/tickets", dict[str, str], body={"node": node, "pool": pool})
     if as_json:
         print_json(answer)
     else:
         print(f"sudo tidelane join {answer['ticket']}")
+    url = Ticket.parse(answer["ticket"]).url
+    if urlsplit(url).hostname in (LOOPBACK, "::1", "localhost"):
+        typer.echo(
+            f"Only this machine can reach {url}. For others, start the server with "
+            "--listen and --advertise-url, and invite again.",
+            err=True,
+        )
 
 
 @commands.command(rich_help_panel=PANEL, context_settings=_PASSES_FLAGS_ON)
