@@ -1,5 +1,6 @@
 import json
 import math
+from datetime import UTC, datetime, timedelta
 
 import pytest
 
@@ -34,6 +35,21 @@ def test_a_seeded_history_is_followed_and_outlives_the_server(live):
     assert view["track_record"]["loss"] < view["track_record"]["loss_of_last_value"]
 
 
+def test_a_snapshot_plays_a_schedule_at_its_time_in_the_last_day(live):
+    live.start("server", "server", "--port=0")
+    at = datetime.now(UTC) - timedelta(hours=12)
+    launch = {"at": f"{at:%Y-%m-%d %H:%M}", "lasts": "1h", "replicas": 3}
+    chat = {"type": "service", "name": "chat", "run": "true", "gpu": 1, "replicas": "0..4"}
+    live.client.apply([{**chat, "schedule": [launch]}])
+    (live.folder / "node.yaml").write_text("{type: node, name: dgx, gpu: 'H100:8'}")
+
+    answer_of(live, "simulate", "--live", "node.yaml", "--events=events.jsonl")
+
+    events = map(json.loads, (live.folder / "events.jsonl").read_text().splitlines())
+    ready_h = [event["time_s"] / 3600 for event in events if event["event"] == "ready"]
+    assert ready_h == pytest.approx([13] * 3, abs=0.5)  # The day follows an hour of warm-up.
+
+
 def test_a_killed_site_is_stood_in_for_and_the_run_replays(live):
     recording = live.folder / "steps.jsonl"
     live.start("server", "server", "--port=0", env={"TIDELANE_RECORD": str(recording)})
@@ -43,7 +59,7 @@ def test_a_killed_site_is_stood_in_for_and_the_run_replays(live):
         live.reaches("train", "pending")
         assert live.client.describe("chat").gpus[sites.survivor]
         verdict = answer_of(live, "simulate", "--live", f"--lose-site={sites.survivor}")
-        assert not verdict["outages"][0]["survived"]
+        assert verdict["outages"][0]["survived"] is False
 
         live.start(sites.killed)
         live.reaches("train", "running", within=60)

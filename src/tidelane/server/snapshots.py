@@ -1,6 +1,7 @@
 """The live cluster as a scenario for the simulator."""
 
 import time
+from datetime import UTC, datetime
 from typing import Any
 
 import numpy as np
@@ -29,12 +30,12 @@ _SCHEDULED_BY = {
     *("type", "gpu", "gpu_memory", "cpu", "memory", "resources", "selector", "queue", "priority"),
     *("tier", "preemption", "offload", "grace", "nodes", "within", "prefer_within", "max_duration"),
     *("replicas", "concurrency", "idle_timeout", "max_unserved", "max_wait", "spread", "deadline"),
-    *("start_timeout", "queue_timeout"),
+    *("start_timeout", "queue_timeout", "schedule"),
 }
 
 
 def snapshot_of(server: Context) -> Snapshot:
-    state = server.state
+    state, first_slot = server.state, time.time_ns() // STEP_NS + 1 - PER_DAY
     specs = [_node(room.node) for _, room in sorted(state.rooms.items()) if room.open]
     specs += [queue.written() for queue in state.declared(QueueSpec)]
     traffic: dict[str, list[tuple[float, float]]] = {}
@@ -46,7 +47,7 @@ def snapshot_of(server: Context) -> Snapshot:
         names.add(name)
         spec = {k: v for k, v in workload.spec.written().items() if k in _SCHEDULED_BY}
         if workload.is_service:
-            traffic[f"{workload.id}.csv"] = _last_day(server, workload)
+            traffic[f"{workload.id}.csv"] = _last_day(server, workload, first_slot)
             start_ns = state.part(Rosters)[workload.id].start_ns
             facts = {"traffic": f"{workload.id}.csv", "start": format_duration(start_ns)}
         else:
@@ -54,7 +55,9 @@ def snapshot_of(server: Context) -> Snapshot:
         specs.append({"type": spec["type"], "name": name, **spec, "simulate": facts})
     last_s = max((points[-1][0] for points in traffic.values()), default=WARM_UP_NS / SECOND)
     until, warm_up = format_duration(int(last_s * SECOND) + HOUR), format_duration(WARM_UP_NS)
-    return Snapshot([*specs, {"type": "simulation", "until": until, "warm_up": warm_up}], traffic)
+    begins = datetime.fromtimestamp((first_slot * STEP_NS - WARM_UP_NS) // SECOND, UTC).isoformat()
+    settings = {"type": "simulation", "begins": begins, "until": until, "warm_up": warm_up}
+    return Snapshot([*specs, settings], traffic)
 
 
 def _node(node: Node) -> dict[str, Any]:
@@ -82,10 +85,9 @@ def _job_facts(server: Context, job: Workload) -> dict[str, str]:
     return {"duration": format_duration(left_ns // SECOND * SECOND)}
 
 
-def _last_day(server: Context, service: Workload) -> list[tuple[float, float]]:
+def _last_day(server: Context, service: Workload, first_slot: int) -> list[tuple[float, float]]:
     """Requests in hand, with the last point at the same time for every service."""
-    forecasts, now_ns = server.part(Forecasts), time.time_ns()
-    recorded = forecasts.of(service).peaks.read(now_ns // STEP_NS + 1 - PER_DAY, PER_DAY)
+    recorded = server.part(Forecasts).of(service).peaks.read(first_slot, PER_DAY)
     recorded[-1] = np.fmax(recorded[-1], server.state.part(Demands).requests(service.id))
     slots = np.flatnonzero(~np.isnan(recorded))
     points = [((WARM_UP_NS + int(n) * STEP_NS) / SECOND, float(recorded[n])) for n in slots]
