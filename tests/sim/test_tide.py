@@ -94,3 +94,27 @@ def test_a_lost_sites_service_takes_the_other_sites_training_gpus(tmp_path, peak
     assert (outage.at_s, outage.survived) == (HOUR, survived)
     returned = [e for e in run.events if e["time_s"] >= 3 * HOUR and e["event"] == "ready"]
     assert "east" in returned[0]["gpus"]
+
+
+def test_a_service_that_outgrows_the_site_that_is_left_does_not_survive(tmp_path):
+    sites = [nodes(site, labels={"site": site}) for site in ("east", "west")]
+    points = [(0, 2), (HOUR + 600, 2), (HOUR + 900, 12)]
+    chat = service(tmp_path, "chat", points, replicas=16)
+    loss = {"at": "1h", "site": "east"}
+
+    run = Run(tmp_path, *sites, chat, settings(until="3h", faults=[loss]))
+
+    [outage] = run.result.outages
+    assert (outage.survived, outage.recovered_after_s) == (False, None)
+
+
+@pytest.mark.parametrize(("until", "survived"), [("1h", None), ("2h", True)])
+def test_a_loss_at_the_very_end_of_a_run_gets_no_verdict(tmp_path, until, survived):
+    sites = [nodes(site, labels={"site": site}) for site in ("east", "west")]
+    chat = service(tmp_path, "chat", [(0, 2), (HOUR, 8)], replicas="2..16")
+    loss = {"at": "peak", "site": "east"}
+
+    run = Run(tmp_path, *sites, chat, settings(until=until, faults=[loss]))
+
+    [outage] = run.result.outages
+    assert outage.survived is survived

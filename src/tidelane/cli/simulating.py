@@ -81,7 +81,8 @@ def show(results: Sequence[Result], as_json: bool) -> None:
         return
     last = results[-1]
     left_out = f", the first {_duration(last.warm_up_s)} left out" if last.warm_up_s else ""
-    print(f"Simulated {_duration(last.seconds)} on {last.gpus:.0f} GPUs{left_out}.\n")
+    gpus = f"{last.gpus:.0f} GPUs{' on average' if last.outages else ''}"
+    print(f"Simulated {_duration(last.seconds)} on {gpus}{left_out}.\n")
     columns = [_column(result, results) for result in results]
     rows = ([name, *(column.get(name) for column in columns)] for name in columns[-1])
     print_table(["", *(result.mode.upper() for result in results)], rows)
@@ -124,6 +125,11 @@ def _column(result: Result, results: Sequence[Result]) -> dict[str, object]:
 
 
 def _verdict(result: Result, outage: Outage) -> str:
+    if outage.survived is None:
+        return (
+            f"{result.mode}: the run ends too soon after losing {plain(outage.lost)} at "
+            f'{_duration(outage.at_s)} to tell if the services survive. Set a later "until".'
+        )
     after_s, survives = outage.recovered_after_s, "survive" if outage.survived else "do NOT survive"
     met = "is not met again" if after_s is None else f"is met again after {_duration(after_s)}"
     return (

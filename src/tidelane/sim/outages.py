@@ -1,5 +1,7 @@
 """How the services fared when nodes were lost."""
 
+from typing import NamedTuple
+
 import numpy as np
 from msgspec import Struct
 
@@ -15,12 +17,22 @@ class Outage(Struct):
     lost: str
     """The node or the site."""
     at_s: float
-    survived: bool
-    """Whether every service met its demand again before waiting requests would time out."""
+    survived: bool | None
+    """Whether no service was short for so long that waiting requests would time out.
+
+    None if the run ended before that could show.
+    """
     recovered_after_s: float | None
-    """Until the last of them did; None if one had not within an hour, or by the end."""
+    """Until every service met its demand again; None if one had not in an hour, or by the end."""
     unserved: float
     """In that hour."""
+
+
+class _Fate(NamedTuple):
+    timed_out: bool
+    recovered_after_s: float
+    demand: float
+    unserved: float
 
 
 def outages_of(simulation: Simulation) -> list[Outage]:
@@ -29,23 +41,29 @@ def outages_of(simulation: Simulation) -> list[Outage]:
         seconds = max(min(WATCHED_NS, simulation.end_ns - at_ns) // SECOND, 1)
         edges_s = at_ns / SECOND + np.arange(seconds + 1, dtype=float)
         fates = [_fate(service, edges_s) for service in simulation.gateway.services]
-        slowest_s = max((after_s for _, after_s, _, _ in fates), default=0.0)
-        demand, unserved = sum(fate[2] for fate in fates), sum(fate[3] for fate in fates)
+        slowest_s = max((fate.recovered_after_s for fate in fates), default=0.0)
+        demand, unserved = sum(f.demand for f in fates), sum(f.unserved for f in fates)
+        recovered, timed_out = bool(np.isfinite(slowest_s)), any(f.timed_out for f in fates)
+        cut_short = at_ns + WATCHED_NS > simulation.end_ns
         outages.append(
             Outage(
                 fault.node or fault.site or "",
                 at_ns / SECOND,
-                all(fate[0] for fate in fates),
-                slowest_s if np.isfinite(slowest_s) else None,
+                None if cut_short and not (recovered or timed_out) else recovered and not timed_out,
+                slowest_s if recovered else None,
                 unserved / demand if demand else 0.0,
             )
         )
     return outages
 
 
-def _fate(service: Serving, edges_s: Floats) -> tuple[bool, float, float, float]:
+def _fate(service: Serving, edges_s: Floats) -> _Fate:
     spec = service.service.service
     demand, short = service.sums(edges_s)
     met = np.flatnonzero(short <= spec.max_unserved * demand + 1e-6)
-    after_s = float(met[0]) if len(met) else np.inf
-    return after_s * SECOND <= spec.queue_timeout, after_s, float(demand.sum()), float(short.sum())
+    # What is left may be enough at first, and fall short for good as demand rises.
+    bounds = np.concatenate([[-1], met, [len(short)]])
+    too_long = np.flatnonzero((np.diff(bounds) - 1) * SECOND > spec.queue_timeout)
+    recovery = met[too_long[-1] :] if len(too_long) else met
+    after_s = float(recovery[0]) if len(recovery) else np.inf
+    return _Fate(len(too_long) > 0, after_s, float(demand.sum()), float(short.sum()))
