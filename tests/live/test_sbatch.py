@@ -91,6 +91,7 @@ export -f hosts
 srun bash -c hosts
 PATH=/opt/env/bin:$PATH srun bash -c 'type -P srun' | sort -u | wc -l
 SLURM_NTASKS=3 srun echo task
+srun --gpu-bind=closest true
 srun -m cyclic true || srun --lable true""",
     )
 
@@ -98,6 +99,7 @@ srun -m cyclic true || srun --lable true""",
     assert output(pair, "inside.txt").splitlines() == [
         *["2"] * 3,
         *["task"] * 3,
+        "srun: warning: ignoring --gpu-bind.",
         "srun: --distribution: tasks are numbered node by node. Write block.",
         "srun: there is no option --lable. Did you mean --label?",
     ]
@@ -167,6 +169,13 @@ def test_a_singleton_waits_for_its_namesake(pair):
     second = sbatch(pair, "true", "-J", "once", "-d", "singleton")
 
     assert pair.client.describe(second).spec["after_any"] == [first]
+
+
+def test_a_flag_after_the_script_is_the_scripts_and_is_pointed_out(live):
+    dry = live.cli("sbatch", "--dry-run", "-", "--json", input="#!/bin/sh\n")
+
+    assert dry.stderr.startswith("warning: --json goes to the script.")
+    assert "--json" in dry.stdout
 
 
 def test_a_dry_run_needs_no_server_and_prints_a_valid_spec(live):

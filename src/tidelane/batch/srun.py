@@ -13,7 +13,7 @@ from typing import BinaryIO
 from tidelane.batch import link
 from tidelane.batch.link import Link, in_background
 from tidelane.batch.plan import FOLDER_VARIABLE, VERDICT_S, Plan, compressed
-from tidelane.batch.srun_options import IGNORED, read_options, request_of
+from tidelane.batch.srun_options import ignored_in, read_options, request_of
 from tidelane.batch.steps import Seat, take_seats
 from tidelane.batch.streams import file_name, open_output
 from tidelane.batch.tasks import CHUNK_BYTES
@@ -169,7 +169,7 @@ def main(words: list[str]) -> int:
     try:
         options, command = read_options(words, plan)
         request = request_of(plan, options)
-        if ignored := [f"--{name}" for name in options if name in IGNORED]:
+        if ignored := ignored_in(options):
             print(f"srun: warning: ignoring {', '.join(ignored)}.", file=sys.stderr, flush=True)
         return Step(plan, options).run(command, *take_seats(folder, plan, request))
     except (ValueError, OSError) as error:

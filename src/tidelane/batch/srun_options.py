@@ -16,7 +16,7 @@ _READ = flags("""
     unbuffered,u exclusive? exact whole quiet,Q verbose,v preserve-env,E job-name,J=
     distribution,m=
 """)
-IGNORED = flags("""
+_IGNORED = flags("""
     account,A= partition,p= qos,q= time,t= mem= mem-per-cpu= mem-per-gpu= cpus-per-gpu= cpu-bind=
     cpu_bind= mem-bind= hint= threads-per-core= accel-bind= oversubscribe,s
     overcommit,O no-kill,k? network= cpu-freq= gpu-freq= gres-flags= pty comment=
@@ -46,7 +46,7 @@ def read_options(words: list[str], plan: Plan) -> tuple[dict[str, str], list[str
 
     Raises `ValueError`.
     """
-    given, command = read_flags(words, {**_READ, **IGNORED, **flags(" ".join(_REFUSALS))})
+    given, command = read_flags(words, {**_READ, **_IGNORED, **flags(" ".join(_REFUSALS))})
     options = {
         name: os.environ[variable]
         for variable, name in _VARIABLES.items()
@@ -66,6 +66,11 @@ def read_options(words: list[str], plan: Plan) -> tuple[dict[str, str], list[str
     if not command or ":" in command[:1]:
         raise ValueError("it needs one command to run")
     return options, command
+
+
+def ignored_in(options: dict[str, str]) -> list[str]:
+    binding = ["--gpu-bind"] if options.get("gpu-bind", "none") != "none" else []
+    return [f"--{name}" for name in options if name in _IGNORED] + binding
 
 
 def request_of(plan: Plan, options: dict[str, str]) -> Request:

@@ -122,11 +122,18 @@ srun sh -c 'exit $SLURM_PROCID' 2>/dev/null; echo $?
 """
 
 
-def test_a_script_prints_the_same_under_both(slurm, live):
-    live.up("H100:2", gateway=False).start("b", "agent", "--name=b", "--emulate-gpus=H100:2")
-    slurm.run("sbatch", input=SAME_ON_BOTH)
+ONE_TASK_A_GPU = """#!/bin/bash
+#SBATCH -N2 --gpus-per-node=2 --ntasks-per-gpu=1 -o twin-004.out
+srun -l printenv CUDA_VISIBLE_DEVICES | sort
+"""
 
-    assert live.cli("sbatch", "--wait", input=SAME_ON_BOTH).returncode == 0
+
+@pytest.mark.parametrize("script", [SAME_ON_BOTH, ONE_TASK_A_GPU], ids=["variables", "binding"])
+def test_a_script_prints_the_same_under_both(slurm, live, script):
+    live.up("H100:2", gateway=False).start("b", "agent", "--name=b", "--emulate-gpus=H100:2")
+    slurm.run("sbatch", input=script)
+
+    assert live.cli("sbatch", "--wait", input=script).returncode == 0
 
     until(lambda: not slurm.queue())
     theirs = (slurm.folder / "twin-004.out").read_text().splitlines()

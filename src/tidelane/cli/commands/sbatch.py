@@ -57,6 +57,8 @@ def sbatch(
         raise Refused('there is no script. Name one, or write --wrap "COMMAND".')
     job = read_job(script, source, given, rest[1:], os.environ)
     _warn(*job.warnings)
+    if late := [word for word in rest[1:] if word in ("--dry-run", "--json")]:
+        _warn(f"{late[0]} goes to the script. If it is meant for sbatch, put it before {rest[0]}.")
     if "dry-run" in job.options or "test-only" in job.options:
         _print_spec(job.spec, "json" in flags)
         return

@@ -90,6 +90,10 @@ def shape_of(options: Mapping[str, Option], warnings: list[str]) -> Shape:
             f"{counted(total, 'GPU')} in all do not match {counted(nodes, 'node')} with "
             f"{node_gpus} each. Every node gets the same number: use --gpus-per-node."
         )
+    if per_gpu == 1 and tasks == total:
+        per_task = 1
+    elif per_gpu:
+        warnings.append("--ntasks-per-gpu: every task sees all of its node's GPUs.")
     cpus = count("cpus-per-task") * most_tasks or count("cpus-per-gpu") * node_gpus
     cpus = max(cpus, count("mincpus"))
     memory_mib = 0
