@@ -117,4 +117,4 @@ def test_what_slurm_refuses_is_the_pools_reason(slurm, site):
 
     add_pool(site, python="/no/python", nodes=1)
     until(lambda: ".log" in pool_view(site)["reason"])
-    assert not slurm.queue()
+    until(lambda: not slurm.queue())  # The pool may have asked again already.
