@@ -20,7 +20,7 @@ TYPICAL_CARD_MIB = 80 * GIB
 OFFERS = 50
 """How many requests a part-used card gets to choose among before the fleet is full."""
 MISFIT_WEIGHT = 0.2
-SCARCE_MODEL_WEIGHT = 0.1
+SCARCE_MODEL_WEIGHT = 0.3
 _QUANTILES = (0.1, 0.3, 0.5, 0.7, 0.9)
 _PLENTY = 1e12
 
