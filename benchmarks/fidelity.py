@@ -22,8 +22,9 @@ def simulated(folder):
     points = [(0, day.values[0]), *zip(times_s, day.values, strict=True)]
     Path(folder, "day.csv").write_text("".join(f"{t},{value}\n" for t, value in points))
     peak = stage.peak_requests_per_s * scene.REQUEST_S / scene.CONCURRENCY
+    traffic = {"traffic": f"{folder}/day.csv", "peak_replicas": peak}
     facts = {
-        "service": {"start": "1s", "traffic": f"{folder}/day.csv", "peak_replicas": peak},
+        "service": {"start": "1s", "request": f"{scene.REQUEST_S}s", **traffic},
         "job": {"start": "1s", "duration": "1h", "checkpoint_every": "1s"},
     }
     node = {"gpu": f"H100:{stage.gpus}", "gpu_memory": f"{stage.card_mib}MiB"}

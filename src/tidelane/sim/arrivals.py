@@ -10,7 +10,7 @@ from tidelane.formats.job_traces import TracedJob
 from tidelane.model.errors import Refused
 from tidelane.model.hardware import Hardware
 from tidelane.model.specs.parsing import parse_spec
-from tidelane.model.specs.simulation import SimulationSpec, WorkloadSimulation
+from tidelane.model.specs.simulation import JobSimulation, ServiceSimulation, SimulationSpec
 from tidelane.model.specs.workloads import JobSpec, WorkloadSpec
 from tidelane.model.units import SECOND
 
@@ -23,7 +23,7 @@ class Arrival(NamedTuple):
     name: str
     spec: WorkloadSpec
     """Equal jobs of a trace share one, whatever their names."""
-    facts: WorkloadSimulation
+    facts: JobSimulation | ServiceSimulation
     """What the scheduler is not told."""
     owner: str = OWNER
 
@@ -32,7 +32,7 @@ def traced_arrivals(
     jobs: Sequence[TracedJob], settings: SimulationSpec, nodes: dict[str, Hardware], taken: set[str]
 ) -> Iterator[Arrival]:
     per_node = max((len(node.devices) for node in nodes.values()), default=0) or USUAL_NODE_GPUS
-    kinds: dict[tuple[float, str], tuple[JobSpec, WorkloadSimulation]] = {}
+    kinds: dict[tuple[float, str], tuple[JobSpec, JobSimulation]] = {}
     for number, job in enumerate(jobs):
         at_ns = round(job.submit_s * SECOND)
         if settings.until is not None and at_ns >= settings.until:
@@ -53,7 +53,7 @@ def _size(gpus: float, per_node: int) -> dict[str, Any]:
     return {"gpu": ceil(gpus / nodes), "nodes": nodes} if gpus > 1 else {"gpu": gpus or None}
 
 
-def _kind(fields: dict[str, Any]) -> tuple[JobSpec, WorkloadSimulation]:
+def _kind(fields: dict[str, Any]) -> tuple[JobSpec, JobSimulation]:
     if isinstance(facts := fields.get("simulate") or {}, dict):
         facts = {**facts, "duration": "0s"}
     try:

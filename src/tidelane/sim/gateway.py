@@ -44,10 +44,7 @@ class Gateway:
             curves = [np.interp(times_s, s.times_s, s.demand) for s in self.services]
             self._ahead = np.array(curves).T[::-1].tolist()
         seen, mean = self._ahead.pop(), self._ahead.pop()
-        requests = [
-            ceil(replicas * RESOLUTION - 1e-9) * serving.concurrency / RESOLUTION
-            for serving, replicas in zip(self.services, seen, strict=True)
-        ]
+        requests = list(map(_counted, self.services, seen))
         for serving, each in zip(self.services, requests, strict=True):
             serving.observe(self._clock.now, each)
         if requests != self._told:
@@ -74,3 +71,9 @@ class Gateway:
         for job in self._slowed | slowed:
             job.leave(1 - slowed.get(job, 0))
         self._slowed = slowed
+
+
+def _counted(serving: Serving, replicas: float) -> float:
+    if serving.chance:
+        return serving.chance.peak(replicas * serving.concurrency, TICK_NS)
+    return ceil(replicas * RESOLUTION - 1e-9) * serving.concurrency / RESOLUTION

@@ -14,7 +14,7 @@ from tidelane.model.hardware import Hardware
 from tidelane.model.specs.base import Spec
 from tidelane.model.specs.governance import PresetSpec
 from tidelane.model.specs.node import NodeSpec
-from tidelane.model.specs.simulation import Fault, SimulationSpec, WorkloadSimulation
+from tidelane.model.specs.simulation import Fault, ServiceSimulation, SimulationSpec
 from tidelane.model.specs.workloads import JobSpec, ServiceSpec, WorkloadSpec
 from tidelane.policy.presets import presets_for, sized
 from tidelane.sim.arrivals import Arrival, traced_arrivals
@@ -104,7 +104,7 @@ def _arrival(spec: WorkloadSpec) -> Arrival:
     assert isinstance(spec, JobSpec | ServiceSpec)
     if isinstance(spec, JobSpec) and spec.simulate is None:
         raise Refused(Problem('it is missing. Add "simulate: {duration: 2h}".', "simulate"))
-    facts = spec.simulate or WorkloadSimulation()
+    facts = spec.simulate or ServiceSimulation()
     # Without the block, the scheduler could not see a job's duration even if it looked.
     return Arrival(facts.submit, spec.name, spec.model_copy(update={"simulate": None}), facts)
 

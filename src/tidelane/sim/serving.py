@@ -6,10 +6,11 @@ from collections.abc import Callable
 import numpy as np
 
 from tidelane.model.records import Workload
-from tidelane.model.specs.simulation import Costs, WorkloadSimulation
+from tidelane.model.specs.simulation import Costs, ServiceSimulation
 from tidelane.model.specs.workloads import ServiceSpec
 from tidelane.model.units import SECOND
 from tidelane.sim.agents import Task
+from tidelane.sim.chance import Chance
 from tidelane.sim.clock import Clock
 from tidelane.sim.scenario import Traffic
 from tidelane.sim.tally import Floats, Tally
@@ -39,7 +40,7 @@ class Serving:
         self,
         clock: Clock,
         service: Workload,
-        facts: WorkloadSimulation,
+        facts: ServiceSimulation,
         costs: Costs,
         curve: tuple[Floats, Floats],
     ) -> None:
@@ -47,6 +48,7 @@ class Serving:
         self.offload: str = service.spec.offload
         self.service, self.concurrency = service, service.service.concurrency
         self.times_s, self.demand = curve
+        self.chance = Chance(facts.request, costs.pause, service.number) if facts.request else None
         self.gpus_each = 0.0
         self.observe: Callable[[int, float], None] = lambda *_: None
         """Is given each sample of its requests in hand."""
@@ -71,9 +73,10 @@ class Serving:
         self.alive.shift(self._clock.now, -1)
 
     def busy(self, replica: Task, demand: float) -> float:
-        """The part of the time that a replica has requests."""
+        """The part of the time that a replica keeps a job on its GPUs from running."""
         ahead = bisect_left(self._replicas, replica.allocation.rank, key=_rank)
-        return min(max(demand - ahead, 0), 1) if replica.working else 0
+        load = min(max(demand - ahead, 0), 1) if replica.working else 0
+        return 1 - (1 - load) * self.chance.usable(load * self.concurrency) if self.chance else load
 
     def sums(self, edges_s: Floats) -> tuple[Floats, Floats]:
         """Replica-seconds of demand between each edge and the next, and those left unserved."""

@@ -45,6 +45,8 @@ class ServiceSimulation(WorkloadSimulation):
     """A CSV file of its demand over time."""
     peak_replicas: Annotated[float, Field(ge=0, le=100_000)] | None = None
     """How many replicas the peak needs. Without it, the series counts requests in hand."""
+    request: Annotated[Nanoseconds, Field(gt=0)] | None = None
+    """How long one request takes. With it they arrive at random; without it demand is smooth."""
 
 
 class Costs(Section):
