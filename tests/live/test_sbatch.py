@@ -105,6 +105,14 @@ srun -m cyclic true || srun --lable true""",
     ]
 
 
+def test_the_submitters_shell_functions_reach_the_script_and_its_tasks(pair):
+    script = "#SBATCH -N2 -o modules.txt\nmodule load; srun bash -c 'module list'"
+    job = sbatch(pair, script, env={"BASH_FUNC_module%%": "() { echo $1\n}"})
+
+    assert pair.client.wait(job, timeout=60).exit_code == 0
+    assert output(pair, "modules.txt") == "load\nlist\nlist\n"
+
+
 def test_a_task_on_another_node_can_requeue_the_job(pair):
     job = sbatch(
         pair,

@@ -31,7 +31,7 @@ _KILL_AFTER_S = 30
 class Member:
     def __init__(self, plan: Plan, folder: str) -> None:
         self._plan, self._folder = plan, folder
-        self._env = dict(os.environ)
+        self._env = {**plan.env, **os.environ}
         self._tools = os.path.join(folder, "bin")
         self._env["PATH"] = ":".join(filter(None, (self._tools, plan.path, os.environ.get("PATH"))))
         self._address = os.environ["MASTER_ADDR"] if len(plan.nodes) > 1 else "127.0.0.1"

@@ -39,7 +39,7 @@ class Plan:
     gpus: int
     """On each node."""
 
-    # Each member fills in the rest, for `srun` and `scontrol`.
+    # Each member completes the rest, for `srun` and `scontrol`.
     doors: list[tuple[str, int]] = field(default_factory=list)
     """Where each member takes tasks."""
     env: dict[str, str] = field(default_factory=dict)

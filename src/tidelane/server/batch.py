@@ -67,6 +67,8 @@ def batch_launch(state: State, secret: bytes, allocation: Allocation, launch: La
         signal_script=bool(warning and warning.to == "script"),
         key=key.hex(),
         port=_JOIN_PORTS[zlib.crc32(key) % len(_JOIN_PORTS)],
+        # Exported functions, such as `module`, would not get past the `sh` that starts the runner.
+        env={name: env.pop(name) for name in launch.env if name.startswith("BASH_FUNC_")},
     )
     env = {"SLURM_SUBMIT_DIR": launch.workdir or ""} | env
     env |= _variables(workload, allocation, nodes, tasks)
