@@ -1,5 +1,7 @@
 """The entry point. Exit codes: 0 done, 2 refused input, 1 any other failure."""
 
+import atexit
+import gc
 import os
 import sys
 from importlib import import_module
@@ -57,6 +59,9 @@ def _tidelane(
 
 
 def main() -> None:
+    # Looking for cycles among the imports, and again at exit, would be a fifth of a short run.
+    gc.set_threshold(50_000)
+    atexit.register(gc.freeze)
     try:
         make_app(sys.argv[1] if sys.argv[1:] else None)(prog_name="tidelane")
     except Refused as refusal:
