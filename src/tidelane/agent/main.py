@@ -74,7 +74,7 @@ async def serve(options: AgentOptions, runtime: Runtime | None = None) -> None:
 
     async def talk(link: Link) -> None:
         hello = Hello(options.name, found, contact, options.pool, options.expires_ns)
-        await Uplink(link, tasks, devices, on_orders).talk(hello)
+        await Uplink(link, tasks, on_orders).talk(hello)
 
     async with relay.upstream_session() as session:
         tasks = Tasks(

@@ -73,9 +73,9 @@ class Tasks:
         exited = (task for task in self.by_id.values() if task.status.phase is Phase.EXITED)
         return [] if wanted is None else [task for task in exited if task.id not in wanted]
 
-    def forget(self, task: Task) -> None:
+    async def forget(self, task: Task) -> None:
         del self.by_id[task.id]
-        shutil.rmtree(task.folder, ignore_errors=True)
+        await asyncio.to_thread(shutil.rmtree, task.folder, ignore_errors=True)
 
     def _begin(self, memo: Memo) -> None:
         task = Task(self._surroundings, self.folder / memo.assignment.allocation, memo)

@@ -5,20 +5,13 @@ import os
 from collections.abc import Callable
 
 from tidelane.agent import lease
-from tidelane.agent.devices import Devices
 from tidelane.agent.keeper import LOG_FILE
 from tidelane.agent.output import next_chunk
 from tidelane.agent.task import Task
 from tidelane.agent.tasks import Tasks
 from tidelane.client.link import Link
 from tidelane.host.daemon import race, woken
-from tidelane.model.protocol import (
-    HEARTBEAT_S,
-    Hello,
-    LogsWanted,
-    Orders,
-    Report,
-)
+from tidelane.model.protocol import HEARTBEAT_S, Hello, LogsWanted, Orders, Report
 from tidelane.model.states import Phase
 from tidelane.model.units import SECOND
 
@@ -27,10 +20,8 @@ CHUNKS_AT_A_TIME = 16
 
 
 class Uplink:
-    def __init__(
-        self, link: Link, tasks: Tasks, devices: Devices, on_orders: Callable[[Orders], None]
-    ) -> None:
-        self._link, self._tasks, self._devices, self._on_orders = link, tasks, devices, on_orders
+    def __init__(self, link: Link, tasks: Tasks, on_orders: Callable[[Orders], None]) -> None:
+        self._link, self._tasks, self._on_orders = link, tasks, on_orders
         self._log_offsets: dict[str, int] = {}
         self._lease_ns = 0
         self._flushing: dict[str, Task] = {}
@@ -89,9 +80,8 @@ class Uplink:
                 await self._link.send(Report((self._flushing.pop(id_).status,)))
             for task in spent:
                 if task.id not in behind:
-                    self._tasks.forget(task)
                     self._log_offsets.pop(task.id, None)
-                    await asyncio.sleep(0)
+                    await self._tasks.forget(task)
             await asyncio.sleep(0.005 if behind else LOG_EVERY_S)
 
     async def _ship(self, task: Task) -> bool:
