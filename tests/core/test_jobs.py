@@ -84,6 +84,17 @@ def test_a_job_on_a_silent_node_is_lost_and_not_run_again_until_the_node_is_decl
     assert cluster.gpus("train") == {"b": [0]}
 
 
+def test_a_lost_job_that_is_cancelled_says_so():
+    cluster = Cluster(node("a"))
+    cluster.run(job("train"))
+    cluster.send(NodeSilent("a"))
+
+    cluster.cancel("train")
+
+    assert cluster.state_of("train") == "lost"
+    assert "counts as cancelled" in cluster.reason("train")
+
+
 def test_a_refused_spec_takes_the_rest_of_its_request_with_it():
     cluster = Cluster(node("a"))
 

@@ -244,6 +244,8 @@ def test_search_finds_nodes_gpus_and_workloads(box, admin):
         found("gpus>many")
     with pytest.raises(Refused, match='Did you mean "model"'):
         found("modle:H100")
+    with pytest.raises(Refused, match='Did you mean "idle"'):
+        found("state:idel")
 
 
 def test_a_job_that_holds_a_gpu_and_sleeps_is_flagged(admin):

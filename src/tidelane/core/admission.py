@@ -34,7 +34,7 @@ def misfit(shape: Shape, kinds: set[Hardware]) -> Problem | None:
         return Problem("no node has a GPU. Join one that has, or emulate some.", "gpu")
     if shape.gpus and not most:
         wanted = " or ".join(shape.models) or "whole GPU"
-        return Problem(f"no node has a {wanted}. The fleet has: {', '.join(models)}.", "gpu")
+        return Problem(f"no node has any {wanted}. The fleet has: {', '.join(models)}.", "gpu")
     if shape.gpus > most:
         message = f"no node has {shape.gpus} GPUs (the most is {most})."
         each = max(n for n in range(1, most + 1) if shape.gpus % n == 0)

@@ -34,7 +34,9 @@ def status_of(state: State, workload: Workload) -> tuple[WorkloadState, str]:
     if workload.is_service and workload.outcome is None:
         return _service_status(state, workload, members)
     if silent := [m.node for m in members if state.nodes[m.node].silent]:
-        return WorkloadState.LOST, f"its node {silent[0]} is silent, and it may still run there"
+        reason = f"its node {silent[0]} is silent, and it may still run there"
+        ending = f"; it counts as {workload.outcome} once it has ended" if workload.outcome else ""
+        return WorkloadState.LOST, reason + ending
     staying = [member for member in members if member.stage not in LEAVING]
     if members and not staying:
         return WorkloadState.STOPPING, members[0].cause

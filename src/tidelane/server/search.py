@@ -13,7 +13,7 @@ from tidelane.formats.query import Term, Value
 from tidelane.model.errors import Refused, suggestion
 from tidelane.model.hardware import Device, model_words
 from tidelane.model.records import Node, Workload
-from tidelane.model.states import TERMS
+from tidelane.model.states import TERMS, WorkloadState
 from tidelane.model.team_views import Hit
 from tidelane.model.units import GIB, WHOLE_GPU, counted, format_milli
 
@@ -22,6 +22,11 @@ Field = Callable[[T], Iterable[Value]]
 Gpu = tuple[Node, int]
 
 _SYNONYMS = {"user": "owner", "is": "kind", "status": "state", "gpu": "model"}
+_STATES = (
+    *("ready", "idle", "draining", "closed", "silent"),
+    *("serving", "training", "shared", "faulty"),
+    *WorkloadState,
+)
 _words_of = cache(model_words)
 
 
@@ -48,11 +53,10 @@ def tests_of(
     """The kinds that have every field of the query, each with its test."""
     known = {"kind", *(name for kind in kinds for name in kind.fields)}
     named = [(_SYNONYMS.get(term.field.lower(), term.field.lower()), term) for term in terms]
+    choices: dict[str, Sequence[str]] = {"kind": [kind.name for kind in kinds], "state": _STATES}
     for name, term in named:
-        if name == "kind" and not any(term.accepts(kind.name) for kind in kinds):
-            raise Refused(
-                f'"{term.text}" is no kind. {suggestion(term.text, (k.name for k in kinds))}'
-            )
+        if name in choices and not any(map(term.accepts, choices[name])):
+            raise Refused(f'"{term.text}" is no {name}. {suggestion(term.text, choices[name])}')
         near = [] if name in known else get_close_matches(name, known, n=1, cutoff=0.8)
         if near and not any(k.labelled(term.field, item) for k in kinds for item in k.items):
             raise Refused(f'there is no field or label "{term.field}". Did you mean "{near[0]}"?')

@@ -12,7 +12,7 @@ from tidelane.core.capacity.outlook import Plan, can_sleep
 from tidelane.core.capacity.roster import Roster
 from tidelane.core.orders import Seat, may_offload, move, stop
 from tidelane.core.placement.search import suits
-from tidelane.core.planning.claims import recall, start_at
+from tidelane.core.planning.claims import recall, start_in
 from tidelane.core.state.free import accepts, need
 from tidelane.core.state.room import Room
 from tidelane.core.state.state import State
@@ -61,7 +61,7 @@ def stock(state: State, service: str, roster: Roster, total: int, ranks: Iterato
     for *_, seat in sorted(options):
         if roster.size >= total:
             return
-        if start_at(state, state.workloads[service], rank, seat):
+        if start_in(state, state.workloads[service], [rank], [seat]):
             rank = next(ranks)
 
 

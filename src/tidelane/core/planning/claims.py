@@ -26,10 +26,9 @@ from tidelane.model.states import EVERYTHING, IN_TRANSIT, TERMS, Stage
 
 
 def start(
-    state: State, workload: Workload, ranks: Sequence[int], barred: Collection[str] | None = ()
+    state: State, workload: Workload, ranks: Sequence[int], barred: Collection[str] = ()
 ) -> bool:
     """Seat these members of a gang, or this one replica. Nothing changes unless all fit."""
-    barred = barred or ()
     if embargo_on(state, workload) or state.part(Earmarks).against(workload):
         return False
     if seats := find_seats(state, workload, len(ranks), barred):
@@ -46,10 +45,6 @@ def start_by(rights: Rights, ranks: Sequence[int], barred: Collection[str] = ())
         return False
     allocate(state, workload, ranks, outcome.seats, Stage.RESERVED)
     return True
-
-
-def start_at(state: State, service: Workload, rank: int, seat: Seat) -> bool:
-    return start_in(state, service, [rank], [seat])
 
 
 def start_in(state: State, workload: Workload, ranks: Sequence[int], seats: Sequence[Seat]) -> bool:
