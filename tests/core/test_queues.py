@@ -70,6 +70,17 @@ def test_priority_does_not_reach_into_another_queues_guarantee_but_a_service_doe
     assert cluster.running == {"chat"}
 
 
+def test_nobody_is_evicted_for_a_job_whose_room_would_be_reclaimed_at_once():
+    cluster = Cluster(node("a", gpus=2))
+    cluster.submit(queue("owed", guarantee=2), queue("shielded", guarantee=1))
+    cluster.run(job("small", queue="shielded"))
+    cluster.submit(job("waiting", 2, queue="owed"))
+
+    cluster.submit(job("urgent", 2, queue="shielded", priority=5))
+
+    assert (cluster.state_of("small"), cluster.state_of("urgent")) == ("running", "pending")
+
+
 def test_a_child_takes_back_its_parents_guarantee_from_outside():
     cluster = Cluster(node("n", gpus=2))
     cluster.submit(queue("lab", guarantee=2), queue("vision", parent="lab"), queue("other"))

@@ -10,6 +10,7 @@ from tidelane.core.orders import Seat, allocate, evict
 from tidelane.core.placement.index import Indexes
 from tidelane.core.placement.search import find_seats, rooms_for
 from tidelane.core.planning.claims import start_in
+from tidelane.core.planning.contest import secure
 from tidelane.core.planning.holdings import Holdings, Party
 from tidelane.core.planning.preemption import make_room
 from tidelane.core.planning.rights import Rights
@@ -140,7 +141,7 @@ def defragment(state: State, job: Workload, barred: Collection[str]) -> bool:
         homes = (
             None if rights.overreaches(outcome.victims) else _seats_elsewhere(state, moved, barred)
         )
-        if homes is not None:
+        if homes is not None and secure(state, job):
             for other, seats in zip(moved, homes, strict=True):
                 state.part(Moves).begin(other, seats)
             return True

@@ -48,6 +48,8 @@ class Rights:
         other = self.state.workloads[allocation.workload]
         if other.spec.preemption == "never" or other.id == self.claimant.id:
             return 0
+        if other.id in self.state.secured:
+            return 0
         rank = rank_of(other)
         outranks = rank < self.rank or (rank == self.rank and self._over_equal(other, allocation))
         if not self.queues.have_guarantees:

@@ -8,6 +8,7 @@ from tidelane.core.placement.index import Indexes
 from tidelane.core.placement.search import find_seats
 from tidelane.core.planning.backfill import PATIENCE_NS
 from tidelane.core.planning.claims import recall, start_by
+from tidelane.core.planning.contest import secure
 from tidelane.core.planning.earmarks import Earmarks
 from tidelane.core.planning.fronts import RETRY_NS, Front, Fronts
 from tidelane.core.planning.moves import Moves, defragment, move_job
@@ -33,7 +34,7 @@ MOST_ROUNDS = 3
 def schedule_jobs(state: State) -> None:
     for _ in range(MOST_ROUNDS):
         if not (state.stirred or state.waiting.untried):
-            return
+            break
         changes = len(state.changes)
         Round(state).run()
         state.waiting.untried.clear()
@@ -41,6 +42,7 @@ def schedule_jobs(state: State) -> None:
         state.stirred = len(state.changes) > changes and state.part(Queues).have_guarantees
         if state.changes:
             save_usage(state)
+    state.secured.clear()
 
 
 class Round:
@@ -134,8 +136,8 @@ class Round:
         state = self._state
         if not (might_displace_anyone(state, rank_of(job)) or self._room_is_coming(job)):
             return False
-        rights, mark, ranks = Rights(state, job), state.mark(), range(job.job.nodes.least)
-        if not start_by(rights, ranks, self._kept):
+        rights, mark = Rights(state, job), state.mark()
+        if not self._claim(rights, self._kept):
             return False
         if not self._fronts.before(job):
             return True
@@ -143,7 +145,16 @@ class Round:
         # Working out a reservation is dear, so it waits until there is something to bar.
         state.roll_back(mark)
         barred = self._barred(job)
-        return start_by(rights, ranks, barred if any(n in barred for n in seated) else self._kept)
+        return self._claim(rights, barred if any(n in barred for n in seated) else self._kept)
+
+    def _claim(self, rights: Rights, barred: Collection[str]) -> bool:
+        state, job, mark = self._state, rights.claimant, self._state.mark()
+        if not start_by(rights, range(job.job.nodes.least), barred):
+            return False
+        if rights.queues.have_guarantees and not secure(state, job):
+            state.roll_back(mark)
+            return False
+        return True
 
     def _has_room(self, job: Workload) -> bool:
         return self._indexes[job.shape.selector].holds(job.shape)
@@ -160,10 +171,9 @@ class Round:
         again_ns = front.push_ns
         if state.now >= front.push_ns:
             patient_ns = job.submitted_ns + PATIENCE_NS
-            if state.now >= patient_ns and state.can_offload:
-                ranks = range(job.job.nodes.least)
-                if start_by(Seniority(state, job), ranks, self._kept):
-                    return True
+            senior = state.now >= patient_ns and state.can_offload
+            if senior and self._claim(Seniority(state, job), self._kept):
+                return True
             if defragment(state, job, self._kept):
                 self._kept = self._moves.kept_nodes()
                 return True

@@ -41,6 +41,8 @@ class State(Ledger):
         """Allocations that have been promised room, by workload."""
         self.set_aside: Grouping[str] = Grouping()
         """Paused and offloaded allocations, by workload."""
+        self.secured: set[str] = set()
+        """Jobs for which others were displaced in this step. Until it ends they are no victims."""
         self._members: dict[str, dict[str, Allocation]] = {}
         self.last_number = 0
         self.census = Census()
