@@ -15,6 +15,11 @@ def test_the_rules_hold_through_faults_and_all_work_ends_after_them(first):
         assert play(seed)
 
 
+@pytest.mark.parametrize("seed", [240, 382, 813, 6140, 8190])
+def test_the_rules_hold_where_two_claims_meet_in_one_step(seed):
+    assert play(seed)
+
+
 def test_a_seed_replays():
     assert play(7) == play(7) != play(8)
 

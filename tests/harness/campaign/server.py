@@ -113,7 +113,11 @@ def _victims_make_room_for_somebody(state, decision):
         was_running = isinstance(before, Allocation) and before.stage is Stage.RUNNING
         if was_running and after and after.stage is not Stage.RUNNING and _preempted(after):
             claimant = after.cause.split()[-1]
-            assert state.awaiting_room[claimant], f"rule 4: {after.id} was {after.cause} in vain"
+            promised = state.awaiting_room[claimant] or any(
+                member.stage is Stage.RESTORING and member.since_ns == state.now
+                for member in state.members(claimant)
+            )  # One that returns may find its part of a card free already.
+            assert promised, f"rule 4: {after.id} was {after.cause} in vain"
 
 
 def _preempted(allocation):

@@ -33,7 +33,7 @@ def _would_be_ousted(state: State, job: Workload) -> bool:
             recall(state, parked)
         elif not embargo_on(state, rival):
             start_by(rights, range(rival.job.nodes.least))
-        ousted = not state.is_placed(job.id)
+        ousted = not state.awaiting_room[job.id]
         state.roll_back(mark)
         if ousted:
             return True

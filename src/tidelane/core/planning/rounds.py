@@ -20,6 +20,7 @@ from tidelane.core.quota.allowance import embargo_on, is_short_of_quota
 from tidelane.core.quota.fairness import save_usage
 from tidelane.core.quota.queues import Queues
 from tidelane.core.state.free import fits
+from tidelane.core.state.ledger import Mark
 from tidelane.core.state.state import ROUND_ALARM, State
 from tidelane.core.state.waiting import rank_of
 from tidelane.model.records import Workload
@@ -65,8 +66,7 @@ class Round:
         turns = Turns(state, firsts, parked.that_may_return())
         for job, returning in turns:
             if returning:
-                if members := parked_members(state, job):
-                    recall(state, members)
+                self._recall(job)
             elif request := state.waiting.request_by_id.get(job.id):
                 line = state.waiting.lines[request]
                 if self._serve(line, request.time_limited) and line:
@@ -148,10 +148,18 @@ class Round:
         return self._claim(rights, barred if any(n in barred for n in seated) else self._kept)
 
     def _claim(self, rights: Rights, barred: Collection[str]) -> bool:
-        state, job, mark = self._state, rights.claimant, self._state.mark()
-        if not start_by(rights, range(job.job.nodes.least), barred):
-            return False
-        if rights.queues.have_guarantees and not secure(state, job):
+        job, mark = rights.claimant, self._state.mark()
+        return start_by(rights, range(job.job.nodes.least), barred) and self._keeps(job, mark)
+
+    def _recall(self, job: Workload) -> None:
+        mark = self._state.mark()
+        if (members := parked_members(self._state, job)) and recall(self._state, members):
+            self._keeps(job, mark)
+
+    def _keeps(self, job: Workload, mark: Mark) -> bool:
+        """Undoes a claim whose room another queue would reclaim at once."""
+        state = self._state
+        if state.part(Queues).have_guarantees and not secure(state, job):
             state.roll_back(mark)
             return False
         return True
