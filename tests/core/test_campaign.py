@@ -15,7 +15,7 @@ def test_the_rules_hold_through_faults_and_all_work_ends_after_them(first):
         assert play(seed)
 
 
-@pytest.mark.parametrize("seed", [240, 382, 813, 6140, 8190])
+@pytest.mark.parametrize("seed", [240, 382, 813, 6140, 8190, 8860])
 def test_the_rules_hold_where_two_claims_meet_in_one_step(seed):
     assert play(seed)
 

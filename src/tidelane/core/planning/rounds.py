@@ -23,7 +23,7 @@ from tidelane.core.state.free import fits
 from tidelane.core.state.ledger import Mark
 from tidelane.core.state.state import ROUND_ALARM, State
 from tidelane.core.state.waiting import rank_of
-from tidelane.model.records import Workload
+from tidelane.model.records import Allocation, Workload
 from tidelane.model.states import Stage
 from tidelane.model.units import MINUTE, NEVER
 
@@ -157,9 +157,11 @@ class Round:
             self._keeps(job, mark)
 
     def _keeps(self, job: Workload, mark: Mark) -> bool:
-        """Undoes a claim whose room another queue would reclaim at once."""
+        """Undoes a claim that has victims, if another queue would reclaim its room at once."""
         state = self._state
-        if state.part(Queues).have_guarantees and not secure(state, job):
+        changed = (change.record for change in state.changes[mark[0] :])
+        victims = (r for r in changed if isinstance(r, Allocation) and r.workload != job.id)
+        if state.part(Queues).have_guarantees and any(victims) and not secure(state, job):
             state.roll_back(mark)
             return False
         return True
