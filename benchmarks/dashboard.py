@@ -82,11 +82,12 @@ def overview(live: Live) -> dict:
 
 def pages(live: Live) -> dict[str, list[str]]:
     """Returns what each page asks the server for when it refreshes."""
-    heading("From opening a page in a browser with an empty cache until it is drawn")
+    heading("Until a page is drawn, in a new browser with an empty cache and from another page")
     asked = {}
     with chromium() as browser:
+        row("the health probe, as the floor", f"new {median(_floors(live, browser)):.0f} ms")
         for place, (usable, _) in PAGES.items():
-            took_ms, urls = [], set()
+            took_ms, turned_ms, urls = [], [], set()
             for _ in range(LOADS):
                 with browser.new_context() as context:
                     token = live.access["token"]
@@ -97,9 +98,33 @@ def pages(live: Live) -> dict[str, list[str]]:
                     )
                     page.goto(f"{live.access['url']}/#/{place}", wait_until="commit")
                     took_ms.append(page.evaluate(_WHEN_DRAWN, usable))
-            row(f"#/{place}", f"median {median(took_ms):.0f} ms, most {max(took_ms):.0f} ms")
-            asked[place] = [url for url in urls if "/whoami" not in url and "/logs" not in url]
+                    asked[place] = [u for u in urls if "/whoami" not in u and "/logs" not in u]
+                    turned_ms.append(_come_back(page, place, usable))
+                    urls.clear()
+            row(f"#/{place}", f"new {median(took_ms):.0f} ms, then {median(turned_ms):.0f} ms")
     return asked
+
+
+def _floors(live: Live, browser) -> Iterator[float]:
+    for _ in range(LOADS):
+        with browser.new_context() as context:
+            page = context.new_page()
+            page.goto(f"{live.access['url']}/healthz", wait_until="commit")
+            yield page.evaluate(_WHEN_DRAWN, "pre")
+
+
+def _come_back(page, place: str, usable: str) -> float:
+    page.evaluate("location.hash = '#/workloads/no-such-name'")
+    page.get_by_text("This cannot be shown").wait_for()
+    return page.evaluate(
+        f"""async ([hash, selector]) => {{
+            const began = performance.now();
+            document.querySelector("main").replaceChildren();
+            location.hash = hash;
+            return (await ({_WHEN_DRAWN})(selector)) - began;
+        }}""",
+        [f"#/{place}", usable],
+    )
 
 
 _WHEN_DRAWN = """(selector) => new Promise(function look(done) {
