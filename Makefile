@@ -2,8 +2,8 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
-# The longest first, so that two at a time end together.
-SUITES := kubernetes slurm torch cloud faults dashboard identity
+# The longest first, so that those that run at once end together.
+SUITES := kubernetes torch slurm faults cloud dashboard identity
 
 # Tests start thousands of processes, and each would compile the package anew.
 unexport PYTHONDONTWRITEBYTECODE
