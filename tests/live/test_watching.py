@@ -5,6 +5,7 @@ import select
 import signal
 import subprocess
 import sys
+from functools import partial
 
 from harness.live import until
 
@@ -37,7 +38,10 @@ def test_top_in_a_terminal_follows_the_fleet_outlasts_an_outage_and_ends_on_ctrl
     live.start("server", "server", "--port=0")
     screen, terminal = pty.openpty()
     command, env = [sys.executable, "-m", "tidelane", "top"], live.env | {"TERM": "xterm"}
-    top = live.processes["top"] = subprocess.Popen(command, env=env, stdout=terminal)
+    # A shell's background jobs ignore Ctrl-C, and the tests may run as one.
+    as_typed = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    top = subprocess.Popen(command, env=env, stdout=terminal, preexec_fn=as_typed)
+    live.processes["top"] = top
     os.close(terminal)
     top.stdout, seen = os.fdopen(screen, "rb", buffering=0), bytearray()
 
