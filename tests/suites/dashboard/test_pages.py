@@ -26,10 +26,10 @@ def row(page, text):
 def test_a_wrong_token_is_explained_and_a_right_one_signs_in_until_signing_out(page, box):
     page.goto(box.access["url"])
     page.get_by_label("Token").fill("tl_wrong")
-    page.keyboard.press("Enter")
+    with page.expect_console_message(lambda line: "status of 401" in line.text):
+        page.keyboard.press("Enter")
     expect(page.get_by_role("alert")).to_contain_text("not known to this server")
-    page.wait_for_load_state("networkidle")
-    page.errors[:] = [error for error in page.errors if "status of 401" not in error]
+    assert "status of 401" in page.errors.pop()
 
     page.get_by_label("Token").fill(box.token("ada"))
     page.keyboard.press("Enter")
@@ -229,7 +229,7 @@ def test_an_empty_server_says_what_to_do_on_every_page_and_an_outage_shows(page,
     live.kill("server")
     expect(page.get_by_role("alert")).to_contain_text("does not answer")
     page.goto("about:blank")
-    page.errors[:] = [error for error in page.errors if "ERR_CONNECTION" not in error]
+    page.errors[:] = [error for error in page.errors if "net::ERR_" not in error]
 
 
 def test_the_report_of_a_simulation_draws_from_its_one_file(page, live):

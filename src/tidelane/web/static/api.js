@@ -28,7 +28,7 @@ export function queryString(values) {
 
 /** Paths are relative, so the dashboard also works below a proxy's prefix. */
 export async function request(path, options = {}) {
-  if (!/^[!-~]+$/.test(token())) throw new Refusal(401, "that is not a token.");
+  if (!/^[!-~]+$/.test(token() ?? "")) throw new Refusal(401, "that is not a token.");
   const headers = { Authorization: `Bearer ${token()}` };
   const response = await fetch(path, { signal: AbortSignal.timeout(30_000), ...options, headers });
   if (response.ok) return response;

@@ -102,8 +102,18 @@ function showSignIn(problem) {
   turn++;
   me = last = root.ariaBusy = null;
   document.title = "Sign in · Tidelane";
-  patch(root, h("main", { key: "sign-in" }, signIn(problem, refresh)));
+  patch(root, h("main", { key: "sign-in" }, signIn(problem, tryToken)));
   root.querySelector("input").focus();
+}
+
+/** A typed token is tried alone, so that a wrong one is refused once and not by each of a page's calls. */
+async function tryToken() {
+  try {
+    me = await get("api/v1/whoami");
+  } catch (error) {
+    if (error.status === 401) return showSignIn(error.message);
+  }
+  refresh();
 }
 
 function switchTheme() {
