@@ -1,3 +1,5 @@
+import re
+
 import pytest
 
 from tidelane.model.errors import Refused
@@ -53,7 +55,35 @@ def test_a_rule_that_errs_refuses(rulebook, policy):
     [finding] = rulebook(policy).review()[1]
 
     assert finding.action == "refuse"
-    assert 'Key not found in map : "team"' in finding.message
+    assert finding.message.startswith('the rule needs "team", which is not given')
+
+
+@pytest.mark.parametrize(
+    ("condition", "words"),
+    [
+        (
+            "workload.image.startsWith('ours/')",
+            'a plain job, and so refuses it: there is no "image"',
+        ),
+        ("workload.gpus * 2 <= 8", "half a GPU.*Write numbers like double"),
+        ("8 / int(workload.gpus + workload.gpus) > 0", "a job without GPUs"),
+        ("workload.nodes <= 4", "a service"),
+    ],
+)
+def test_a_rule_that_errs_on_ordinary_work_is_applied_with_a_warning(rulebook, condition, words):
+    [warning] = rulebook({"validate": condition, "action": "audit"}).warnings
+
+    assert re.search(words, warning)
+
+
+def test_a_field_that_is_tested_for_or_filled_in_brings_no_warning(rulebook):
+    rules = rulebook(
+        {"when": "has(workload.image)", "validate": "workload.image.startsWith('ours/')"},
+        {"validate": "workload.labels.team != '' && double(workload.gpus) * 2.0 <= 8.0"},
+        {"defaults": {"labels": {"team": "none"}}},
+    )
+
+    assert rules.warnings == []
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,11 @@
 """A workload through its preset, the defaults and the rules; and a new rule through its checks."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
+
+from msgspec import structs
 
 from tidelane.model.errors import Problem, Refused
 from tidelane.model.identity import Identity, Role
@@ -11,14 +14,21 @@ from tidelane.model.specs.governance import PolicySpec, PresetSpec
 from tidelane.model.specs.parsing import parse_spec
 from tidelane.model.specs.workloads import JobSpec, WorkloadSpec
 from tidelane.model.team_views import PolicyCheck, Violation
-from tidelane.policy.presets import completed, sized
+from tidelane.policy.presets import completed, presets_for, sized
 from tidelane.policy.reading import loose_ends, read, rules_of
-from tidelane.policy.rules import Finding, Rule
+from tidelane.policy.rules import REPORT, Finding, Rule
 from tidelane.policy.sandbox import Sandbox
 from tidelane.policy.subjects import pod_of, pod_subject, workload_fields, workload_subject
 
 _SAMPLE = {"type": "job", "name": "sample", "run": "true", "image": "sample", "gpu": 1}
 _SAMPLE |= {"gpu_memory": "1GiB", "max_duration": "1h", "idle_timeout": "1h", "port": 1}
+_PLAIN = {"type": "job", "name": "sample", "run": "true", "gpu": 1}
+_ORDINARY = {
+    "a plain job": _PLAIN,
+    "a job with half a GPU and half a core": _SAMPLE | {"gpu": 0.5, "cpu": 0.5},
+    "a job without GPUs": _PLAIN | {"gpu": None},
+    "a service": _PLAIN | {"type": "service"},
+}
 _SOMEONE = Identity("someone", Role.MEMBER)
 
 
@@ -50,7 +60,11 @@ class Gate:
         if problems:
             raise Refused(*problems)
         together = in_force(applied, specs)
-        return {place: warnings[place] + loose_ends(given[place], together) for place in given}
+        pitfalls = self._pitfalls(together) if any(not p.manifest for p in given.values()) else {}
+        return {
+            place: warnings[place] + loose_ends(policy, together) + pitfalls.get(policy.name, [])
+            for place, policy in given.items()
+        }
 
     def review(
         self, case: Case, rules: list[Rule], presets: Mapping[str, PresetSpec]
@@ -101,6 +115,21 @@ class Gate:
         if faults := [*answer.problems, *_bad_defaults(policy.defaults)]:
             raise Refused(*faults)
         return reading.warnings
+
+    def _pitfalls(self, policies: Sequence[PolicySpec]) -> dict[str, list[str]]:
+        """By policy, the first ordinary workload that it would refuse only because it errs."""
+        own = rules_of([policy for policy in policies if not policy.manifest])
+        rules = [structs.replace(rule, on_error=REPORT) for rule in own]
+        presets, found = presets_for((), ()), dict[str, list[str]]()
+        for what, written in _ORDINARY.items():
+            spec = parse_spec(written)
+            assert isinstance(spec, WorkloadSpec)
+            with suppress(Refused):
+                for each in self.review(Case(_SOMEONE, spec), rules, presets)[1]:
+                    if each.action == REPORT:
+                        text = f"it errs on {what}, and so refuses it: {each.message}."
+                        found.setdefault(each.policy, [text])
+        return found
 
     def _findings(self, case: Case, rules: list[Rule]) -> list[Finding]:
         if not any(rule.checks for rule in rules):

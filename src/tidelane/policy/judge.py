@@ -15,11 +15,12 @@ from msgspec.structs import replace
 
 from tidelane.model.errors import Problem, suggestion
 from tidelane.policy.expressions import Erred, code_of, compiled, environment, evaluate, position
-from tidelane.policy.rules import Check, Expression, Finding, Rule
+from tidelane.policy.rules import REPORT, Check, Expression, Finding, Rule
 from tidelane.policy.sandbox import CPU_LIMIT_S, MEMORY_LIMIT_BYTES, Answer, Question
 
 COMPILE_LIMIT_S = 30.0
 _FIELD = re.compile(r"(?<![\w.])workload\s*\.\??\s*(\w+)\b(?!\s*\()")
+_MISSING = re.compile(r'Key not found in map : (".*")')
 
 
 class Judge:
@@ -87,7 +88,17 @@ def _conditions(rule: Rule) -> list[Expression]:
 
 
 def _after(rule: Rule, error: Erred) -> list[Finding]:
-    message = f"the rule cannot be evaluated: {error}. Ask an admin to mend it."
+    missing = _MISSING.fullmatch(str(error)) if rule.subject == "workload" else None
+    if rule.on_error == REPORT:
+        message = str(error)
+        if missing:
+            message = f'there is no {missing[1]}. Test for it with has(), or for a label with "in"'
+        elif "double" in message:
+            message += ". Write numbers like double(workload.gpus) * 2.0"
+    elif missing:
+        message = f"the rule needs {missing[1]}, which is not given. Add it, or ask an admin."
+    else:
+        message = f"the rule cannot be evaluated: {error}. Ask an admin to mend it."
     return [Finding(rule.policy, rule.on_error, message)] if rule.on_error else []
 
 

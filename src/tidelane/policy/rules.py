@@ -4,6 +4,9 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
+REPORT = "report"
+"""As a rule's `on_error`, it makes the bare cause a finding, for the rule's author."""
+
 
 class Expression(Struct, frozen=True):
     text: str
