@@ -12,7 +12,10 @@ from tidelane.server.duties import interactive
 
 @pytest.fixture
 def notebook(monkeypatch):
-    """A job with an idle_timeout of 30m, and a way to let time pass with a given load."""
+    """A job with an idle_timeout of 30m, and a way to let time pass with a given load.
+
+    A warning reaches the node only once that time has passed.
+    """
     monkeypatch.setattr(interactive, "tell", lambda *_: asyncio.sleep(0))
     cluster = Cluster(node("a"))
     cluster.run(job("notebook", idle_timeout="30m"))
@@ -34,6 +37,11 @@ def test_computing_takes_the_warning_back_and_starts_the_clock_anew(notebook):
     assert notebook("1s", gpu_milli=300) == ("running", "")
     assert notebook("29m59s", gpu_milli=0)[0] == "running"
     assert notebook("1s", gpu_milli=0) == ("cancelled", "it was idle for 30m")
+
+
+def test_it_is_not_ended_while_the_warning_is_on_its_way_to_its_node(notebook):
+    assert notebook("31m", gpu_milli=0)[0] == "running"
+    assert notebook("1s", gpu_milli=0)[0] == "cancelled"
 
 
 def test_time_in_which_requests_pause_it_is_not_idleness(notebook):

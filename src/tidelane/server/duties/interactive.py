@@ -22,7 +22,8 @@ _WARNING = "it is idle, and will be ended"
 @dataclass
 class _Clock:
     idle_ns: int = 0
-    warned: bool = False
+    warning: asyncio.Task[None] | None = None
+    """Takes it to the job's node. The job does not end before that has worked or failed."""
 
 
 class Idlers:
@@ -56,19 +57,19 @@ class Idlers:
             # A warning is journaled and a clock is not, so one may be left from before a restart.
             if members[0].stage is Stage.RUNNING and members[0].cause.startswith(_WARNING):
                 post(Warn(job.id, ""))
-            clock.idle_ns, clock.warned = 0, False
+            clock.idle_ns, clock.warning = 0, None
         elif loads and all(holding) and not (silent or any(load.paused for load in loads)):
             clock.idle_ns += LOOK_EVERY_NS
             timeout_ns = job.job.idle_timeout or 0
             left_ns = timeout_ns - clock.idle_ns
-            if clock.warned and left_ns <= 0:
+            if clock.warning and clock.warning.done() and left_ns <= 0:
                 post(Cancel(job.id, f"it was idle for {format_duration(timeout_ns)}"))
-            elif not clock.warned and left_ns <= min(timeout_ns // 2, LONGEST_NOTICE_NS):
-                clock.warned = True
+            elif not clock.warning and left_ns <= min(timeout_ns // 2, LONGEST_NOTICE_NS):
                 warning = f"{_WARNING} in {roughly(left_ns)} unless it computes"
                 post(Warn(job.id, warning))
-                self._telling.add(task := asyncio.create_task(tell(state, members[0], warning)))
-                task.add_done_callback(self._telling.discard)
+                clock.warning = asyncio.create_task(tell(state, members[0], warning))
+                self._telling.add(clock.warning)
+                clock.warning.add_done_callback(self._telling.discard)
 
     def _committed(self, _: list[Event], decision: Decision) -> None:
         for change in decision.changes:
