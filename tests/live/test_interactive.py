@@ -41,6 +41,15 @@ def test_exec_runs_a_command_as_the_job_would_and_only_for_its_owner(box):
     ]
 
 
+def test_a_command_that_is_not_there_is_named_as_that(box):
+    box.sleeper("work")
+    box.reaches("work", "running")
+
+    done = box.cli("exec", "work", "--", "nonesuch", input="")
+
+    assert (done.returncode, done.stderr) == (127, "tidelane: nonesuch: command not found\n")
+
+
 def test_a_shell_has_a_terminal_and_is_paused_and_ended_with_its_job(box):
     box.sleeper("work", grace="10m")
     box.reaches("work", "running")
@@ -56,7 +65,7 @@ def test_a_shell_has_a_terminal_and_is_paused_and_ended_with_its_job(box):
 
         box.reaches("work", "cancelled")
         assert shell.wait(30) != 0
-    assert is_gone(pid)
+    until(lambda: is_gone(pid))
     os.close(ours), os.close(theirs)
 
 

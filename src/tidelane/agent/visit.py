@@ -68,6 +68,10 @@ def _become(job: dict[str, Any], argv: list[str], env: dict[str, str]) -> NoRetu
         confinement.become(job, list(filter(os.path.isdir, job.get("cgroups", ()))))
         if os.isatty(0):
             fcntl.ioctl(0, termios.TIOCSCTTY, 0)
+        # Or a folder on the PATH that the user may not read would give "Permission denied".
+        places = (os.path.join(folder, argv[0]) for folder in os.get_exec_path(env))
+        if "/" not in argv[0] and not any(map(os.path.exists, places)):
+            raise ValueError("command not found")
         os.execvpe(argv[0], argv, env)
     except (OSError, ValueError) as error:
         os.write(2, f"tidelane: {argv[0]}: {getattr(error, 'strerror', error)}\n".encode())
