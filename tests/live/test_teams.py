@@ -6,6 +6,7 @@ import sqlite3
 import tarfile
 import threading
 from contextlib import closing
+from datetime import UTC, datetime
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
@@ -36,6 +37,13 @@ def test_a_token_expires_can_be_revoked_and_is_stored_only_as_a_digest(box, admi
         ada.get("/whoami")
     until(lambda: b"expired" in box.http(f"{brief.url}/api/v1/whoami", token=brief.token)[1])
     assert not any(brief.token.encode() in f.read_bytes() for f in box.home.glob("tidelane.db*"))
+
+
+def test_a_group_may_be_written_as_in_a_spec_and_is_audited_with_its_token(box, admin):
+    ada = User(box, "ada", groups=["group:ml", "ops"])
+
+    assert ada.get("/whoami")["groups"] == ["ml", "ops"]
+    assert admin.get("/audit", target="token/")[-1]["detail"] == "member ada in ml, ops"
 
 
 def test_a_join_token_works_once(box):
@@ -209,11 +217,46 @@ def test_a_label_stays_text_in_a_statement(box, admin):
     assert any(row["label:team"] == "'=SUM(A1)" and float(row["cost"]) > 0 for row in rows)
 
 
+def test_the_statement_of_a_queue_covers_those_below_it_as_its_budget_does(box, admin):
+    admin.apply(
+        {"type": "queue", "name": "school"}, {"type": "queue", "name": "class", "parent": "school"}
+    )
+    for queue in ("class", "default"):
+        box.reaches(admin.submit(queue, gpu=1, queue=queue).id, "running")
+
+    lines = admin.get("/reports/cost", queue="school", start="2020-01-01")["lines"]
+
+    assert [line["group"] for line in lines] == [{"queue": "class"}]
+
+
+def test_a_quarter_is_a_period(admin):
+    statement = admin.get("/reports/cost", period="2025-Q4")
+
+    assert (statement["start"][:10], statement["end"][:10]) == ("2025-10-01", "2026-01-01")
+
+
+def test_a_declaration_that_is_likely_a_slip_is_applied_with_a_warning(admin):
+    old = {"type": "price", "name": "old", "gpu": "V100", "price": 1, "since": "2020-01-01"}
+    assert admin.apply(old)[0].warnings == admin.apply(old)[0].warnings == []
+
+    edited, pool, grant = admin.apply(
+        old | {"price": 2},
+        {"type": "price", "name": "astray", "pool": "brust", "price": 1},
+        {"type": "grant", "name": "astray", "to": "ada", "queue": "labb"},
+    )
+
+    assert edited.warnings[0].startswith("it changes statements back to 2020-01-01")
+    assert pool.warnings == ['there is no pool "brust", so it prices nothing yet.']
+    assert grant.warnings == ['there is no queue "labb", so it grants nothing yet.']
+    assert admin.apply(old | {"price": 3, "since": "2021-01-01"})[0].warnings == []
+
+
 @pytest.mark.parametrize(
     ("query", "words"),
     [
         ({"by": "que"}, 'Did you mean "queue"'),
         ({"timezone": "Mars/Base"}, "is not a time zone"),
+        ({"period": "2026-Q5"}, "is not a period"),
         ({"period": "2026-13"}, "is not a date"),
         ({"start": "2026-02-01", "end": "2026-01-01"}, "not before the end"),
         ({"start": "1980-01-01", "every": "day"}, "above the limit of 4000 periods"),
@@ -239,6 +282,7 @@ def test_search_finds_nodes_gpus_and_workloads(box, admin):
     assert found("team:'computer v*' gpus>=1") == found("rai") == ["train"]
     assert found("kind:node model:L4|H100 gpu_memory>40GiB") == ["a"]
     assert found("state:failed name:fail*") == ["failing"]
+    assert found("gpu>=2") == found("gpu:2") == found("gpu:h100 kind:node") == ["a"]
     assert found("site:moon") == []
     with pytest.raises(Refused, match="needs a number or a size"):
         found("gpus>many")
@@ -276,13 +320,18 @@ def webhook():
         server.shutdown()
 
 
+def far_from_midnight():
+    """A time zone in which no budget's period ends within hours."""
+    return "UTC" if 6 <= datetime.now(UTC).hour < 18 else "Etc/GMT-12"
+
+
 def test_a_spent_budget_stops_work_warns_once_and_holds_over_a_restart(live, webhook):
     admin = User(live.up(gateway=False))
     admin.call("PUT", "/secrets/hook", {"value": webhook.url}, bytes)
     admin.submit("train", gpu=2)
     live.reaches("train", "running")
     budget = {"gpu_hours": 0.0005, "warn_at": [], "action": "stop", "webhook_secret": "hook"}
-    admin.apply({"type": "budget", "name": "tiny", **budget})
+    admin.apply({"type": "budget", "name": "tiny", "timezone": far_from_midnight(), **budget})
 
     assert "budget tiny is spent" in live.reaches("train", "cancelled").reason
     until(lambda: len(webhook.calls) == 2)

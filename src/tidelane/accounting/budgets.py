@@ -92,13 +92,17 @@ class Standing:
 
 
 def budgets_of(state: State) -> list[Budget]:
-    queues, budgets = state.declared(QueueSpec), []
-    for spec in state.declared(BudgetSpec):
-        below = [spec.queue] if spec.queue else []
-        for name in below:
-            below += [q.name for q in queues if q.parent == name and q.name not in below]
-        budgets.append(Budget(spec, frozenset(below) or None))
-    return budgets
+    return [
+        Budget(spec, with_queues_below(state, spec.queue) if spec.queue else None)
+        for spec in state.declared(BudgetSpec)
+    ]
+
+
+def with_queues_below(state: State, queue: str) -> frozenset[str]:
+    queues, below = state.declared(QueueSpec), [queue]
+    for name in below:
+        below += [q.name for q in queues if q.parent == name and q.name not in below]
+    return frozenset(below)
 
 
 class Reckoner:

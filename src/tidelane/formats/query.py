@@ -27,6 +27,7 @@ class Term:
     text: str
     negated: bool
     accepts: Callable[[Value], bool]
+    compares: bool = False
 
     def holds(self, values: Iterable[Value]) -> bool:
         return any(map(self.accepts, values)) != self.negated
@@ -54,7 +55,9 @@ def _term(word: str) -> Term:
         if not re.match(r"-?\.?\d", text):
             raise ValueError(f"{word!r} needs a number or a size, like gpus>8 or memory>40GiB")
         bound, compare = _number(text), _ORDERS[sign]
-        return Term(field, text, negated, lambda v: _is_number(v) and compare(float(v), bound))
+        return Term(
+            field, text, negated, lambda v: _is_number(v) and compare(float(v), bound), True
+        )
     choices = re.split("[|,]", text) if field else [f"*{text}*"]
     pattern = re.compile("|".join(fnmatch.translate(c.replace("[", "[[]")) for c in choices), re.I)
     numbers = set()

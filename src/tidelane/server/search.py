@@ -1,5 +1,6 @@
 """Nodes, GPUs and workloads by their fields. A field that is none of these is a label."""
 
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from difflib import get_close_matches
@@ -52,7 +53,7 @@ def tests_of(
 ) -> Iterator[tuple[Kind[Any], Callable[[Any], bool]]]:
     """The kinds that have every field of the query, each with its test."""
     known = {"kind", *(name for kind in kinds for name in kind.fields)}
-    named = [(_SYNONYMS.get(term.field.lower(), term.field.lower()), term) for term in terms]
+    named = [(_field_of(term), term) for term in terms]
     choices: dict[str, Sequence[str]] = {"kind": [kind.name for kind in kinds], "state": _STATES}
     for name, term in named:
         if name in choices and not any(map(term.accepts, choices[name])):
@@ -72,6 +73,14 @@ def tests_of(
                 break
         else:
             yield kind, partial(_passes, checks)
+
+
+def _field_of(term: Term) -> str:
+    """As in a spec, `gpu` is a model or a count. No machine has as many as a 4090's name says."""
+    name = term.field.lower()
+    if name == "gpu" and (term.compares or re.fullmatch(r"\d{1,2}(\.\d+)?", term.text)):
+        return "gpus"
+    return _SYNONYMS.get(name, name)
 
 
 def _passes(checks: Sequence[tuple[Term, Field[T]]], item: T) -> bool:

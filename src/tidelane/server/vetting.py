@@ -1,16 +1,19 @@
 """All that stands between a spec that parses and the core: presets, rules, rights and secrets."""
 
 import asyncio
+import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from datetime import UTC
 from typing import Any
 
+from tidelane.model.calendar import parse_moment
 from tidelane.model.errors import Problem, Refused
 from tidelane.model.identity import Identity
+from tidelane.model.specs.access import GrantSpec
 from tidelane.model.specs.base import Spec
 from tidelane.model.specs.governance import PolicySpec, PresetSpec
 from tidelane.model.specs.money import BudgetSpec, PriceSpec
-from tidelane.model.specs.queue import QueueSpec
 from tidelane.model.specs.workloads import WorkloadSpec
 from tidelane.policy.gate import Case, Gate, in_force
 from tidelane.policy.presets import presets_for
@@ -90,26 +93,46 @@ class Vetting:
         vetted.warnings += (_worded(f) for f in findings if f.action == "warn")
 
     def _vet_declaration(self, vetted: Vetted, caller: Identity, specs: Sequence[Spec]) -> None:
-        state, spec = self._server.state, vetted.spec
-        if isinstance(spec, PriceSpec) and spec.currency:
-            prices = {
-                p.name: p for p in (*state.declared(PriceSpec), *specs) if isinstance(p, PriceSpec)
-            }
-            for other in prices.values():
-                if other.currency not in (None, spec.currency):
-                    message = (
-                        f"price {other.name} is in {other.currency}. Use one currency for all."
-                    )
-                    raise Refused(Problem(message, "currency"))
+        def there_is(kind: str, name: str | None) -> bool:
+            return (
+                name is None
+                or (kind, name) == ("queue", "default")
+                or f"{kind}/{name}" in self._server.state.declarations
+                or any((other.type, other.name) == (kind, name) for other in specs)
+            )
+
+        spec = vetted.spec
+        if isinstance(spec, PriceSpec):
+            vetted.warnings += self._vet_price(spec, specs)
+            if not there_is("pool", spec.pool):
+                vetted.warnings.append(f'there is no pool "{spec.pool}", so it prices nothing yet.')
+        elif isinstance(spec, GrantSpec) and not there_is("queue", spec.queue):
+            vetted.warnings.append(f'there is no queue "{spec.queue}", so it grants nothing yet.')
         elif isinstance(spec, BudgetSpec):
-            queues = {q.name for q in (*state.declared(QueueSpec), *specs) if q.type == "queue"}
-            if spec.queue not in {None, "default", *queues}:
+            if not there_is("queue", spec.queue):
                 raise Refused(
                     Problem(f'there is no queue "{spec.queue}". Apply it first.', "queue")
                 )
             secrets = {"webhook_secret": spec.webhook_secret} if spec.webhook_secret else {}
             if missing := self._vault.missing(caller.user, secrets):
                 raise Refused(*missing)
+
+    def _vet_price(self, spec: PriceSpec, specs: Sequence[Spec]) -> list[str]:
+        applied = {price.name: price for price in self._server.state.declared(PriceSpec)}
+        together = applied | {s.name: s for s in specs if isinstance(s, PriceSpec)}
+        for other in together.values() if spec.currency else ():
+            if other.currency not in (None, spec.currency):
+                message = f"price {other.name} is in {other.currency}. Use one currency for all."
+                raise Refused(Problem(message, "currency"))
+        # Editing only the amount in a file that has a `since` is the easy way to rewrite history.
+        before = applied.get(spec.name, spec)
+        edited = before.price != spec.price and before.since == spec.since
+        if edited and spec.since and parse_moment(spec.since, UTC) < time.time_ns():
+            return [
+                f"it changes statements back to {spec.since}. To keep them, apply the old price "
+                'again, and then this one with a later "since".'
+            ]
+        return []
 
 
 def _worded(finding: Finding) -> str:

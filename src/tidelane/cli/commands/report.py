@@ -30,13 +30,13 @@ def cost(
         list[str] | None, _option("queue (default), user, pool, model, tier, workload, label:KEY.")
     ] = None,
     period: Annotated[
-        str | None, _option("2026-03, today, week, month (default), last-month, quarter, ...")
+        str | None, _option("2026-03, 2026-Q1, today, week, month (default), last-month, ...")
     ] = None,
     start: Annotated[str | None, _option("A date or time, in place of a period.")] = None,
     end: Annotated[str | None, _option("The first date or time that is left out.")] = None,
     every: Annotated[str | None, _option("A line for each day, week, month, ...")] = None,
     timezone: Annotated[str, typer.Option(help="Where days begin.")] = "UTC",
-    queue: Annotated[str | None, _option("Only this queue's work.")] = None,
+    queue: Annotated[str | None, _option("Only work in this queue or below it.")] = None,
     user: Annotated[str | None, _option("Only this user's work.")] = None,
     as_csv: AsCsv = False,
     focus: Annotated[bool, typer.Option("--focus", help="Print CSV in FOCUS columns.")] = False,

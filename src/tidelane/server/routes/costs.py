@@ -1,12 +1,14 @@
 """Statements, prices and budgets. Everyone who may sign in sees the same figures."""
 
 import asyncio
+import re
 from datetime import tzinfo
 from typing import Annotated, Literal, cast, get_args
 
 import msgspec
 from fastapi import APIRouter, Query, Response
 
+from tidelane.accounting.budgets import with_queues_below
 from tidelane.accounting.exports import FOCUS_DIMENSIONS, focus_csv, plain_csv
 from tidelane.accounting.statements import Inquiry, statement
 from tidelane.accounting.timesheet import Account
@@ -44,7 +46,8 @@ async def cost(
     """What GPU time cost. The default is this month so far, by queue.
 
     `by` takes queue, user, pool, model, tier, workload, labels and label:KEY. `period` is a year,
-    a month or a day such as 2026-03, or today, yesterday, month, last-month and so on.
+    a month or a day such as 2026-03, a quarter such as 2026-Q1, or today, yesterday, month,
+    last-month and so on. `queue` takes in the queues below it.
     """
     books = server.part(Billing).snapshot()
     try:
@@ -56,8 +59,10 @@ async def cost(
     if format == "focus":
         dimensions, every = FOCUS_DIMENSIONS, "month" if every == "month" else "day"
 
+    queues = with_queues_below(server.state, queue) if queue else None
+
     def chosen(account: Account) -> bool:
-        return queue in (None, account.queue) and user in (None, account.user)
+        return (queues is None or account.queue in queues) and user in (None, account.user)
 
     inquiry = Inquiry(start_ns, end_ns, dimensions, every, zone, chosen if queue or user else None)
     account = cluster_id(server.database) if format == "focus" else ""
@@ -115,8 +120,11 @@ def _named_span(name: str, now_ns: int, zone: tzinfo) -> tuple[int, int]:
     if (unit := name.removeprefix("last-")) in get_args(Period):
         span = period_around(now_ns, cast(Period, unit), zone)
         return span if unit == name else period_around(span[0] - 1, cast(Period, unit), zone)
-    if not (name[:4].isdecimal() and len(name) in _WRITTEN):
+    if quarter := re.fullmatch(r"(\d{4})-?q([1-4])", name):
+        first_month = f"{quarter[1]}-{int(quarter[2]) * 3 - 2:02}"
+        return period_around(parse_moment(first_month, zone), "quarter", zone)
+    if not re.fullmatch(r"\d{4}(-\d\d){0,2}", name):
         raise ValueError(
-            f"{name[:40]!r} is not a period. Write 2026-03, today, week or last-month."
+            f"{name[:40]!r} is not a period. Write 2026-03, 2026-Q1, today, week or last-month."
         )
     return period_around(parse_moment(f"{name}-01-01"[:10], zone), _WRITTEN[len(name)], zone)

@@ -7,7 +7,7 @@ from pydantic import BaseModel, ConfigDict
 from sqlalchemy import Connection
 
 from tidelane.model.errors import NotFound, Problem, Refused
-from tidelane.model.identity import PEOPLE, Identity, Role
+from tidelane.model.identity import GROUP_MARK, PEOPLE, Identity, Role
 from tidelane.model.specs.fields import Name, Nanoseconds, Texts
 from tidelane.model.team_views import AuditEntry, Caller, NewToken, TokenView
 from tidelane.model.units import DAY, NEVER, SECOND
@@ -52,7 +52,8 @@ async def create_token(server: Server, caller: Admin, body: TokenRequest) -> New
     wanted_ns = NEVER if isinstance(body.expires, str) else body.expires
     lifetime_ns = wanted_ns or _LIFETIMES_NS.get(body.role, NEVER)
     witness = _noting(caller, "create token", "created")
-    text = server.tokens.create(body.user, body.role, lifetime_ns, body.groups, witness)
+    groups = tuple(group.removeprefix(GROUP_MARK) for group in body.groups)
+    text = server.tokens.create(body.user, body.role, lifetime_ns, groups, witness)
     server.gateways.refresh()
     return _new(server, text)
 
@@ -122,7 +123,12 @@ def _facts(token: Token) -> dict[str, Any]:
 
 def _noting(caller: Identity, action: str, outcome: str) -> Witness:
     def witness(connection: Connection, tokens: list[Token]) -> None:
-        deeds = [(f"token/{t.id}", outcome, f"{t.identity.role} {t.identity.user}") for t in tokens]
+        deeds = [(f"token/{token.id}", outcome, _holder(token.identity)) for token in tokens]
         note_in(connection, caller, action, deeds)
 
     return witness
+
+
+def _holder(who: Identity) -> str:
+    """Groups open queues and grants, so they are part of what was given."""
+    return f"{who.role} {who.user}" + (f" in {', '.join(who.groups)}" if who.groups else "")
