@@ -141,6 +141,53 @@ def test_a_shortage_falls_to_the_next_offer_and_a_broken_pool_to_the_next_pool()
     assert [m.pool for m in cloud.machines()] == ["b"]
 
 
+def slurm_with_switches():
+    cloud, terms = Cloud(), {"together": True, "queues": True}
+    offers = Offer("anywhere", **terms), Offer("one leaf", alike=("switch",), **terms)
+    cloud.add(pool("batch", "slurm"), *offers)
+    return cloud
+
+
+def refuse(cloud):
+    ids = tuple(machine.id for machine in cloud.machines())
+    cloud.send(Requested("batch", ids, 0, "sbatch: invalid account", declined=True))
+
+
+def test_a_refused_request_is_not_made_again_at_once_on_stricter_terms():
+    cloud = slurm_with_switches()
+    cloud.submit(job("train"))
+
+    refuse(cloud)
+
+    assert cloud.view("batch").reason.endswith("tried again in 30s")
+    cloud.wait("29s")
+    assert not cloud.machines()
+    cloud.wait("2s")
+    assert [m.offer for m in cloud.machines()] == ["anywhere"]
+
+
+def test_a_refusal_of_strict_terms_does_not_hold_up_work_that_needs_none():
+    cloud = slurm_with_switches()
+    cloud.submit(job("gang", gpus=8, nodes=2, within="switch"))
+    assert {m.offer for m in cloud.machines()} == {"one leaf"}
+
+    refuse(cloud)
+    cloud.submit(job("small"))
+
+    assert [m.offer for m in cloud.machines()] == ["anywhere"]
+
+
+def test_a_job_says_that_it_waits_for_a_node_for_as_long_as_that_boots():
+    cloud = Cloud()
+    cloud.add(pool("burst"))
+    cloud.submit(job("train"))
+
+    cloud.grant()
+    cloud.wait("1m")
+
+    assert cloud.reason("train") == "waits for a node that is on its way from the pool burst"
+
+
 def test_a_replica_is_replaced_before_its_loan_ends():
     cloud = Cloud()
     cloud.add(pool("batch", "slurm", max_duration="1h"))

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from tidelane.core.fleet.lending import NOT_LENT
 from tidelane.core.fleet.needs import Need, may_rent
 from tidelane.core.fleet.pools import Pool, expected
-from tidelane.core.fleet.rehearsal import Rehearsal
+from tidelane.core.fleet.rehearsal import COMING, Rehearsal
 from tidelane.core.planning.backfill import reserve
 from tidelane.core.state.free import all_free, fits
 from tidelane.model.fleet import Machine, Offer
@@ -35,7 +35,7 @@ class Getter:
             Source(pool, offer)
             for pool in self._fleet.pools.values()
             for offer in pool.offers or ()
-            if not pool.failure and not pool.resting(offer.name, self._state.now)
+            if pool.may_ask_for(offer, self._state.now)
         ]
 
     def has_room(self) -> bool:
@@ -55,7 +55,7 @@ class Getter:
                 return
             for node in nodes:
                 machine = self.wanted.get(node) or self._fleet.machines.get(node)
-                if machine and not machine.held:
+                if machine and machine.stage in COMING:
                     self.awaited[workload.id] = machine.pool
 
     def top_up(self, pool: Pool, missing: int) -> None:

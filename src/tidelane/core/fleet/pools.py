@@ -57,6 +57,16 @@ class Pool:
     def resting(self, key: str, now_ns: int) -> bool:
         return key in self.setbacks and self.setbacks[key].until_ns > now_ns
 
+    def may_ask_for(self, offer: Offer, now_ns: int) -> bool:
+        """What failed to come will not come on stricter terms, so those rest with it."""
+        if self.failure or self.resting(offer.name, now_ns):
+            return False
+        return not offer.alike or not any(
+            self.resting(other.name, now_ns)
+            for other in self.offers or ()
+            if other.hardware == offer.hardware and set(other.alike) < set(offer.alike)
+        )
+
 
 class Fleet:
     def __init__(self, state: State) -> None:

@@ -37,7 +37,7 @@ def _could_house(state: State, fleet: Fleet, pool: Pool, job: Workload) -> bool:
         return False
     for offer in pool.offers or ():
         idle = [n for n in offer.nodes or () if not (n in state.rooms and state.rooms[n].open)]
-        if (offer.nodes is None or idle) and not pool.resting(offer.name, state.now):
+        if (offer.nodes is None or idle) and pool.may_ask_for(offer, state.now):
             hardware = expected(state, pool, offer, idle[0] if idle else "")
             labels = {"pool": spec.name, **dict(hardware.labels)}
             suits = all(labels.get(key) == value for key, value in job.shape.selector)
