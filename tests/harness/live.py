@@ -45,6 +45,8 @@ class Live:
         self.home = self.folder / "home"
         self.env = {k: v for k, v in os.environ.items() if not k.startswith("TIDELANE_")}
         self.env |= {"TIDELANE_HOME": str(self.home), "AWS_EC2_METADATA_DISABLED": "true"}
+        # No test needs the public authorities, and reading them is a third of a gateway's start.
+        self.env["SSL_CERT_FILE"] = os.devnull
         self.processes = {}
         self._commands = {}
 
