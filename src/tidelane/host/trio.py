@@ -14,6 +14,7 @@ from tidelane.host.home import Access, saved_access
 _PR_SET_PDEATHSIG = 1
 _STOP_WITHIN_S = 10
 _RESTART_AFTER_S = 0.5
+_LONGEST_DELAY_S = 16
 
 
 class Trio:
@@ -28,6 +29,8 @@ class Trio:
         self._flags = {"server": list(server), "gateway": list(gateway), "agent": list(agent)}
         self._server_env, self._output = server_env or {}, output
         self.processes: dict[str, subprocess.Popen[str]] = {}
+        self._delays_s: dict[str, float] = {}
+        """For those that failed to start last time. A full disk may pass, so none is given up."""
 
     def start(self) -> int:
         """Returns 0 when all three are ready, or the exit code of one that failed."""
@@ -72,12 +75,14 @@ class Trio:
     def _revive(self) -> None:
         for role, process in list(self.processes.items()):
             if process.poll() is not None:
+                code, delay_s = process.returncode, self._delays_s.pop(role, _RESTART_AFTER_S)
                 print(
-                    f"The {role} ended with code {process.returncode}; restarting it.", flush=True
+                    f"The {role} ended with code {code}; restarting it in {delay_s:g}s.", flush=True
                 )
-                time.sleep(_RESTART_AFTER_S)
+                time.sleep(delay_s)
                 self._spawn(role)
-                self._ready(role)
+                if not self._ready(role):
+                    self._delays_s[role] = min(2 * delay_s, _LONGEST_DELAY_S)
 
     def _spawn(self, role: str) -> None:
         # The other two find this server through the state folder, whatever the shell points at.
