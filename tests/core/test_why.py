@@ -2,6 +2,7 @@ import pytest
 
 from harness.core import Cluster, job, node, queue
 from tidelane import Refused
+from tidelane.core.why import explain_array
 
 
 def full_racks():
@@ -59,3 +60,14 @@ def test_a_gang_is_told_when_the_room_is_in_different_racks():
     cluster.submit(job("gang", gpus=8, nodes=2, within="rack"))
 
     assert cluster.why("gang").reason == "it needs 2 nodes in one rack; the best has room on 1"
+
+
+def test_an_array_is_explained_by_its_first_job_that_waits():
+    cluster = Cluster(node("a", gpus=2))
+    cluster.submit(job("sweep", array=5))
+    cluster.finish("sweep.0", exit_code=1)
+
+    why = explain_array(cluster.state, [cluster.workload(f"sweep.{n}") for n in range(5)])
+
+    assert (why.name, why.state) == ("sweep.3", "pending")
+    assert why.reason.endswith("; its array has 2 waiting, 2 started, 1 failed")

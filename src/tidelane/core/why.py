@@ -1,5 +1,8 @@
 """Why a workload is in its state, what would change that, and when it should start."""
 
+from collections.abc import Sequence
+from dataclasses import replace
+
 from tidelane.core.obstacles import Obstacles
 from tidelane.core.planning.backfill import reserve
 from tidelane.core.planning.earmarks import Earmarks
@@ -34,6 +37,18 @@ def explain(state: State, workload: Workload) -> Explanation:
         remedies.append(f'If {node} is really gone, run "tidelane drain --force {node}".')
     start_at = None if start_ns == NEVER else start_ns / SECOND
     return Explanation(workload.name, condition, reason, remedies, start_at)
+
+
+def explain_array(state: State, jobs: Sequence[Workload]) -> Explanation:
+    """By its first job that waits, or else its first that has not ended, and a count of all."""
+    by_progress: dict[str, list[Workload]] = {"waiting": [], "started": []}
+    for job in sorted(jobs, key=lambda job: job.outcome is WorkloadState.SUCCEEDED):
+        progress = job.outcome or ("started" if state.members(job.id) else "waiting")
+        by_progress.setdefault(progress, []).append(job)
+    groups = {progress: group for progress, group in by_progress.items() if group}
+    first = explain(state, next(iter(groups.values()))[0])
+    counts = ", ".join(f"{len(group)} {progress}" for progress, group in groups.items())
+    return replace(first, reason="; ".join(filter(None, (first.reason, f"its array has {counts}"))))
 
 
 def _ahead_of(state: State, job: Workload) -> int:

@@ -9,7 +9,7 @@ from typing import Annotated
 from fastapi import APIRouter, Query
 from fastapi.responses import StreamingResponse
 
-from tidelane.core.why import explain
+from tidelane.core.why import explain, explain_array
 from tidelane.model.changes import Decision
 from tidelane.model.events import Cancel, Event, SetHeld
 from tidelane.model.identity import Identity
@@ -59,7 +59,8 @@ async def describe(server: Server, caller: Viewer, name: str) -> WorkloadDetail:
 
 @router.get("/{name}/why")
 async def why(server: Server, caller: Viewer, name: str) -> Explanation:
-    return explain(server.state, telling(resolve(server, caller, name)))
+    found = resolve(server, caller, name)
+    return explain_array(server.state, found) if found[1:] else explain(server.state, found[0])
 
 
 @router.get("/{name}/wait")
