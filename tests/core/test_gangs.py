@@ -43,6 +43,20 @@ def test_an_elastic_job_shrinks_by_just_what_is_needed_and_grows_back():
     assert cluster.evicted == []
 
 
+def test_an_elastic_job_gives_its_extra_nodes_to_equals_that_have_waited_a_minute():
+    cluster = Cluster(*nodes(5))
+    cluster.run(job("elastic", nodes="2..5"))
+    cluster.submit(job("pair", nodes=2), job("late", nodes=2))
+    cluster.submit(job("lower", priority=-1))
+    assert cluster.running == {"elastic"}
+
+    cluster.wait("1h")
+
+    assert cluster.running == {"elastic", "pair"}
+    assert len(cluster.gpus("elastic")) == 3
+    assert cluster.evicted == []
+
+
 def test_an_elastic_job_at_its_minimum_is_evicted_whole():
     cluster = Cluster(*nodes(3))
     cluster.run(job("elastic", nodes="2..3"))

@@ -121,4 +121,5 @@ def _victims_make_room_for_somebody(state, decision):
 
 
 def _preempted(allocation):
-    return allocation.cause.startswith(("paused for", "offloaded for", "evicted for", "gave a"))
+    causes = ("paused for", "offloaded for", "evicted for", "gave a", "moved to make room")
+    return allocation.cause.startswith(causes)

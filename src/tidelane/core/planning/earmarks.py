@@ -12,7 +12,7 @@ from tidelane.core.state.free import accepts
 from tidelane.core.state.state import State
 from tidelane.core.state.waiting import Rank, Request, rank_of
 from tidelane.model.records import Allocation, Workload
-from tidelane.model.states import TERMS
+from tidelane.model.states import TERMS, Stage
 from tidelane.model.units import MINUTE, NEVER
 
 
@@ -111,6 +111,19 @@ class Earmarks:
         queue = state.part(Queues)[state.workloads[allocation.workload].spec.queue]
         counts = TERMS[allocation.stage].planned.compute and account in queue.charged_for(model)
         return milli if counts else 0
+
+
+def is_behind_a_leaver(state: State, job: Workload) -> bool:
+    """Whether a job that is stopping will soon wait ahead of it, for the quota that it leaves."""
+    if not state.part(Queues)[job.spec.queue].limited:
+        return False
+    moving = (a for room in state.in_transit.values() for a in room.allocations.values())
+    leavers = (state.workloads[a.workload] for a in moving if a.stage is Stage.STOPPING)
+    return any(
+        other.spec.queue == job.spec.queue and _standing(other) > _standing(job)
+        for other in leavers
+        if not (other.is_service or other.outcome)
+    )
 
 
 def _standing(job: Workload) -> tuple[Rank, bool, int]:

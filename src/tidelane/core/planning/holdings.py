@@ -36,6 +36,7 @@ class Party(NamedTuple):
     sharing: Sharing
     preemptible: bool
     offloads: bool
+    elastic: bool
     width_milli: int
     """The GPUs of a whole gang, rounded down to a power of two."""
 
@@ -207,6 +208,7 @@ class Holdings:
             allocation.shape.sharing,
             spec.preemption != "never",
             allocation.can_offload and spec.preemption == "suspend",
+            workload.id in self._state.elastic,
             WHOLE_GPU << max(milli * allocation.size // WHOLE_GPU, 1).bit_length() - 1,
         )
         held = (milli * planned.compute << _COUNT_BITS) + 1

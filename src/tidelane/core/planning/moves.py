@@ -14,7 +14,7 @@ from tidelane.core.planning.contest import secure
 from tidelane.core.planning.holdings import Holdings, Party
 from tidelane.core.planning.preemption import make_room
 from tidelane.core.planning.rights import Rights
-from tidelane.core.planning.victims import Victim
+from tidelane.core.planning.victims import Rung, Victim
 from tidelane.core.quota.allowance import embargo_on, gpu_milli
 from tidelane.core.quota.queues import Queues
 from tidelane.core.state.state import State
@@ -112,7 +112,7 @@ class Rearranging(Rights):
         return NEVER if movable else 0
 
     def ladder(self, allocation: Allocation) -> list[Victim]:
-        return super().ladder(allocation)[-1:]
+        return [super().ladder(allocation)[-1]._replace(rung=Rung.MOVE)]
 
     def overreaches(self, victims: Sequence[Victim]) -> bool:
         jobs = (self.state.workloads[victim.allocation.workload] for victim in victims)

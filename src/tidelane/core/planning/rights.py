@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from tidelane.core.planning.holdings import Party
-from tidelane.core.planning.victims import Victim, ladder
+from tidelane.core.planning.victims import Rung, Victim, ladder
 from tidelane.core.quota.allowance import gpu_milli
 from tidelane.core.quota.lending import borrowed, branches, is_owed
 from tidelane.core.quota.queues import Queues, gpus_of
@@ -104,6 +104,19 @@ class Returning(Rights):
 
     def _over_equal(self, other: Workload, allocation: Allocation) -> bool:
         return other.number > self.claimant.number and not other.is_service
+
+
+class Levelling(Rights):
+    """A job also takes the nodes that elastic gangs of its rank hold beyond their least."""
+
+    def might_displace_anyone(self) -> bool:
+        return True
+
+    def _over_equals(self, party: Party) -> bool:
+        return party.rank == self.rank and party.elastic
+
+    def _over_equal(self, other: Workload, allocation: Allocation) -> bool:
+        return other.id in self.state.elastic and self.ladder(allocation)[0].rung is Rung.SHRINK
 
 
 class Seniority(Rights):

@@ -9,12 +9,12 @@ from tidelane.core.placement.search import find_seats
 from tidelane.core.planning.backfill import PATIENCE_NS
 from tidelane.core.planning.claims import recall, start_by
 from tidelane.core.planning.contest import secure
-from tidelane.core.planning.earmarks import Earmarks
+from tidelane.core.planning.earmarks import Earmarks, is_behind_a_leaver
 from tidelane.core.planning.fronts import RETRY_NS, Front, Fronts
 from tidelane.core.planning.moves import Moves, defragment, move_job
 from tidelane.core.planning.parked import Parked, is_long_parked, parked_members
 from tidelane.core.planning.reach import Reach
-from tidelane.core.planning.rights import Rights, Seniority, might_displace_anyone
+from tidelane.core.planning.rights import Levelling, Rights, Seniority, might_displace_anyone
 from tidelane.core.planning.turns import Turns
 from tidelane.core.quota.allowance import embargo_on, is_short_of_quota
 from tidelane.core.quota.fairness import save_usage
@@ -136,6 +136,8 @@ class Round:
         state = self._state
         if not (might_displace_anyone(state, rank_of(job)) or self._room_is_coming(job)):
             return False
+        if self._quotas and is_behind_a_leaver(state, job):
+            return False
         rights, mark = Rights(state, job), state.mark()
         if not self._claim(rights, self._kept):
             return False
@@ -180,6 +182,8 @@ class Round:
             front.pushed_id, front.push_ns = job.id, job.submitted_ns + DEFRAGMENT_AFTER_NS
         again_ns = front.push_ns
         if state.now >= front.push_ns:
+            if state.elastic and self._claim(Levelling(state, job), self._kept):
+                return True
             patient_ns = job.submitted_ns + PATIENCE_NS
             senior = state.now >= patient_ns and state.can_offload
             if senior and self._claim(Seniority(state, job), self._kept):

@@ -23,6 +23,8 @@ class Rung(IntEnum):
     OFFLOAD = 1
     SHRINK = 2
     EVICT = 3
+    MOVE = 4
+    """An eviction after which it has room elsewhere."""
 
 
 _LEAVES: dict[Rung, Hold] = {
@@ -30,6 +32,7 @@ _LEAVES: dict[Rung, Hold] = {
     Rung.OFFLOAD: PARKED,
     Rung.SHRINK: NOTHING,
     Rung.EVICT: NOTHING,
+    Rung.MOVE: NOTHING,
 }
 _UNDER_WAY = {Stage.PAUSING: Rung.PAUSE, Stage.OFFLOADING: Rung.OFFLOAD}
 
@@ -151,5 +154,7 @@ def displace(state: State, victim: Victim, for_whom: str, by_ns: int) -> None:
     elif victim.rung is Rung.OFFLOAD and may_offload(state, unit):
         for member in unit:
             move(state, member, Stage.OFFLOADING, f"offloaded for {for_whom}", by_ns)
+    elif victim.rung is Rung.MOVE:
+        evict(state, allocation, f"moved to make room for {for_whom}")
     else:
         evict(state, allocation, f"evicted for {for_whom}")
