@@ -167,6 +167,7 @@ def test_the_cheapest_job_moves_to_open_a_node():
 
     assert cluster.running == {"old", "young", "pair"}
     assert cluster.evicted == ["young"]
+    assert "moved to make room for pair" in {notice.reason for notice in cluster.notices}
 
 
 def test_nothing_moves_that_would_not_fit_again():
@@ -232,3 +233,14 @@ def test_a_job_that_is_parked_for_long_moves_to_a_free_gpu():
     cluster.wait("20m")
 
     assert cluster.gpus("train") == {"b": [0]}
+
+
+def test_a_node_spec_that_contradicts_its_agent_gets_a_warning():
+    cluster = Cluster(node("dgx-0", gpus=4), node("other", gpus=2))
+    spec = {"type": "node", "name": "dgx", "count": 2}
+
+    [right] = cluster.submit(spec | {"gpu": "H100:4"})
+    [wrong] = cluster.submit(spec | {"gpu": "H100:8"})
+
+    assert right.warnings == []
+    assert "the agent of dgx-0 reports H100:4" in wrong.warnings[0]

@@ -2,7 +2,7 @@ import pytest
 
 from harness.core import Cluster, job, node, queue, service
 from tidelane.model.errors import Refused
-from tidelane.model.events import SetEmbargoes
+from tidelane.model.events import Drain, SetEmbargoes
 from tidelane.model.records import Embargo
 
 
@@ -199,3 +199,35 @@ def test_interactive_work_starts_ahead_of_batch_work():
     cluster.finish("first")
 
     assert cluster.running == {"notebook"}
+
+
+def test_a_drained_job_keeps_its_part_of_the_limit_from_a_younger_one():
+    cluster = Cluster(node("a", gpus=1))
+    cluster.submit(queue("lab", limit=1))
+    cluster.run(job("old", queue="lab"))
+    cluster.send(node("b", gpus=2))
+    cluster.run(job("filler", priority=-1))
+    cluster.submit(job("young", queue="lab"))
+
+    cluster.send(Drain("a"))
+
+    assert cluster.running == {"old", "filler"}
+
+
+def test_a_model_that_no_node_has_is_applied_with_a_warning():
+    cluster = Cluster(node("a"))
+
+    right, wrong = cluster.submit(queue("a", limit={"H100": 4}), queue("b", limit={"H10O": 4}))
+
+    assert right.warnings == []
+    assert wrong.warnings == ["no node has a GPU of the model H10O now. There are: H100."]
+
+
+def test_guarantees_that_add_up_to_more_than_the_limit_above_them_get_a_warning():
+    cluster = Cluster(node("a"))
+    [_, first] = cluster.submit(queue("lab", limit=4), queue("a", parent="lab", guarantee=3))
+
+    [second] = cluster.submit(queue("b", parent="lab", guarantee={"H100": 2}))
+
+    assert first.warnings == []
+    assert "below lab are guaranteed 5 GPUs, and its limit is 4" in second.warnings[0]

@@ -7,6 +7,7 @@ from msgspec.structs import replace
 from tidelane.core.admission import check_workload
 from tidelane.core.declarations import check_declarations, declare
 from tidelane.core.dispatch import handle
+from tidelane.core.doubts import doubts_about
 from tidelane.core.endings import end
 from tidelane.core.fleet.reconciling import ended_by, prune, remove_declaration
 from tidelane.core.quota.admission import check_guarantee, check_quota
@@ -47,6 +48,9 @@ def _apply(event: Apply, state: State) -> tuple[Applied, ...]:
     if problems:
         raise Refused(*problems)
     pruned = prune(state, event) if event.prune else []
+    for document, submission in numbered:
+        if doubts := doubts_about(state, submission.spec):
+            results[document] = replace_fields(results[document], warnings=doubts)
     if event.dry_run:
         state.roll_back(mark)
     return (*(results[document] for document in sorted(results)), *pruned)

@@ -1,0 +1,50 @@
+"""What a declaration may say, but is more likely a mistake."""
+
+from collections.abc import Iterator
+
+from tidelane.core.quota.queues import Queues
+from tidelane.core.state.free import accepts
+from tidelane.core.state.state import State
+from tidelane.model.specs.base import Spec
+from tidelane.model.specs.node import NodeSpec
+from tidelane.model.specs.queue import ANY_MODEL, QueueSpec
+from tidelane.model.units import format_milli
+
+
+def doubts_about(state: State, spec: Spec) -> list[str]:
+    """Asked once all the specs of a request are in place."""
+    if isinstance(spec, QueueSpec):
+        return [*_unknown_models(state, spec), *_guarantees_beyond_limits(state, spec)]
+    if isinstance(spec, NodeSpec):
+        return sorted(_contradictions(state, spec))[:1]
+    return []
+
+
+def _unknown_models(state: State, spec: QueueSpec) -> Iterator[str]:
+    present = sorted(+state.census.gpus)
+    for model in dict.fromkeys((*spec.guarantee, *spec.limit)):
+        if present and model != ANY_MODEL and not any(accepts((model,), m) for m in present):
+            yield f"no node has a GPU of the model {model} now. There are: {', '.join(present)}."
+
+
+def _guarantees_beyond_limits(state: State, spec: QueueSpec) -> Iterator[str]:
+    for queue in state.part(Queues)[spec.name].path:
+        guarantees = {account.model: account.guarantee for account in queue.accounts}
+        guarantees[ANY_MODEL] = sum(guarantees.values())
+        for model, limit in queue.spec.limit.items():
+            if (milli := guarantees[model]) > limit:
+                kind = "GPUs" if model == ANY_MODEL else f"{model} GPUs"
+                yield (
+                    f"the queues below {queue.name} are guaranteed {format_milli(milli)} {kind}, "
+                    f"and its limit is {format_milli(limit)}. They cannot all be met at once."
+                )
+
+
+def _contradictions(state: State, spec: NodeSpec) -> Iterator[str]:
+    for name in state.nodes.keys() & spec.node_names():
+        gpu, found = spec.gpu, state.nodes[name].found.devices
+        if gpu and found and not (len(found) == gpu.count and accepts(gpu.models, found[0].model)):
+            yield (
+                f"the agent of {name} reports {found[0].model}:{len(found)}, "
+                'which counts instead of the "gpu" given here.'
+            )
