@@ -127,6 +127,8 @@ def test_groups_open_queues_and_the_gateway_takes_the_token(box, provider):
 def test_who_has_no_role_or_loses_it_is_turned_away(box, provider):
     token = provider.sign_in("bob@example.com", groups=["ml"])
     assert whoami(box, token)["role"] == "member"
+    with pytest.raises(Refused, match="is from single sign-on"):
+        User(box).call("DELETE", "/tokens/bob@example.com")
 
     trust(box, provider, members=[])
 

@@ -79,6 +79,12 @@ async def revoke_token(server: Server, caller: Viewer, name: str) -> list[TokenV
         _noting(caller, "revoke token", "revoked"),
     )
     if not revoked:
+        vouched = (token for token in server.tokens.vouched.values() if _manages(caller, token))
+        if any(token.identity.user == name for token in vouched):
+            raise Refused(
+                f"the token of {name} is from single sign-on, and holds until it expires. "
+                "Disable the user at the provider, or change the oidc spec."
+            )
         raise NotFound(f'no token has the id or user "{name}". See "tidelane token list".')
     server.gateways.refresh()
     await server.part(OpenSockets).close_lapsed()
