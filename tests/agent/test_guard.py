@@ -72,3 +72,15 @@ def test_memory_that_never_shows_free_fails_the_wait_with_the_figures(monkeypatc
 
     with pytest.raises(Failed, match="GPU 0 has 60GiB free, and it was granted 72GiB"):
         asyncio.run(guarding(Card({9: 20}), waiting).room_for(waiting))
+
+
+@pytest.mark.parametrize(("foreign_gib", "blamed"), [(6, True), (20, False)])
+def test_a_parked_job_is_blamed_only_if_its_going_would_make_room(monkeypatch, foreign_gib, blamed):
+    monkeypatch.setattr(guard, "RESIDUE_PATIENCE_S", -1)
+    monkeypatch.setattr(guard, "PATROL_S", 0)
+    waiting, parked = job(1), job(2, Goal.OFFLOAD, Phase.OFFLOADED)
+    card = Card({2: 4, 9: foreign_gib}, {})
+
+    asyncio.run(guarding(card, waiting, parked).room_for(waiting))
+
+    assert parked.faults == ["it left 4GiB on GPU 0"] * blamed

@@ -56,17 +56,18 @@ class Guard:
                     there, granted = format_size(there_mib), format_size(granted_mib)
                     raise Failed(f"GPU {index} has {there} free, and it was granted {granted}")
                 if waited_s > RESIDUE_PATIENCE_S:
-                    self._blame_residue(task, index, memory)
+                    self._blame_residue(task, index, memory, granted_mib - there_mib - SLACK_MIB)
                 await asyncio.sleep(PATROL_S if waited_s > RESIDUE_PATIENCE_S else ROOM_POLL_S)
 
-    def _blame_residue(self, waiting: Task, index: int, memory: Memory) -> None:
+    def _blame_residue(self, waiting: Task, index: int, memory: Memory, short_mib: int) -> None:
+        """No work is given up for room that would still be too small."""
         parked = [
             (held_mib, task.id)
             for task in self._tasks.values()
             if task is not waiting and task.status.phase is Phase.OFFLOADED
             if (held_mib := _held_mib(task, memory))
         ]
-        if parked:
+        if sum(held_mib for held_mib, _ in parked) >= short_mib:
             held_mib, id_ = max(parked)
             self._tasks[id_].complain(f"it left {format_size(held_mib)} on GPU {index}")
 
