@@ -1,6 +1,11 @@
-"""Keeping a replica awake at each site, so that losing one loses no service."""
+"""Keeping replicas, awake and asleep, at each site, so that losing one loses no service."""
+
+from collections import Counter, deque
+from collections.abc import Iterator
+from heapq import heapify, heappop, heappush
 
 from tidelane.core.capacity.roster import Roster
+from tidelane.core.orders import Seat
 from tidelane.core.state.state import State
 from tidelane.model.records import Node, Record, Workload
 from tidelane.model.states import Stage
@@ -45,3 +50,26 @@ def outposts(state: State, service: Workload, roster: Roster, wanted: int) -> se
     for replica in sorted(roster.awake.all(), key=lambda r: (r.stage is not Stage.RUNNING, r.rank)):
         firsts.setdefault(state.rooms[replica.node].labels.get(label), replica.id)
     return set(list(firsts.values())[:wanted])
+
+
+def evenly(state: State, service: Workload, roster: Roster, seats: list[Seat]) -> Iterator[Seat]:
+    """These seats, best first, but always from a domain that has the fewest replicas by then."""
+    label = service.service.spread
+    if len(state.part(Domains)[label]) < 2:
+        yield from seats
+        return
+    counts = Counter(
+        state.rooms[replica.node].labels.get(label, "")
+        for shelf in (roster.awake, roster.dozing, roster.asleep)
+        for replica in shelf.all()
+    )
+    places: dict[str, deque[int]] = {}
+    for place, seat in enumerate(seats):
+        places.setdefault(state.rooms[seat.node].labels.get(label, ""), deque()).append(place)
+    turns = [(counts[domain], left.popleft(), domain) for domain, left in places.items()]
+    heapify(turns)
+    while turns:
+        (count, place, domain), size = heappop(turns), roster.size
+        yield seats[place]
+        if places[domain]:
+            heappush(turns, (count + roster.size - size, places[domain].popleft(), domain))

@@ -10,6 +10,7 @@ from operator import attrgetter
 
 from tidelane.core.capacity.outlook import Plan, can_sleep
 from tidelane.core.capacity.roster import Roster
+from tidelane.core.capacity.spreading import evenly
 from tidelane.core.orders import Seat, may_offload, move, stop
 from tidelane.core.placement.search import suits
 from tidelane.core.planning.claims import recall, start_in
@@ -58,7 +59,7 @@ def stock(state: State, service: str, roster: Roster, total: int, ranks: Iterato
                 devices = tuple(sorted(index for _, index in cards[last - shape.gpus : last]))
                 options.append((not taken, cards[last - 1][0], Seat(name, devices)))
     rank = next(ranks)
-    for *_, seat in sorted(options):
+    for seat in evenly(state, workload, roster, [seat for *_, seat in sorted(options)]):
         if roster.size >= total:
             return
         if start_in(state, state.workloads[service], [rank], [seat]):
