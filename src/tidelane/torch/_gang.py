@@ -29,7 +29,7 @@ class Gang:
     def __init__(self) -> None:
         self._group: Any = None
         self._ballot: tuple[Any, Any] | None = None
-        self.size = dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
+        self.size = _world_size()
         self.obstacle = ""
         if self.size > 1:
             store = dist.PrefixStore("tidelane", dist.distributed_c10d._get_default_store())
@@ -44,6 +44,11 @@ class Gang:
                     "GLOO_SOCKET_IFNAME to name a network that they share"
                 )
             atexit.register(self._finish)
+
+    @property
+    def outgrown(self) -> bool:
+        """Whether the program has made its process group only since its first step."""
+        return self.size == 1 and _world_size() > 1
 
     def vote_in_passing(self, own: Wishes) -> Wishes:
         """The result of the last boundary's vote. Unless that calls a halt, a new one begins."""
@@ -87,3 +92,7 @@ class Gang:
                 self._ballot[0].wait(EXIT_PATIENCE)
             if self._ballot[0].is_completed():
                 self._ballot = self._group = None
+
+
+def _world_size() -> int:
+    return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1

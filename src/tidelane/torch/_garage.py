@@ -47,9 +47,10 @@ class Garage:
         self._parked = list(zip(blocks, bays, strict=True))
         for block in blocks:
             block.storage.resize_(0)
-        if _a_gpu(blocks) is not None:
-            torch._C._cuda_clearCublasWorkspaces()
-            torch.cuda.empty_cache()
+        if (gpu := _a_gpu(blocks)) is not None:
+            with torch.cuda.device(gpu):
+                torch._C._cuda_clearCublasWorkspaces()
+                torch.cuda.empty_cache()
 
     def fetch(self) -> None:
         """If it fails for want of memory, the copies are still whole."""

@@ -3,6 +3,7 @@
 import os
 import sys
 import time
+from functools import cache
 
 import torch
 
@@ -25,6 +26,8 @@ class Mover:
         self._failed_at = self._obstacle = ""
 
     def look_around(self, obstacle: str = "") -> None:
+        for gpu in _gpus_in_use():
+            hold_to_share(gpu)
         found = self._survey()
         if self._note(found, obstacle):
             self._garage.build_ahead(found.blocks)
@@ -83,11 +86,18 @@ def _reason(error: Exception) -> str:
     return (str(error).strip() or repr(error)).splitlines()[0][:_LONGEST_REASON]
 
 
-def hold_to_share() -> None:
+def _gpus_in_use() -> list[int]:
+    """Not the current one: a rank that never chose one would open a context on GPU 0."""
+    count = torch.cuda.device_count() if torch.cuda.is_initialized() else 0
+    return [gpu for gpu in range(count) if torch.cuda.memory_reserved(gpu)]
+
+
+@cache
+def hold_to_share(gpu: int) -> None:
     """Past its share, PyTorch raises its usual out-of-memory error."""
     share_mib = int(os.environ.get("TIDELANE_GPU_MEMORY_MIB", 0))
     if share_mib:
-        device = torch.cuda.current_device()
         allowed = max(share_mib - CONTEXT_MIB, share_mib // 2) << 20
-        total = torch.cuda.get_device_properties(device).total_memory
-        torch.cuda.set_per_process_memory_fraction(min(allowed / total, 1.0), device)
+        total = torch.cuda.get_device_properties(gpu).total_memory
+        with torch.cuda.device(gpu):  # The call makes that GPU the current one, and leaves it so.
+            torch.cuda.set_per_process_memory_fraction(min(allowed / total, 1.0), gpu)

@@ -14,7 +14,8 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from tidelane.torch import saved
 from tidelane.torch._gang import Gang, Wishes
-from tidelane.torch._line import RUN, Line
+from tidelane.torch._idle import await_idle
+from tidelane.torch._line import OFFLOAD, RUN, Line
 from tidelane.torch._mover import Mover, hold_to_share
 from tidelane.torch._pacing import Pacer, mark_on_gpu
 
@@ -35,9 +36,9 @@ class Session:
         self._begin()
         os.register_at_fork(after_in_child=self._forked)
         register_optimizer_step_post_hook(self._after_optimizer)
-        # With several GPUs it is not yet known which is this process's. Its first step will tell.
+        # With several GPUs it is not yet known which are this process's. Its memory will tell.
         if "," not in os.environ.get("CUDA_VISIBLE_DEVICES", ""):
-            torch.cuda._lazy_call(hold_to_share)
+            torch.cuda._lazy_call(lambda: hold_to_share(0))
 
     def save_on_the_way_out(self, save: Callable[[], object]) -> None:
         self._save = save
@@ -75,6 +76,8 @@ class Session:
         if not self._news.is_set():
             self._news.set()
             self._mover.look_around()
+        if self._line.goal == OFFLOAD and self._mover.reached != OFFLOAD:
+            await_idle()
         self._mover.obey()
 
     def _on_sigterm(self, *_: Any) -> None:
@@ -94,7 +97,7 @@ class Session:
         if self._steps:
             self._recent_s.append(time.monotonic() - self._stepped_at_s)
         self._steps += 1
-        gang = self._gang = self._gang or self._join()
+        gang = self._gang if self._gang and not self._gang.outgrown else self._join()
         # The shortest is the one that no pause has stretched.
         self._pacer.stepped(self._line.pace, min(self._recent_s, default=0))
         if self._steps.bit_count() == 1 or self._steps % SURVEY_EVERY_STEPS == 0:
@@ -107,13 +110,13 @@ class Session:
         self._stepped_at_s = time.monotonic()
 
     def _join(self) -> Gang:
-        if torch.cuda.is_initialized():
-            hold_to_share()
-        gang = Gang()
+        is_first, gang = self._gang is None, Gang()
+        self._gang = gang
         peers = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
         self._mover.look_around(gang.obstacle)
         self._line.tell(local_peers=peers, in_gang=gang.size > 1)
-        self._line.open()
+        if is_first:
+            self._line.open()
         return gang
 
     def _take_stock(self, gang: Gang) -> None:

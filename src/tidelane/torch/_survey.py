@@ -52,15 +52,25 @@ def _family(kind: type) -> Iterator[Any]:
 
 
 def _instances(kinds: set[type]) -> list[Any]:
-    frozen = gc.get_freeze_count()
+    """Those that `gc.freeze()` has hidden too. If it has hidden a tensor, it has hidden `torch`.
+
+    The count of frozen objects does not tell: Python 3.12 freezes some by itself. And to freeze
+    a program that had not asked would keep its garbage, GPU tensors included, for ever.
+    """
+    found = _unfrozen(kinds | {type(torch)})
+    if any(each is torch for each in found):
+        return [each for each in found if type(each) in kinds]
     gc.unfreeze()
+    found = _unfrozen(kinds)
+    gc.freeze()
+    return found
+
+
+def _unfrozen(kinds: set[type]) -> list[Any]:
     # All of this runs in C. If another thread ran while the list of all objects exists, a tuple
     # that it is still building would have a second owner, and CPython would raise in that thread.
     objects, twins = tee(chain.from_iterable(starmap(gc.get_objects, [()])))
-    found = list(compress(objects, map(kinds.__contains__, map(type, twins))))
-    if frozen:
-        gc.freeze()
-    return found
+    return list(compress(objects, map(kinds.__contains__, map(type, twins))))
 
 
 def _blocks(tensors: list[Any], device_type: str) -> list[Block]:

@@ -1,4 +1,6 @@
 import gc
+import weakref
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import pytest
@@ -8,7 +10,7 @@ from torch import nn
 from harness.trainer import Run
 from tidelane.torch import _garage, _mover, _survey
 from tidelane.torch._garage import Garage
-from tidelane.torch._pacing import DEPTH, Pacer
+from tidelane.torch._pacing import DEPTH, Pacer, mark_on_gpu
 
 
 def blocks_of(*tensors):
@@ -45,6 +47,18 @@ def test_gradients_and_optimizer_state_are_found_although_nothing_names_them():
     state = [tensor for each in run.optimizer.state.values() for tensor in each.values()]
     state += [weight.grad for weight in run.model.parameters()]
     assert {tensor.untyped_storage()._cdata for tensor in state} <= found
+
+
+def test_a_survey_keeps_no_garbage_alive_where_python_froze_some_objects_itself(monkeypatch):
+    monkeypatch.setattr(gc, "get_freeze_count", lambda: 375)  # As Python 3.12 begins.
+    cycle = SimpleNamespace(tensor=torch.ones(4))
+    cycle.itself, tensor = cycle, weakref.ref(cycle.tensor)
+
+    _survey.survey("cpu")
+    del cycle
+    gc.collect()
+
+    assert tensor() is None
 
 
 def test_state_can_move_between_a_forward_and_its_backward():
@@ -131,13 +145,35 @@ def test_much_memory_out_of_pythons_reach_is_an_obstacle(monkeypatch):
     assert _survey._out_of_reach(blocks).startswith("3.0GiB of its GPU memory is held outside")
 
 
+def test_each_gpu_that_a_process_uses_is_limited_once_and_no_other_is_touched(monkeypatch):
+    limits = []
+    gpus = SimpleNamespace(
+        is_initialized=lambda: True,
+        device_count=lambda: 4,
+        memory_reserved=lambda gpu: gpu % 2,
+        device=nullcontext,
+        get_device_properties=lambda _: SimpleNamespace(total_memory=80 << 30),
+        set_per_process_memory_fraction=lambda *limit: limits.append(limit),
+    )
+    monkeypatch.setattr(_mover, "torch", SimpleNamespace(cuda=gpus))
+    monkeypatch.setattr(_mover, "survey", lambda _: _survey.Survey([], ""))
+    monkeypatch.setenv("TIDELANE_GPU_MEMORY_MIB", str((20 << 10) + _mover.CONTEXT_MIB))
+
+    for _ in range(2):
+        _mover.Mover(SimpleNamespace(tell=dict)).look_around()
+
+    assert limits == [(0.25, 1), (0.25, 3)]
+
+
 class Queue:
     """Stands in for a GPU's queue, and its events."""
 
     def __init__(self):
         self.marked = self.waited = self.deepest = 0
+        self.devices = []
 
-    def mark(self):
+    def mark(self, device):
+        self.devices.append(device and device.type)
         self.deepest = max(self.deepest, self.marked - self.waited)
         self.marked += 1
         return self
@@ -166,6 +202,17 @@ def test_pacing_bounds_the_queue_forward_and_backward_and_stops_when_told(paced)
     model(torch.ones(4))
 
     assert (forward, queue.marked, queue.deepest) == (10, 20, DEPTH)
+
+
+def test_marks_go_to_the_device_that_has_the_work_and_none_to_the_cpu(paced):
+    _, queue = paced
+
+    loss = nn.Linear(4, 4, device="meta")(torch.ones(4, device="meta")).sum()
+    nn.Identity()(torch.ones(4))
+    loss.backward()
+
+    assert queue.devices == ["meta", "cpu", "meta"]
+    assert mark_on_gpu(torch.device("cpu")) is None
 
 
 def test_a_model_of_many_brief_modules_gets_few_marks(paced):

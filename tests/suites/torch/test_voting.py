@@ -6,6 +6,7 @@ import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
+from unittest.mock import Mock
 
 import pytest
 import torch.distributed as dist
@@ -82,3 +83,24 @@ def test_a_forked_data_loader_leaves_its_parents_gang_alone(form, monkeypatch, t
     assert os.waitpid(child, 0)[1] == 0
     peer.vote_in_passing(Wishes(hold=True))
     assert session._gang.vote(Wishes()).hold
+
+
+def test_ranks_that_took_a_step_before_they_had_a_process_group_still_vote(
+    form, monkeypatch, tmp_path
+):
+    monkeypatch.setattr(os, "register_at_fork", lambda **_: None)
+    monkeypatch.setattr(_session, "register_optimizer_step_post_hook", lambda _: None)
+    monkeypatch.setattr(_session, "Line", lambda *_: Mock(goal="run", pace=False))
+    monkeypatch.setattr(_session, "Mover", lambda _: Mock(reached="run"))
+    session = _session.Session(str(tmp_path))
+    with monkeypatch.context() as before:
+        before.setattr(dist, "is_initialized", lambda: False)
+        session.marked_boundary()
+    own, peer = form(0, 1)
+    monkeypatch.setattr(_session, "Gang", lambda: own)
+
+    session.marked_boundary()
+
+    peer.vote_in_passing(Wishes(hold=True))
+    assert own.vote_in_passing(Wishes()).hold
+    session._line.open.assert_called_once()
