@@ -4,6 +4,7 @@ import asyncio
 import logging
 import os
 import socket
+from contextlib import suppress
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -11,6 +12,7 @@ import msgspec
 
 from tidelane.client.transport import Transport
 from tidelane.host.home import Access, write_private
+from tidelane.host.listening import trusting
 from tidelane.model.errors import TidelaneError, Unauthenticated, Unavailable
 from tidelane.model.identity import digest
 from tidelane.model.tickets import Ticket
@@ -27,17 +29,35 @@ class _Pass(msgspec.Struct):
 
 
 async def redeem(ticket: Ticket, folder: Path) -> None:
-    """Points this process at the ticket's server. Jobs inherit none of these variables."""
-    ca_file = None
+    """Points this process at the ticket's server. Jobs inherit none of these variables.
+
+    The ticket's URL wins, since TIDELANE_URL may name a cluster that must not get its token.
+    """
+    if (named := os.environ.get("TIDELANE_URL")) and ticket.url not in named:
+        log.warning("joining %s as the ticket says, and not TIDELANE_URL", ticket.url)
+    ca_file = os.environ.get("TIDELANE_CA_FILE") or None
     if ticket.certificates:
-        write_private(folder / "server.pem", ticket.certificates.encode())
+        write_private(folder / "server.pem", ticket.certificates.encode() + _also_trusted(ca_file))
         ca_file = os.environ["TIDELANE_CA_FILE"] = str(folder / "server.pem")
-    path = folder / "pass.json"
-    kept = msgspec.json.decode(path.read_bytes(), type=_Pass) if path.exists() else None
+    path, kept = folder / "pass.json", None
+    with suppress(FileNotFoundError, msgspec.DecodeError):
+        kept = msgspec.json.decode(path.read_bytes(), type=_Pass)
     if kept is None or kept.ticket != digest(ticket.token):
         token = await _spend(Transport(Access(ticket.url, ticket.token, ca_file), timeout_s=30))
         write_private(path, msgspec.json.encode(kept := _Pass(token, digest(ticket.token))))
     os.environ.update(TIDELANE_URL=ticket.url, TIDELANE_TOKEN=kept.token)
+
+
+def _also_trusted(ca_file: str | None) -> bytes:
+    """A pilot may have inherited the variable from a machine with other files."""
+    if not ca_file:
+        return b""
+    try:
+        trusting(ca_file)
+        return b"\n" + Path(ca_file).read_bytes()
+    except (TidelaneError, OSError) as error:
+        log.warning("TIDELANE_CA_FILE is passed over: %s", error)
+        return b""
 
 
 async def _spend(server: Transport) -> str:

@@ -41,6 +41,7 @@ KillMode=process
 OOMPolicy=continue
 TasksMax=infinity
 LimitMEMLOCK=infinity
+EnvironmentFile=-/etc/tidelane/agent.env
 """
 HOMES = {
     "server": "/var/lib/tidelane",
