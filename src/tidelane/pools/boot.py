@@ -1,7 +1,6 @@
 """The script with which a fresh instance joins, on any cloud that runs one at first boot."""
 
 import shlex
-import time
 
 from tidelane.model.fleet import Offer
 from tidelane.model.specs.pool import PoolSpec
@@ -13,7 +12,7 @@ set -e
 {setup}
 set +x
 # The ticket works once and not for long, since anything on the instance can read this script.
-exec tidelane join {flags} - <<'TICKET'
+exec tidelane join {flags}{expiry} - <<'TICKET'
 {ticket}
 TICKET
 """
@@ -29,6 +28,10 @@ def boot_script(spec: PoolSpec, offer: Offer | None, ticket: str) -> str:
         flags.append(f"--emulate-gpus={spec.gpu.written()}")
     elif not devices and not spec.gpu:
         flags.append("--no-gpus")
-    if spec.max_duration:
-        flags.append(f"--expires-at={(time.time_ns() + spec.max_duration) // SECOND}")
-    return _SCRIPT.format(setup=spec.setup or "", flags=shlex.join(flags), ticket=ticket)
+    # The loan counts from the joining, as the core assumed when it chose to rent. Less the boot,
+    # it could be too short for the job that it is for, and so could every node after it.
+    loan_s = (spec.max_duration or 0) // SECOND
+    expiry = f" --expires-at=$(($(date +%s) + {loan_s}))" if loan_s else ""
+    return _SCRIPT.format(
+        setup=spec.setup or "", flags=shlex.join(flags), expiry=expiry, ticket=ticket
+    )
