@@ -43,6 +43,17 @@ def test_a_bad_spec_is_refused_with_its_place_and_cause(read, line, message):
     assert message in str(refusal.value)
 
 
+@pytest.mark.parametrize("end", ["", "---\ntype: simulation\nuntil: 1d"])
+def test_a_scenario_gets_one_pointer_to_the_simulator(read, end):
+    jobs = (f"type: job\nname: {name}\nsimulate: {{duration: 1h}}\n" for name in "ab")
+
+    with pytest.raises(Refused) as refusal:
+        read("---\n".join(jobs) + end)
+
+    assert ['"tidelane simulate"' in p.message for p in refusal.value.problems] == [True]
+    assert read(JOB + "simulate: {duration: 1h}")
+
+
 def test_values_mean_what_their_author_meant(read):
     [spec] = read(JOB + "gpu: 4090:2\nmax_duration: 1:30:00\nenv: {PY: 3.10, ID: 007, NO: no}")
 

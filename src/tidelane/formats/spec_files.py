@@ -1,7 +1,7 @@
 """Spec files and folders of them."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from io import StringIO
 from pathlib import Path
@@ -44,6 +44,13 @@ def read_specs(paths: Iterable[Path], *, runnable: bool = True) -> list[Document
         except Refused as refusal:
             problems += refusal.problems
             continue
+        if runnable and (tree := next(filter(_is_only_simulated, trees), None)):
+            message = (
+                "this file is a scenario for the simulator, and cannot be applied. "
+                'Check and play it with "tidelane simulate".'
+            )
+            problems.append(Problem(message, place=tree.place("type")))
+            continue
         for tree in trees:
             try:
                 documents.append(_document(tree, Path(os.path.abspath(path)).parent, runnable))
@@ -81,6 +88,12 @@ def _files(path: Path) -> list[Path]:
         if file.suffix.lower() in _SUFFIXES and file.is_file()
         if not any(part.startswith(".") for part in file.relative_to(path).parts)
     )
+
+
+def _is_only_simulated(tree: Tree) -> bool:
+    given = tree.data if isinstance(tree.data, Mapping) else {}
+    pretends = "simulate" in given and not ("run" in given or "image" in given)
+    return pretends or given.get("type") == "simulation"
 
 
 def _document(tree: Tree, folder: Path, runnable: bool) -> Document:
