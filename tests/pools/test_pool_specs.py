@@ -25,3 +25,14 @@ def test_a_pool_whose_nodes_would_always_come_too_late_is_refused():
 def test_a_wrong_field_does_not_make_faults_of_the_defaults():
     assert faults(price=-1) == ["price"]
     assert faults(provider="gcp") == ["provider"]
+
+
+@pytest.mark.parametrize(
+    ("address", "message"),
+    [("https://bmc-0/", "bmc.b: it is also the address of a"), ("ipmi://b:x", "Write https://")],
+)
+def test_a_repeated_or_garbled_bmc_address_is_refused(address, message):
+    lab = {"type": "pool", "name": "lab", "provider": "hosts", "bmc_password_file": "/password"}
+
+    with pytest.raises(Refused, match=message):
+        parse_spec(lab | {"bmc": {"a": "https://bmc-0", "b": address}}).check_runnable()

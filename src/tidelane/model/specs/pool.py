@@ -116,6 +116,7 @@ class PoolSpec(KubernetesFields, SlurmFields, Ec2Fields, HostsFields, PoolFields
         required = ("bmc_password_file",) if self.bmc else _REQUIRED.get(self.provider, ())
         if missing := [field for field in required if not getattr(self, field)]:
             raise Refused(*(Problem("it is missing. Add it.", field) for field in missing))
+        self.check_bmcs()
         if "lead_time" in self.model_fields_set and self.lead_time > self.start_timeout:
             message = (
                 f"it is above start_timeout ({roughly(self.start_timeout)}), so every node would "

@@ -4,6 +4,7 @@ from urllib.parse import urlsplit
 
 from pydantic import Field, field_validator
 
+from tidelane.model.errors import Problem, Refused
 from tidelane.model.specs.fields import Name, Section, Text
 
 
@@ -24,9 +25,26 @@ class HostsFields(Section):
                 raise ValueError(
                     f"the address of {node} holds a login. Use bmc_user and bmc_password_file."
                 )
-            url = urlsplit(address)
-            if url.scheme not in ("https", "http", "ipmi") or not url.hostname or url.port == 0:
+            if not _is_address(address):
                 raise ValueError(
                     f"the address of {node} is not a BMC's. Write https://HOST or ipmi://HOST."
                 )
         return bmc
+
+    def check_bmcs(self) -> None:
+        first: dict[str, str] = {}
+        for node, address in self.bmc.items():
+            if (other := first.setdefault(address.rstrip("/"), node)) != node:
+                message = (
+                    f"it is also the address of {other}, so powering one off could end the "
+                    "other's work. Give each its own."
+                )
+                raise Refused(Problem(message, f"bmc.{node}"))
+
+
+def _is_address(address: str) -> bool:
+    try:
+        url = urlsplit(address)
+        return url.scheme in ("https", "http", "ipmi") and bool(url.hostname) and url.port != 0
+    except ValueError:
+        return False
