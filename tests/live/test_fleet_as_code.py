@@ -5,6 +5,7 @@ import subprocess
 import pytest
 
 from harness.live import until
+from tidelane.model.tickets import Ticket
 
 QUEUES = "type: queue\nname: lab\n---\ntype: queue\nname: team\nparent: lab\nlimit: 2\n"
 JOB = "type: job\nname: train\nqueue: team\nrun: sleep 600\n"
@@ -52,6 +53,26 @@ def test_one_command_joins_a_machine(box):
 
     until(lambda: "b" in {node.name for node in box.client.nodes()})
     box.kill("b")
+
+
+def test_no_machine_is_invited_to_a_pool_that_would_give_it_no_work(box):
+    pool = {"type": "pool", "name": "k", "provider": "kubernetes"}
+    box.client.apply([pool | {"kubeconfig": str(box.folder / "absent")}])
+
+    status, answer = box.http(f"{box.access['url']}/api/v1/tickets", b'{"node": "c", "pool": "k"}')
+
+    box.client.delete("pool", "k")
+    assert (status, b"Name a hosts pool" in answer) == (422, True)
+
+
+def test_a_mistyped_flag_is_refused_before_a_service_is_made_of_it(live):
+    ticket = Ticket("http://127.0.0.1:1", "b", "once").written()
+
+    for words in (["join", ticket, "--foreground", "--no-gpus"], ["unit", "agent"]):
+        refused = live.cli(*words, "--lable=site=lab")
+        assert (refused.returncode, "No such option" in refused.stderr) == (2, True)
+
+    assert not live.home.exists()
 
 
 def test_a_unit_finds_the_files_that_were_named_from_another_folder(live):

@@ -3,7 +3,7 @@
 import os
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 from urllib.parse import urlsplit
 
 import typer
@@ -43,6 +43,7 @@ def invite(
 
 @commands.command(rich_help_panel=PANEL, context_settings=_PASSES_FLAGS_ON)
 def join(
+    context: typer.Context,
     words: Annotated[
         list[str],
         typer.Argument(metavar="TICKET [AGENT FLAGS]", help="A ticket, or - for standard input."),
@@ -62,8 +63,9 @@ def join(
     ticket = Ticket.parse(sys.stdin.read(1 << 16) if given == "-" else given)
     installs = systemd.can_install() and not foreground
     flags = [word for word in words if word != given]
-    if not any(flag.startswith(("--emulate-gpus", "--no-gpus")) for flag in flags):
-        find_devices(None, False)  # Or the service would fail over and over, out of sight.
+    # What is wrong must show now, or the service would fail over and over, out of sight.
+    options = _parsed(context, "agent", flags)
+    find_devices(options["emulate_gpus"], options["no_gpus"])
     folder = Path(systemd.HOMES["agent"]) if installs else home()
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     write_private(path := folder / f"ticket-{ticket.node}", ticket.written().encode())
@@ -84,4 +86,13 @@ def unit(
 
     if role not in systemd.HOMES:
         raise Refused(f'"{role}" is not a daemon. {suggestion(role, systemd.HOMES)}')
+    _parsed(context, role, context.args)
     print(systemd.unit(role, context.args), end="")
+
+
+def _parsed(context: typer.Context, role: str, flags: list[str]) -> dict[str, Any]:
+    """The flags as the daemon will read them."""
+    from tidelane.cli.commands import daemons
+
+    daemon = typer.main.get_group(daemons.commands).commands[role]
+    return daemon.make_context(role, list(flags), context.parent).params

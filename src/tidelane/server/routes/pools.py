@@ -29,6 +29,12 @@ class Invitation(BaseModel):
 @router.post("/tickets")
 async def invite(server: Server, _: Admin, body: Invitation) -> dict[str, str]:
     """A ticket with which one machine can join as this node, once and within an hour."""
-    if body.pool and not declared_pool(server.state, body.pool):
+    pool = declared_pool(server.state, body.pool)
+    if body.pool and not pool:
         raise Refused(f'there is no pool "{body.pool}". Apply it first.')
+    if pool and pool.borrows:
+        raise Refused(
+            f'the pool "{pool.name}" runs work only on nodes that it gets from {pool.provider}. '
+            "Name a hosts pool, or none."
+        )
     return {"node": body.node, "ticket": issue_ticket(server, body.node, body.pool, HOUR)}
