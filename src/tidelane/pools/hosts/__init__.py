@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Protocol
 
-from tidelane.formats.text import read_text
-from tidelane.model.errors import TidelaneError
+from tidelane.formats.text import MIB, read_text
+from tidelane.model.errors import Refused, TidelaneError
 from tidelane.model.fleet import Loan, LoanState, Machine, Offer, Survey
 from tidelane.model.specs.pool import PoolSpec
 from tidelane.pools.hosts.ipmi import Ipmi
@@ -94,7 +94,12 @@ class Hosts:
 
     def _password(self) -> str:
         """Read each time, so that it can be rotated."""
-        return read_text(Path(self._spec.bmc_password_file or ""), 4096).rstrip("\r\n")
+        # A whole path shows where the server looked, and "-" must not be its standard input.
+        path = Path(self._spec.bmc_password_file or "").absolute()
+        try:
+            return read_text(path, MIB).rstrip("\r\n")
+        except Refused as refusal:
+            raise TidelaneError(f"bmc_password_file, on the server: {refusal}") from None
 
 
 def open_pool(spec: PoolSpec, _: Site) -> Hosts:
