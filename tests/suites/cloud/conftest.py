@@ -6,6 +6,7 @@ from pathlib import Path
 
 import boto3
 import pytest
+from botocore.config import Config
 
 from harness.ec2_front import Front
 from harness.live import until
@@ -44,7 +45,12 @@ def _listens(port):
 def _moto(emulate):
     emulate("moto.server", "-H", "127.0.0.1", "-p", port := free_port(), port=port)
     keys = {"aws_access_key_id": "x", "aws_secret_access_key": "x"}
-    return port, boto3.client("ec2", "us-east-1", endpoint_url=f"http://127.0.0.1:{port}", **keys)
+    url, patient = f"http://127.0.0.1:{port}", Config(read_timeout=300)
+    ec2 = boto3.client("ec2", "us-east-1", endpoint_url=url, config=patient, **keys)
+    # Moto loads its data at the first calls, which can outlast the provider's time-out.
+    ec2.describe_instance_types(InstanceTypes=["g5.xlarge"])
+    ec2.run_instances(ImageId="ami-12c6146b", MinCount=1, MaxCount=1)
+    return port, ec2
 
 
 @pytest.fixture

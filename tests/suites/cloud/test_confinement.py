@@ -45,7 +45,7 @@ def host(tmp_path_factory):
         for workload in live.client.workloads():
             live.client.cancel(workload.id)
         until(lambda: not live.client.workloads(), 60)
-        assert podman(live, "ps", "--all", "--quiet") == ""
+        until(lambda: podman(live, "ps", "--all", "--quiet") == "", 60)
 
 
 def _build_image(live):
@@ -70,10 +70,18 @@ def run_as(live, owner, run, **fields):
 
 
 def shell_of(mark):
-    """The innermost shell whose line has the mark."""
-    found = psutil.process_iter(["cmdline"])
-    lines = ((p, p.info["cmdline"] or [""]) for p in found)
-    return until(lambda: [p for p, c in lines if c[0] == "/bin/sh" and c[-1].endswith(mark)])[0].pid
+    """The shell whose line has the mark. Until its exec, each of its children has that line too."""
+
+    def shells():
+        found = (process.info for process in psutil.process_iter(["pid", "ppid", "cmdline"]))
+        parents = {
+            each["pid"]: each["ppid"]
+            for each in found
+            if (line := each["cmdline"]) and line[0] == "/bin/sh" and line[-1].endswith(mark)
+        }
+        return [pid for pid, parent in parents.items() if parent not in parents]
+
+    return until(shells)[0]
 
 
 def test_only_a_root_owners_job_runs_as_root(host):
@@ -193,6 +201,7 @@ def test_a_request_pauses_the_container_that_shares_its_gpu(host):
 
     with ThreadPoolExecutor() as threads:
         until(lambda: threads.submit(host.http, f"{url}/?sleep=0.3") and is_stopped(shell))
+        threads.shutdown(cancel_futures=True)
 
     until(lambda: not is_stopped(shell))
     assert host.client.describe("tide").restarts == 0

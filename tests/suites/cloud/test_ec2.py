@@ -19,6 +19,8 @@ from tidelane.host.home import Access
 from tidelane.model.fleet_views import PoolView
 from tidelane.model.tickets import Ticket
 
+pytestmark = pytest.mark.timeout(600)
+
 
 class Burst:
     def __init__(self, live, ec2):
@@ -42,6 +44,13 @@ class Burst:
             Filters=[{"Name": name, "Values": [value]} for name, value in filters.items()]
         )
         return [i for reservation in found["Reservations"] for i in reservation["Instances"]]
+
+    def launched(self, market="on-demand"):
+        """Moto shows an instance before it has all its fields, so the server is asked first."""
+        [machine] = until(
+            lambda: [m for m in self.machines() if m.provider_id and m.kind.endswith(market)], 120
+        )
+        return next(i for i in self.instances() if i["InstanceId"] == machine.provider_id)
 
     def boot_data(self, instance):
         data = self.ec2.describe_instance_attribute(
@@ -80,7 +89,6 @@ def burst(front, live, ec2):
     return Burst(live, ec2)
 
 
-@pytest.mark.timeout(400)
 def test_boot_data_starts_an_agent_that_joins_over_tls_and_runs_the_uploaded_job(burst, front):
     live, work = burst.live, burst.live.folder / "work"
     trustme.CA().issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(
@@ -96,7 +104,7 @@ def test_boot_data_starts_an_agent_that_joins_over_tls_and_runs_the_uploaded_job
     assert live.cli("apply", "-f", work / ".hi.yaml").returncode == 0
     work.rename(live.folder / "elsewhere")
     work.mkdir()  # The instance happens to have a folder with the same path.
-    [instance] = until(burst.instances, 90)
+    instance = burst.launched()
     front.failures["TerminateInstances"] = [(400, "OperationNotPermitted")] * 100
 
     burst.boot(instance)
@@ -104,14 +112,14 @@ def test_boot_data_starts_an_agent_that_joins_over_tls_and_runs_the_uploaded_job
     server = Transport(Access(**live.access), 60)
     until(lambda: server.call("GET", "/workloads/hi", dict)["state"] == "succeeded", 120)
     assert server.call("GET", "/workloads/hi/logs", bytes) == b"hello from GPU 0 with main.sh\n"
-    until(lambda: any("OperationNotPermitted" in m.reason for m in burst.machines()))
+    until(lambda: any("OperationNotPermitted" in m.reason for m in burst.machines()), 90)
     assert burst.machines()[0].state == "terminating"
     burst.boot(instance, "copycat")
     assert live.processes["copycat"].wait(60) == 1
     assert "has been used" in live.output("copycat")
     live.kill("instance")
     front.failures.clear()
-    until(lambda: not burst.machines())
+    until(lambda: not burst.machines(), 90)
     assert burst.instances("terminated")
     word = re.search(r"tlticket_\S+", burst.boot_data(instance))[0]
     ticket = Ticket.parse(word)
@@ -146,10 +154,10 @@ def test_an_instance_created_as_the_server_dies_is_adopted_and_then_ended(burst,
     killed.set()
     live.start("server")
 
-    until(lambda: any(machine.provider_id for machine in burst.machines()), 90)
+    burst.launched()
     assert len(burst.instances()) == 2
     live.client.cancel("train")
-    until(lambda: not burst.machines())
+    until(lambda: not burst.machines(), 90)
     assert [i["InstanceId"] for i in burst.instances()] == [others["InstanceId"]]
 
 
@@ -157,17 +165,18 @@ def test_a_spot_notice_lets_the_job_save_and_moves_it_to_on_demand(burst, front)
     live = burst.live
     live.start("server", "server", "--port=0")
     live.client.apply([burst.spec(spot="prefer", nodes="0..2")])
-    live.submit("train", "trap 'echo saved; exit 143' TERM; echo up; sleep 600 & wait", gpu=1)
-    [spot] = until(burst.instances, 90)
+    saved = live.folder / "saved"  # Moto ends an instance before its last log lines can leave it.
+    live.submit("train", f"trap 'touch {saved}; exit 143' TERM; echo up; sleep 600 & wait", gpu=1)
+    spot = burst.launched("spot")
     burst.boot(spot)
     until(lambda: "up" in live.log("train"), 90)
 
     front.under_notice.add(spot["InstanceId"])
 
-    until(lambda: "saved" in live.log("train"))
-    until(lambda: burst.instances("terminated") and burst.instances())
+    assert "InstanceLifecycle" not in burst.launched()
     assert spot["InstanceLifecycle"] == "spot"
-    assert "InstanceLifecycle" not in burst.instances()[0]
+    until(saved.exists)
+    until(lambda: burst.instances("terminated"), 90)
     assert live.client.describe("train").state == "pending"
 
 
@@ -190,7 +199,7 @@ def test_each_broken_pool_has_one_reason_and_the_others_go_on(burst):
         )
         live.submit("train", "true", gpu=1)
 
-        until(burst.instances, 90)
+        burst.launched()
         until(lambda: sum(view.state == "troubled" for view in burst.pools().values()) == 3, 90)
     reasons = {name: view.reason for name, view in burst.pools().items()}
     assert reasons["keyless"].startswith("the server has no AWS credentials.")

@@ -13,6 +13,8 @@ from tidelane.pools.ec2 import open_pool
 from tidelane.pools.ec2.account import Account, Launch
 from tidelane.pools.provider import Declined, Site
 
+pytestmark = pytest.mark.timeout(600)
+
 SPEC = {"type": "pool", "name": "burst", "provider": "ec2", "region": "us-east-1"}
 SPEC |= {"instance_type": "g5.xlarge", "image": "ami-12c6146b"}
 OFFER = "g5.xlarge/on-demand"

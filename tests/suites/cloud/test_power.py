@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from pathlib import Path
 
 import pytest
 import trustme
@@ -9,8 +10,11 @@ import trustme
 from harness.bmcs import PASSWORD
 from harness.live import until
 from tidelane.host.listening import free_port
+from tidelane.model.errors import TidelaneError
 from tidelane.model.specs.parsing import parse_spec
 from tidelane.pools.hosts import Hosts
+
+pytestmark = pytest.mark.timeout(600)
 
 
 @pytest.fixture(scope="module")
@@ -33,7 +37,7 @@ def lab(emulate, tmp_path_factory):
         "idle_timeout": "2s",
         "idle_watts": 2000,
     }
-    until(lambda: not survey(spec).trouble)
+    until(lambda: not survey(spec).trouble, 90)
     return spec
 
 
@@ -48,8 +52,12 @@ def survey(spec):
     return asyncio.run(look())
 
 
-def powered(spec):
-    return {loan.machine for loan in survey(spec).loans if loan.state != "gone"}
+def both_are(spec, power):
+    """The IPMI emulator is left to the server: it has one thread, and ipmitool soon gives up."""
+    if Path(spec["bmc_password_file"]).with_name("switch").read_text() != power:
+        return False
+    [loan] = survey(spec | {"bmc": {"r": spec["bmc"]["r"]}}).loans
+    return loan.state == {"on": "held", "off": "gone"}[power]
 
 
 def test_idle_hosts_are_powered_off_and_woken_for_a_gang(lab, live):
@@ -62,14 +70,14 @@ def test_idle_hosts_are_powered_off_and_woken_for_a_gang(lab, live):
     until(lambda: len(live.client.nodes()) == 2, 90)
     live.client.apply([lab])
 
-    until(lambda: not powered(lab), 60)
+    until(lambda: both_are(lab, "off"), 150)
     live.kill("r")
     live.kill("i")
-    until(lambda: all(node.state == "silent" for node in live.client.nodes()))
-    until(lambda: not json.loads(live.cli("pools", "--json").stdout)[0]["machines"])
+    until(lambda: all(node.state == "silent" for node in live.client.nodes()), 90)
+    until(lambda: not json.loads(live.cli("pools", "--json").stdout)[0]["machines"], 90)
     report = json.loads(live.cli("report", "energy", "--json").stdout)
     live.submit("train", "true", gpu=2, nodes=2)
-    until(lambda: powered(lab) == {"r", "i"}, 60)
+    until(lambda: both_are(lab, "on"), 150)
     boot()
 
     live.reaches("train", "succeeded", 90)
@@ -90,3 +98,15 @@ def test_a_wrong_password_and_an_unknown_certificate_are_told_apart(lab, tmp_pat
 
     assert all("refused the login" in loan.note for loan in wrong.loans)
     assert "its certificate is not trusted" in untrusted.trouble
+
+
+@pytest.mark.parametrize("name", ["password", "-"])
+def test_a_missing_password_file_is_named_with_the_place_where_it_was_sought(
+    lab, name, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+
+    with pytest.raises(
+        TidelaneError, match=f"^bmc_password_file, on the server: {tmp_path}/{name}"
+    ):
+        survey(lab | {"bmc_password_file": name})
