@@ -136,6 +136,18 @@ def test_the_audit_log_says_who_changed_what_and_who_tried(box, admin):
     assert entries[2]["user"] == "eve"
 
 
+def test_the_audit_log_gives_values_as_a_spec_would(admin):
+    admin.apply(
+        {"type": "grant", "name": "shown", "to": ["ada", "group:ml"], "online": True},
+        {"type": "queue", "name": "shown", "limit": {"H100": 2}},
+    )
+
+    assert [entry["detail"] for entry in admin.get("/audit", target="/shown")] == [
+        "to: none -> [ada, group:ml]; online: none -> true",
+        "limit: none -> {H100: 2}",
+    ]
+
+
 def test_no_change_is_kept_without_its_entry_in_the_audit_log(live):
     live.start("server", "server", "--port=0")
     admin, ada = User(live), User(live, "ada")

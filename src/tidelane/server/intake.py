@@ -100,10 +100,19 @@ def _changes(server: Context, spec: Spec) -> str:
     before = declared.spec.written() if declared else {"type": spec.type, "name": spec.name}
     after = spec.written()
     return "; ".join(
-        f"{field}: {before.get(field, 'none')} -> {after.get(field, 'none')}"
+        f"{field}: {_shown(before.get(field))} -> {_shown(after.get(field))}"
         for field in before | after
         if before.get(field) != after.get(field)
     )
+
+
+def _shown(value: object) -> str:
+    """As one would write it in a spec."""
+    if isinstance(value, Mapping):
+        return "{" + ", ".join(f"{key}: {_shown(each)}" for key, each in value.items()) + "}"
+    if isinstance(value, list | tuple):
+        return "[" + ", ".join(map(_shown, value)) + "]"
+    return str(value).lower() if value is None or isinstance(value, bool) else str(value)
 
 
 def _deeds(result: Applied, vetted: Vetted, changes: str) -> Iterator[Deed]:
