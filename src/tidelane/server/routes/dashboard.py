@@ -56,7 +56,11 @@ def _files() -> dict[str, tuple[bytes, str]]:
 
 @router.get("/")
 async def front_door() -> Response:
-    return await asset("index.html")
+    """It names every module, so that the browser need not find them import by import."""
+    modules = (name for name in _files() if name.endswith(".js"))
+    links = "".join(f'<link rel="modulepreload" href="assets/{name}" />' for name in modules)
+    page = _files()["index.html"][0].replace(b"<!-- modules -->", links.encode())
+    return Response(page, headers=_HEADERS, media_type="text/html")
 
 
 @router.get("/assets/{name}")

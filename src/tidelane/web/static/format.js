@@ -1,10 +1,10 @@
 // Numbers and times as people read them.
 
-const formats = [0, 1, 2, 3].map((digits) => new Intl.NumberFormat("en", { maximumFractionDigits: digits }));
-
+/** Without Intl, which takes longer to start than most pages take to draw. */
 export function number(value) {
   const size = Math.abs(value);
-  return formats[size >= 100 ? 0 : size >= 1 ? 1 : size >= 0.1 ? 2 : 3].format(value);
+  if (size >= 100) return value.toFixed(0).replace(/\B(?=(\d{3})+$)/g, ",");
+  return String(Number(Number(value).toFixed(size >= 1 ? 1 : size >= 0.1 ? 2 : 3)));
 }
 
 export const percent = (share) => `${Math.round(share * 100)}%`;

@@ -12,7 +12,7 @@ const USES = { s: "serving", b: "both", t: "training", h: "held", i: "idle", d: 
 const LABELS = { s: "Serving", b: "Shared", t: "Training", h: "Held", i: "Idle", d: "Down" };
 const MOST_WITH_NAMES = 64;
 const UNITS_IN_A_COLUMN = 20;
-const naturally = new Intl.Collator("en", { numeric: true }).compare;
+const GAP = 1 / 48;
 
 export async function load() {
   const { nodes, pools } = await get("dashboard/map");
@@ -22,7 +22,7 @@ export async function load() {
 export function view([all, pools], { query }) {
   const lenders = pools.length > 0 && card("Pools", null, poolTable(pools));
   if (!all.length) return [heading(h("h1", "Fleet")), h("section.card", noNodes()), lenders];
-  const nodes = all.filter((node) => matches(node, query)).sort((a, b) => naturally(a.name, b.name));
+  const nodes = sorted(all.filter((node) => matches(node, query)), (node) => node.name);
   const draw = nodes.length > MOST_WITH_NAMES ? dense : roomy;
   const sites = groups(nodes, "site").map(([site, here]) =>
     card([site ? `Site ${site}` : "Nodes", h("span.soft", ` · ${size(here)}`)], legend(here), draw(groups(here, "rack"))),
@@ -31,7 +31,7 @@ export function view([all, pools], { query }) {
     heading(
       [h("h1", "Fleet"), h("span.soft", size(all))],
       query.rack && h("a.button", { href: hrefWith({ site: null, rack: null }) }, `Rack ${query.rack} ✕`),
-      filter(query.text, "Filter by name, model, pool or state"),
+      filter(query.text, "Name, model, pool or state"),
     ),
     sites.length ? sites : h("section.card", empty("No node matches", "Try fewer words, or use the search above.")),
     lenders,
@@ -59,7 +59,13 @@ function matches(node, { text = "", site, rack }) {
 }
 
 function groups(nodes, field) {
-  return [...Map.groupBy(nodes, (node) => node[field])].sort(([a], [b]) => naturally(a, b));
+  return sorted([...Map.groupBy(nodes, (node) => node[field])], ([value]) => value);
+}
+
+/** So that node-9 comes before node-10. */
+function sorted(items, nameOf) {
+  const keyed = items.map((item) => [nameOf(item).toLowerCase().replace(/\d+/g, (digits) => digits.padStart(12, "0")), item]);
+  return keyed.sort(([a], [b]) => (a > b) - (a < b)).map(([, item]) => item);
 }
 
 const letters = (nodes) => nodes.map((node) => node.gpus).join("");
@@ -85,24 +91,25 @@ function roomy(racks) {
   return h("div.roomy", racks.map(([rack, nodes]) => [rack && h("h3", `Rack ${rack}`), h("div.nodes", nodes.map(tile))]));
 }
 
-/** A node is one element, its GPUs painted on it, which keeps a thousand of them quick to draw. */
 function dense(racks) {
-  const unit = (node) =>
-    h("a.unit", { href: href("fleet", node.name), title: summary(node), tabindex: -1, style: `background:${stripes(node.gpus)}` });
+  const unit = (node) => h("a.unit", { href: href("fleet", node.name), title: summary(node), tabindex: -1 });
   const columns = racks.flatMap(([rack, nodes]) =>
     Array.from({ length: Math.ceil(nodes.length / UNITS_IN_A_COLUMN) }, (_, index) => {
       const part = nodes.slice(index * UNITS_IN_A_COLUMN, (index + 1) * UNITS_IN_A_COLUMN);
       const label = rack ? h("a", { href: hrefWith({ site: part[0].site, rack }), title: `Rack ${rack}` }, rack) : h("span.soft", part[0].name);
-      return h("div.rack", label, part.map(unit));
+      return h("div.rack", label, h("div.units", picture(part), part.map(unit)));
     }),
   );
   return h("div.racks", columns);
 }
 
-function stripes(gpus) {
-  const stops = [...(gpus || "i")].map((letter, index, all) => {
-    const end = `${((index + 1) / all.length) * 100}%`;
-    return `var(--${USES[letter]}) 0 calc(${end} - 1px), transparent 0 ${end}`;
+/** A row for each node and one path for each use, since styling 8,000 elements would take a second. */
+function picture(nodes) {
+  const paths = Object.fromEntries(Object.keys(USES).map((letter) => [letter, ""]));
+  nodes.forEach(({ gpus }, row) => {
+    const pitch = 1 / (gpus.length || 1);
+    [...(gpus || "i")].forEach((letter, column) => (paths[letter] += `M${column * pitch} ${row}h${pitch - GAP}v.86h${GAP - pitch}z`));
   });
-  return `linear-gradient(90deg, ${stops.join(",")})`;
+  const shapes = Object.entries(paths).map(([letter, d]) => h("path", { class: USES[letter], d }));
+  return h("svg", { viewBox: `0 0 1 ${nodes.length}`, preserveAspectRatio: "none", "aria-hidden": "true" }, shapes);
 }
