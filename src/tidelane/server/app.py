@@ -8,12 +8,14 @@ from typing import Any
 from fastapi import FastAPI, Request
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
+from pydantic_core import ErrorDetails
 from sqlalchemy.exc import OperationalError
 from starlette.exceptions import HTTPException
 
 import tidelane
 from tidelane.formats.yaml_tree import DEEPEST
 from tidelane.model import errors
+from tidelane.model.specs.parsing import cause_in_words
 from tidelane.server import routes
 from tidelane.server.auth import Viewer
 from tidelane.server.context import Context
@@ -55,9 +57,7 @@ async def _explain(_: Request, error: Exception) -> JSONResponse:
     if isinstance(error, HTTPException):
         return JSONResponse({"error": error.detail}, error.status_code, error.headers)
     if isinstance(error, RequestValidationError):
-        error = errors.Refused(
-            *(errors.Problem(e["msg"], ".".join(map(str, e["loc"]))) for e in error.errors())
-        )
+        error = errors.Refused(*map(_problem, error.errors()))
     if isinstance(error, OperationalError):
         error = errors.Unavailable(f"the server cannot use its database: {cause_of(error)}.")
     body: dict[str, Any] = {"error": str(error)}
@@ -65,3 +65,9 @@ async def _explain(_: Request, error: Exception) -> JSONResponse:
         body["problems"] = [asdict(problem) for problem in error.problems]
     status = next((code for kind, code in _STATUS.items() if isinstance(error, kind)), 500)
     return JSONResponse(body, status, {"WWW-Authenticate": "Bearer"} if status == 401 else None)
+
+
+def _problem(error: ErrorDetails) -> errors.Problem:
+    """Its place begins with "body" or "query", which is said only where there is no field."""
+    field = ".".join(part for part in error["loc"][1:] if isinstance(part, str))
+    return errors.Problem(cause_in_words(error), field or str(error["loc"][0]))

@@ -95,11 +95,13 @@ def _problem(error: ErrorDetails, spec_type: type[Spec], document: int | None) -
     path = [str(part) for part in error["loc"] if part != "[key]"]
     if error["type"] == "extra_forbidden":
         hint = suggestion(path[0], spec_type.model_fields) if len(path) == 1 else "Remove it."
-        message = f"there is no such field. {hint}"
-    elif error["type"] == "value_error":
-        message = str(error["ctx"]["error"])
-    elif error["type"] == "literal_error":
-        message = f"{error['input']!r} is not a choice. Write {error['ctx']['expected']}."
-    else:
-        message = _WORDING.get(error["type"]) or error["msg"].replace("Input", "it") + "."
-    return Problem(message, ".".join(path), document)
+        return Problem(f"there is no such field. {hint}", ".".join(path), document)
+    return Problem(cause_in_words(error), ".".join(path), document)
+
+
+def cause_in_words(error: ErrorDetails) -> str:
+    if error["type"] == "value_error":
+        return str(error["ctx"]["error"])
+    if error["type"] == "literal_error":
+        return f"{error['input']!r} is not a choice. Write {error['ctx']['expected']}."
+    return _WORDING.get(error["type"]) or error["msg"].replace("Input", "it") + "."
