@@ -11,6 +11,7 @@ from pydantic import BaseModel
 from typer.main import get_command
 
 from tidelane.cli.main import make_app
+from tidelane.model.specs.descriptions import descriptions_of
 from tidelane.model.specs.parsing import SPEC_TYPES
 
 FOLDER = Path(__file__).parent / "reference"
@@ -53,13 +54,14 @@ def _specs() -> Iterator[str]:
 
 def _fields(section: type[BaseModel], prefix: str) -> Iterator[list[str]]:
     defaults = section.model_construct().model_dump(mode="json", warnings=False)
+    descriptions = descriptions_of(section)
     for name, field in section.model_fields.items():
         if not prefix and name in ("type", "name"):
             continue
         default = "required" if field.is_required() else _code(defaults.get(name))
         kinds = list(_kinds(field.annotation))
         choices = ", ".join(_code(kind) for kind in kinds if isinstance(kind, str))
-        meaning = f"{field.description or ''} {choices and f'One of {choices}.'}"
+        meaning = f"{descriptions.get(name, '')} {choices and f'One of {choices}.'}"
         yield [_code(prefix + name), default, meaning]
         for kind in kinds:
             if inspect.isclass(kind) and issubclass(kind, BaseModel):

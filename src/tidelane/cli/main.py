@@ -29,7 +29,8 @@ def make_app(wanted: str | None = None) -> typer.Typer:
     app.callback()(_tidelane)
     files = sorted(os.listdir(commands.__path__[0]))
     modules = [file[:-3] for file in files if file.endswith(".py") and not file.startswith("_")]
-    for module in dict.fromkeys((*MOST_USED, *modules)):
+    namesake = [wanted] if wanted in modules else []
+    for module in dict.fromkeys((*namesake, *MOST_USED, *modules)):
         group: typer.Typer = import_module(f"{commands.__name__}.{module}").commands
         app.add_typer(group)
         if any(

@@ -24,9 +24,7 @@ LONGEST_TEXT = 128 * 1024 - 1  # Linux refuses a longer argument or variable.
 class Section(BaseModel):
     """A mapping in a spec file. Unknown fields are errors, since they are usually typos."""
 
-    model_config = ConfigDict(
-        frozen=True, extra="forbid", use_attribute_docstrings=True, defer_build=True
-    )
+    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
 
 
 def _as_text(value: object) -> str:

@@ -3,20 +3,28 @@
 from typing import Any
 
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaMode, models_json_schema
+from pydantic_core.core_schema import ModelSchema
 
+from tidelane.model.specs.descriptions import descriptions_of
 from tidelane.model.specs.parsing import SPEC_TYPES
 
 _MODE: JsonSchemaMode = "validation"
 
 
-class _Quiet(GenerateJsonSchema):
+class _Described(GenerateJsonSchema):
     ignored_warning_kinds = {"non-serializable-default", "skipped-choice"}
+
+    def model_schema(self, schema: ModelSchema) -> dict[str, Any]:
+        definition = super().model_schema(schema)
+        for name, text in descriptions_of(schema["cls"]).items():
+            definition["properties"][name]["description"] = text
+        return definition
 
 
 def json_schema() -> dict[str, Any]:
     """It picks by `type` with if and then, since editors word the errors of a oneOf badly."""
     kinds = [(kind, _MODE) for kind in SPEC_TYPES.values()]
-    refs, schema = models_json_schema(kinds, schema_generator=_Quiet)
+    refs, schema = models_json_schema(kinds, schema_generator=_Described)
     for definition in schema["$defs"].values():
         for name, field in definition.get("properties", {}).items():
             field.pop("default", None)  # They are in the core's units, not as people write them.
