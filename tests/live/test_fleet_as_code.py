@@ -31,6 +31,16 @@ def test_a_folder_is_applied_compared_and_pruned(box, tmp_path):
     assert [spec["name"] for spec in box.client.specs()] == ["lab", "by-hand"]
 
 
+def test_a_delete_goes_on_past_what_is_gone_already(box, tmp_path):
+    (tmp_path / "queues.yaml").write_text("type: queue\nname: kept\n---\ntype: queue\nname: gone")
+    box.client.apply([{"type": "queue", "name": "kept"}])
+
+    deleted = box.cli("delete", "-f", tmp_path)
+
+    assert (deleted.returncode, deleted.stdout) == (1, "queue/kept deleted\n")
+    assert 'there is no queue "gone"' in deleted.stderr
+
+
 def test_an_upload_runs_in_a_copy_and_changed_files_make_a_changed_job(box, tmp_path):
     (tmp_path / "job.yaml").write_text("type: job\nname: up\nupload: true\nrun: cat a; touch b\n")
 

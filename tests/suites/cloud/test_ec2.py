@@ -84,6 +84,16 @@ class Burst:
         return self.pools()[self.name].machines
 
 
+def declined_at_a_terminal(live, *words):
+    keys, terminal = os.openpty()
+    with open(keys, "wb", buffering=0) as typing, open(terminal) as stdin:
+        typing.write(b"n\n")
+        command = [sys.executable, "-m", "tidelane", *words]
+        done = subprocess.run(command, env=live.env, stdin=stdin, capture_output=True, text=True)
+    assert done.returncode == 1
+    return done.stderr
+
+
 @pytest.fixture
 def burst(front, live, ec2):
     return Burst(live, ec2)
@@ -170,6 +180,7 @@ def test_a_spot_notice_lets_the_job_save_and_moves_it_to_on_demand(burst, front)
     spot = burst.launched("spot")
     burst.boot(spot)
     until(lambda: "up" in live.log("train"), 90)
+    assert "ends running work: train" in declined_at_a_terminal(live, "delete", "pool", burst.name)
 
     front.under_notice.add(spot["InstanceId"])
 

@@ -8,7 +8,7 @@ import typer
 
 from tidelane.cli.output import AsJson, plain, print_json
 from tidelane.client.api import Client
-from tidelane.model.errors import Refused
+from tidelane.model.errors import NotFound, Refused
 from tidelane.model.units import counted
 from tidelane.model.views import Applied
 
@@ -20,6 +20,7 @@ Files = Annotated[list[Path], _FILE]
 Prune = Annotated[
     bool, typer.Option("--prune", help="Also delete what was applied before and is not in them.")
 ]
+Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask before ending work.")]
 Type = Annotated[str | None, typer.Argument(help="job, service, queue, node, ...")]
 Name = Annotated[str | None, typer.Argument(help="The spec's name.")]
 
@@ -35,9 +36,7 @@ def apply(
         bool, typer.Option("--replace", help="Stop running jobs that changed.")
     ] = False,
     prune: Prune = False,
-    yes: Annotated[
-        bool, typer.Option("--yes", "-y", help="Do not ask before ending work.")
-    ] = False,
+    yes: Yes = False,
     as_json: AsJson = False,
 ) -> None:
     """Make the cluster match spec files: all of them, or nothing if one is wrong."""
@@ -118,6 +117,7 @@ def delete(
     type: Type = None,
     name: Name = None,
     files: Annotated[list[Path] | None, _FILE] = None,
+    yes: Yes = False,
     as_json: AsJson = False,
 ) -> None:
     """Remove specs, by type and name or by file. A job or service is stopped."""
@@ -131,8 +131,32 @@ def delete(
         targets = [(type, name)]
     else:
         raise Refused('say what to delete, like "tidelane delete service chat" or "-f FILE".')
-    client = Client()
-    _show([result for target in targets for result in client.delete(*target)], as_json)
+    client, deleted, missing = Client(), list[Applied](), list[str]()
+    if pools := {name for type, name in targets if type.lower().removesuffix("s") == "pool"}:
+        _announce_endings(_ended_with(pools, client), ask=not yes)
+    for target in targets:
+        try:
+            deleted += client.delete(*target)
+        except NotFound as error:  # Or a delete that was cut short could never be finished.
+            missing.append(str(error))
+    if deleted or not missing:
+        _show(deleted, as_json)
+    if missing:
+        raise NotFound(" ".join(missing))
+
+
+def _ended_with(pools: set[str], client: Client) -> list[Applied]:
+    """Own hosts go on with their work when their pool is deleted."""
+    from tidelane.cli.connecting import transport
+    from tidelane.model.fleet_views import PoolView
+
+    planned = []
+    for pool in transport().call("GET", "/pools", list[PoolView]):
+        nodes = {machine.name for machine in pool.machines}
+        if nodes and pool.name in pools and pool.provider != "hosts":
+            ends = {work.name for work in client.workloads() if nodes & work.gpus.keys()}
+            planned.append(Applied("pool", pool.name, "deleted", ends=sorted(ends)))
+    return planned
 
 
 def _show(results: list[Applied], as_json: bool, suffix: str = "") -> None:
