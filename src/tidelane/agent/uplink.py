@@ -61,6 +61,10 @@ class Uplink:
                     statuses.append(status)
             if statuses:
                 await self._link.send(Report(tuple(statuses)))
+            # A stopped job's last lines follow at once, since its node may be about to go.
+            for task in changed.values():
+                if task.status.stopped:
+                    await self._ship(task)
             await woken(self._tasks.news)
 
     async def _beat(self, hello: Hello) -> None:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from tidelane.core.fleet.status import awaited_node
 from tidelane.core.obstacles import Obstacles
 from tidelane.core.planning.backfill import reserve
 from tidelane.core.planning.earmarks import Earmarks
@@ -20,7 +21,7 @@ from tidelane.model.views import Explanation
 def explain(state: State, workload: Workload) -> Explanation:
     condition, reason = status_of(state, workload)
     remedies, start_ns = list[str](), workload.not_before_ns or NEVER
-    if workload.id in state.waiting.request_by_id:
+    if workload.id in state.waiting.request_by_id and not awaited_node(state, workload):
         remedies += state.part(Obstacles).of(workload).remedies
         if state.part(Reach).has_nodes_for(workload):
             if ahead := _ahead_of(state, workload):

@@ -186,6 +186,7 @@ def test_a_job_says_that_it_waits_for_a_node_for_as_long_as_that_boots():
     cloud.wait("1m")
 
     assert cloud.reason("train") == "waits for a node that is on its way from the pool burst"
+    assert cloud.why("train").remedies == []
 
 
 def test_a_replica_is_replaced_before_its_loan_ends():
