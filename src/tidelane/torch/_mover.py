@@ -2,6 +2,7 @@
 
 import os
 import sys
+import threading
 import time
 from functools import cache
 
@@ -62,10 +63,19 @@ class Mover:
         self._line.tell(copy_ns=time.monotonic_ns() - began_ns)
 
     def _survey(self) -> Survey:
-        try:
-            return survey(self._device_type)
-        except Exception as error:  # An odd tensor may cost the program this rung, and no more.
-            return Survey([], f"its tensors cannot be listed: {_reason(error)}")
+        found: list[Survey] = []
+
+        def look() -> None:
+            try:
+                found.append(survey(self._device_type))
+            except Exception as error:  # An odd tensor may cost the program this rung, and no more.
+                found.append(Survey([], f"its tensors cannot be listed: {_reason(error)}"))
+
+        # In the main thread, that would also catch what the program's signal handlers raise.
+        looker = threading.Thread(target=look, name="tidelane survey")
+        looker.start()
+        looker.join()
+        return found.pop()
 
     def _note(self, found: Survey, obstacle: str = "") -> bool:
         """Returns whether it can offload."""

@@ -1,4 +1,6 @@
 import gc
+import signal
+import threading
 import weakref
 from contextlib import nullcontext
 from types import SimpleNamespace
@@ -119,6 +121,23 @@ def test_a_tensor_that_cannot_be_surveyed_is_an_obstacle_and_not_a_crash(monkeyp
     _mover.Mover(SimpleNamespace(tell=told.update)).look_around()
 
     assert told["obstacle"] == "its tensors cannot be listed: no such thing"
+
+
+def test_what_a_signal_handler_raises_during_a_survey_reaches_the_program(monkeypatch):
+    def stop(*_):
+        raise RuntimeError("told to stop")
+
+    def interrupted(_):
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR1)
+        return _survey.Survey([], "")
+
+    monkeypatch.setattr(_mover, "survey", interrupted)
+    handler = signal.signal(signal.SIGUSR1, stop)
+    try:
+        with pytest.raises(RuntimeError, match="told to stop"):
+            _mover.Mover(SimpleNamespace(tell=dict)).look_around()
+    finally:
+        signal.signal(signal.SIGUSR1, handler)
 
 
 def test_a_restore_that_finds_no_memory_leaves_the_state_whole_on_the_host(monkeypatch):
