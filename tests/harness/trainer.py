@@ -109,11 +109,15 @@ def main():
         if Path("capture").exists() and not graphs:
             graphs.append(object.__new__(torch.cuda.CUDAGraph))
             say("captured")
+            while Path("hold").exists():
+                time.sleep(0.02)
         say(f"step {run.steps + 1}")
         run.step()
         if run.steps == 3 and options.collective_seconds:
             dist.group.WORLD.set_timeout(timedelta(seconds=options.collective_seconds))
         time.sleep(0.1)
+    if options.collective_seconds:
+        dist.group.WORLD.set_timeout(dist.default_pg_timeout)
     disturbed, again = run.digest(), Run(options.wrap)
     while again.steps < run.steps:
         again.step()

@@ -1,5 +1,6 @@
 import re
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -20,26 +21,41 @@ def pytest_collection_modifyitems(items):
 class Gym(Live):
     """Two nodes, a and b, of two emulated H100s each."""
 
-    workdir = None
+    workdir = job = None
 
     def train(self, *options, python=(sys.executable,), env=None, **fields):
         fields = {"gpu": 2, "offload": "torch", "env": QUIET | (env or {}), **fields}
-        if "nodes" in fields:
-            python = (sys.executable, "-m", "torch.distributed.run")
-        else:
+        if "nodes" not in fields:
             fields["selector"] = {"node": "a"}
-        self.submit("train", [*python, TRAINER, *options], workdir=str(self.workdir), **fields)
+        run = [*python, TRAINER, *options]
+        self.job = self.submit("train", run, workdir=str(self.workdir), **fields).id
         self.steps_on()
+        self._hear_from(self.client.describe("train").gpus)
+
+    def _hear_from(self, nodes):
+        """A node reports in order, so once a later job has ended, the server knows of this one."""
+        for job in [self.submit(f"on-{node}", ["true"], selector={"node": node}) for node in nodes]:
+            self.reaches(job.id, "succeeded")
 
     def said(self, pattern):
-        """What the ranks of the job have printed, on any node."""
-        logs = self.home.glob(f"agents/*/tasks/{self.client.describe('train').id}-*/log")
-        text = "".join(log.read_text() for log in logs) if self.is_placed else self.log("train")
+        """What the ranks that are still there have printed, read where no report can lag."""
+        text = ""
+        for log in self.home.glob(f"agents/*/tasks/{self.job}-*/log"):
+            with suppress(FileNotFoundError):
+                text += log.read_text()
         return re.findall(pattern, text, re.MULTILINE)
 
-    @property
-    def is_placed(self):
-        return bool(self.client.describe("train").gpus)
+    def logged(self, pattern, count=1):
+        """The same from the server, for ranks that have ended."""
+
+        def found():
+            matches = re.findall(pattern, self.log("train"), re.MULTILINE)
+            return len(matches) >= count and matches
+
+        return until(found)
+
+    def stages(self, name="train"):
+        return [allocation.stage for allocation in self.client.describe(name).allocations]
 
     def steps(self):
         return {int(rank): int(step) for rank, step in self.said(r"^(\d+): step (\d+)$")}
@@ -48,24 +64,25 @@ class Gym(Live):
         before = self.steps().get(0, 0)
         until(lambda: self.steps().get(0, 0) >= before + by, within=150)
 
-    def push_aside(self, node="a", **fields):
+    def push_aside(self, node="a", meanwhile=lambda: None, **fields):
         """Start a job that outranks the trainer and needs its GPUs."""
         fields = {"gpu": 2, "priority": 9, "selector": {"node": node}, **fields}
         self.submit("urgent", ["sleep", "600"], **fields)
+        meanwhile()
         self.reaches("urgent", "running", within=90)
 
     def let_back(self):
         self.client.cancel("urgent")
-        self.reaches("train", "running")
+        until(lambda: set(self.stages()) == {"running"}, within=90)
 
     def events(self, name="train"):
         return [event.event for event in self.client.describe(name).events]
 
-    def finish(self):
+    def finish(self, ranks=1):
         """Each rank's digests, of its run and of an undisturbed one."""
         (self.workdir / "finish").touch()
         self.reaches("train", "succeeded", within=120)
-        return re.findall(r"digests (\w+) (\w+)", self.log("train"))
+        return self.logged(r"digests (\w+) (\w+)", ranks)
 
 
 @pytest.fixture(scope="session")

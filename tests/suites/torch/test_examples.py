@@ -8,9 +8,6 @@ from tidelane.demo.scene import examples
 
 
 def test_a_standby_replica_and_a_trainer_take_turns_and_neither_starts_again(gym):
-    def stages(name):
-        return [allocation.stage for allocation in gym.client.describe(name).allocations]
-
     shared = {"gpu": 2, "selector": {"node": "a"}, "env": {"OMP_NUM_THREADS": "1"}}
     url = gym.serve(
         run=[sys.executable, str(examples() / "torch_serve.py")],
@@ -28,7 +25,7 @@ def test_a_standby_replica_and_a_trainer_take_turns_and_neither_starts_again(gym
     until(lambda: "step 3 " in gym.log("train"), within=120)
 
     for _ in range(2):
-        until(lambda: (stages("echo"), stages("train")) == (["offloaded"], ["running"]))
+        until(lambda: (gym.stages("echo"), gym.stages()) == (["offloaded"], ["running"]))
         answer = json.loads(gym.http(f"{url}/generate")[1])
         assert (answer["process"], answer["text"]) == (first["process"], first["text"])
 

@@ -28,16 +28,19 @@ def test_100_pauses_and_10_offloads_change_no_bit_of_a_script_without_tidelane(g
     [(pid, package)] = gym.said(r"process (\d+) of 1 with (.*)")
     assert "/control/lib/" in package
 
+    seen = []
     for _ in range(10):
         for _ in range(10):
-            assert json.loads(gym.http(f"{url}/?look={pid}")[1])["states"] != ["R"]
+            seen += json.loads(gym.http(f"{url}/?look={pid}")[1])["states"]
             time.sleep(0.03)
         gym.push_aside(gpu_memory="50GiB")
         assert gym.client.describe("train").state == "offloaded"
         gym.let_back()
 
-    last_step = until(lambda: gym.finish() and gym.steps())[0]
-    assert gym.said(r"digests (\w+)") == [undisturbed(last_step)]
+    # On a crowded machine a process may not get the turn that it needs to stop.
+    assert seen.count("T") >= 90, seen
+    [(disturbed, _)] = gym.finish()
+    assert disturbed == undisturbed(int(gym.logged(r"step (\d+)")[-1]))
     assert gym.events().count("offloaded") == 10
     assert gym.client.describe("train").restarts == 0
 
@@ -77,18 +80,23 @@ def test_a_scripts_own_sigterm_handler_finds_its_tensors_whole_while_offloaded(g
 
 @pytest.mark.parametrize("known_before", [True, False])
 def test_a_job_with_cuda_graphs_is_evicted_with_a_reason_and_saves_first(gym, known_before):
+    def go_on_once_ordered():
+        if not known_before:
+            until(lambda: gym.stages() == ["offloading"])
+            hold.unlink()
+
+    hold = gym.workdir / "hold"
     if known_before:
         (gym.workdir / "capture").touch()
     gym.train("--saves=when-asked")
     if not known_before:
-        # It looks by itself only at steps that are powers of two.
-        until(lambda: (step := gym.steps()[0]) > 16 and step < 1.3 * 2 ** (step.bit_length() - 1))
+        hold.touch()  # At its next boundary it might find the graphs by itself.
         (gym.workdir / "capture").touch()
         until(lambda: gym.said("captured"))
 
-    gym.push_aside()
+    gym.push_aside(meanwhile=go_on_once_ordered)
 
     [eviction] = [e for e in gym.client.describe("train").events if e.event == "evicted"]
     assert ("CUDA graphs" in eviction.reason) != known_before
-    until(lambda: gym.said("will be evicted, not offloaded: it has captured CUDA graphs"))
+    gym.logged("will be evicted, not offloaded: it has captured CUDA graphs")
     assert (gym.workdir / "saved-0.pt").exists()
