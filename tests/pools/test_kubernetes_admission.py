@@ -206,3 +206,20 @@ def test_only_a_namespaces_own_workload_stands_for_pods():
 
     assert adopted_uids("team@lab", labels, "lab") == ["u1", "u2"]
     assert adopted_uids("ada", labels, "lab") == []
+
+
+def test_gpus_that_a_pod_would_not_get_are_refused():
+    with pytest.raises(Refused, match=r"whole GPUs.*tidelane.dev/gpu: 0.5"):
+        admitted(pod("half", gpus="500m"))
+    warming = pod("", gpus=2)["spec"]["containers"][0] | {"name": "warm"}
+    with pytest.raises(Refused, match=r"init container warm.*fewer than its 2"):
+        admitted(pod("late", gpus=1, spec={"initContainers": [warming]}))
+
+
+def test_resources_of_the_pod_as_a_whole_are_booked_and_get_room_to_offload():
+    whole = {"resources": {"requests": {"cpu": "30"}, "limits": {"memory": "1Gi"}}}
+    manifest = pod("whole", gpus=2, spec=whole, offload="driver", gpu_memory="4GiB")
+    manifest["spec"]["containers"][0]["resources"]["requests"] = {"cpu": "1"}
+
+    assert job_of(manifest).written()["cpu"] == 30
+    assert admitted(manifest)["spec"]["resources"]["limits"] == {"memory": "9216Mi"}

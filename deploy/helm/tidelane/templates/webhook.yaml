@@ -83,7 +83,7 @@ webhooks:
     rules: [{apiGroups: [""], apiVersions: [v1], resources: [pods], operations: [UPDATE]}]
     matchConditions:
       # One condition, because all are evaluated, and the server's writes should cost little.
-      - name: another-changes-marks-or-gates
+      - name: another-changes-marks-gpus-or-gates
         expression: >-
           request.userInfo.username != '{{ include "tidelane.account" (list . "server") }}' && (
           {{- range $kind := list "labels" "annotations" }}
@@ -92,15 +92,19 @@ webhooks:
           {{ last $pair }}.metadata.?{{ $kind }}[?k] != {{ first $pair }}.metadata.?{{ $kind }}[?k]) ||
           {{- end }}
           {{- end }}
+          'tidelane.dev/taken' in oldObject.metadata.?annotations.orValue({}) &&
+          object.spec.containers.exists(c, 'nvidia.com/gpu' in c.?resources.?limits.orValue({})) ||
           object.spec.?schedulingGates.orValue([]).exists(g, g.name == 'tidelane.dev/placement') !=
           oldObject.spec.?schedulingGates.orValue([]).exists(g, g.name == 'tidelane.dev/placement'))
   - name: controllers.tidelane.dev
     {{- toYaml $common | nindent 4 }}
     rules:
       - {apiGroups: [batch], apiVersions: [v1], resources: [jobs], operations: [CREATE]}
+      - {apiGroups: [batch], apiVersions: [v1], resources: [cronjobs], operations: [CREATE, UPDATE]}
       - {apiGroups: [apps], apiVersions: [v1], resources: [deployments, statefulsets], operations: [CREATE, UPDATE]}
     matchConditions:
       - name: labelled
         expression: >-
           'tidelane.dev/queue' in object.metadata.?labels.orValue({}) ||
-          'tidelane.dev/queue' in object.spec.template.?metadata.?labels.orValue({})
+          'tidelane.dev/queue' in object.spec.?template.?metadata.?labels.orValue({}) ||
+          'tidelane.dev/queue' in object.spec.?jobTemplate.?metadata.?labels.orValue({})

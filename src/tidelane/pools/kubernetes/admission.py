@@ -26,9 +26,15 @@ class Admission:
         """The object as it should be stored. Raises `Refused`."""
         if kind == "Pod":
             _check_marks(given, earlier)
-            if earlier or marks.QUEUE not in _marks(given, "labels"):
+            if marks.QUEUE not in _marks(given, "labels"):
                 return given
-            return self._gated(deepcopy(given))
+            return (
+                _applied_again(deepcopy(given), earlier)
+                if earlier
+                else self._gated(deepcopy(given))
+            )
+        if kind == "CronJob":
+            return _handed_to_jobs(deepcopy(given), earlier or {})
         return _handed_down(kind, deepcopy(given), earlier or {})
 
     def _gated(self, pod: Json) -> Json:
@@ -54,10 +60,17 @@ class Admission:
             own = marks.DEVICES if len(counts) == 1 else marks.devices_of(name)
             wiring.show_devices(container, own if name in counts else None)
         for container in spec.get("initContainers", ()):
-            wiring.show_devices(container, marks.DEVICES if _take_gpus(container) else None)
-        if job.offload != "none":
+            if (count := _take_gpus(container)) > (job.gpu.count if job.gpu else 0):
+                raise Refused(
+                    f"init container {container['name']}: it shares the GPUs of the pod's other "
+                    f"containers, and they ask for fewer than its {count}. Ask for them there too."
+                )
+            wiring.show_devices(container, marks.DEVICES if count else None)
+        if job.offload != "none" and job.gpu:
+            _make_room_to_offload(spec, "spec.resources", job, job.gpu.count)
             for container in users:
-                _make_room_to_offload(container, job, counts[container["name"]], len(users))
+                gpus = job.gpu.count if len(users) == 1 else counts[container["name"]]
+                _make_room_to_offload(container, f"container {container['name']}", job, gpus)
         if job.offload == "torch":
             wiring.mount_control(pod, users, self.controls)
         if self.runtime_class and users:
@@ -97,15 +110,44 @@ def _check_marks(pod: Json, earlier: Json | None) -> None:
         )
 
 
-def _handed_down(kind: str, owner: Json, earlier: Json) -> Json:
-    """A controller's label and annotations go to its pods, and leave them when they leave it."""
-    spec = owner["spec"]
-    metadata = spec["template"].setdefault("metadata", {})
+def _applied_again(pod: Json, earlier: Json) -> Json:
+    """`kubectl apply` puts back what was changed at admission, and resources may not change."""
+    if marks.TAKEN not in _marks(earlier, "annotations"):
+        return pod
+    taken, spec, before = _marks(earlier, "annotations")[marks.TAKEN], pod["spec"], earlier["spec"]
+    asked = {container["name"]: _take_gpus(container) for container in spec["containers"]}
+    if any(count and f"{name}={count}" not in taken.split(",") for name, count in asked.items()):
+        raise Refused(f"spec.containers: a pod's {marks.GPU} cannot change. Make a new pod.")
+    for container in spec.get("initContainers", ()):
+        _take_gpus(container)
+    if _marks(pod, "annotations").get(marks.PREFIX + "offload", "none") != "none":
+        for new, old in zip(
+            (spec, *spec["containers"]), (before, *before["containers"]), strict=False
+        ):
+            if grown := old.get("resources", {}).get("limits", {}).get("memory"):
+                new.setdefault("resources", {}).setdefault("limits", {})["memory"] = grown
+    return pod
+
+
+def _copy_marks(owner: Json, earlier: Json, template: Json) -> None:
+    """A controller's label and annotations go to its template, and leave it when they leave."""
+    metadata = template.setdefault("metadata", {})
     for part in ("labels", "annotations"):
         own, before = (_for_pods(each, part) for each in (owner, earlier))
         if own or before:
-            kept = _marks(spec["template"], part).items() - before.items()
+            kept = _marks(template, part).items() - before.items()
             metadata[part] = dict(sorted(kept)) | own
+
+
+def _handed_to_jobs(owner: Json, earlier: Json) -> Json:
+    _copy_marks(owner, earlier, job := owner["spec"]["jobTemplate"])
+    _handed_down("Job", deepcopy(job), {})  # Only to refuse now what each Job would be refused for.
+    return owner
+
+
+def _handed_down(kind: str, owner: Json, earlier: Json) -> Json:
+    spec = owner["spec"]
+    _copy_marks(owner, earlier, spec["template"])
     if marks.QUEUE not in _marks(spec["template"], "labels"):
         return owner
     if marks.GANG in _marks(spec["template"], "annotations"):
@@ -155,7 +197,13 @@ def _take_gpus(container: Json) -> int:
     """The holder has the node's GPUs, so a pod that asked for some could never be bound."""
     resources = container.get("resources", {})
     asked = [resources.get(kind, {}).pop(marks.GPU, "0") for kind in ("requests", "limits")]
-    return max(milli(amount) for amount in asked) // 1000
+    count, part = divmod(max(milli(amount) for amount in asked), 1000)
+    if part:
+        raise Refused(
+            f"container {container['name']}: {marks.GPU} counts whole GPUs. For part of one, "
+            f'remove it and write the annotation "{marks.PREFIX}gpu: 0.5".'
+        )
+    return count
 
 
 def _asks_by_annotation(annotations: dict[str, str]) -> bool:
@@ -174,14 +222,13 @@ def _choose_preemption(spec: Json, annotations: dict[str, str]) -> None:
             )
 
 
-def _make_room_to_offload(container: Json, job: JobSpec, count: int, users: int) -> None:
-    limits = container.get("resources", {}).get("limits", {})
+def _make_room_to_offload(limited: Json, place: str, job: JobSpec, gpus: int) -> None:
+    limits = limited.get("resources", {}).get("limits", {})
     if "memory" not in limits:
         return
     if job.gpu_memory is None:
         raise Refused(
-            f"container {container['name']}: its memory limit needs room for the GPU state that "
+            f"{place}: its memory limit needs room for the GPU state that "
             f'it offloads. Say how much that is with "{marks.PREFIX}gpu-memory: 40GiB".'
         )
-    gpus = job.gpu.count if job.gpu and users == 1 else count
     limits["memory"] = f"{mebibytes(milli(limits['memory'])) + gpus * job.gpu_memory}Mi"

@@ -99,6 +99,8 @@ class Named(Part, frozen=True):
 class PodSpec(Part, frozen=True):
     containers: tuple[Container, ...] = ()
     init_containers: tuple[Container, ...] = ()
+    resources: Resources = Resources()
+    """Of the pod as a whole, in place of its containers' sum."""
     overhead: dict[str, str] = {}
     node_name: str = ""
     node_selector: dict[str, str] = {}
@@ -190,7 +192,7 @@ class Pod(Object, frozen=True):
 
     def requests(self) -> dict[str, int]:
         """What kube-scheduler counts for it, in thousandths."""
-        total = {name: milli(amount) for name, amount in self.spec.overhead.items()}
+        total: dict[str, int] = {}
         inits = self.spec.init_containers
         for container in (*self.spec.containers, *(c for c in inits if c.restart_policy)):
             for name, amount in container.resources.requests.items():
@@ -198,6 +200,9 @@ class Pod(Object, frozen=True):
         for container in inits:
             for name, amount in container.resources.requests.items():
                 total[name] = max(total.get(name, 0), milli(amount))
+        total |= {name: milli(amount) for name, amount in self.spec.resources.requests.items()}
+        for name, amount in self.spec.overhead.items():
+            total[name] = total.get(name, 0) + milli(amount)
         return total
 
 

@@ -273,10 +273,21 @@ class Steward:
             await self._api.delete(pod.path, pod.uid, at_once=True)  # No kubelet will confirm it.
         elif pod.finished:
             await self._api.delete(pod.path, pod.uid)
-        elif not pod.terminating:
+        elif not (pod.terminating or await self._has_ended_unseen(pod)):
             await self._api.evict(pod.path, pod.uid)
             state = self._scheduler.state
             allocation = state.allocations.get(pod.allocation)
             workload = state.workloads.get(self.claimed.get(pod.uid, ""))
             if cause := (allocation and allocation.cause) or (workload and workload.note):
                 await self._reasons.tell(pod, "Evicted", cause)
+
+    async def _has_ended_unseen(self, pod: Pod) -> bool:
+        """An agent may tell of its end before the watch does, and eviction would take its logs."""
+        if not pod.spec.node_name or self._is_booked(pod.allocation):
+            return False
+        try:
+            return self._view.pods.note(await self._api.call("GET", pod.path)).finished
+        except ApiError as error:
+            if error.status != 404:
+                raise
+            return True
