@@ -7,7 +7,8 @@ import sys
 import threading
 from contextlib import suppress
 
-from harness.kubernetes import BUSYBOX, REAL_NODE, ROOT, ApiError
+from harness.kubernetes import BUSYBOX, REAL_NODE, ROOT
+from harness.kubernetes_calls import NO_ANSWER, ApiError
 from harness.live import until
 from tidelane.host.listening import free_port
 
@@ -46,7 +47,6 @@ class Installation:
         until(self._webhook_is_called)
 
     def __enter__(self):
-        threading.Thread(target=self._stand_in_for_kubelets, daemon=True).start()
         return self
 
     def __exit__(self, *_):
@@ -60,6 +60,7 @@ class Installation:
             name, gpus, {POOL_LABEL: self.name, **H100, **(labels or {})}, taints
         )
         self.nodes.append(name)
+        threading.Thread(target=self._stand_in_for_kubelet, args=[name], daemon=True).start()
         self.start_agent(name, gpus)
 
     def add_real_node(self, gpus):
@@ -132,8 +133,10 @@ class Installation:
         )
 
     def remove(self, pod):
+        """At once, and not a later pod of its name."""
+        options = {"gracePeriodSeconds": 0, "preconditions": {"uid": pod["metadata"]["uid"]}}
         with suppress(ApiError):
-            self.kubernetes.request("DELETE", f"{path_of(pod)}?gracePeriodSeconds=0")
+            self.kubernetes.request("DELETE", path_of(pod), options)
 
     def finish(self, pod, code=0):
         """What a kubelet would report of a pod on an API-only node."""
@@ -149,13 +152,15 @@ class Installation:
             "pool": {"name": self.name},
             "workNamespace": self.work,
             "server": {"enabled": False, "url": self.live.access["url"]},
+            "tls": {"enabled": False},
             "gateway": {"replicas": 0},
             "webhook": {"replicas": 0},
             "agent": {"stateFolder": str(self.home_of(REAL_NODE))},
             **values,
         }
         arguments = (self.name, CHART, f"--namespace={self.name}", "--create-namespace", "-f-")
-        self.kubernetes.run("helm", "install", *arguments, input=json.dumps(values))
+        unchecked = "--disable-openapi-validation"  # It is slow, and the chart's own test does it.
+        self.kubernetes.run("helm", "install", *arguments, unchecked, input=json.dumps(values))
 
     def _start_webhook(self):
         """Services' addresses are on loopback here, so it listens at that of its own."""
@@ -178,17 +183,20 @@ class Installation:
                 "schedulingGates"
             )
 
-    def _stand_in_for_kubelets(self):
-        running = {"status": {"phase": "Running", "podIP": "127.0.0.1"}}
-        while not self._closed.wait(0.15):
-            with suppress(ApiError, OSError):
-                for node in self.nodes:
-                    path = f"/api/v1/pods?fieldSelector=spec.nodeName={node}"
-                    for each in self.kubernetes.request("GET", path)["items"]:
-                        if "deletionTimestamp" in each["metadata"]:
-                            self.remove(each)
-                        elif each["status"]["phase"] == "Pending":
-                            self.kubernetes.request("PATCH", f"{path_of(each)}/status", running)
+    def _stand_in_for_kubelet(self, node):
+        kubernetes, running = self.kubernetes, {"phase": "Running", "podIP": "127.0.0.1"}
+        for pods in kubernetes.follow(
+            f"/api/v1/pods?fieldSelector=spec.nodeName={node}", self._closed
+        ):
+            for each in pods.values() if node in self.nodes else ():
+                with suppress(ApiError, *NO_ANSWER):
+                    if "deletionTimestamp" in each["metadata"]:
+                        self.remove(each)
+                    elif each["status"]["phase"] == "Pending":
+                        # With its version, so that a pod that has finished since stays so.
+                        seen = {"resourceVersion": each["metadata"]["resourceVersion"]}
+                        patch = {"metadata": seen, "status": running}
+                        kubernetes.request("PATCH", f"{path_of(each)}/status", patch)
 
 
 def pod(name, gpus=1, run="sleep 600", queue="default", spec=None, **annotations):

@@ -4,13 +4,12 @@
 """
 
 import json
+import os
 import secrets
 import shutil
-import ssl
 import subprocess
 import sys
 import tempfile
-import urllib.error
 import urllib.request
 from contextlib import suppress
 from pathlib import Path
@@ -18,6 +17,7 @@ from pathlib import Path
 import psutil
 import trustme
 
+from harness.kubernetes_calls import NO_ANSWER, ApiError, Calls
 from harness.live import until
 from tidelane.host.listening import free_port
 
@@ -40,17 +40,14 @@ _USERS = {
 _CONTROLLERS = "deployment,replicaset,job,disruption,garbagecollector"
 
 
-class ApiError(Exception):
-    def __init__(self, status, body):
-        super().__init__(f"{status}: {body}")
-        self.status = status
-
-
 class Kubernetes:
     """Entering starts etcd and the API server. The other parts start on request."""
 
-    def __init__(self, service_accounts=False):
-        """With `service_accounts` pods get their tokens, which takes more controllers."""
+    def __init__(self, service_accounts=False, thrifty=False):
+        """With `service_accounts` pods get their tokens, which takes more controllers.
+
+        A `thrifty` cluster spares the disk and the CPU in ways that a benchmark must not.
+        """
         assert (BIN / "kube-apiserver").exists(), "run testbeds/kubernetes/install first"
         self.folder = Path(tempfile.mkdtemp(prefix="k8s-"))  # Short, as sockets live in it.
         self.port = free_port()
@@ -58,6 +55,8 @@ class Kubernetes:
         self.processes = {}
         self._commands = {}
         self._service_accounts = service_accounts
+        savings = {"ETCD_UNSAFE_NO_FSYNC": "true", "GOGC": "400", "GOMEMLIMIT": "700MiB"}
+        self._savings = savings if thrifty else {}
         self._tokens = {name: secrets.token_hex(16) for name in _USERS}
         self._write_credentials()
 
@@ -72,27 +71,11 @@ class Kubernetes:
     def __exit__(self, *_):
         self.close()
 
-    def request(self, method, path, body=None, token=None):
-        """The answer to a call, as the admin unless a token is given. A PATCH is a merge patch."""
-        kind = "merge-patch+json" if method == "PATCH" else "json"
-        headers = {
-            "Authorization": f"Bearer {token or self._tokens['admin']}",
-            "Content-Type": f"application/{kind}",
-        }
-        data = None if body is None else json.dumps(body).encode()
-        request = urllib.request.Request(self.url + path, data, headers, method=method)
-        try:
-            with self._opener.open(request, timeout=60) as answer:
-                text = answer.read()
-        except urllib.error.HTTPError as error:
-            raise ApiError(error.code, error.read().decode()) from None
-        return json.loads(text) if text.startswith(b"{") else text.decode()
-
     def run(self, program, *arguments, input=None, check=True):
         """Run `kubectl`, `helm` or `etcdctl` as the admin."""
         done = subprocess.run(
             [BIN / program, *map(str, arguments)],
-            env={"HOME": str(self.folder), "KUBECONFIG": str(self.kubeconfig)},
+            env={"HOME": str(self.folder), "KUBECONFIG": str(self.kubeconfig), **self._savings},
             input=input,
             capture_output=True,
             text=True,
@@ -213,7 +196,11 @@ class Kubernetes:
         command = self._commands[name] = command or self._commands[name]
         with (self.folder / f"{name}.log").open("a") as log:
             self.processes[name] = subprocess.Popen(
-                list(map(str, command)), stdin=subprocess.DEVNULL, stdout=log, stderr=log
+                list(map(str, command)),
+                env=os.environ | self._savings,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
             )
 
     def kill(self, name):
@@ -247,10 +234,8 @@ class Kubernetes:
         lines = (f"{self._tokens[k]},{user},{k},{group}\n" for k, (user, group) in _USERS.items())
         (self.folder / "tokens.csv").write_text("".join(lines))
         self.kubeconfig = self.write_kubeconfig("admin", self._tokens["admin"])
-        trusting = ssl.create_default_context(cafile=self.folder / "ca.crt")
-        self._opener = urllib.request.build_opener(
-            urllib.request.ProxyHandler({}), urllib.request.HTTPSHandler(context=trusting)
-        )
+        calls = Calls(self.port, self.folder / "ca.crt", self._tokens["admin"])
+        self.request, self.follow = calls.request, calls.follow
 
     def _write_container_spec(self):
         """No image can be pulled, so containers borrow what they need to run Tidelane."""
@@ -275,7 +260,8 @@ class Kubernetes:
             f"--initial-advertise-peer-urls={peer}",
             f"--initial-cluster=default={peer}",
         )
-        self._await("etcd", lambda: self._opener.open(f"{client}/health", timeout=5).read())
+        direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        self._await("etcd", lambda: direct.open(f"{client}/health", timeout=5).read())
         # Move etcd past version 1, so that a watch from there has always expired.
         self.run("etcdctl", f"--endpoints={client}", "put", "begun", "yes")
         self.start(
@@ -307,7 +293,7 @@ class Kubernetes:
     def _await(self, name, ready):
         def answers():
             assert self.processes[name].poll() is None, (self.folder / f"{name}.log").read_text()
-            with suppress(OSError, ApiError):
+            with suppress(ApiError, *NO_ANSWER):
                 return ready()
 
         until(answers, within=120)

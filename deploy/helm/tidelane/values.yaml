@@ -27,11 +27,20 @@ openshift: false
 # For the server, the gateway, the agent and the uninstall hook.
 extraEnv: []
 
+tls:
+  # The server and the gateway speak HTTPS, with certificates from an authority that the chart makes.
+  enabled: true
+  # Names and addresses for the certificates, beside the Services, loopback, and the two `url`s.
+  hosts: []
+
 server:
   # False for a further cluster, whose pool belongs to the server at `url`.
   enabled: true
   # How agents and gateways reach the server. The default is its Service.
   url: ""
+  # PEM certificates by which they check that `url`. The default is the chart's own authority if it
+  # runs the server with TLS, and otherwise the system's.
+  ca: ""
   # The state folder's volume, which outlives the release. With size "" it is an emptyDir.
   storage: {size: 10Gi, className: ""}
   # A Secret whose keys become variables, such as TIDELANE_DATABASE and TIDELANE_SECRET_KEY.
@@ -56,6 +65,8 @@ webhook:
 
 agent:
   stateFolder: /var/lib/tidelane
+  # Where this class needs a ResourceQuota, as on GKE, add one to the namespace or name another.
+  priorityClassName: system-node-critical
   # Such as H100:8, to try Tidelane on nodes that offer nvidia.com/gpu and have none.
   emulateGpus: ""
   resources:

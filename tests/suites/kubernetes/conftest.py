@@ -6,5 +6,5 @@ from harness.kubernetes import Kubernetes
 @pytest.fixture(scope="session")
 def kubernetes():
     """One API server for the whole suite. Tests keep apart by namespace and node name."""
-    with Kubernetes() as cluster:
+    with Kubernetes(thrifty=True) as cluster:
         yield cluster

@@ -2,7 +2,7 @@
 
 import pytest
 
-from harness.kubernetes import ApiError
+from harness.kubernetes_calls import ApiError
 from harness.live import until
 from tidelane.model.identity import Identity, Role
 from tidelane.model.specs.parsing import parse_spec
@@ -11,7 +11,6 @@ from tidelane.policy.reading import rules_of
 from tidelane.policy.subjects import NAMESPACE_LABEL, pod_of
 
 GROUP = "admissionregistration.k8s.io/v1"
-QUEUES = ["policed", "policed-too"]
 PODS = {"apiGroups": [""], "apiVersions": ["v1"], "operations": ["CREATE"], "resources": ["pods"]}
 MAIN = "object.spec.containers[0]"
 LIMITS = [{"name": "limits", "expression": f"{MAIN}.resources.?limits.orValue({{}})"}]
@@ -25,7 +24,9 @@ POLICIES = {
     "pairs": {"check": "object.metadata.labels.all(key, value, value.lowerAscii() == value)"},
     "sets": {"check": f"!sets.intersects({MAIN}.?env.orValue([]).map(e, e.name), ['DEBUG'])"},
     "deadline": {"check": "object.spec.?activeDeadlineSeconds.orValue(86400) <= 3600"},
-    "namespace": {"check": "namespaceObject.metadata.name == 'policed' && oldObject == null"},
+    "namespace": {
+        "check": "namespaceObject.metadata.name == 'policed-namespace' && oldObject == null"
+    },
     "gpus": {
         "variables": LIMITS,
         "check": "int(variables.limits[?'nvidia.com/gpu'].orValue('0')) <= 4",
@@ -70,20 +71,24 @@ WORKLOADS = [
     {"image": "registry.test/a:1.2", "labels": {"team": "vision"}, "gpu": 4, "cpu": 0.5},
     {"image": "registry.test/a", "labels": {"team": "sales"}, "gpu": 8, "memory": "64GiB"},
     {"image": "a:2", "labels": {"Owner": "Ada"}, "memory": "65535MiB", "max_duration": "1h"},
-    {"image": "a:2", "labels": {"team": "speech"}, "env": {"DEBUG": "1"}, "queue": QUEUES[1]},
+    {"image": "a:2", "labels": {"team": "speech"}, "env": {"DEBUG": "1"}},
     {"image": "a:2", "type": "service", "gpu": 0.5, "cpu": 2},
 ]
 
 
+def queues_of(name):
+    """Each policy is bound to namespaces of its own, so that all can be in force at once."""
+    return [f"policed-{name}", f"policed-{name}-too"]
+
+
 def manifests(name, check, actions=("Deny",), match=None, **fields):
-    name = f"compared-{name}"
     wording = {key: fields.pop(key) for key in ("message", "messageExpression") if key in fields}
     policy = {"matchConstraints": {"resourceRules": [PODS], **(match or {})}, **fields}
     policy["validations"] = [{"expression": check, **wording}]
-    ours = {"matchExpressions": [{"key": NAMESPACE_LABEL, "operator": "In", "values": QUEUES}]}
-    binding = {"policyName": name, "validationActions": list(actions)}
-    binding["matchResources"] = {"namespaceSelector": ours}
-    head = {"apiVersion": GROUP, "metadata": {"name": name}}
+    ours = {"key": NAMESPACE_LABEL, "operator": "In", "values": queues_of(name)}
+    binding = {"policyName": f"compared-{name}", "validationActions": list(actions)}
+    binding["matchResources"] = {"namespaceSelector": {"matchExpressions": [ours]}}
+    head = {"apiVersion": GROUP, "metadata": {"name": f"compared-{name}"}}
     return {
         "validatingadmissionpolicies": {
             **head,
@@ -98,9 +103,11 @@ def manifests(name, check, actions=("Deny",), match=None, **fields):
     }
 
 
-def spec_of(number):
-    usual = {"type": "job", "name": f"w{number}", "run": "true", "queue": QUEUES[0]}
-    return parse_spec(usual | WORKLOADS[number])
+def specs_for(name):
+    """The fifth is in the second queue."""
+    for number, fields in enumerate(WORKLOADS):
+        usual = {"type": "job", "name": f"w{number}", "run": "true"}
+        yield parse_spec(usual | fields | {"queue": queues_of(name)[number == 4]})
 
 
 def refusal_by(kubernetes, pod):
@@ -113,43 +120,33 @@ def refusal_by(kubernetes, pod):
 
 
 @pytest.fixture(scope="module")
-def gate(kubernetes):
-    for queue in QUEUES:
-        kubernetes.add_namespace(queue)
+def gate():
     return Gate()
 
 
-@pytest.fixture
-def enforce(kubernetes):
-    """Applies manifests, and waits until the API server acts on these and on no others."""
+@pytest.fixture(scope="module", autouse=True)
+def _in_force(kubernetes):
     paths = []
-
-    def post(documents):
-        for resource, document in documents.items():
+    for name, fields in (POLICIES | {"canary": {"check": "false"}}).items():
+        for queue in queues_of(name):
+            kubernetes.add_namespace(queue)
+        for resource, document in manifests(name, **fields).items():
             kubernetes.request("POST", f"/apis/{GROUP}/{resource}", document)
             paths.append(f"/apis/{GROUP}/{resource}/{document['metadata']['name']}")
-
-    def apply(name, documents):
-        post(documents)
-        # Changes arrive in order, so once this later policy acts, those before it do too.
-        post(manifests(f"{name}-canary", "request.name != 'canary'", message=f"{name} is in force"))
-        canary = pod_of(spec_of(1))
-        canary["metadata"]["name"] = "canary"
-        until(lambda: f"compared-{name}" in refusal_by(kubernetes, canary), within=60)
-
-    yield apply
+    # Changes arrive in order, so once the last policy acts, those before it do too.
+    canary = pod_of(next(specs_for("canary")))
+    until(lambda: "compared-canary" in refusal_by(kubernetes, canary), within=60)
+    yield
     for path in paths:
         kubernetes.request("DELETE", path)
 
 
 @pytest.mark.parametrize("name", POLICIES)
-def test_the_verdicts_are_those_of_the_api_server(kubernetes, gate, enforce, name):
-    documents = manifests(name, **POLICIES[name])
-    policies = list(map(parse_spec, documents.values()))
+def test_the_verdicts_are_those_of_the_api_server(kubernetes, gate, name):
+    policies = list(map(parse_spec, manifests(name, **POLICIES[name]).values()))
     gate.vet(policies, [])
-    enforce(name, documents)
 
-    for spec in map(spec_of, range(len(WORKLOADS))):
+    for spec in specs_for(name):
         findings = gate.review(Case(Identity("ada", Role.MEMBER), spec), rules_of(policies), {})[1]
         ours = [finding.message for finding in findings if finding.action == "refuse"]
         theirs = refusal_by(kubernetes, pod_of(spec))

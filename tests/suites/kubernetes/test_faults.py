@@ -2,13 +2,11 @@
 
 import threading
 from collections import Counter
-from contextlib import suppress
 
 import pytest
 
 from harness.api_relay import ApiRelay
 from harness.installation import Installation, path_of, pod, seat_of
-from harness.kubernetes import ApiError
 from harness.live import Live, until
 from tidelane.host.listening import free_port
 
@@ -37,27 +35,26 @@ def _no_gpu_is_booked_twice(site, relay):
     done, doubled = threading.Event(), set()
 
     def audit():
-        while not done.wait(0.1):
-            with suppress(ApiError, OSError):
-                doubled.update(gpu for gpu, pods in bookings(site).items() if pods > 1)
+        pinned = "/api/v1/pods?labelSelector=tidelane.dev/allocation"
+        for pods in site.kubernetes.follow(pinned, done):
+            doubled.update(gpu for gpu, count in bookings(pods.values()).items() if count > 1)
 
-    (auditor := threading.Thread(target=audit)).start()
+    threading.Thread(target=audit, daemon=True).start()
     yield
-    done.set()
-    auditor.join()
     relay.mode = "open"
     for each in site.kubernetes.pods(site.team):
         site.remove(each)
     for workload in site.live.client.workloads():
         site.live.client.cancel(workload.id)
     until(lambda: not site.live.client.workloads(), 60)
+    done.set()
     assert not doubled
 
 
-def bookings(site):
+def bookings(pods):
     marks = (
         each["metadata"].get("annotations", {})
-        for each in site.kubernetes.pods(selector="tidelane.dev/allocation")
+        for each in pods
         if each["status"]["phase"] in ("Pending", "Running")
     )
     return Counter(
@@ -110,9 +107,25 @@ def test_an_expired_watch_is_listed_anew(site, relay):
     assert relay.seen[410]
 
 
+def test_a_pod_is_kept_when_its_agent_tells_of_its_end_before_the_watch(site, relay):
+    site.create("done", gpus=2, spec=ON_A)
+    done = site.running("done")
+    site.create("next", gpus=2, spec=ON_A)
+    until(lambda: len(site.live.client.workloads()) == 2)
+    relay.mode = "deaf"
+
+    site.finish(done)
+
+    site.running("next")
+    assert site.pod("done")["status"]["phase"] == "Succeeded"
+    relay.mode = "open"
+    relay.expire_watches()
+
+
 def test_it_waits_as_long_as_a_throttling_server_asks(site, relay):
-    relay.mode = "throttling"
+    relay.mode = "hung"  # Or the count below would grow with the time that creating takes.
     create(site, "a", "b", "c", "d", "e")
+    relay.mode = "throttling"
     until(lambda: relay.seen[429] > 4)
 
     relay.mode = "open"

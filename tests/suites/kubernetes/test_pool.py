@@ -5,7 +5,7 @@ import json
 import pytest
 
 from harness.installation import H100, POOL_LABEL, Installation, path_of, pod, seat_of
-from harness.kubernetes import ApiError
+from harness.kubernetes_calls import ApiError
 from harness.live import Live, until
 
 GPU_TAINT = {"key": "nvidia.com/gpu", "value": "present", "effect": "NoSchedule"}
@@ -116,7 +116,7 @@ def test_a_gang_folds_onto_the_fewest_nodes_with_its_launcher(site):
     assert seat_of(site.running("launcher")) == (seats[0][0], "")
     site.finish(site.pod("worker-3"), code=5)
     assert site.live.reaches(f"{site.team}@lab/mpi", "failed").exit_code == 5
-    assert [each["metadata"]["name"] for each in site.kubernetes.pods(site.team)] == ["worker-3"]
+    until(lambda: [p["metadata"]["name"] for p in site.kubernetes.pods(site.team)] == ["worker-3"])
 
 
 def test_the_members_of_a_specs_gang_meet_at_the_first_ones_name(site):
@@ -178,6 +178,36 @@ def test_users_cannot_choose_their_devices_or_lift_the_gate(site):
     assert "only Tidelane" in refusal(request, "PATCH", path, {"spec": {"schedulingGates": None}})
     unlabelled = {"metadata": {"labels": {"tidelane.dev/queue": None}}}
     assert "cannot change" in refusal(request, "PATCH", path, unlabelled)
+
+
+def test_a_pods_manifest_can_be_applied_again(site):
+    def apply(gpus):
+        manifest = pod("again", gpus, queue="absent", offload="driver", gpu_memory="1GiB")
+        manifest["spec"]["containers"][0]["resources"]["limits"]["memory"] = "1Gi"
+        text = json.dumps({"apiVersion": "v1", "kind": "Pod", **manifest})
+        return site.kubernetes.apply(text, "-n", site.team, "--validate=false", check=False)
+
+    assert apply(2).stderr == ""
+    before = site.pod("again")["spec"]
+
+    assert apply(2).stderr == ""
+    assert "cannot change. Make a new pod" in apply(3).stderr
+    assert site.pod("again")["spec"] == before
+
+
+def test_a_cron_jobs_label_goes_to_its_jobs_until_it_is_removed(site):
+    request, path = site.kubernetes.request, f"/apis/batch/v1/namespaces/{site.team}/cronjobs"
+    job = {"spec": {"template": {"spec": pod("")["spec"]}}}
+    spec = {"schedule": "@daily", "suspend": True, "jobTemplate": job}
+    metadata = pod("nightly")["metadata"]
+
+    made = request("POST", path, {"metadata": metadata, "spec": spec})
+    changed = request("PATCH", f"{path}/nightly", {"metadata": {"labels": None}})
+
+    assert made["spec"]["jobTemplate"]["metadata"]["labels"] == metadata["labels"]
+    assert "labels" not in changed["spec"]["jobTemplate"]["metadata"]
+    misspelt = {"metadata": pod("other", gpu_memroy="1GiB")["metadata"], "spec": spec}
+    assert "gpu-memroy" in refusal(request, "POST", path, misspelt)
 
 
 def test_the_webhook_leaves_other_pods_alone_even_while_it_is_down(site):

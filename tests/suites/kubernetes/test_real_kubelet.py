@@ -4,6 +4,7 @@ import json
 import signal
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from pathlib import Path
 
 import psutil
 import pytest
@@ -15,7 +16,8 @@ from tidelane.host.listening import free_port
 
 # Answers after it has been told to, so that a test can look at the trainer during a request.
 REPLICA = """mkdir -p /tmp/www/cgi-bin; cd /tmp/www; echo ok > health
-printf '#!/bin/sh\\nsleep ${QUERY_STRING:-0}; echo; echo $CUDA_VISIBLE_DEVICES' > cgi-bin/ask
+printf '#!/bin/sh\\nuntil rm /tmp/go 2>/dev/null; do sleep 0.05; done
+echo; echo $CUDA_VISIBLE_DEVICES' > cgi-bin/ask
 chmod +x cgi-bin/ask; exec httpd -f -p $PORT"""
 
 
@@ -34,7 +36,13 @@ def site(kubernetes, tmp_path_factory):
 @pytest.fixture(autouse=True)
 def _empty_afterwards(site):
     yield
-    site.kubernetes.run("kubectl", "delete", "jobs,deployments,pdb", "--all", "-n", site.team)
+    for group, kind in (
+        ("batch", "jobs"),
+        ("apps", "deployments"),
+        ("policy", "poddisruptionbudgets"),
+    ):
+        path = f"/apis/{group}/v1/namespaces/{site.team}/{kind}"
+        site.kubernetes.request("DELETE", path, {"propagationPolicy": "Background"})
     for workload in site.live.client.workloads():
         site.live.client.cancel(workload.id)
     until(lambda: not site.live.client.workloads(), 60)
@@ -117,12 +125,13 @@ def test_a_request_pauses_the_trainer_and_the_same_container_goes_on(site):
         live.serve(run=REPLICA, image=BUSYBOX, gpu=1, gpu_memory="40GiB", grace="1s")
         + "/cgi-bin/ask"
     )
-    trainer = process_with(site, "# trainer")
+    trainer, replica = process_with(site, "# trainer"), process_with(site, "httpd")
 
     def ask_and_see_it_paused():
         with ThreadPoolExecutor() as pool:
-            answer = pool.submit(live.http, f"{url}?1")
+            answer = pool.submit(live.http, url)
             until(lambda: is_stopped(trainer))
+            Path(f"/proc/{replica}/root/tmp/go").touch()
             assert answer.result() == (200, f"{seat_of(before)[1]}\n".encode())
         until(lambda: not is_stopped(trainer))
 
@@ -197,8 +206,12 @@ def test_eviction_waits_for_the_disruption_budget_and_costs_the_job_no_retry(sit
     assert site.pod("high")["spec"]["schedulingGates"]
     kubernetes.request("DELETE", f"{budgets}/low")
     until(lambda: site.pod("high")["status"]["phase"] == "Succeeded", 60)
-    until(lambda: site.pod(name) is None and job_status(site, "low").get("ready"), 60)
-    assert not job_status(site, "low").get("failed")
+    # Its finalizer keeps the pod until the Job has counted it, or has decided not to.
+    until(lambda: site.pod(name) is None, 60)
+    status = job_status(site, "low")
+    assert not status.get("failed")
+    assert not status["uncountedTerminatedPods"]
+    assert not status.get("conditions")
 
 
 def test_a_gang_of_pods_starts_whole_or_not_at_all(site):

@@ -2,9 +2,17 @@
 {{ .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion }}
 {{- end }}
 
+{{- define "tidelane.scheme" -}}
+{{ ternary "https" "http" .Values.tls.enabled }}
+{{- end }}
+
+{{- define "tidelane.gatewayUrl" -}}
+{{ .Values.gateway.url | default (printf "%s://%s-gateway.%s.svc:7421" (include "tidelane.scheme" .) .Release.Name .Release.Namespace) }}
+{{- end }}
+
 {{- define "tidelane.url" -}}
 {{- if .Values.server.enabled -}}
-{{ .Values.server.url | default (printf "http://%s-server.%s.svc:7420" .Release.Name .Release.Namespace) }}
+{{ .Values.server.url | default (printf "%s://%s-server.%s.svc:7420" (include "tidelane.scheme" .) .Release.Name .Release.Namespace) }}
 {{- else -}}
 {{ required "server.url: without a server of its own, the release needs the URL of one." .Values.server.url }}
 {{- end -}}
@@ -75,4 +83,33 @@ name: identity
 projected:
   sources:
     - serviceAccountToken: {path: token, audience: tidelane, expirationSeconds: 600}
+{{- end }}
+
+{{/* The certificate authority, as a Secret's data. One rendering makes it at most once. */}}
+{{- define "tidelane.authority" -}}
+{{- if not .Values.tls.authority }}
+{{- $data := (lookup "v1" "Secret" .Release.Namespace (printf "%s-authority" .Release.Name)).data }}
+{{- if not $data }}
+{{- $made := genCA "tidelane" 3650 }}
+{{- $data = dict "tls.crt" (b64enc $made.Cert) "tls.key" (b64enc $made.Key) }}
+{{- end }}
+{{- $_ := set .Values.tls "authority" $data }}
+{{- end }}
+{{- toJson .Values.tls.authority }}
+{{- end }}
+
+{{/* The server and the gateway read their certificates once, so a change must restart them. */}}
+{{- define "tidelane.restartForTls" -}}
+{{- if .Values.tls.enabled -}}
+annotations: {checksum/tls: {{ print (index (include "tidelane.authority" . | fromJson) "tls.crt") .Values.tls.hosts | sha256sum | quote }}}
+{{- end }}
+{{- end }}
+
+{{/* The file by which agents and gateways check the server. Empty for the system's certificates. */}}
+{{- define "tidelane.caFile" -}}
+{{- if .Values.server.ca -}}
+/var/run/tidelane-ca/server.crt
+{{- else if and .Values.server.enabled .Values.tls.enabled -}}
+/var/run/tidelane-ca/ca.crt
+{{- end }}
 {{- end }}

@@ -8,6 +8,9 @@ volumeMounts:
   - {name: cgroups, mountPath: /node/cgroups, readOnly: true}
   - {name: pod-logs, mountPath: /node/pod-logs, readOnly: true}
   - {name: identity, mountPath: /var/run/secrets/tidelane}
+  {{- if include "tidelane.caFile" . }}
+  - {name: ca, mountPath: /var/run/tidelane-ca}
+  {{- end }}
 {{- end }}
 apiVersion: apps/v1
 kind: DaemonSet
@@ -24,7 +27,7 @@ spec:
       {{- include "tidelane.pullSecrets" . | nindent 6 }}
       nodeSelector: {tidelane.dev/pool: {{ quote .Values.pool.name }}}
       tolerations: [{operator: Exists}]  # A node that is tainted later still has pods to look after.
-      priorityClassName: system-node-critical
+      priorityClassName: {{ quote .Values.agent.priorityClassName }}
       {{- with .Values.runtimeClassName }}
       runtimeClassName: {{ quote . }}
       {{- end }}
@@ -62,6 +65,9 @@ spec:
             - {name: POD_IP, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
             - {name: NVIDIA_VISIBLE_DEVICES, value: all}
             - {name: NVIDIA_DRIVER_CAPABILITIES, value: "compute,utility"}
+            {{- with include "tidelane.caFile" . }}
+            - {name: TIDELANE_CA_FILE, value: {{ . }}}
+            {{- end }}
             {{- include "tidelane.extraEnv" . | nindent 12 }}
           ports: [{name: proxy, containerPort: 7422}]
           readinessProbe: {tcpSocket: {port: proxy}, periodSeconds: 5}
@@ -85,3 +91,6 @@ spec:
         - {name: cgroups, hostPath: {path: /sys/fs/cgroup, type: Directory}}
         - {name: pod-logs, hostPath: {path: /var/log/pods, type: Directory}}
         - {{ include "tidelane.identity" . | indent 10 | trim }}
+        {{- if include "tidelane.caFile" . }}
+        - {name: ca, configMap: {name: {{ .Release.Name }}-ca}}
+        {{- end }}

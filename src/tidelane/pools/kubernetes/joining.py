@@ -69,8 +69,12 @@ async def join(url: str, pool: str, token_file: Path) -> None:
                     ssl=tls,
                 ) as answer:
                     status, body = answer.status, await answer.json()
+            except aiohttp.ClientConnectorCertificateError:
+                advice = "Put its authority in the chart's server.ca, or its name in tls.hosts."
+                status, body = 503, {"error": f"the certificate of {url} is not trusted. {advice}"}
             except (aiohttp.ClientError, OSError) as error:
-                status, body = 503, {"error": str(error) or "no answer"}
+                cause = getattr(error, "strerror", None) or str(error) or "it took too long"
+                status, body = 503, {"error": f"no answer from {url}: {cause}"}
             if status == 200:
                 return Access(url, body["token"], ca_file).save()
             if status in (401, 403):
