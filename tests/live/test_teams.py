@@ -136,6 +136,16 @@ def test_the_audit_log_says_who_changed_what_and_who_tried(box, admin):
     assert entries[2]["user"] == "eve"
 
 
+def test_the_audit_log_names_the_specs_of_a_refused_request(box, admin):
+    specs = [{"type": "job", "name": "misspelt", "rnu": "true"}, {"type": "job", "name": ["x"]}]
+    with pytest.raises(Refused):
+        box.client.apply(specs)
+
+    [entry] = admin.get("/audit", target="job/misspelt")
+
+    assert (entry["target"], entry["outcome"]) == ("job/misspelt, job/?", "refused")
+
+
 def test_the_audit_log_gives_values_as_a_spec_would(admin):
     admin.apply(
         {"type": "grant", "name": "shown", "to": ["ada", "group:ml"], "online": True},

@@ -12,7 +12,7 @@ from tidelane.model.identity import Identity
 from tidelane.model.records import Workload
 from tidelane.model.specs.parsing import SPEC_TYPES
 from tidelane.model.views import Applied, WorkloadView
-from tidelane.server.audit import carry_out
+from tidelane.server.audit import audited, carry_out
 from tidelane.server.auth import Member, Viewer, check_owns
 from tidelane.server.context import Context, Server
 from tidelane.server.intake import take_in
@@ -40,16 +40,17 @@ async def apply(
     server: Server, caller: Member, body: ApplyRequest, key: Key = None
 ) -> list[Applied]:
     """Make the cluster match these specs: all of them, or none."""
-    return await take_in(
-        server,
-        caller,
-        body.specs,
-        key=key,
-        rerun=body.rerun,
-        replace_running=body.replace,
-        dry_run=body.dry_run,
-        prune=body.prune,
-    )
+    with audited(server, caller, "apply", _named(body.specs)):
+        return await take_in(
+            server,
+            caller,
+            body.specs,
+            key=key,
+            rerun=body.rerun,
+            replace_running=body.replace,
+            dry_run=body.dry_run,
+            prune=body.prune,
+        )
 
 
 @router.post("/jobs")
@@ -59,9 +60,18 @@ async def submit(
     """Make a new job. Repeating an `Idempotency-Key` gives the same job."""
     if job.setdefault("type", "job") != "job":
         raise Refused(Problem("only jobs are submitted. Apply other specs.", "type"))
-    [applied] = await take_in(server, caller, [job], key=key, always_new=True)
+    with audited(server, caller, "submit", _named([job])):
+        [applied] = await take_in(server, caller, [job], key=key, always_new=True)
     view = workload_view(server, by_id(server, applied.id or "")[0])
     return replace(view, warnings=applied.warnings)
+
+
+def _named(specs: list[dict[str, Any]]) -> str:
+    """What a request is about, for the audit log. Its specs have not been checked yet."""
+    pairs = ((spec.get("type"), spec.get("name")) for spec in specs)
+    return ", ".join(
+        "/".join(part if isinstance(part, str) else "?" for part in pair) for pair in pairs
+    )
 
 
 @router.get("/specs")
