@@ -66,3 +66,12 @@ def test_pinned_buffers_are_booked_while_the_job_runs_and_only_once_when_it_offl
     cluster.submit(service("chat"))
 
     assert (cluster.evicted, cluster.noticed("offloaded")) == ([], ["train"])
+
+
+def test_the_drivers_offload_on_several_gpus_is_applied_with_a_warning():
+    cluster = Cluster(node("a"), node("b"))
+    sizes = {"one": {}, "two": {"gpus": 2}, "gang": {"nodes": "1..2"}}
+
+    results = cluster.submit(*(job(n, offload="driver", **size) for n, size in sizes.items()))
+
+    assert [result.name for result in results if result.warnings] == ["two", "gang"]

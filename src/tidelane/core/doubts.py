@@ -1,13 +1,15 @@
-"""What a declaration may say, but is more likely a mistake."""
+"""What a spec may say, but is more likely a mistake."""
 
 from collections.abc import Iterator
 
 from tidelane.core.quota.queues import Queues
 from tidelane.core.state.free import accepts
 from tidelane.core.state.state import State
+from tidelane.model.shape import shape_of
 from tidelane.model.specs.base import Spec
 from tidelane.model.specs.node import NodeSpec
 from tidelane.model.specs.queue import ANY_MODEL, QueueSpec
+from tidelane.model.specs.workloads import JobSpec, WorkloadSpec
 from tidelane.model.units import format_milli
 
 
@@ -17,7 +19,13 @@ def doubts_about(state: State, spec: Spec) -> list[str]:
         return [*_unknown_models(state, spec), *_guarantees_beyond_limits(state, spec)]
     if isinstance(spec, NodeSpec):
         return sorted(_contradictions(state, spec))[:1]
+    if isinstance(spec, WorkloadSpec) and spec.offload == "driver" and _has_several_gpus(spec):
+        return ['"offload: driver" moves only work on one GPU, so this will be evicted instead.']
     return []
+
+
+def _has_several_gpus(spec: WorkloadSpec) -> bool:
+    return shape_of(spec).gpus > 1 or (isinstance(spec, JobSpec) and spec.nodes.most > 1)
 
 
 def _unknown_models(state: State, spec: QueueSpec) -> Iterator[str]:
