@@ -4,6 +4,7 @@ import sys
 
 import pytest
 
+from harness import crowd
 from harness.live import until
 from harness.sim import job, nodes, scenario, service, settings
 from tidelane.host.listening import free_port
@@ -243,3 +244,22 @@ def test_the_report_of_a_simulation_draws_from_its_one_file(page, live):
 
     expect(page.locator(".band.serving:visible")).to_have_count(3)
     assert asked == [page.url]
+
+
+def test_the_map_of_a_large_fleet_draws_every_gpu_and_leads_to_racks_and_nodes(page, live):
+    live.start("server", "server", "--port=0")
+    crowd.join(live, 70)
+    live.submit("train", "train", gpu=8, selector={"rack": "r4"})
+    visit(page, live, "fleet")
+
+    def cells(use):
+        paths = page.locator(f".units path.{use}").all()
+        return sum(path.get_attribute("d").count("M") for path in paths)
+
+    expect(page.locator(".unit")).to_have_count(70)
+    until(lambda: (cells("training"), cells("idle")) == (8, 552))
+    page.get_by_title("8 training").click()
+    expect(row(page, "running")).to_contain_text("train")
+    page.go_back()
+    page.get_by_title("Rack r4").click()
+    expect(page.locator("a.node")).to_have_count(10)
