@@ -13,6 +13,7 @@ const LABELS = { s: "Serving", b: "Shared", t: "Training", h: "Held", i: "Idle",
 const MOST_WITH_NAMES = 64;
 const UNITS_IN_A_COLUMN = 20;
 const GAP = 1 / 48;
+const MOST_WITH_GAPS = 16; // Cut into MIG slices, a node has more cells than there is room for gaps.
 
 export async function load() {
   const { nodes, pools } = await get("dashboard/map");
@@ -106,9 +107,10 @@ function dense(racks) {
 /** A row for each node and one path for each use, since styling 8,000 elements would take a second. */
 function picture(nodes) {
   const paths = Object.fromEntries(Object.keys(USES).map((letter) => [letter, ""]));
-  nodes.forEach(({ gpus }, row) => {
-    const pitch = 1 / (gpus.length || 1);
-    [...(gpus || "i")].forEach((letter, column) => (paths[letter] += `M${column * pitch} ${row}h${pitch - GAP}v.86h${GAP - pitch}z`));
+  nodes.forEach(({ gpus, state }, row) => {
+    const cells = [...(gpus || (state === "silent" ? "d" : "i"))];
+    const width = 1 / cells.length - (cells.length > MOST_WITH_GAPS ? 0 : GAP);
+    cells.forEach((letter, column) => (paths[letter] += `M${column / cells.length} ${row}h${width}v.86h${-width}z`));
   });
   const shapes = Object.entries(paths).map(([letter, d]) => h("path", { class: USES[letter], d }));
   return h("svg", { viewBox: `0 0 1 ${nodes.length}`, preserveAspectRatio: "none", "aria-hidden": "true" }, shapes);
