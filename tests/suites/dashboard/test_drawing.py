@@ -2,6 +2,8 @@
 
 import pytest
 
+from harness.live import until
+
 expect = pytest.importorskip("playwright.sync_api").expect
 
 
@@ -35,3 +37,19 @@ def test_a_silent_node_without_gpus_is_down_on_the_map(page, box):
     open_map(page, box, "silent", "")
 
     assert colours_of_the_first_node(page, 1) == ["down"]
+
+
+def test_a_late_answer_does_not_bring_back_the_user_who_was_signed_in_before(page, box):
+    held = []
+    page.route("**/api/v1/whoami", lambda asked: asked.continue_() if held else held.append(asked))
+    page.goto(f"{box.access['url']}/#token={box.token('ada')}")
+    until(lambda: page.title() and held)  # Routes are only served during a call to the browser.
+    page.goto(f"{box.access['url']}/#token={box.token('bob', 'viewer')}")
+    expect(page.get_by_text("bob · viewer")).to_be_visible()
+
+    with page.expect_request_finished(lambda asked: asked.url.endswith("whoami")):
+        held[0].fulfill(json={"user": "ada", "role": "member"})
+    page.get_by_role("link", name="Queues").click()
+
+    expect(page.get_by_role("heading", name="Queues")).to_be_visible()
+    assert page.get_by_text("bob · viewer").is_visible()

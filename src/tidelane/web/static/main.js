@@ -41,7 +41,7 @@ async function refresh() {
   let content, outage;
   try {
     const [who, data] = await Promise.all([me ?? get("api/v1/whoami"), page.load(route)]);
-    me = who;
+    if (own === turn) me = who;
     content = () => page.view(data, { ...route, me, act });
   } catch (error) {
     if (error.status === 401) return own === turn && showSignIn(error.message);
@@ -99,6 +99,7 @@ function topBar({ page, query }) {
 
 function showSignIn(problem) {
   forgetToken();
+  clearTimeout(timer);
   turn++;
   me = last = root.ariaBusy = null;
   document.title = "Sign in · Tidelane";
