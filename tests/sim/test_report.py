@@ -33,6 +33,17 @@ def test_the_report_has_the_figures_and_assumptions_of_its_runs_and_needs_nothin
     assert not re.search(r"<script|https?://|src=|url\(", page)
 
 
+def test_the_report_counts_each_job_of_an_array(live):
+    jobs = job("sweep", "1m", array=12, offload="torch"), job("large", "1m", gpus=2)
+    scenario(live.folder, nodes(), *jobs, settings(until="10m"))
+
+    live.cli("simulate", "scenario.yaml", "--html=report.html")
+
+    page = (live.folder / "report.html").read_text()
+    assert "<dd>13. With Tidelane, 12 of them can offload." in page
+    assert "2 GPUs (1 job)" in page
+
+
 def test_the_report_never_replaces_the_scenario(live):
     source = write_scenario(live.folder)
     before = source.read_text()

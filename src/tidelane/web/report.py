@@ -27,7 +27,6 @@ def render(scenario: Scenario, results: Sequence[Result], sources: Sequence[str]
     by_mode = {result.mode: result for result in results}
     runs = [by_mode[mode] for mode in MODES]
     top_gpus = max(max(run.timeline.capacity) for run in runs if run.timeline) or 1
-    specs = [arrival.spec for arrival in scenario.arrivals]
     pages = Environment(
         loader=FileSystemLoader([Path(__file__).parent, STATIC]),
         autoescape=True,
@@ -39,7 +38,7 @@ def render(scenario: Scenario, results: Sequence[Result], sources: Sequence[str]
         "nanoseconds": _duration,
         "size": format_size,
         "name": lambda path: Path(path).name,
-        "whole": "{:,.0f}".format,
+        "whole": "{:z,.0f}".format,
     }
     return pages.get_template("report.html").render(
         **by_mode,
@@ -55,7 +54,7 @@ def render(scenario: Scenario, results: Sequence[Result], sources: Sequence[str]
         pools=[spec.name for spec in scenario.declarations if spec.type == "pool"],
         services=[(a.spec, a.facts) for a in scenario.arrivals if isinstance(a.spec, ServiceSpec)],
         traffic=scenario.traffic,
-        offloads=Counter(spec.offload != "none" for spec in specs if isinstance(spec, JobSpec)),
+        offloads=_jobs_by_offload(scenario),
         starts=_spread([a.facts.start for a in scenario.arrivals]),
         checkpoints=_spread(
             [every for a in scenario.arrivals if (every := getattr(a.facts, "checkpoint_every", 0))]
@@ -63,6 +62,14 @@ def render(scenario: Scenario, results: Sequence[Result], sources: Sequence[str]
         price=_price(scenario),
         version=tidelane.__version__,
     )
+
+
+def _jobs_by_offload(scenario: Scenario) -> Counter[bool]:
+    counts: Counter[bool] = Counter()
+    for arrival in scenario.arrivals:
+        if isinstance(spec := arrival.spec, JobSpec):
+            counts[spec.offload != "none"] += len(spec.array_indexes()) or 1
+    return counts
 
 
 def _price(scenario: Scenario) -> tuple[float, str] | None:
