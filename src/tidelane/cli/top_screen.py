@@ -18,7 +18,6 @@ from tidelane.model.units import counted
 
 EVERY_S = 1.0
 MOST_ROWS = 8
-_LABEL_WIDTH = 18
 _BLOCKS = " ▁▂▃▄▅▆▇█"
 # Each use has a character of its own, so the bar also reads without colour.
 _LOOKS = {
@@ -63,10 +62,11 @@ def _parts(now: Overview, tide: Tide, width: int) -> Iterator[RenderableType]:
     yield f"Workloads: {_counts(now.workloads)}"
     yield _bar(now.gpus, width)
     yield ""
+    digits = max(len(f"{now.gpus.total:.1f}"), 6)
     for use, (mark, colour) in _LOOKS.items():
         if use != "down" or now.gpus.down:
-            label = f" {use:9}{getattr(now.gpus, use):6.1f} "
-            past = _sparkline(tide.series[use], now.gpus.total, width - _LABEL_WIDTH)
+            label = f" {use:9}{getattr(now.gpus, use):{digits}.1f} "
+            past = _sparkline(tide.series[use], now.gpus.total, width - len(mark + label))
             yield Text.assemble((mark, colour), label, (past, colour))
     hours = tide.gpu_hours
     worth = f" ({tide.reclaimed_value:,.2f} {tide.currency})" if tide.reclaimed_value else ""

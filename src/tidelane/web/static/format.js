@@ -8,7 +8,7 @@ export function number(value) {
 }
 
 export const percent = (share) => `${Math.round(share * 100)}%`;
-export const counted = (count, noun) => `${number(count)} ${noun}${count === 1 ? "" : "s"}`;
+export const counted = (count, noun) => `${number(count)} ${noun}${number(count) === "1" ? "" : "s"}`;
 export const gibibytes = (mib) => `${number(mib / 1024)} GiB`;
 export const sum = (values) => values.reduce((total, value) => total + value, 0);
 export const capital = (text) => text.charAt(0).toUpperCase() + text.slice(1);
