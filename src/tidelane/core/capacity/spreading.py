@@ -34,11 +34,13 @@ class Domains:
 
 def bare_domains(state: State, service: Workload, roster: Roster, wanted: int) -> list[set[str]]:
     """The nodes of each domain that has no replica awake, while another has one to spare."""
-    domains = state.part(Domains)[service.service.spread].values()
-    if len(domains) < 2:
+    label = service.service.spread
+    if len(domains := state.part(Domains)[label]) < 2:
         return []
-    bare = [nodes for nodes in domains if nodes.isdisjoint(roster.awake.on)]
-    return bare if len(domains) - len(bare) < wanted else []
+    # Counted as in `outposts`, or a replica would be started here only to be rested there.
+    served = {_domain(state, node, label) for node in roster.awake.on}
+    bare = [nodes for domain, nodes in domains.items() if domain not in served]
+    return bare if len(served) < wanted else []
 
 
 def outposts(state: State, service: Workload, roster: Roster, wanted: int) -> set[str]:
@@ -46,9 +48,9 @@ def outposts(state: State, service: Workload, roster: Roster, wanted: int) -> se
     label = service.service.spread
     if len(state.part(Domains)[label]) < 2:
         return set()
-    firsts: dict[str | None, str] = {}
+    firsts: dict[str, str] = {}
     for replica in sorted(roster.awake.all(), key=lambda r: (r.stage is not Stage.RUNNING, r.rank)):
-        firsts.setdefault(state.rooms[replica.node].labels.get(label), replica.id)
+        firsts.setdefault(_domain(state, replica.node, label), replica.id)
     return set(list(firsts.values())[:wanted])
 
 
@@ -59,13 +61,13 @@ def evenly(state: State, service: Workload, roster: Roster, seats: list[Seat]) -
         yield from seats
         return
     counts = Counter(
-        state.rooms[replica.node].labels.get(label, "")
+        _domain(state, replica.node, label)
         for shelf in (roster.awake, roster.dozing, roster.asleep)
         for replica in shelf.all()
     )
     places: dict[str, deque[int]] = {}
     for place, seat in enumerate(seats):
-        places.setdefault(state.rooms[seat.node].labels.get(label, ""), deque()).append(place)
+        places.setdefault(_domain(state, seat.node, label), deque()).append(place)
     turns = [(counts[domain], left.popleft(), domain) for domain, left in places.items()]
     heapify(turns)
     while turns:
@@ -73,3 +75,8 @@ def evenly(state: State, service: Workload, roster: Roster, seats: list[Seat]) -
         yield seats[place]
         if places[domain]:
             heappush(turns, (count + roster.size - size, places[domain].popleft(), domain))
+
+
+def _domain(state: State, node: str, label: str) -> str:
+    """Nodes without the label count as one more domain, though none is started for its sake."""
+    return state.rooms[node].labels.get(label, "")
