@@ -231,3 +231,17 @@ def test_guarantees_that_add_up_to_more_than_the_limit_above_them_get_a_warning(
 
     assert first.warnings == []
     assert "below lab are guaranteed 5 GPUs, and its limit is 4" in second.warnings[0]
+
+
+def test_a_queues_training_does_not_cost_its_service_the_guarantee():
+    cluster = Cluster(node("a", 2))
+    cluster.run(
+        queue("lab", guarantee=2),
+        service("chat", replicas=2, gpu_memory="20GiB", queue="lab"),
+        job("train", gpus=2, gpu_memory="20GiB", queue="lab"),
+    )
+
+    cluster.submit(service("urgent", replicas=1, priority=1))
+
+    assert cluster.running == {"chat", "train"}
+    assert len(cluster.allocations("chat")) == 2

@@ -83,7 +83,8 @@ class Earmarks:
         if rank_of(job) < rank_of(first) and gives_way(state, job, first):
             return True
         own, _ = branches(queues[job.spec.queue], queues[first.spec.queue])
-        if any(is_owed(own, model, gpu_milli(job)) for model in self._models(job)):
+        online = job.spec.tier == "online"
+        if any(is_owed(own, model, gpu_milli(job), online) for model in self._models(job)):
             return True
         if not (job.job.max_duration and state.time_limited):
             return False

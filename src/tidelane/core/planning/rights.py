@@ -88,12 +88,12 @@ class Rights:
         if not self.queues.have_guarantees:
             return NEVER if outranks else 0
         if outranks or self._is_owed_by(queue, model):
-            return borrowed(branches(self.queue, self.queues[queue])[1], model)
+            return borrowed(branches(self.queue, self.queues[queue])[1], model, self.rank[0])
         return 0
 
     def _is_owed_by(self, queue: str, model: str) -> bool:
         mine, _ = branches(self.queue, self.queues[queue])
-        return is_owed(mine, model, gpu_milli(self.claimant))
+        return is_owed(mine, model, gpu_milli(self.claimant), self.rank[0])
 
 
 class Returning(Rights):

@@ -11,11 +11,11 @@ def branches(a: Queue, b: Queue) -> tuple[list[Queue], list[Queue]]:
     return a.path[shared:], b.path[shared:]
 
 
-def borrowed(branch: list[Queue], model: str) -> int:
+def borrowed(branch: list[Queue], model: str, online: bool) -> int:
     """Milli-GPUs that can be taken before some queue of the branch is down to its guarantee."""
     return min(
         (
-            account.planned - account.guarantee
+            account.against_guarantee(online) - account.guarantee
             for queue in branch
             for account in queue.accounts
             if account.guarantee and account.covers(model)
@@ -24,9 +24,9 @@ def borrowed(branch: list[Queue], model: str) -> int:
     )
 
 
-def is_owed(branch: list[Queue], model: str, milli: int) -> bool:
+def is_owed(branch: list[Queue], model: str, milli: int, online: bool) -> bool:
     """Whether this much more stays within the guarantee of the branch as a whole."""
     return bool(milli and branch) and any(
-        account.covers(model) and account.planned + milli <= account.guarantee
+        account.covers(model) and account.against_guarantee(online) + milli <= account.guarantee
         for account in branch[0].accounts
     )

@@ -17,13 +17,22 @@ HALF_LIFE_NS = DAY
 class Account:
     """A queue's milli-GPUs of one model, or of all. Like a node's room, they are counted twice."""
 
-    __slots__ = ("guarantee", "limit", "model", "now", "planned", "promised", "queue")
+    __slots__ = ("guarantee", "limit", "model", "now", "online", "planned", "promised", "queue")
 
     def __init__(self, queue: str, model: str, guarantee: int, limit: int) -> None:
         self.queue, self.model, self.guarantee, self.limit = queue, model, guarantee, limit
         self.now = self.planned = 0
         self.promised = 0
         """The part of `planned` that is not held yet."""
+        self.online = 0
+        """The part of `planned` that is online work."""
+
+    def against_guarantee(self, online: bool) -> int:
+        """Online work contends as if there were no offline work, which it can displace at will.
+
+        Otherwise evicting a queue's job would make its service owed, and two would take turns.
+        """
+        return self.online if online else self.planned
 
     def covers(self, model: str) -> bool:
         return self.model == ANY_MODEL or accepts((self.model,), model)
@@ -69,7 +78,7 @@ class Queues:
     def __init__(self, state: State) -> None:
         self._state = state
         self._by_name: dict[str, Queue] = {}
-        self._booked: dict[str, tuple[Queue, str, int]] = {}
+        self._booked: dict[str, tuple[Queue, bool, str, int]] = {}
         self._stale = True
         self._guarantees = self._limits = False
         state.watchers.append(self._watch)
@@ -105,6 +114,7 @@ class Queues:
             self._stale |= isinstance(record.spec, QueueSpec)
         elif type(before) is Workload and type(after) is Workload and before.spec is not after.spec:
             self._stale |= before.spec.queue != after.spec.queue
+            self._stale |= before.spec.tier != after.spec.tier
 
     def _swap(self, before: Allocation | None, after: Allocation | None) -> None:
         if before and after and TERMS[before.stage][:2] == TERMS[after.stage][:2]:
@@ -112,11 +122,14 @@ class Queues:
         if before:
             self._book(before, *self._booked.pop(before.id), -1)
         if after:
-            queue = self[self._state.workloads[after.workload].spec.queue]
-            self._booked[after.id] = booking = queue, *gpus_of(self._state, after)
+            spec = self._state.workloads[after.workload].spec
+            booking = self[spec.queue], spec.tier == "online", *gpus_of(self._state, after)
+            self._booked[after.id] = booking
             self._book(after, *booking, 1)
 
-    def _book(self, allocation: Allocation, leaf: Queue, model: str, milli: int, by: int) -> None:
+    def _book(
+        self, allocation: Allocation, leaf: Queue, online: bool, model: str, milli: int, by: int
+    ) -> None:
         now, planned, _ = TERMS[allocation.stage]
         if len(self._by_name) > 1:
             for queue in leaf.path:
@@ -133,6 +146,7 @@ class Queues:
                 account.promised += milli
             if planned.compute:
                 account.planned += milli
+                account.online += milli * online
 
     def _rebuild(self) -> None:
         state = self._state
