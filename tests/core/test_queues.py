@@ -245,3 +245,13 @@ def test_a_queues_training_does_not_cost_its_service_the_guarantee():
 
     assert cluster.running == {"chat", "train"}
     assert len(cluster.allocations("chat")) == 2
+
+
+def test_priority_does_not_take_a_parent_below_its_guarantee_through_two_children():
+    cluster = Cluster(node("a", 4))
+    queues = queue("lab", guarantee=3), queue("x", parent="lab"), queue("y", parent="lab")
+    cluster.run(*queues, *(job(f"{name}{n}", queue=name) for n in (0, 1) for name in "xy"))
+
+    cluster.submit(job("urgent", gpus=2, priority=1))
+
+    assert (cluster.evicted, cluster.state_of("urgent")) == ([], "pending")

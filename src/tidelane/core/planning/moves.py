@@ -1,7 +1,7 @@
 """Moving running jobs, which is an eviction with the room at the other end made sure of."""
 
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from itertools import islice
 
 from msgspec.structs import replace
@@ -13,7 +13,7 @@ from tidelane.core.planning.claims import start_in
 from tidelane.core.planning.contest import secure
 from tidelane.core.planning.holdings import Holdings, Party
 from tidelane.core.planning.preemption import make_room
-from tidelane.core.planning.rights import Rights
+from tidelane.core.planning.rights import UNTOUCHED, Rights
 from tidelane.core.planning.victims import Rung, Victim
 from tidelane.core.quota.allowance import embargo_on, gpu_milli
 from tidelane.core.quota.queues import Queues
@@ -97,7 +97,7 @@ class Rearranging(Rights):
         smaller = party.width_milli <= gpu_milli(self.claimant, 1)
         return party.preemptible and party.rank <= self.rank and smaller
 
-    def over(self, allocation: Allocation) -> int:
+    def over(self, allocation: Allocation, taken: Mapping[str, int] = UNTOUCHED) -> int:
         state = self.state
         other = state.workloads[allocation.workload]
         movable = (

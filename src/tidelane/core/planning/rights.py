@@ -1,6 +1,7 @@
 """Whom a workload may displace. Priority, reclaim and defragmentation differ only in this."""
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
 
 from tidelane.core.planning.holdings import Party
 from tidelane.core.planning.victims import Rung, Victim, ladder
@@ -11,6 +12,9 @@ from tidelane.core.state.state import State
 from tidelane.core.state.waiting import Rank, rank_of
 from tidelane.model.records import Allocation, Workload
 from tidelane.model.units import NEVER
+
+UNTOUCHED: Mapping[str, int] = {}
+"""Milli-GPUs taken from each queue, before any victim is chosen."""
 
 
 def might_displace_anyone(state: State, rank: Rank) -> bool:
@@ -43,8 +47,8 @@ class Rights:
             self._known[key] = any(self._spare(*key, model) > 0 for model in models)
         return self._known[key]
 
-    def over(self, allocation: Allocation) -> int:
-        """It may go while fewer milli-GPUs than this have been taken from its queue."""
+    def over(self, allocation: Allocation, taken: Mapping[str, int] = UNTOUCHED) -> int:
+        """It may go while its queue gives up fewer milli-GPUs than this, beyond those `taken`."""
         other = self.state.workloads[allocation.workload]
         if other.spec.preemption == "never" or other.id == self.claimant.id:
             return 0
@@ -55,7 +59,7 @@ class Rights:
         if not self.queues.have_guarantees:
             return self._spare(other.spec.queue, rank, outranks, "")
         model = gpus_of(self.state, allocation)[0]
-        spare = self._spare(other.spec.queue, rank, outranks, model)
+        spare = self._spare(other.spec.queue, rank, outranks, model, taken)
         if 0 < spare < NEVER and not self._is_owed_by(other.spec.queue, model):
             # Below its guarantee the victim's queue could reclaim, and the two would take turns.
             spare -= self.ladder(allocation)[0].milli - 1
@@ -68,12 +72,13 @@ class Rights:
         """Whether some victim would go after its queue had stopped borrowing."""
         if len(victims) < 2 or not self.queues.have_guarantees:
             return False
-        taken: dict[str, int] = {}
+        taken = Counter[str]()
         for victim in sorted(victims, key=lambda victim: victim.milli):
-            queue = self.state.workloads[victim.allocation.workload].spec.queue
-            if taken.get(queue, 0) >= self.over(victim.allocation):
+            if not self.over(victim.allocation, taken):
                 return True
-            taken[queue] = taken.get(queue, 0) + victim.milli
+            if victim.rank[0] == self.rank[0]:
+                spec = self.state.workloads[victim.allocation.workload].spec
+                taken.update({queue.name: victim.milli for queue in self.queues[spec.queue].path})
         return False
 
     def _over_equals(self, party: Party) -> bool:
@@ -82,13 +87,20 @@ class Rights:
     def _over_equal(self, other: Workload, allocation: Allocation) -> bool:
         return False
 
-    def _spare(self, queue: str, rank: Rank, outranks: bool, model: str) -> int:
+    def _spare(
+        self,
+        queue: str,
+        rank: Rank,
+        outranks: bool,
+        model: str,
+        taken: Mapping[str, int] = UNTOUCHED,
+    ) -> int:
         if rank[0] != self.rank[0]:
             return NEVER if self.rank[0] else 0
         if not self.queues.have_guarantees:
             return NEVER if outranks else 0
         if outranks or self._is_owed_by(queue, model):
-            return borrowed(branches(self.queue, self.queues[queue])[1], model, self.rank[0])
+            return borrowed(branches(self.queue, self.queues[queue])[1], model, self.rank[0], taken)
         return 0
 
     def _is_owed_by(self, queue: str, model: str) -> bool:

@@ -1,5 +1,7 @@
 """What a queue has borrowed, and what it may take back."""
 
+from collections.abc import Mapping
+
 from tidelane.core.quota.queues import Queue
 from tidelane.model.units import NEVER
 
@@ -11,11 +13,11 @@ def branches(a: Queue, b: Queue) -> tuple[list[Queue], list[Queue]]:
     return a.path[shared:], b.path[shared:]
 
 
-def borrowed(branch: list[Queue], model: str, online: bool) -> int:
-    """Milli-GPUs that can be taken before some queue of the branch is down to its guarantee."""
+def borrowed(branch: list[Queue], model: str, online: bool, taken: Mapping[str, int]) -> int:
+    """Milli-GPUs, beyond those `taken`, until a queue of the branch is down to its guarantee."""
     return min(
         (
-            account.against_guarantee(online) - account.guarantee
+            account.against_guarantee(online) - taken.get(queue.name, 0) - account.guarantee
             for queue in branch
             for account in queue.accounts
             if account.guarantee and account.covers(model)
