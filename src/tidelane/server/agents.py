@@ -77,12 +77,14 @@ class Agents:
             for node in self._cluster.state.nodes.values():
                 if node.silent:
                     self._beats_left.pop(node.id, None)
-                    continue
-                self._beats_left[node.id] = self._beats_left.get(node.id, BEATS_OF_SILENCE) - 1
-                if self._beats_left[node.id] <= 0:
+                else:
+                    self._beats_left[node.id] = self._beats_left.get(node.id, BEATS_OF_SILENCE) - 1
+                    if self._beats_left[node.id] > 0:
+                        continue
                     self._cluster.post(NodeSilent(node.id))
-                    if peer := self.peers.get(node.id):
-                        peer.dismiss()
+                # Only a Hello ends silence, and this link's may have come just before it began.
+                if peer := self.peers.get(node.id):
+                    peer.dismiss()
 
     async def _listen(self, peer: Peer, node: str) -> None:
         while True:
