@@ -6,7 +6,6 @@ no repair. `tidelane.torch._line` is the other end.
 
 import asyncio
 import os
-import shutil
 import socket
 from collections.abc import Callable
 from contextlib import suppress
@@ -14,12 +13,12 @@ from pathlib import Path
 
 import msgspec
 
+from tidelane.agent import injection
 from tidelane.host.daemon import woken
 from tidelane.model.protocol import Launch
 from tidelane.model.states import Goal
 
 FOLDER, SOCKET, SAVED = "control", "socket", "saved"
-_PACKAGE = Path(__file__).parents[1] / "torch"
 _LARGEST_FIGURE = 1 << 53
 _LONGEST_TEXT = 500
 
@@ -69,11 +68,7 @@ class Control:
             env["TIDELANE_GPU_MEMORY_MIB"] = str(launch.gpu_memory_mib)
         if emulated:
             env["TIDELANE_EMULATED"] = "1"
-        if launch.spec.get("offload") == "torch":
-            inherited = None if launch.spec.get("image") else os.environ.get("PYTHONPATH")
-            paths = (self._ship_package(), launch.env.get("PYTHONPATH", inherited))
-            env["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
-        return env
+        return env | injection.install(self._folder, launch)
 
     async def open(self) -> None:
         # A socket's path may have only 107 bytes, so name it through the folder's descriptor.
@@ -152,15 +147,3 @@ class Control:
     def _changed(self) -> None:
         self._news.set()
         self._heard()
-
-    def _ship_package(self) -> str:
-        """A copy of `tidelane.torch`, for a job that does not have it. Returns what starts it."""
-        package, start = self._folder / "lib" / "tidelane" / "torch", self._folder / "site"
-        package.mkdir(parents=True, exist_ok=True)
-        start.mkdir(exist_ok=True)
-        for module in _PACKAGE.glob("*.py"):
-            shutil.copyfile(module, package / module.name)
-        shutil.copyfile(_PACKAGE / "_injection.py", start / "sitecustomize.py")
-        for path in (*start.parent.glob("lib/**/*"), start.parent / "lib", start, *start.iterdir()):
-            path.chmod(0o755 if path.is_dir() else 0o644)
-        return str(start)

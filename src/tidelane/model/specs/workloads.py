@@ -63,7 +63,7 @@ class WorkloadSpec(UploadFields, ContainerFields, Spec):
     """Online work outranks all offline work."""
     preemption: Literal["suspend", "evict", "never"] = "suspend"
     """How it gives way: by the cheapest rung, only by eviction, or not at all."""
-    offload: Literal["torch", "driver", "vllm", "none"] = "none"
+    offload: Literal["torch", "vmm", "driver", "vllm", "sglang", "none"] = "none"
     """How its GPU state moves to host memory."""
     grace: Nanoseconds = 30 * SECOND
     """The time from SIGTERM to SIGKILL."""
@@ -82,7 +82,7 @@ class WorkloadSpec(UploadFields, ContainerFields, Spec):
 
 class JobSpec(WorkloadSpec):
     type: Literal["job"] = "job"
-    offload: Literal["torch", "driver", "none"] = "none"
+    offload: Literal["torch", "vmm", "driver", "none"] = "none"
     """How its GPU state moves to host memory."""
     nodes: Range = Span(1, 1)
     """The size of its gang, on distinct nodes. A range is elastic."""
