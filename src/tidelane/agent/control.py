@@ -1,7 +1,7 @@
 """The folder that a task shares with its agent, and the processes that attach through it.
 
 Each line on the socket is a JSON object with the sender's whole state, so a lost connection needs
-no repair. `tidelane.torch._line` is the other end.
+no repair. `tidelane.torch._agent_client` is the other end.
 """
 
 import asyncio

@@ -8,9 +8,9 @@ from functools import cache
 
 import torch
 
-from tidelane.torch._garage import Garage, wait_for
-from tidelane.torch._line import OFFLOAD, PAUSE, RUN, Line
-from tidelane.torch._survey import Survey, survey
+from tidelane.torch._agent_client import OFFLOAD, PAUSE, RUN, AgentClient
+from tidelane.torch._discovery import Inventory, discover
+from tidelane.torch._host_buffers import HostBuffers, wait_for
 
 CONTEXT_MIB = 768
 """Of a process's share, this is left for what PyTorch's allocator does not count."""
@@ -18,9 +18,9 @@ _LONGEST_REASON = 400
 
 
 class Mover:
-    def __init__(self, line: Line) -> None:
-        self._line = line
-        self._garage = Garage(grew=lambda size: line.tell(pinned_mib=_mib(size)))
+    def __init__(self, line: AgentClient) -> None:
+        self._agent = line
+        self._buffers = HostBuffers(grew=lambda size: line.tell(pinned_mib=_mib(size)))
         # On emulated GPUs the CPU's tensors stand in, so that all the rest is the real thing.
         self._device_type = "cpu" if os.environ.get("TIDELANE_EMULATED") else "cuda"
         self.reached = RUN
@@ -29,62 +29,62 @@ class Mover:
     def look_around(self, obstacle: str = "") -> None:
         for gpu in _gpus_in_use():
             hold_to_share(gpu)
-        found = self._survey()
+        found = self._discover()
         if self._note(found, obstacle):
-            self._garage.build_ahead(found.blocks)
+            self._buffers.build_ahead(found.blocks)
 
     def obey(self) -> None:
         """Call it only while nothing uses the process's tensors."""
-        goal = self._line.goal
+        goal = self._agent.goal
         if goal in (self.reached, self._failed_at):
             return
         try:
             if goal == OFFLOAD:
                 self._offload()
             elif self.reached == OFFLOAD:
-                self._garage.fetch()
+                self._buffers.fetch()
             elif goal == PAUSE:
-                wait_for(self._survey().blocks)
+                wait_for(self._discover().blocks)
         except (RuntimeError, MemoryError, OSError) as error:
             self._failed_at = goal
-            self._line.tell(fault=_reason(error))
+            self._agent.tell(fault=_reason(error))
         else:
             self.reached, self._failed_at = goal, ""
-            self._line.tell(reached=goal, fault="")
+            self._agent.tell(reached=goal, fault="")
 
     def settle_on_host(self) -> None:
-        self._garage.settle_here()
+        self._buffers.settle_here()
 
     def _offload(self) -> None:
-        began_ns, found = time.monotonic_ns(), self._survey()
+        began_ns, found = time.monotonic_ns(), self._discover()
         if not self._note(found):
             raise RuntimeError(found.obstacle)
-        self._garage.park(found.blocks)
-        self._line.tell(copy_ns=time.monotonic_ns() - began_ns)
+        self._buffers.park(found.blocks)
+        self._agent.tell(copy_ns=time.monotonic_ns() - began_ns)
 
-    def _survey(self) -> Survey:
-        found: list[Survey] = []
+    def _discover(self) -> Inventory:
+        found: list[Inventory] = []
 
         def look() -> None:
             try:
-                found.append(survey(self._device_type))
+                found.append(discover(self._device_type))
             except Exception as error:  # An odd tensor may cost the program this rung, and no more.
-                found.append(Survey([], f"its tensors cannot be listed: {_reason(error)}"))
+                found.append(Inventory([], f"its tensors cannot be listed: {_reason(error)}"))
 
         # In the main thread, that would also catch what the program's signal handlers raise.
-        looker = threading.Thread(target=look, name="tidelane survey")
+        looker = threading.Thread(target=look, name="tidelane discover")
         looker.start()
         looker.join()
         return found.pop()
 
-    def _note(self, found: Survey, obstacle: str = "") -> bool:
+    def _note(self, found: Inventory, obstacle: str = "") -> bool:
         """Returns whether it can offload."""
         obstacle = obstacle or found.obstacle
         if obstacle and obstacle != self._obstacle:
             message = f"tidelane: this process will be evicted, not offloaded: {obstacle}."
             print(message, file=sys.stderr, flush=True)
         self._obstacle = obstacle
-        self._line.tell(state_mib=max(_mib(found.size), 1), obstacle=obstacle)
+        self._agent.tell(state_mib=max(_mib(found.size), 1), obstacle=obstacle)
         return not obstacle
 
 

@@ -13,9 +13,9 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from tidelane.torch import saved
+from tidelane.torch._agent_client import OFFLOAD, RUN, AgentClient
 from tidelane.torch._gang import Gang, Wishes
 from tidelane.torch._idle import await_idle
-from tidelane.torch._line import OFFLOAD, RUN, Line
 from tidelane.torch._mover import Mover, hold_to_share
 from tidelane.torch._pacing import Pacer, mark_on_gpu
 
@@ -50,17 +50,17 @@ class Session:
 
     def _begin(self) -> None:
         """A job's process is heard from at its first step, so launchers and loaders never are."""
-        self._line = Line(self._folder, self._ordered)
-        self._mover = Mover(self._line)
+        self._agent = AgentClient(self._folder, self._ordered)
+        self._mover = Mover(self._agent)
         self._news = threading.Event()
         self._gang: Gang | None = None
         self._steps, self._stepped_at_s = 0, 0.0
         self._recent_s: deque[float] = deque(maxlen=8)
         if self._is_replica:
-            self._line.open()
+            self._agent.open()
 
     def _forked(self) -> None:
-        self._line.let_go()
+        self._agent.let_go()
         # Freeing these would wait for gloo's threads and unmap buffers, and a child has neither.
         self._inherited += self._gang, self._mover
         if self._save:
@@ -76,7 +76,7 @@ class Session:
         if not self._news.is_set():
             self._news.set()
             self._mover.look_around()
-        if self._line.goal == OFFLOAD and self._mover.reached != OFFLOAD:
+        if self._agent.goal == OFFLOAD and self._mover.reached != OFFLOAD:
             await_idle()
         self._mover.obey()
 
@@ -99,7 +99,7 @@ class Session:
         self._steps += 1
         gang = self._gang if self._gang and not self._gang.outgrown else self._join()
         # The shortest is the one that no pause has stretched.
-        self._pacer.stepped(self._line.pace, min(self._recent_s, default=0))
+        self._pacer.stepped(self._agent.pace, min(self._recent_s, default=0))
         if self._steps.bit_count() == 1 or self._steps % SURVEY_EVERY_STEPS == 0:
             self._take_stock(gang)
         obstacle = gang.obstacle
@@ -114,19 +114,19 @@ class Session:
         self._gang = gang
         peers = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
         self._mover.look_around(gang.obstacle)
-        self._line.tell(local_peers=peers, in_gang=gang.size > 1)
+        self._agent.tell(local_peers=peers, in_gang=gang.size > 1)
         if is_first:
-            self._line.open()
+            self._agent.open()
         return gang
 
     def _take_stock(self, gang: Gang) -> None:
         if self._recent_s:
             self._mover.look_around(gang.obstacle)
             steps_to_agree = 2 if gang.size > 1 else 1
-            self._line.tell(boundary_ns=int(steps_to_agree * min(self._recent_s) * 1e9))
+            self._agent.tell(boundary_ns=int(steps_to_agree * min(self._recent_s) * 1e9))
 
     def _wishes(self) -> Wishes:
-        return Wishes(self._line.goal != RUN or self._mover.reached != RUN, self._terminated)
+        return Wishes(self._agent.goal != RUN or self._mover.reached != RUN, self._terminated)
 
     def _stand_by(self, gang: Gang) -> None:
         """A rank moves its state only between votes, so none goes on before all are back."""

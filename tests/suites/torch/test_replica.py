@@ -17,7 +17,7 @@ def replica(monkeypatch, tmp_path):
     monkeypatch.setenv("TIDELANE_REPLICA", "0")
     monkeypatch.setattr(os, "register_at_fork", lambda **_: None)
     monkeypatch.setattr(_session, "register_optimizer_step_post_hook", lambda _: None)
-    monkeypatch.setattr(_session, "Line", lambda *_: Mock(goal="offload"))
+    monkeypatch.setattr(_session, "AgentClient", lambda *_: Mock(goal="offload"))
     monkeypatch.setattr(_session, "Mover", lambda _: Mock(reached="run"))
     return _session.Session(str(tmp_path))
 

@@ -10,26 +10,26 @@ import torch
 from torch import nn
 
 from harness.trainer import Run
-from tidelane.torch import _garage, _mover, _survey
-from tidelane.torch._garage import Garage
+from tidelane.torch import _discovery, _host_buffers, _mover
+from tidelane.torch._host_buffers import HostBuffers
 from tidelane.torch._pacing import DEPTH, Pacer, mark_on_gpu
 
 
 def blocks_of(*tensors):
     """Only these, since the process has other tests' tensors too."""
     wanted = {tensor.untyped_storage()._cdata for tensor in tensors}
-    return [block for block in _survey.survey("cpu").blocks if block.storage._cdata in wanted]
+    return [block for block in _discovery.discover("cpu").blocks if block.storage._cdata in wanted]
 
 
 def test_views_of_every_type_share_one_block_and_come_back_as_views():
     base = torch.arange(64, dtype=torch.float32)
     views = [base[3::5], base.view(8, 8).T, base.view(torch.bfloat16), base.view(torch.complex64)]
-    before, garage = [view.clone() for view in views], Garage()
+    before, buffers = [view.clone() for view in views], HostBuffers()
 
     [block] = blocks_of(base, *views)
-    garage.park([block])
+    buffers.park([block])
     emptied = base.untyped_storage().nbytes()
-    garage.fetch()
+    buffers.fetch()
 
     assert emptied == 0
     assert all(map(torch.equal, views, before))
@@ -42,7 +42,7 @@ def test_gradients_and_optimizer_state_are_found_although_nothing_names_them():
     run.step()
     gc.freeze()
     try:
-        found = {block.storage._cdata for block in _survey.survey("cpu").blocks}
+        found = {block.storage._cdata for block in _discovery.discover("cpu").blocks}
     finally:
         gc.unfreeze()
 
@@ -56,7 +56,7 @@ def test_a_survey_keeps_no_garbage_alive_where_python_froze_some_objects_itself(
     cycle = SimpleNamespace(tensor=torch.ones(4))
     cycle.itself, tensor = cycle, weakref.ref(cycle.tensor)
 
-    _survey.survey("cpu")
+    _discovery.discover("cpu")
     del cycle
     gc.collect()
 
@@ -64,12 +64,12 @@ def test_a_survey_keeps_no_garbage_alive_where_python_froze_some_objects_itself(
 
 
 def test_state_can_move_between_a_forward_and_its_backward():
-    weight, garage = torch.randn(8, requires_grad=True), Garage()
+    weight, buffers = torch.randn(8, requires_grad=True), HostBuffers()
     hidden = weight.exp()
     loss = hidden.sum()
 
-    garage.park(blocks_of(weight, hidden, loss))
-    garage.fetch()
+    buffers.park(blocks_of(weight, hidden, loss))
+    buffers.fetch()
 
     loss.backward()
     assert torch.equal(weight.grad, hidden)
@@ -84,13 +84,13 @@ def test_memory_that_others_can_see_stays_where_it_is():
 
 
 def test_host_memory_is_used_again_and_grows_only_by_what_is_new():
-    old, new, garage = torch.ones(4096), torch.full((128,), 2.0), Garage()
+    old, new, buffers = torch.ones(4096), torch.full((128,), 2.0), HostBuffers()
 
     for tensors in ([old], [old], [new, old]):
-        garage.park(blocks_of(*tensors))
-        garage.fetch()
+        buffers.park(blocks_of(*tensors))
+        buffers.fetch()
 
-    assert [slab.nbytes() for slab in garage._slabs] == [old.nbytes, new.nbytes]
+    assert [slab.nbytes() for slab in buffers._slabs] == [old.nbytes, new.nbytes]
     assert (old.sum(), new.sum()) == (4096, 256)
 
 
@@ -99,16 +99,16 @@ def test_pinning_ahead_goes_by_stages_and_stops_when_the_host_runs_short(
     monkeypatch, available, built
 ):
     tensors, grown = [torch.ones(kib << 8) for kib in (1, 4, 8, 2, 4)], []
-    garage = Garage(grew=lambda size: grown.append(size >> 10))
-    monkeypatch.setattr(_garage, "STAGE_BYTES", 8 << 10)
-    monkeypatch.setattr(_garage, "_available_bytes", lambda: available.pop(0) << 10)
+    buffers = HostBuffers(grew=lambda size: grown.append(size >> 10))
+    monkeypatch.setattr(_host_buffers, "STAGE_BYTES", 8 << 10)
+    monkeypatch.setattr(_host_buffers, "_available_bytes", lambda: available.pop(0) << 10)
 
-    garage._build_if_room([tensor.nbytes for tensor in tensors], None)
+    buffers._build_if_room([tensor.nbytes for tensor in tensors], None)
     assert grown == built
-    garage.park(blocks_of(*tensors))
-    garage.fetch()
+    buffers.park(blocks_of(*tensors))
+    buffers.fetch()
 
-    assert garage.size == 19 << 10
+    assert buffers.size == 19 << 10
 
 
 def test_a_tensor_that_cannot_be_surveyed_is_an_obstacle_and_not_a_crash(monkeypatch):
@@ -116,7 +116,7 @@ def test_a_tensor_that_cannot_be_surveyed_is_an_obstacle_and_not_a_crash(monkeyp
         raise AttributeError("no such thing")
 
     told = {}
-    monkeypatch.setattr(_mover, "survey", refuse)
+    monkeypatch.setattr(_mover, "discover", refuse)
 
     _mover.Mover(SimpleNamespace(tell=told.update)).look_around()
 
@@ -129,9 +129,9 @@ def test_what_a_signal_handler_raises_during_a_survey_reaches_the_program(monkey
 
     def interrupted(_):
         signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR1)
-        return _survey.Survey([], "")
+        return _discovery.Inventory([], "")
 
-    monkeypatch.setattr(_mover, "survey", interrupted)
+    monkeypatch.setattr(_mover, "discover", interrupted)
     handler = signal.signal(signal.SIGUSR1, stop)
     try:
         with pytest.raises(RuntimeError, match="told to stop"):
@@ -143,16 +143,16 @@ def test_what_a_signal_handler_raises_during_a_survey_reaches_the_program(monkey
 def test_a_restore_that_finds_no_memory_leaves_the_state_whole_on_the_host(monkeypatch):
     with torch.inference_mode():
         frozen = torch.arange(4.0)
-    weight, garage = nn.Parameter(torch.arange(6.0)), Garage()
-    garage.park(blocks_of(weight, frozen))
+    weight, buffers = nn.Parameter(torch.arange(6.0)), HostBuffers()
+    buffers.park(blocks_of(weight, frozen))
 
     def refuse(*_):
         raise torch.OutOfMemoryError("out of memory")
 
     monkeypatch.setattr(torch.UntypedStorage, "resize_", refuse)
     with pytest.raises(RuntimeError):
-        garage.fetch()
-    garage.settle_here()
+        buffers.fetch()
+    buffers.settle_here()
 
     assert (weight.tolist(), frozen.tolist()) == ([0, 1, 2, 3, 4, 5], [0, 1, 2, 3])
 
@@ -161,7 +161,7 @@ def test_much_memory_out_of_pythons_reach_is_an_obstacle(monkeypatch):
     blocks = blocks_of(tensor := torch.ones(4))
     monkeypatch.setattr(torch.cuda, "memory_allocated", lambda _: tensor.nbytes + (3 << 30))
 
-    assert _survey._out_of_reach(blocks).startswith("3.0GiB of its GPU memory is held outside")
+    assert _discovery._out_of_reach(blocks).startswith("3.0GiB of its GPU memory is held outside")
 
 
 def test_each_gpu_that_a_process_uses_is_limited_once_and_no_other_is_touched(monkeypatch):
@@ -175,7 +175,7 @@ def test_each_gpu_that_a_process_uses_is_limited_once_and_no_other_is_touched(mo
         set_per_process_memory_fraction=lambda *limit: limits.append(limit),
     )
     monkeypatch.setattr(_mover, "torch", SimpleNamespace(cuda=gpus))
-    monkeypatch.setattr(_mover, "survey", lambda _: _survey.Survey([], ""))
+    monkeypatch.setattr(_mover, "discover", lambda _: _discovery.Inventory([], ""))
     monkeypatch.setenv("TIDELANE_GPU_MEMORY_MIB", str((20 << 10) + _mover.CONTEXT_MIB))
 
     for _ in range(2):

@@ -90,7 +90,7 @@ def test_ranks_that_took_a_step_before_they_had_a_process_group_still_vote(
 ):
     monkeypatch.setattr(os, "register_at_fork", lambda **_: None)
     monkeypatch.setattr(_session, "register_optimizer_step_post_hook", lambda _: None)
-    monkeypatch.setattr(_session, "Line", lambda *_: Mock(goal="run", pace=False))
+    monkeypatch.setattr(_session, "AgentClient", lambda *_: Mock(goal="run", pace=False))
     monkeypatch.setattr(_session, "Mover", lambda _: Mock(reached="run"))
     session = _session.Session(str(tmp_path))
     with monkeypatch.context() as before:
@@ -103,4 +103,4 @@ def test_ranks_that_took_a_step_before_they_had_a_process_group_still_vote(
 
     peer.vote_in_passing(Wishes(hold=True))
     assert own.vote_in_passing(Wishes()).hold
-    session._line.open.assert_called_once()
+    session._agent.open.assert_called_once()

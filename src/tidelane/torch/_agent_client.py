@@ -12,7 +12,7 @@ RUN, PAUSE, OFFLOAD = "run", "pause", "offload"
 REDIAL_S = 0.1
 
 
-class Line:
+class AgentClient:
     """The last order stands while the agent is away, since the GPU may be someone else's."""
 
     def __init__(self, folder: str, ordered: Callable[[], None]) -> None:

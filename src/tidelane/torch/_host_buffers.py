@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from tidelane.torch._survey import Block
+from tidelane.torch._discovery import Block
 
 ALIGNMENT = 512
 STAGE_BYTES = 2 << 30
@@ -20,7 +20,7 @@ _RELAXED = 2
 """CU_STREAM_CAPTURE_MODE_RELAXED: this thread's calls do not spoil another's capture of a graph."""
 
 
-class Garage:
+class HostBuffers:
     def __init__(self, grew: Callable[[int], None] = lambda _size: None) -> None:
         self._grew = grew
         self._slabs: list[Any] = []

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-MOST_LEFT_BEHIND = 2 << 30
+MAX_LEFT_BEHIND = 2 << 30
 """With a CUDA context, more would not fit in the residue that the scheduler books."""
 
 
@@ -22,7 +22,7 @@ class Block(NamedTuple):
     tensors: list[Any]
 
 
-class Survey(NamedTuple):
+class Inventory(NamedTuple):
     blocks: list[Block]
     obstacle: str
 
@@ -31,17 +31,17 @@ class Survey(NamedTuple):
         return sum(block.size for block in self.blocks)
 
 
-def survey(device_type: str) -> Survey:
+def discover(device_type: str) -> Inventory:
     graph_types = set(_family(torch.cuda.CUDAGraph))
     # A subclass that dispatches by itself, such as DTensor, keeps its data in plain tensors.
     plain = torch.Tensor.__torch_dispatch__
     tensor_types = {kind for kind in _family(torch.Tensor) if kind.__torch_dispatch__ is plain}
     found = _instances(tensor_types | graph_types)
     if any(type(each) in graph_types for each in found):
-        return Survey([], "it has captured CUDA graphs, which hold the addresses of its tensors")
+        return Inventory([], "it has captured CUDA graphs, which hold the addresses of its tensors")
     with torch._C.DisableTorchFunction():
         blocks = _blocks(found, device_type)
-    return Survey(blocks, _out_of_reach(blocks) if device_type == "cuda" else "")
+    return Inventory(blocks, _out_of_reach(blocks) if device_type == "cuda" else "")
 
 
 def _family(kind: type) -> Iterator[Any]:
@@ -99,7 +99,7 @@ def _lent_to_other_processes() -> set[int]:
 def _out_of_reach(blocks: list[Block]) -> str:
     for device in {block.storage.device for block in blocks}:
         movable = sum(block.size for block in blocks if block.storage.device == device)
-        if (left := torch.cuda.memory_allocated(device) - movable) > MOST_LEFT_BEHIND:
+        if (left := torch.cuda.memory_allocated(device) - movable) > MAX_LEFT_BEHIND:
             return (
                 f"{left / 2**30:.1f}GiB of its GPU memory is held outside Python. With "
                 "DistributedDataParallel, pass gradient_as_bucket_view=True and keep the "
