@@ -28,6 +28,9 @@ class Figures:
     pauses: int
     pause_ms: float | None
     """The mean time from a request's arrival at the node to the job's confirmed stop."""
+    offloads: int
+    offload_ms: float | None
+    """The median time from the order to the job's memory being free."""
     evictions: int
     eviction_ms: float | None
     """The median time from the order to the job's exit, its checkpoint included."""
@@ -43,9 +46,11 @@ def measure(
     traffic: str, played: Played, jobs: Sequence[WorkloadDetail], logs: Mapping[str, str]
 ) -> Figures:
     gpu_seconds = stage().gpus * (played.ended - played.began)
+    # Each replica has a GPU to itself, unless there is only one.
+    work = [(pid if stage().gpus > 1 else 0, began, ended) for pid, began, ended in played.work]
     serving_s = sum(
-        _covered((began, ended) for process, began, ended in played.work if process == replica)
-        for replica in {process for process, _, _ in played.work}
+        _covered((began, ended) for gpu, began, ended in work if gpu == each)
+        for each in {gpu for gpu, _, _ in work}
     )
     steps = [
         (name, int(step), float(began), float(ended))
@@ -58,6 +63,7 @@ def measure(
     solo = [ended - began for _, _, began, ended in steps if ended < played.began]
     pauses = sum(job.pauses for job in jobs)
     stopping_ms = sum(job.pauses * (job.pause_latency_ms or 0) for job in jobs)
+    offloads = [e.took_seconds for job in jobs for e in job.events if e.event == "offloaded"]
     evictions = [e.took_seconds for job in jobs for e in job.events if e.event == "evicted"]
     p50, p99 = np.percentile(played.latencies_s or [0], [50, 99]) * 1000
     return Figures(
@@ -69,9 +75,11 @@ def measure(
         failed_requests=played.failed,
         latency_p50_ms=float(p50) or None,
         latency_p99_ms=float(p99) or None,
-        handovers=pauses + len(evictions),
+        handovers=pauses + len(offloads) + len(evictions),
         pauses=pauses,
         pause_ms=stopping_ms / pauses if pauses else None,
+        offloads=len(offloads),
+        offload_ms=median(offloads) * 1000 if offloads else None,
         evictions=len(evictions),
         eviction_ms=median(evictions) * 1000 if evictions else None,
         training_steps=kept,

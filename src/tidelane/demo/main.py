@@ -5,8 +5,6 @@ import os
 import signal
 import tempfile
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
@@ -14,12 +12,11 @@ from rich.console import Console
 
 from tidelane.client.api import Client
 from tidelane.demo import scene, screen
+from tidelane.demo.cluster import private_cluster
 from tidelane.demo.figures import Figures, measure
 from tidelane.demo.load import Played, level, play
 from tidelane.formats.traffic import Series
 from tidelane.host.daemon import race
-from tidelane.host.home import Access
-from tidelane.host.trio import Trio
 from tidelane.model.errors import TidelaneError
 from tidelane.model.protocol import HEARTBEAT_S
 from tidelane.web import signed_in_link
@@ -32,9 +29,15 @@ EXAMPLE_PRICE = {"type": "price", "name": "example", "price": 3}
 
 def run_demo(series: Series, credit: str, seconds: float, console: Console) -> Figures:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    emulate_gpus = None
+    if real := scene.stage().real:
+        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(real)
+    else:
+        emulate_gpus = f"H100:{scene.stage().gpus}"
     with (
         tempfile.TemporaryDirectory(prefix="tidelane-demo-") as folder,
-        _cluster(Path(folder)) as access,
+        Path(folder, "output").open("w") as log,
+        private_cluster(Path(folder), emulate_gpus, log) as access,
     ):
         client = Client(access.url, access.token)
         # Jobs go first. Else the small ones take the empty cards and leave none for the large one.
@@ -53,34 +56,6 @@ def run_demo(series: Series, credit: str, seconds: float, console: Console) -> F
         time.sleep(HEARTBEAT_S)  # The node reports its last pauses with its next heartbeat.
         details = [client.describe(name) for name in jobs]
         return measure(credit, played, details, {name: _log(client, name) for name in jobs})
-
-
-@contextmanager
-def _cluster(folder: Path) -> Iterator[Access]:
-    os.environ["TIDELANE_HOME"] = str(folder / "state")
-    os.environ.pop("TIDELANE_DATABASE", None)
-    with (folder / "output").open("w+") as output:
-        agent = ["--name=demo"]
-        if real := scene.stage().real:
-            os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(real)
-        else:
-            agent.append(f"--emulate-gpus=H100:{scene.GPUS}")
-        trio = Trio(["--port=0"], ["--port=0"], agent, output=output)
-        try:
-            if trio.start():
-                raise TidelaneError(f"the demo did not start: {(folder / 'output').read_text()}")
-            try:
-                yield trio.access
-            finally:
-                _end_all(Client(trio.access.url, trio.access.token))
-        finally:
-            trio.stop()
-
-
-def _end_all(client: Client) -> None:
-    with suppress(TidelaneError, TimeoutError):
-        for workload in [client.cancel(workload.id) for workload in client.workloads()]:
-            client.wait(workload.id, timeout=SET_UP_WITHIN_S)
 
 
 def _await_start(client: Client, jobs: list[str]) -> str:

@@ -39,6 +39,8 @@ class Stage(NamedTuple):
     card_mib: int = 80 * GIB
     real: tuple[str, ...] = ()
     """The GPUs to play on, as CUDA names them; none if they are emulated."""
+    pytorch: bool = False
+    """Whether the programs are PyTorch's, which offload. The others need only NumPy."""
 
     @property
     def peak_requests_per_s(self) -> float:
@@ -70,13 +72,16 @@ def stage() -> Stage:
     probe = [sys.executable, "-c", "import torch; torch.ones(1, device='cuda')"]
     if not idle or subprocess.run(probe, capture_output=True, check=False).returncode:
         return Stage()
-    return Stage(len(idle), min(mib for _, mib in idle), tuple(name for name, _ in idle))
+    return Stage(len(idle), min(mib for _, mib in idle), tuple(name for name, _ in idle), True)
 
 
 def specs(workdir: Path) -> list[dict[str, Any]]:
-    """The trainers that leave room for a replica are paused. The last has to leave its GPU."""
-    gpus, card_mib, real = stage()
-    prefix, suffix = ("torch_", "pt") if real else ("", "npz")
+    """The trainers that leave room for a replica are paused. The last has to leave its GPU.
+
+    On a single GPU one trainer does both: it fits beside one replica, and the peak needs two.
+    """
+    gpus, card_mib, _, pytorch = stage()
+    prefix, suffix = ("torch_", "pt") if pytorch else ("", "npz")
     shared = {"workdir": str(workdir), "gpu": 1, "env": {"OPENBLAS_NUM_THREADS": "1"}}
     service: dict[str, Any] = {
         "type": "service",
@@ -87,10 +92,13 @@ def specs(workdir: Path) -> list[dict[str, Any]]:
         "concurrency": CONCURRENCY,
         "health": "/health",
         "idle_timeout": "2s",
-        "offload": "torch" if real else "none",
+        "offload": "torch" if pytorch else "none",
     }
-    eighths = {f"tune-{n}": 3 for n in range(1, max(gpus, 2))}
-    eighths |= {"pretrain": 7} if gpus > 1 else {}
+    eighths = {f"tune-{n}": 3 for n in range(1, gpus)} | {"pretrain": 7}
+    if gpus == 1:
+        halves = {"gpu": 0.5, "replicas": "1..2", "concurrency": CONCURRENCY // 2}
+        service |= halves | {"gpu_memory": f"{card_mib * 3 // 8}MiB"}
+        eighths = {"pretrain": 3}
     train = [sys.executable, str(examples() / f"{prefix}train.py")]
     trainers: list[dict[str, Any]] = [
         {

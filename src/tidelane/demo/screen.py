@@ -59,6 +59,8 @@ def conclude(console: Console, figures: Figures) -> None:
         + timed("{:.0f} ms at p50", figures.latency_p50_ms)
         + timed("{:.0f} ms at p99", figures.latency_p99_ms),
         "Pauses": f"{figures.pauses}" + timed("{:.2f} ms each to stop the job", figures.pause_ms),
+        "Offloads": f"{figures.offloads}"
+        + timed("{:.0f} ms each to free the GPU", figures.offload_ms),
         "Evictions": f"{figures.evictions}"
         + timed("{:.0f} ms each to checkpoint and leave", figures.eviction_ms),
         "Training steps": f"{figures.training_steps}, {figures.lost_steps} lost",

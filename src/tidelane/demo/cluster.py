@@ -1,0 +1,39 @@
+"""A cluster that lives in one folder, listens on loopback and leaves nothing running."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import TextIO
+
+from tidelane.client.api import Client
+from tidelane.host.home import Access
+from tidelane.host.trio import Trio
+from tidelane.model.errors import TidelaneError
+
+END_WITHIN_S = 60
+
+
+@contextmanager
+def private_cluster(folder: Path, emulate_gpus: str | None, log: TextIO) -> Iterator[Access]:
+    """It points this process's `TIDELANE_HOME` at the folder. `log` must be a named file."""
+    os.environ["TIDELANE_HOME"] = str(folder / "state")
+    os.environ.pop("TIDELANE_DATABASE", None)
+    os.environ.pop("TIDELANE_TICKET", None)
+    agent = ["--name=demo", *([f"--emulate-gpus={emulate_gpus}"] if emulate_gpus else [])]
+    trio = Trio(["--port=0"], ["--port=0"], agent, output=log)
+    try:
+        if trio.start():
+            raise TidelaneError(f"the cluster did not start: {Path(log.name).read_text()}")
+        try:
+            yield trio.access
+        finally:
+            with suppress(TidelaneError, TimeoutError):
+                end_all(Client(trio.access.url, trio.access.token))
+    finally:
+        trio.stop()
+
+
+def end_all(client: Client) -> None:
+    for workload in [client.cancel(workload.id) for workload in client.workloads()]:
+        client.wait(workload.id, timeout=END_WITHIN_S)
