@@ -3,15 +3,20 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
 # The longest first, so that those that run at once end together.
-SUITES := kubernetes torch slurm faults cloud dashboard identity
+SUITES := stacks kubernetes torch bundle slurm faults cloud dashboard identity
+BUNDLE_PYTHON ?= 3.12
 
 # Tests start thousands of processes, and each would compile the package anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint format suites testbeds
+.PHONY: demo gpu-bundle test lint format suites testbeds
 
 demo: $(VENV)/.installed
 	$(BIN)/tidelane demo
+
+# "tidelane doctor --gpu" in one file, for a machine that has PyTorch and no network.
+gpu-bundle: $(VENV)/.installed
+	$(BIN)/python deploy/gpu-bundle/build.py --python $(BUNDLE_PYTHON) dist/tidelane-doctor.pyz
 
 test: $(VENV)/.developer
 	$(BIN)/pytest --numprocesses 2 --ignore tests/suites

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from itertools import pairwise
 from statistics import median
 
-from tidelane.doctor import programs, rig
+from tidelane.doctor import nvidia, programs, rig
 from tidelane.doctor.check import Context, Measurement
 from tidelane.doctor.rig import SERVICE, TRAINER, Rig
 from tidelane.model.errors import TidelaneError
@@ -70,11 +70,13 @@ def offload(
     env: Mapping[str, str] | None = None,
 ) -> None:
     """The first run of `torch` is the baseline of the others, and has a plain copy as its own."""
+    if method == "driver":
+        nvidia.load_checkpoint_api()
     with rig.start(context) as cluster:
         gib = cluster.gib(full_gib)
         fields = {"gpu_memory": cluster.share(LARGE_SHARE), "offload": method, "env": env or {}}
         cluster.train("transformer", "train", f"--gib={gib}", "--waits", **fields)
-        if method == "torch":
+        if method == "torch" and context.card:
             _watch_pinning(context, cluster, gib)
         size = format_size(round(gib * GIB))
         out_s, back_s = [], []

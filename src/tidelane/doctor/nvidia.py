@@ -1,5 +1,6 @@
 """Checks of the card, its driver and NVML, which need no cluster."""
 
+import inspect
 import os
 import subprocess
 from collections.abc import Iterator
@@ -9,6 +10,7 @@ import pynvml
 
 from tidelane.agent.devices import find_devices
 from tidelane.agent.nvml import Nvml
+from tidelane.agent.nvml_health import asked
 from tidelane.agent.offload import cuda_checkpoint
 from tidelane.demo.scene import SMALLEST_CARD_MIB
 from tidelane.doctor import programs
@@ -42,9 +44,10 @@ def choose_card(context: Context) -> None:
             unfit.append(f"GPU {name} is in use: {format_size(reading.load.used_mib)} is taken.")
         else:
             context.publish(Card(device.model, device.memory_mib, name))
+            driver = asked(pynvml.nvmlSystemGetDriverVersion)
             context.note(
                 f"Using GPU {name}: {device.model}, {format_size(device.memory_mib)}, "
-                f"driver {pynvml.nvmlSystemGetDriverVersion()}."
+                f"driver {driver}."
             )
             return
     raise TidelaneError(" ".join([*unfit, "Free a GPU and run this again."]))
@@ -78,11 +81,15 @@ def nvml(context: Context) -> None:
     context.note(f"NVML lists the process, with {reading.memory.held_mib[pid]}MiB.")
 
 
-def checkpoint_api(context: Context) -> None:
+def load_checkpoint_api() -> cuda_checkpoint.Cuda:
     try:
-        cuda = cuda_checkpoint.Cuda()
+        return cuda_checkpoint.Cuda()
     except SystemExit as absent:
         raise Skipped(f"offload: driver cannot be used: {absent}.") from None
+
+
+def checkpoint_api(context: Context) -> None:
+    cuda = load_checkpoint_api()
     with _holding_a_gib(context) as pid:
         state = cuda.state(pid)
     if state != cuda_checkpoint.RUNNING:
@@ -119,6 +126,6 @@ def _record_nvml_errors() -> dict[str, str]:
         setattr(pynvml, name, watched)
 
     for name in dir(pynvml):
-        if name.startswith("nvmlDevice") and callable(getattr(pynvml, name)):
+        if name.startswith("nvmlDevice") and inspect.isfunction(getattr(pynvml, name)):
             watch(name)
     return errors

@@ -79,7 +79,7 @@ def serve(options: argparse.Namespace) -> None:
     model = transformer(device, 24, 2048).eval().requires_grad_(False)
     inputs, ballast = batch(device, 1, 256, 2048), fill_to(device, options.gib)
     # A captured graph makes the time of a pass the GPU's alone, but such a replica cannot sleep.
-    graph = _captured(model, inputs) if on_gpu and not ballast else None
+    graph = _captured(model, inputs) if on_gpu and not options.gib else None
 
     def one_pass() -> float:
         began = time.monotonic()
