@@ -7,20 +7,21 @@ no repair. `tidelane.torch._agent_client` is the other end.
 import asyncio
 import os
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 import msgspec
 
 from tidelane.agent import injection
+from tidelane.agent.offload import vmm
 from tidelane.host.daemon import woken
 from tidelane.model.protocol import Launch
 from tidelane.model.states import Goal
 
 FOLDER, SOCKET, SAVED = "control", "socket", "saved"
-_LARGEST_FIGURE = 1 << 53
-_LONGEST_TEXT = 500
+_MAX_FIGURE = 1 << 53
+_MAX_TEXT_LENGTH = 500
 
 
 class Member(msgspec.Struct, frozen=True):
@@ -40,10 +41,21 @@ class Member(msgspec.Struct, frozen=True):
 
     def __post_init__(self) -> None:
         figures = (self.state_mib, self.boundary_ns, self.copy_ns, self.pinned_mib)
-        if not all(0 <= figure < _LARGEST_FIGURE for figure in figures):
+        if not all(0 <= figure < _MAX_FIGURE for figure in figures):
             raise ValueError("a figure is out of range")
-        if len(self.obstacle + self.fault) > 2 * _LONGEST_TEXT:
+        if len(self.obstacle + self.fault) > 2 * _MAX_TEXT_LENGTH:
             raise ValueError("a text is too long")
+
+
+class Order(msgspec.Struct, frozen=True, omit_defaults=True):
+    """What the agent says to every attached process."""
+
+    goal: Goal
+    pace: bool
+    held_mib: tuple[int, ...] = ()
+    """What the driver says that the task holds on each of its GPUs, while it shares any."""
+    stopping: bool = False
+    """SIGTERM is on its way, so no process should begin to move its state."""
 
 
 class Control:
@@ -52,7 +64,8 @@ class Control:
         self._server: asyncio.AbstractServer | None = None
         self._peers: dict[asyncio.StreamWriter, Member | None] = {}
         self._goal: Goal | None = None
-        self._pace = False
+        self._pace = self._stopping = self._yielding = False
+        self._held_mib: tuple[int, ...] = ()
         self._news = asyncio.Event()
 
     def furnish(self, launch: Launch, emulated: bool) -> dict[str, str]:
@@ -68,6 +81,8 @@ class Control:
             env["TIDELANE_GPU_MEMORY_MIB"] = str(launch.gpu_memory_mib)
         if emulated:
             env["TIDELANE_EMULATED"] = "1"
+        if launch.spec.get("offload") == "vmm":
+            env |= vmm.environment(launch)
         return env | injection.install(self._folder, launch)
 
     async def open(self) -> None:
@@ -110,6 +125,15 @@ class Control:
         members = self.members
         return bool(members) and len(members) >= max(member.local_peers for member in members)
 
+    @property
+    def in_gang(self) -> bool:
+        return any(member.in_gang for member in self.members)
+
+    @property
+    def pauses_together(self) -> bool:
+        """Whether it has several ranks, and they can agree on a point at which to pause."""
+        return self.in_gang and self.complete and not any(m.obstacle for m in self.members)
+
     def order(self, goal: Goal) -> None:
         self._goal = goal
         self._tell_all()
@@ -118,6 +142,21 @@ class Control:
         if wanted != self._pace:
             self._pace = wanted
             self._tell_all()
+
+    def yield_to_replica(self, wanted: bool) -> None:
+        """Pause it at its next boundary, for as long as its order is only to run."""
+        if wanted != self._yielding:
+            self._yielding = wanted
+            self._tell_all()
+
+    def measured(self, held_mib: Sequence[int]) -> None:
+        if tuple(held_mib) != self._held_mib:
+            self._held_mib = tuple(held_mib)
+            self._tell_all()
+
+    def announce_stop(self) -> None:
+        self._stopping = True
+        self._tell_all()
 
     async def until(self, condition: Callable[[], bool]) -> None:
         while not condition():
@@ -129,7 +168,9 @@ class Control:
 
     def _tell(self, writer: asyncio.StreamWriter) -> None:
         if self._goal and not writer.is_closing():
-            writer.write(msgspec.json.encode({"goal": self._goal, "pace": self._pace}) + b"\n")
+            goal = Goal.PAUSE if self._yielding and self._goal is Goal.RUN else self._goal
+            order = Order(goal, self._pace, self._held_mib, self._stopping)
+            writer.write(msgspec.json.encode(order) + b"\n")
 
     async def _attend(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self._peers[writer] = None

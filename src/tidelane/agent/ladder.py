@@ -11,7 +11,7 @@ from tidelane.agent.control import Control
 from tidelane.agent.offload import Failed, Mover
 from tidelane.agent.offload.attached import Attached
 from tidelane.agent.offload.driver import Driver, EmulatedDriver
-from tidelane.agent.offload.vllm import Vllm
+from tidelane.agent.offload.servers import mover_for
 from tidelane.agent.reflex import Reflex
 from tidelane.agent.replica import Replica
 from tidelane.agent.runtime import Running
@@ -45,8 +45,8 @@ class Ladder:
                 self.mover = EmulatedDriver(self._brake, self._launch, hardware)
             case "driver":
                 self.mover = Driver(running, self._launch, hardware)
-            case "vllm" if replica:
-                self.mover = Vllm(session, replica.url)
+            case "vllm" | "sglang" if replica:
+                self.mover = mover_for(self._launch, replica, session)
 
     async def run(self, room: Callable[[], Awaitable[None]] | None) -> None:
         """`room` is given if it is offloaded, and returns when its memory can be had."""
@@ -56,7 +56,7 @@ class Ladder:
             await self.mover.back()
         self._control.order(Goal.RUN)
         if self._launch.yields:
-            self._reflex.enlist(self._id, self._launch.devices, self._brake)
+            self._reflex.enlist(self._id, self._launch.devices, self._brake, self._control)
         if not self._prepared:
             self._prepared = True
             await self.mover.prepare()
@@ -64,7 +64,7 @@ class Ladder:
             self._replica.reopen()
 
     async def pause(self) -> None:
-        if any(member.in_gang for member in self._control.members):
+        if self._control.in_gang:
             # A rank that is stopped inside a collective runs into its time-out.
             self._set_free()
             with suppress(TimeoutError, Failed):

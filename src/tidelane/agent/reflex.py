@@ -8,9 +8,13 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass
 
 from tidelane.agent.brake import Brake
+from tidelane.agent.control import Control
 
 QUIET_S = 0.02
 """Longer than the gap between back-to-back requests, and shorter than a training step."""
+MAX_GANG_FREEZE_S = 1.0
+"""A collective that only some of the frozen ranks have launched spins on the GPU, and its time-out
+runs. So after this long the ranks are thawed, and told to pause together at their next boundary."""
 _HOLDER = "reflex"
 
 
@@ -18,11 +22,13 @@ _HOLDER = "reflex"
 class Yielder:
     devices: Sequence[int]
     brake: Brake
+    control: Control | None = None
     pauses: int = 0
     stopping_ns: int = 0
     paused_since_ns: int | None = None
     earlier_paused_ns: int = 0
     resuming: asyncio.TimerHandle | None = None
+    thawing: asyncio.TimerHandle | None = None
     excused: bool = False
     """It is giving way by order, and has to run to do so."""
 
@@ -41,10 +47,23 @@ class Yielder:
         self.paused_since_ns = time.monotonic_ns()
         self.pauses += 1
         self.brake.apply(_HOLDER)
+        if self.control and self.control.pauses_together:
+            self.thawing = asyncio.get_running_loop().call_later(
+                MAX_GANG_FREEZE_S, self._pause_at_boundary, self.control
+            )
         return True
 
     def resume(self) -> None:
         self.earlier_paused_ns, self.paused_since_ns, self.resuming = self.paused_ns, None, None
+        if self.thawing:
+            self.thawing.cancel()
+            self.thawing = None
+        if self.control:
+            self.control.yield_to_replica(False)
+        self.brake.release(_HOLDER)
+
+    def _pause_at_boundary(self, control: Control) -> None:
+        control.yield_to_replica(True)
         self.brake.release(_HOLDER)
 
 
@@ -53,8 +72,10 @@ class Reflex:
         self.yielders: dict[str, Yielder] = {}
         self._requests: Counter[int] = Counter()
 
-    def enlist(self, allocation: str, devices: Sequence[int], brake: Brake) -> None:
-        yielder = self.yielders.setdefault(allocation, Yielder(devices, brake))
+    def enlist(
+        self, allocation: str, devices: Sequence[int], brake: Brake, control: Control | None = None
+    ) -> None:
+        yielder = self.yielders.setdefault(allocation, Yielder(devices, brake, control))
         yielder.excused = False
         if self._busy(yielder):
             yielder.pause()

@@ -10,7 +10,9 @@ from tidelane.model.reports import Status
 from tidelane.model.states import Phase, Stage
 from tidelane.model.units import GIB, SECOND
 
-COPY_MIB_PER_S = {"driver": GIB * 13 // 10, "torch": 40 * GIB, "vllm": 40 * GIB, "none": 40 * GIB}
+COPY_MIB_PER_S = {"driver": GIB * 13 // 10} | dict.fromkeys(
+    ("torch", "vmm", "vllm", "sglang", "none"), 40 * GIB
+)
 """Rates of offload on an H100, by method. A job that attaches by itself declares none."""
 SAMPLES = 5
 SMALLEST_SAMPLE_MIB = 256

@@ -17,7 +17,8 @@ class AgentClient:
 
     def __init__(self, folder: str, ordered: Callable[[], None]) -> None:
         self._folder, self._ordered = folder, ordered
-        self.goal, self.pace = RUN, False
+        self.goal, self.pace, self.stopping = RUN, False, False
+        self.held_mib: list[int] = []
         self._facts: dict[str, object] = {}
         self._sending = threading.Lock()
         self._socket: socket.socket | None = None
@@ -65,6 +66,8 @@ class AgentClient:
             if connection := self._socket:
                 with suppress(OSError, ValueError), connection.makefile("rb") as lines:
                     for order in map(json.loads, lines):
+                        self.stopping = order.get("stopping", False)
+                        self.held_mib = order.get("held_mib", [])
                         self.goal, self.pace = order["goal"], order["pace"]
                         self._ordered()
                 with self._sending:

@@ -6,14 +6,17 @@ in one, and a tensor is not changed when its storage is emptied and filled again
 
 import gc
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import chain, compress, starmap, tee
 from typing import Any, NamedTuple
 
 import torch
+from torch.nn.parallel import DistributedDataParallel
 
-MAX_LEFT_BEHIND = 2 << 30
-"""With a CUDA context, more would not fit in the residue that the scheduler books."""
+from tidelane.torch import _ddp
+from tidelane.torch._exports import exported
+
+_GRAPH_BASES = ("_CUDAGraph", "_acceleratorGraph", "_XPUGraph", "_MTIAGraph")
 
 
 class Block(NamedTuple):
@@ -21,27 +24,53 @@ class Block(NamedTuple):
     size: int
     tensors: list[Any]
 
+    @property
+    def gpu(self) -> int:
+        return self.storage.device.index or 0
+
 
 class Inventory(NamedTuple):
-    blocks: list[Block]
-    obstacle: str
+    movable: Sequence[Block] = ()
+    exported: Sequence[Block] = ()
+    """Another library knows their addresses."""
+    foreign: Sequence[Block] = ()
+    """Their memory is not PyTorch's to free, or another process uses it too."""
+    paged_bytes: int = 0
+    """CUDA's managed memory, in which bitsandbytes keeps the state of its paged optimizers."""
+    has_graphs: bool = False
+    ddp_modules: Sequence[Any] = ()
 
-    @property
-    def size(self) -> int:
-        return sum(block.size for block in self.blocks)
+
+def size_of(blocks: Sequence[Block]) -> int:
+    return sum(block.size for block in blocks)
 
 
 def discover(device_type: str) -> Inventory:
-    graph_types = set(_family(torch.cuda.CUDAGraph))
+    # A build without CUDA derives its graph class from a placeholder.
+    bases = [torch.cuda.CUDAGraph, *filter(None, map(vars(torch._C).get, _GRAPH_BASES))]
+    graph_types = {kind for base in bases for kind in _family(base)}
+    ddp_types = set(_family(DistributedDataParallel))
     # A subclass that dispatches by itself, such as DTensor, keeps its data in plain tensors.
     plain = torch.Tensor.__torch_dispatch__
     tensor_types = {kind for kind in _family(torch.Tensor) if kind.__torch_dispatch__ is plain}
-    found = _instances(tensor_types | graph_types)
-    if any(type(each) in graph_types for each in found):
-        return Inventory([], "it has captured CUDA graphs, which hold the addresses of its tensors")
+    found = _instances(tensor_types | graph_types | ddp_types)
+    tensors = [each for each in found if type(each) in tensor_types]
+    ddp_modules = [each for each in found if type(each) in ddp_types]
+    tensors += chain.from_iterable(map(_ddp.buckets, ddp_modules))
     with torch._C.DisableTorchFunction():
-        blocks = _blocks(found, device_type)
-    return Inventory(blocks, _out_of_reach(blocks) if device_type == "cuda" else "")
+        blocks = _blocks(tensors, device_type)
+        paged_bytes = sum(tensor.nbytes for tensor in tensors if vars(tensor).get("is_paged"))
+    lent = _lent_to_other_processes()
+    foreign = {key: blocks.pop(key) for key in list(blocks) if _is_foreign(blocks[key], lent)}
+    known = {key: blocks.pop(key) for key in list(blocks) if blocks[key].storage in exported}
+    return Inventory(
+        movable=list(blocks.values()),
+        exported=list(known.values()),
+        foreign=list(foreign.values()),
+        paged_bytes=paged_bytes,
+        has_graphs=any(type(each) in graph_types for each in found),
+        ddp_modules=ddp_modules,
+    )
 
 
 def _family(kind: type) -> Iterator[Any]:
@@ -73,36 +102,28 @@ def _unfrozen(kinds: set[type]) -> list[Any]:
     return list(compress(objects, map(kinds.__contains__, map(type, twins))))
 
 
-def _blocks(tensors: list[Any], device_type: str) -> list[Block]:
+def _blocks(tensors: list[Any], device_type: str) -> dict[int, Block]:
     here = [tensor for tensor in tensors if tensor.device.type == device_type]
     # A gradient has no Python object until it is asked for.
     here += [t.grad for t in here if (t.is_leaf or t.retains_grad) and t.grad is not None]
-    lent = _lent_to_other_processes()
     blocks: dict[int, Block] = {}
     for tensor in here:
         try:
             storage = tensor.untyped_storage()
         except (RuntimeError, NotImplementedError):
             continue  # Sparse tensors and functorch's wrappers have none of their own.
-        shared = storage._cdata in lent or (device_type == "cpu" and storage.is_shared())
-        if storage.nbytes() and storage.resizable() and not shared:
+        if storage.nbytes():
             block = blocks.setdefault(storage._cdata, Block(storage, storage.nbytes(), []))
             block.tensors.append(tensor)
-    return list(blocks.values())
+    return blocks
+
+
+def _is_foreign(block: Block, lent: set[int]) -> bool:
+    storage = block.storage
+    shared = storage._cdata in lent or (storage.device.type == "cpu" and storage.is_shared())
+    return shared or not storage.resizable()
 
 
 def _lent_to_other_processes() -> set[int]:
     reductions = sys.modules.get("torch.multiprocessing.reductions")
     return {ref.cdata for ref in list(reductions.shared_cache.values())} if reductions else set()
-
-
-def _out_of_reach(blocks: list[Block]) -> str:
-    for device in {block.storage.device for block in blocks}:
-        movable = sum(block.size for block in blocks if block.storage.device == device)
-        if (left := torch.cuda.memory_allocated(device) - movable) > MAX_LEFT_BEHIND:
-            return (
-                f"{left / 2**30:.1f}GiB of its GPU memory is held outside Python. With "
-                "DistributedDataParallel, pass gradient_as_bucket_view=True and keep the "
-                "gradients with zero_grad(set_to_none=False)"
-            )
-    return ""

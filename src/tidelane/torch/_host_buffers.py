@@ -1,94 +1,84 @@
-"""Host memory for GPU state, and the moves there and back."""
+"""Pinned host memory for GPU state, and the copies there and back."""
 
 import ctypes
 import mmap
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from tidelane.torch._discovery import Block
+from tidelane.torch._devices import Cuda
 
 ALIGNMENT = 512
 STAGE_BYTES = 2 << 30
 """Pinned between two looks at the host's memory, which other processes are pinning too."""
-_PORTABLE = 1
-"""cudaHostRegisterPortable: pinned for every GPU of the process."""
-_RELAXED = 2
-"""CU_STREAM_CAPTURE_MODE_RELAXED: this thread's calls do not spoil another's capture of a graph."""
+PIECE_BYTES = 64 << 20
+"""Pinned in one call, during which the driver lets no thread of the process launch a kernel."""
+
+
+class Buffer(NamedTuple):
+    slab: Any
+    start: int
+    size: int
+
+    @property
+    def storage(self) -> Any:
+        return self.slab[self.start : self.start + self.size]
+
+    def read_from(self, storage: Any) -> None:
+        for own, other in self._pieces(storage):
+            own.copy_(other, non_blocking=True)
+
+    def write_to(self, storage: Any) -> None:
+        for own, other in self._pieces(storage):
+            other.copy_(own, non_blocking=True)
+
+    def _pieces(self, storage: Any) -> Iterator[tuple[Any, Any]]:
+        """CUDA refuses a copy that spans two pinned ranges."""
+        start, end = self.start, self.start + self.size
+        while start < end:
+            stop = min(end, (start // PIECE_BYTES + 1) * PIECE_BYTES)
+            yield self.slab[start:stop], storage[start - self.start : stop - self.start]
+            start = stop
 
 
 class HostBuffers:
-    def __init__(self, grew: Callable[[int], None] = lambda _size: None) -> None:
-        self._grew = grew
+    def __init__(self, device: Cuda, grew: Callable[[int], None] = lambda _size: None) -> None:
+        self._device, self._grew = device, grew
         self._slabs: list[Any] = []
-        self._building = threading.Lock()
-        self._parked: list[tuple[Block, Any]] = []
+        self._growing = threading.Lock()
 
     @property
     def size(self) -> int:
         return sum(slab.nbytes() for slab in self._slabs)
 
-    def build_ahead(self, blocks: Sequence[Block]) -> None:
+    def pin_ahead(self, sizes: Sequence[int]) -> None:
         """Pinning takes twenty times as long as the copy, so it is done before the need."""
-        sizes, device = [block.size for block in blocks], _a_gpu(blocks)
-        if device is not None and sum(sizes) > self.size and not self._building.locked():
-            threading.Thread(target=self._build_if_room, args=(sizes, device), daemon=True).start()
+        if sum(sizes) > self.size and not self._growing.locked():
+            threading.Thread(target=self._pin_if_room, args=(sizes,), daemon=True).start()
 
-    def park(self, blocks: Sequence[Block]) -> None:
-        with self._building:
-            bays = self._bays([block.size for block in blocks], _a_gpu(blocks))
-        wait_for(blocks)
-        for block, bay in zip(blocks, bays, strict=True):
-            bay.copy_(block.storage, non_blocking=True)
-        wait_for(blocks)
-        self._parked = list(zip(blocks, bays, strict=True))
-        for block in blocks:
-            block.storage.resize_(0)
-        if (gpu := _a_gpu(blocks)) is not None:
-            with torch.cuda.device(gpu):
-                torch._C._cuda_clearCublasWorkspaces()
-                torch.cuda.empty_cache()
+    def take(self, sizes: Sequence[int]) -> list[Buffer]:
+        """A buffer for each size. They overlap those of the last call."""
+        with self._growing:
+            return self._place(sizes)
 
-    def fetch(self) -> None:
-        """If it fails for want of memory, the copies are still whole."""
-        for block, bay in self._parked:
-            if not block.storage.nbytes():
-                block.storage.resize_(block.size)
-            block.storage.copy_(bay, non_blocking=True)
-        wait_for([block for block, _ in self._parked])
-        self._parked = []
-
-    def settle_here(self) -> None:
-        """Point every parked tensor at its copy for good, so it can be saved without a GPU."""
-        with torch._C.DisableTorchFunction():
-            for block, bay in self._parked:
-                for tensor in block.tensors:
-                    with torch.inference_mode(tensor.is_inference()):
-                        twin = torch.empty(0, dtype=tensor.dtype, device="cpu")
-                        twin.set_(bay, tensor.storage_offset(), tensor.size(), tensor.stride())
-                        tensor.data = twin
-        self._parked = []
-
-    def _build_if_room(self, sizes: list[int], device: Any) -> None:
-        with suppress(OSError):
-            cuda, mode = ctypes.CDLL("libcuda.so.1"), ctypes.c_int(_RELAXED)
-            cuda.cuThreadExchangeStreamCaptureMode(ctypes.byref(mode))
-        # In the order of `_bays`, so that each stage leaves the earlier ones' places as they are.
+    def _pin_if_room(self, sizes: Sequence[int]) -> None:
+        self._device.spare_captures()
+        # In the order of `_place`, so that each stage leaves the earlier ones' places as they are.
         sizes, staged = sorted(sizes, reverse=True), 0
-        with self._building:
+        with self._growing:
             for count, size in enumerate(sizes, 1):
                 staged += size
                 if staged >= STAGE_BYTES or count == len(sizes):
-                    if 2 * (sum(sizes) - self.size) > _available_bytes():
+                    if not host_has_room(sum(sizes) - self.size):
                         return
-                    self._bays(sizes[:count], device)
+                    self._place(sizes[:count])
                     staged = 0
 
-    def _bays(self, sizes: Sequence[int], device: Any) -> list[Any]:
-        """A place for each size: in the slabs that there are, largest first, then in a new one."""
+    def _place(self, sizes: Sequence[int]) -> list[Buffer]:
+        """In the slabs that there are, largest first, and then in a new one."""
         used = [0] * (len(self._slabs) + 1)
         limits = [*(slab.nbytes() for slab in self._slabs), float("inf")]
         places = {}
@@ -97,42 +87,30 @@ class HostBuffers:
             places[index] = slab, used[slab]
             used[slab] += -(-sizes[index] // ALIGNMENT) * ALIGNMENT
         if used[-1]:
-            self._slabs.append(_slab(used[-1], device))
+            self._slabs.append(self._new_slab(used[-1]))
             self._grew(self.size)
         return [
-            self._slabs[slab][start : start + sizes[index]]
+            Buffer(self._slabs[slab], start, sizes[index])
             for index, (slab, start) in sorted(places.items())
         ]
 
-
-def wait_for(blocks: Sequence[Block]) -> None:
-    for device in {block.storage.device for block in blocks}:
-        if device.type == "cuda":
-            torch.cuda.synchronize(device)
-
-
-def _a_gpu(blocks: Sequence[Block]) -> Any:
-    device = blocks[0].storage.device if blocks else None
-    return device if device is not None and device.type == "cuda" else None
-
-
-def _slab(size: int, gpu: Any) -> Any:
-    """PyTorch's own pinned memory is rounded up to a power of two, which could double the need."""
-    pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-    # Pinned pages are copied at a fork, so each worker of a data loader would get them all.
-    pages.madvise(mmap.MADV_DONTFORK)
-    slab = torch.frombuffer(pages, dtype=torch.uint8).untyped_storage()
-    if gpu is not None:
-        _pin(slab, gpu)
-    return slab
+    def _new_slab(self, size: int) -> Any:
+        """PyTorch's own pinned memory is rounded up to a power of two, which can double it."""
+        pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+        # Pinned pages are copied at a fork, so each worker of a data loader would get them all.
+        pages.madvise(mmap.MADV_DONTFORK)
+        with suppress(OSError):  # The kernel may have been built without them.
+            pages.madvise(mmap.MADV_HUGEPAGE)
+        slab = torch.frombuffer(pages, dtype=torch.uint8).untyped_storage()
+        for start in range(0, size, PIECE_BYTES):
+            address, length = slab.data_ptr() + start, min(PIECE_BYTES, size - start)
+            ctypes.memset(address, 0, length)  # The page faults come outside the driver's lock.
+            self._device.pin(address, length)
+        return slab
 
 
-def _pin(slab: Any, gpu: Any) -> None:
-    with torch.cuda.device(gpu):  # Or a thread of ours would open a context on GPU 0.
-        if int(torch.cuda.cudart().cudaHostRegister(slab.data_ptr(), slab.nbytes(), _PORTABLE)):
-            # It still works unpinned. CUDA keeps the error for the next launch, so spend it here.
-            with suppress(RuntimeError):
-                torch.ones(1, device=gpu)
+def host_has_room(size: int) -> bool:
+    return 2 * size <= _available_bytes()
 
 
 def _available_bytes() -> int:

@@ -4,34 +4,34 @@ import os
 import sys
 import threading
 import time
-from functools import cache
+from contextlib import suppress
 
-import torch
-
+from tidelane.torch import _cpu_fallback, _ddp, _methods
 from tidelane.torch._agent_client import OFFLOAD, PAUSE, RUN, AgentClient
+from tidelane.torch._devices import Cuda, Emulated
 from tidelane.torch._discovery import Inventory, discover
-from tidelane.torch._host_buffers import HostBuffers, wait_for
+from tidelane.torch._memory_cap import MemoryCap
 
-CONTEXT_MIB = 768
-"""Of a process's share, this is left for what PyTorch's allocator does not count."""
-_LONGEST_REASON = 400
+_MAX_REASON_LENGTH = 400
 
 
 class Mover:
-    def __init__(self, line: AgentClient) -> None:
-        self._agent = line
-        self._buffers = HostBuffers(grew=lambda size: line.tell(pinned_mib=_mib(size)))
-        # On emulated GPUs the CPU's tensors stand in, so that all the rest is the real thing.
-        self._device_type = "cpu" if os.environ.get("TIDELANE_EMULATED") else "cuda"
+    def __init__(self, agent: AgentClient) -> None:
+        self._agent = agent
+        self._device = Emulated() if os.environ.get("TIDELANE_EMULATED") else Cuda()
+        self._method = _methods.choose(self._device, lambda n: agent.tell(pinned_mib=_mib(n)))
+        self.cap = MemoryCap(self._device)
         self.reached = RUN
+        self._offloaded = Inventory()
+        self._gpus: list[int] = []
         self._failed_at = self._obstacle = ""
 
-    def look_around(self, obstacle: str = "") -> None:
-        for gpu in _gpus_in_use():
-            hold_to_share(gpu)
-        found = self._discover()
-        if self._note(found, obstacle):
-            self._buffers.build_ahead(found.blocks)
+    def look_around(self, obstacle: str = "", idle: bool = False) -> None:
+        self._gpus = self._device.in_use()
+        self.cap.apply(self._gpus)
+        found, own_obstacle = self._discover()
+        if self._note(found, obstacle or own_obstacle):
+            self._method.prepare(found, idle)
 
     def obey(self) -> None:
         """Call it only while nothing uses the process's tensors."""
@@ -42,9 +42,10 @@ class Mover:
             if goal == OFFLOAD:
                 self._offload()
             elif self.reached == OFFLOAD:
-                self._buffers.fetch()
+                self._method.restore()
+                self._offloaded = Inventory()
             elif goal == PAUSE:
-                wait_for(self._discover().blocks)
+                self._device.synchronize()
         except (RuntimeError, MemoryError, OSError) as error:
             self._failed_at = goal
             self._agent.tell(fault=_reason(error))
@@ -52,39 +53,58 @@ class Mover:
             self.reached, self._failed_at = goal, ""
             self._agent.tell(reached=goal, fault="")
 
-    def settle_on_host(self) -> None:
-        self._buffers.settle_here()
+    def fall_back_to_cpu(self) -> None:
+        """For good. A rank that is not offloaded does so too if any other of its gang is."""
+        if self.reached == OFFLOAD:
+            found = self._offloaded
+            _cpu_fallback.point_at_copies(self._method.copies(found))
+        else:
+            found = self._discover()[0]
+        _cpu_fallback.point_at_copies(
+            (block, block.storage.cpu())
+            for block in (*found.movable, *found.exported, *found.foreign)
+            if not block.tensors[0].is_cpu
+        )
+        self.cap.close(self._gpus)
+        _cpu_fallback.redirect_to_cpu()
+        for module in found.ddp_modules:
+            with suppress(RuntimeError):  # The program may only want to save.
+                _ddp.rebuild_on_host(module)
 
     def _offload(self) -> None:
-        began_ns, found = time.monotonic_ns(), self._discover()
-        if not self._note(found):
-            raise RuntimeError(found.obstacle)
-        self._buffers.park(found.blocks)
+        began_ns = time.monotonic_ns()
+        found, obstacle = self._discover()
+        if not self._note(found, obstacle):
+            raise RuntimeError(obstacle)
+        self._method.offload(found)
+        self._offloaded = found
         self._agent.tell(copy_ns=time.monotonic_ns() - began_ns)
 
-    def _discover(self) -> Inventory:
-        found: list[Inventory] = []
+    def _discover(self) -> tuple[Inventory, str]:
+        """Returns what there is, and why it cannot be offloaded."""
+        results: list[tuple[Inventory, str]] = []
 
         def look() -> None:
             try:
-                found.append(discover(self._device_type))
+                found = discover(self._device.type)
+                results.append((found, self._method.obstacle(found)))
             except Exception as error:  # An odd tensor may cost the program this rung, and no more.
-                found.append(Inventory([], f"its tensors cannot be listed: {_reason(error)}"))
+                results.append((Inventory(), f"its tensors cannot be listed: {_reason(error)}"))
 
         # In the main thread, that would also catch what the program's signal handlers raise.
-        looker = threading.Thread(target=look, name="tidelane discover")
+        looker = threading.Thread(target=look, name="tidelane discovery")
         looker.start()
         looker.join()
-        return found.pop()
+        return results.pop()
 
-    def _note(self, found: Inventory, obstacle: str = "") -> bool:
+    def _note(self, found: Inventory, obstacle: str) -> bool:
         """Returns whether it can offload."""
-        obstacle = obstacle or found.obstacle
         if obstacle and obstacle != self._obstacle:
             message = f"tidelane: this process will be evicted, not offloaded: {obstacle}."
             print(message, file=sys.stderr, flush=True)
         self._obstacle = obstacle
-        self._agent.tell(state_mib=max(_mib(found.size), 1), obstacle=obstacle)
+        state_mib = max(_mib(self._method.state_bytes(found)), 1)
+        self._agent.tell(state_mib=state_mib, obstacle=obstacle[:_MAX_REASON_LENGTH])
         return not obstacle
 
 
@@ -93,21 +113,4 @@ def _mib(size: int) -> int:
 
 
 def _reason(error: Exception) -> str:
-    return (str(error).strip() or repr(error)).splitlines()[0][:_LONGEST_REASON]
-
-
-def _gpus_in_use() -> list[int]:
-    """Not the current one: a rank that never chose one would open a context on GPU 0."""
-    count = torch.cuda.device_count() if torch.cuda.is_initialized() else 0
-    return [gpu for gpu in range(count) if torch.cuda.memory_reserved(gpu)]
-
-
-@cache
-def hold_to_share(gpu: int) -> None:
-    """Past its share, PyTorch raises its usual out-of-memory error."""
-    share_mib = int(os.environ.get("TIDELANE_GPU_MEMORY_MIB", 0))
-    if share_mib:
-        allowed = max(share_mib - CONTEXT_MIB, share_mib // 2) << 20
-        total = torch.cuda.get_device_properties(gpu).total_memory
-        with torch.cuda.device(gpu):  # The call makes that GPU the current one, and leaves it so.
-            torch.cuda.set_per_process_memory_fraction(min(allowed / total, 1.0), gpu)
+    return (str(error).strip() or repr(error)).splitlines()[0][:_MAX_REASON_LENGTH]

@@ -1,26 +1,27 @@
-"""When an attached process gives way: a job between two steps, a replica between requests."""
+"""When an attached process gives way: a job at a boundary, a replica between requests."""
 
 import os
 import signal
+import sys
 import threading
 import time
-from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from tidelane.torch import saved
+from tidelane.torch import _boundaries, _exports, saved
 from tidelane.torch._agent_client import OFFLOAD, RUN, AgentClient
-from tidelane.torch._gang import Gang, Wishes
+from tidelane.torch._boundaries import Progress
+from tidelane.torch._gang import VOTE_EVERY_S, Gang, Wishes
 from tidelane.torch._idle import await_idle
-from tidelane.torch._mover import Mover, hold_to_share
+from tidelane.torch._mover import Mover
 from tidelane.torch._pacing import Pacer, mark_on_gpu
 
-VOTE_EVERY_S = 0.1
-SURVEY_EVERY_STEPS = 1024
+DISCOVER_EVERY_STEPS = 1024
+NOTABLE_CHANGE = 0.2
+"""Each report of the wait for a boundary reaches the server, so a smaller change is not told."""
 SIGNAL_PATIENCE_S = 2.0
 TERMINATED = 128 + signal.SIGTERM
 
@@ -30,15 +31,16 @@ class Session:
         self._folder = folder
         self._is_replica = "TIDELANE_REPLICA" in os.environ
         self._save: Callable[[], object] | None = None
-        self._marks_steps = self._terminated = self._left = False
+        self._marks_steps = self._terminated = self._leaving = False
         self._pacer = Pacer(mark_on_gpu)
         self._inherited: list[object] = []
         self._begin()
         os.register_at_fork(after_in_child=self._forked)
-        register_optimizer_step_post_hook(self._after_optimizer)
+        _boundaries.watch(self._after_backward, self._after_optimizer)
+        _exports.watch()
         # With several GPUs it is not yet known which are this process's. Its memory will tell.
         if "," not in os.environ.get("CUDA_VISIBLE_DEVICES", ""):
-            torch.cuda._lazy_call(lambda: hold_to_share(0))
+            torch.cuda._lazy_call(lambda: self._mover.cap.apply([0]))
 
     def save_on_the_way_out(self, save: Callable[[], object]) -> None:
         self._save = save
@@ -46,7 +48,7 @@ class Session:
 
     def marked_boundary(self) -> None:
         self._marks_steps = True
-        self._boundary()
+        self._end_of_step()
 
     def _begin(self) -> None:
         """A job's process is heard from at its first step, so launchers and loaders never are."""
@@ -54,8 +56,9 @@ class Session:
         self._mover = Mover(self._agent)
         self._news = threading.Event()
         self._gang: Gang | None = None
-        self._steps, self._stepped_at_s = 0, 0.0
-        self._recent_s: deque[float] = deque(maxlen=8)
+        self._progress = Progress()
+        self._training_thread = threading.get_ident()
+        self._told_wait_s, self._told_obstacle = 0.0, ""
         if self._is_replica:
             self._agent.open()
 
@@ -69,10 +72,12 @@ class Session:
         self._begin()
 
     def _ordered(self) -> None:
+        if self._mover.reached != OFFLOAD:
+            self._mover.cap.measured(self._agent.held_mib)
         if not self._is_replica:
             self._news.set()
             return
-        # Its first order comes when it is ready, and none comes while it has a request to answer.
+        # Its first order comes when it is ready, and its goal stays while it has a request.
         if not self._news.is_set():
             self._news.set()
             self._mover.look_around()
@@ -83,57 +88,73 @@ class Session:
     def _on_sigterm(self, *_: Any) -> None:
         self._terminated = True
 
-    def _after_optimizer(self, *_: Any) -> None:
-        if self._marks_steps or torch.compiler.is_compiling():
-            return
-        in_backward = torch._C._current_graph_task_id() != -1
-        capturing = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
-        if not (in_backward or capturing):
-            self._boundary()
+    def _after_optimizer(self) -> None:
+        if not self._marks_steps:
+            self._end_of_step()
 
-    def _boundary(self) -> None:
-        if self._is_replica or self._left:
+    def _after_backward(self) -> None:
+        """A program that marks its steps has said where it may be stopped, and that stands."""
+        if self._marks_steps or self._leaving or threading.get_ident() != self._training_thread:
             return
-        if self._steps:
-            self._recent_s.append(time.monotonic() - self._stepped_at_s)
-        self._steps += 1
+        if self._progress.pass_ended() and self._gang:
+            self._boundary(self._gang)
+
+    def _end_of_step(self) -> None:
+        if self._is_replica:
+            return
+        if self._leaving:
+            self._save_and_exit()
+            return
+        self._training_thread = threading.get_ident()
+        self._progress.step_ended()
         gang = self._gang if self._gang and not self._gang.outgrown else self._join()
-        # The shortest is the one that no pause has stretched.
-        self._pacer.stepped(self._agent.pace, min(self._recent_s, default=0))
-        if self._steps.bit_count() == 1 or self._steps % SURVEY_EVERY_STEPS == 0:
-            self._take_stock(gang)
-        obstacle = gang.obstacle
-        if any(gang.vote_in_passing(self._wishes())):
-            self._stand_by(gang)
-        if gang.obstacle != obstacle:
-            self._take_stock(gang)
-        self._stepped_at_s = time.monotonic()
+        self._pacer.stepped(self._agent.pace, self._progress.step_s)
+        steps = self._progress.position.steps
+        due = steps > 1 and (steps.bit_count() == 1 or steps % DISCOVER_EVERY_STEPS == 0)
+        if due or gang.obstacle != self._told_obstacle:
+            self._told_obstacle = gang.obstacle
+            self._mover.look_around(gang.obstacle, idle=True)
+        self._boundary(gang)
 
     def _join(self) -> Gang:
-        is_first, gang = self._gang is None, Gang()
-        self._gang = gang
+        self._progress.count_from_here()
+        is_first, gang = self._gang is None, Gang(self._wishes, self._progress.position)
+        self._gang, self._told_obstacle = gang, gang.obstacle
         peers = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-        self._mover.look_around(gang.obstacle)
+        self._mover.look_around(gang.obstacle, idle=True)
         self._agent.tell(local_peers=peers, in_gang=gang.size > 1)
         if is_first:
             self._agent.open()
         return gang
 
-    def _take_stock(self, gang: Gang) -> None:
-        if self._recent_s:
-            self._mover.look_around(gang.obstacle)
-            steps_to_agree = 2 if gang.size > 1 else 1
-            self._agent.tell(boundary_ns=int(steps_to_agree * min(self._recent_s) * 1e9))
+    def _boundary(self, gang: Gang) -> None:
+        self._tell_wait(gang)
+        if gang.stops_at(self._progress.position, self._progress.upcoming):
+            self._stand_by(gang)
+        self._progress.going_on()
+
+    def _tell_wait(self, gang: Gang) -> None:
+        wait_s = self._progress.wait_s(gang.meets_mid_step)
+        if wait_s and gang.size > 1:
+            wait_s += VOTE_EVERY_S
+        if abs(wait_s - self._told_wait_s) > NOTABLE_CHANGE * self._told_wait_s:
+            self._told_wait_s = wait_s
+            self._agent.tell(boundary_ns=int(wait_s * 1e9))
 
     def _wishes(self) -> Wishes:
-        return Wishes(self._agent.goal != RUN or self._mover.reached != RUN, self._terminated)
+        agent, reached = self._agent, self._mover.reached
+        return Wishes(
+            hold=reached != RUN or (agent.goal != RUN and not agent.stopping),
+            leave=self._terminated or (agent.stopping and reached != RUN),
+            offloaded=reached == OFFLOAD,
+        )
 
     def _stand_by(self, gang: Gang) -> None:
         """A rank moves its state only between votes, so none goes on before all are back."""
         with self._holding_sigterm():
             while True:
                 self._news.clear()
-                if not self._terminated:
+                if not (self._terminated or self._agent.stopping):
                     self._mover.obey()
                 own = self._wishes()
                 agreed = gang.vote(own)
@@ -141,10 +162,14 @@ class Session:
                     break
                 if own.hold:
                     self._news.wait(VOTE_EVERY_S)
-            if agreed.leave and not self._save:
-                self._await_own_sigterm()
-        if agreed.leave or self._terminated:
-            self._leave(together=agreed.leave)
+            if agreed.leave:
+                self._prepare_to_leave(gang, agreed)
+        if not agreed.leave:
+            gang.go_on()
+        if not self._save:
+            self._pass_on_sigterm(agreed.leave)
+        if agreed.leave:
+            self._leave()
 
     @contextmanager
     def _holding_sigterm(self) -> Iterator[None]:
@@ -158,20 +183,35 @@ class Session:
         finally:
             signal.signal(signal.SIGTERM, signal.SIG_DFL if handler is None else handler)
 
-    def _await_own_sigterm(self) -> None:
-        """Each node signals its own ranks, so another's vote can come first."""
+    def _prepare_to_leave(self, gang: Gang, agreed: Wishes) -> None:
+        self._leaving = True
+        if agreed.offloaded:
+            gang.carry_cpu_collectives()
+            self._mover.fall_back_to_cpu()
+        # Each node signals its own ranks, so another's vote can come first.
         deadline_s = time.monotonic() + SIGNAL_PATIENCE_S
-        while not self._terminated and time.monotonic() < deadline_s:
+        while not (self._save or self._terminated) and time.monotonic() < deadline_s:
             time.sleep(0.01)
 
-    def _leave(self, together: bool) -> None:
-        if self._save and not together:
-            return  # The signal came just after the vote, and the next one will carry it.
-        self._left = True
-        self._mover.settle_on_host()
-        if self._save:
-            self._save()
-            saved()
-        if self._save or not self._terminated:
+    def _pass_on_sigterm(self, leaving: bool) -> None:
+        if self._terminated:
+            self._terminated = False
+            signal.raise_signal(signal.SIGTERM)
+        elif leaving and not self._agent.stopping:
             raise SystemExit(TERMINATED)
-        signal.raise_signal(signal.SIGTERM)
+
+    def _leave(self) -> None:
+        """In mid-step, a trainer that we know saves its last step. Others finish this one first."""
+        if not self._progress.position.passes:
+            self._save_and_exit()
+        elif resume := sys.modules.get("tidelane.torch._resume"):
+            resume.save_mid_step()
+
+    def _save_and_exit(self) -> None:
+        if self._save and self._gang:
+            save, self._save = self._save, None
+            save()
+            # A launcher that sees one rank exit kills the others, which may still be saving.
+            self._gang.vote(Wishes())
+            saved()
+            raise SystemExit(TERMINATED)

@@ -15,6 +15,8 @@ class Outlook(NamedTuple):
     boundary_ns: int = 0
     copy_ns: int = 0
     pinned_mib: int = 0
+    obstacle: str = ""
+    """Why it cannot offload, for its owner to read."""
 
 
 class Mover(Protocol):

@@ -22,6 +22,7 @@ class Attached:
             boundary_ns=max((member.boundary_ns for member in members), default=0),
             copy_ns=max((member.copy_ns for member in members), default=0),
             pinned_mib=sum(member.pinned_mib for member in members),
+            obstacle=next((member.obstacle for member in members if member.obstacle), ""),
         )
 
     async def prepare(self) -> None:
