@@ -25,8 +25,8 @@ class Card:
         return Memory(80 * GIB - sum(held.values()), sum(held.values()), held)
 
 
-def job(pid, goal=Goal.RUN, phase=Phase.RUNNING):
-    launch, faults = SimpleNamespace(gpu_memory_mib=72 * GIB, serving=None), []
+def job(pid, goal=Goal.RUN, phase=Phase.RUNNING, granted_gib=72, serving=None):
+    launch, faults = SimpleNamespace(gpu_memory_mib=granted_gib * GIB, serving=serving), []
     return SimpleNamespace(
         id=str(pid),
         devices=(0,),
@@ -34,8 +34,12 @@ def job(pid, goal=Goal.RUN, phase=Phase.RUNNING):
         status=Status(str(pid), phase),
         running=SimpleNamespace(pids=lambda: [pid]),
         replica=None,
+        can_shrink=False,
+        is_paused=False,
+        measured=lambda _: None,
         pace=lambda _: None,
         kill=faults.append,
+        abandon=faults.append,
         complain=faults.append,
         faults=faults,
     )
@@ -56,6 +60,29 @@ def test_a_job_may_pass_its_grant_beside_a_sleeper_until_that_is_told_to_wake():
 
     assert greedy.faults[0].startswith("it used 76GiB of GPU 0")
     assert not sleeper.faults
+
+
+@pytest.mark.parametrize(("held_gib", "stopped"), [(40, False), (55, True)])
+def test_a_replica_past_its_grant_is_stopped_once_it_takes_anothers_room(held_gib, stopped):
+    replica, trainer = job(1, granted_gib=30, serving=True), job(2, granted_gib=30)
+
+    asyncio.run(guarding(Card({1: held_gib, 2: 5}), replica, trainer).patrol())
+
+    assert (len(replica.faults), trainer.faults) == (stopped, [])
+
+
+@pytest.mark.parametrize(("shrinks", "paused"), [(True, False), (False, True), (False, False)])
+def test_a_job_that_can_empty_its_cache_is_told_and_has_a_moment_to_do_so(shrinks, paused):
+    trainer, told = job(1, granted_gib=30), []
+    trainer.can_shrink, trainer.is_paused, trainer.measured = True, paused, told.append
+    card = Card(*[{1: 32}] * guard.PATROLS_TO_SHRINK, {1: 29 if shrinks else 32})
+    watch = guarding(card, trainer, job(2, granted_gib=30))
+
+    for _ in range(guard.PATROLS_TO_SHRINK + 1):
+        asyncio.run(watch.patrol())
+
+    assert told[0] == (32 * GIB,)
+    assert bool(trainer.faults) == (not shrinks and not paused)
 
 
 def test_work_waits_for_its_grant_and_counts_what_it_holds_itself():

@@ -20,3 +20,9 @@ class Cards:
         draft = self._path.with_suffix(".new")
         draft.write_text(json.dumps(self._cards))
         draft.replace(self._path)
+
+    def held(self, index):
+        """What each living process has allocated in the ledger, in MiB."""
+        entries = self._path.parent.glob(f"ledger/{index}-*")
+        held = {int(entry.name.partition("-")[2]): int(entry.read_text()) for entry in entries}
+        return {pid: mib for pid, mib in held.items() if Path(f"/proc/{pid}").exists()}

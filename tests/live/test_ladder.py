@@ -11,7 +11,8 @@ import pytest
 from harness.cards import Cards
 from harness.live import Live, is_gone, until
 
-VLLM = [sys.executable, str(Path(__file__).parents[1] / "harness" / "vllm_double.py")]
+HARNESS = Path(__file__).parents[1] / "harness"
+VLLM = [sys.executable, str(HARNESS / "vllm_double.py"), "--enable-sleep-mode"]
 
 
 @pytest.fixture(scope="module")
@@ -49,7 +50,7 @@ def test_a_vllm_replica_finishes_its_requests_sleeps_and_wakes(box):
     url = box.serve("chat", run=VLLM, gpu=2, offload="vllm")
     with ThreadPoolExecutor() as pool:
         slow = pool.submit(box.http, f"{url}/v1/slow")
-        until(lambda: box.log("chat"))
+        until(lambda: "working" in box.log("chat"))
 
         box.serve("urgent", gpu=2, priority=9)
 
@@ -64,6 +65,7 @@ def test_a_vllm_replica_finishes_its_requests_sleeps_and_wakes(box):
 def test_callers_cannot_reach_vllms_own_routes(box):
     url = box.serve("chat", run=VLLM, gpu=1, offload="vllm")
     paths = ["sleep?level=1", "wake_up", "/sleep/", "%73leep", "v1/%2e%2e/sleep", "collective_rpc"]
+    paths += ["v1/load_lora_adapter", "v1//fault_tolerance/apply", "inference/v1/abort_requests"]
 
     assert {box.http(f"{url}/{path}", b"{}")[0] for path in paths} == {404}
     assert json.loads(box.http(f"{url}/v1/models")[1])["calls"] == []

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from tidelane.agent.devices import Devices, Memory
 from tidelane.agent.offload import Failed
@@ -11,6 +11,7 @@ from tidelane.model.states import Goal, Phase
 from tidelane.model.units import format_size
 
 PATROL_S = 0.2
+PATROLS_TO_SHRINK = 5
 ROOM_POLL_S = 0.005
 RESIDUE_PATIENCE_S = 2.0
 """How long memory may take to show as free before an offloaded job is blamed for it."""
@@ -22,6 +23,8 @@ SLACK_MIB = 256
 class Guard:
     def __init__(self, devices: Devices, tasks: Mapping[str, Task]) -> None:
         self._devices, self._tasks = devices, tasks
+        self._overruns: dict[tuple[str, int], int] = {}
+        """For how many patrols each task has been over its grant on each GPU."""
 
     async def run(self) -> None:
         while True:
@@ -36,12 +39,45 @@ class Guard:
                 on.setdefault(index, []).append(task)
         for task in present:
             task.pace(any(o.replica and o.replica.accepting for i in task.devices for o in on[i]))
+        shared: dict[int, dict[str, int]] = {}
         for index, sharers in on.items():
             # A sleeper cannot be harmed until it is told to wake.
             awake = [task for task in sharers if task.assignment.goal is not Goal.OFFLOAD]
             if len(awake) > 1 and (memory := await self._memory(index)):
-                for task in awake:
-                    _hold_to_share(task, index, memory)
+                shared[index] = {task.id: _held_mib(task, memory) for task in awake}
+                self._hold_to_grants(awake, index, shared[index], memory.free_mib)
+        for task in present:
+            held_mib = tuple(shared.get(index, {}).get(task.id, 0) for index in task.devices)
+            task.measured(held_mib if any(held_mib) else ())
+        self._overruns = {
+            (id_, index): patrols
+            for (id_, index), patrols in self._overruns.items()
+            if id_ in shared.get(index, ())
+        }
+
+    def _hold_to_grants(
+        self, sharers: Sequence[Task], index: int, held_mib: Mapping[str, int], free_mib: int
+    ) -> None:
+        """A job is killed. A replica is stopped, and only when it has taken another's room."""
+        staying = [task for task in sharers if task.assignment.goal is not Goal.STOP]
+        owed_mib = sum(max(t.assignment.launch.gpu_memory_mib - held_mib[t.id], 0) for t in staying)
+        crowded = owed_mib > free_mib + SLACK_MIB
+        for task in sharers:
+            launch, patrols = task.assignment.launch, self._overruns.pop((task.id, index), 0)
+            if held_mib[task.id] <= launch.gpu_memory_mib + SLACK_MIB:
+                continue
+            if task.can_shrink and patrols < PATROLS_TO_SHRINK:
+                # A paused job cannot shrink, so it gets more time unless others lack room.
+                self._overruns[task.id, index] = patrols + (crowded or not task.is_paused)
+                continue
+            fault = (
+                f"it used {format_size(held_mib[task.id])} of GPU {index}, which it shares, and "
+                f"was granted {format_size(launch.gpu_memory_mib)}. Raise its gpu_memory."
+            )
+            if not launch.serving:
+                task.kill(fault)
+            elif crowded and task in staying:
+                task.abandon(fault)
 
     async def room_for(self, task: Task) -> None:
         """Returns when each of its GPUs shows as much free as it was granted."""
@@ -79,12 +115,3 @@ class Guard:
 
 def _held_mib(task: Task, memory: Memory) -> int:
     return memory.held_by(task.running.pids()) if task.running else 0
-
-
-def _hold_to_share(task: Task, index: int, memory: Memory) -> None:
-    launch, held_mib = task.assignment.launch, _held_mib(task, memory)
-    if not launch.serving and held_mib > launch.gpu_memory_mib + SLACK_MIB:
-        task.kill(
-            f"it used {format_size(held_mib)} of GPU {index}, which it shares, and was granted "
-            f"{format_size(launch.gpu_memory_mib)}. Raise its gpu_memory."
-        )

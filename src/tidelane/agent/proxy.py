@@ -46,7 +46,7 @@ class Proxy:
         if not (task and (replica := task.replica) and replica.accepting and body is not None):
             return _declined(503, "this replica takes no more requests.")
         if replica.hides(request.raw_path):
-            return relay.failure(404, "this path is not open to callers of a vLLM service.")
+            return relay.failure(404, "this path is not open to the callers of a model server.")
         url = replica.url + request.raw_path
         with replica.handling():
             async with self._tasks.reflex.clearing(task.assignment.launch.devices):

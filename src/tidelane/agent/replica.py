@@ -7,8 +7,10 @@ from contextlib import contextmanager, suppress
 
 import aiohttp
 
-from tidelane.agent.offload.vllm import is_for_callers
-from tidelane.model.protocol import Serving
+from tidelane.agent.offload.servers import SERVERS
+from tidelane.agent.plugin.host import Plugin
+from tidelane.agent.runtime import Running
+from tidelane.model.protocol import Launch
 from tidelane.model.units import SECOND
 
 FIRST_PROBE_S = 0.02
@@ -19,12 +21,16 @@ MISSES_TO_FAIL = 3
 
 
 class Replica:
-    def __init__(self, serving: Serving, host: str, port: int, method: str, asleep: bool) -> None:
-        self._serving, self._host, self._port = serving, host, port
-        self.url = f"http://{host}:{port}"
+    def __init__(
+        self, launch: Launch, running: Running, plugin: Plugin, port: int, asleep: bool
+    ) -> None:
+        assert launch.serving
+        self._serving, self._host, self._port = launch.serving, running.host, port
+        self.url = f"http://{running.host}:{port}"
+        self.plugin, self.pids = plugin, running.pids
         self.ready = False
         self.accepting = not asleep
-        self._method, self._asleep = method, asleep
+        self._routes, self._asleep = SERVERS.get(launch.spec.get("offload", "none")), asleep
         self._probing = asyncio.Lock()
         self._in_hand = 0
         self._idle = asyncio.Event()
@@ -38,7 +44,7 @@ class Replica:
 
     def hides(self, target: str) -> bool:
         """Whether callers are kept from a path, because it controls the replica."""
-        return self._method == "vllm" and not is_for_callers(target)
+        return self._routes is not None and not self._routes.is_public(target)
 
     @contextmanager
     def handling(self) -> Iterator[None]:

@@ -13,9 +13,13 @@ import aiohttp
 import msgspec
 from msgspec.structs import asdict, replace
 
-from tidelane.agent.control import Control
+from tidelane.agent.control import FOLDER, Control
 from tidelane.agent.ladder import Ladder
-from tidelane.agent.offload import Failed, vllm
+from tidelane.agent.memory_limits import framework_env
+from tidelane.agent.offload import Failed
+from tidelane.agent.offload.servers import SERVERS
+from tidelane.agent.plugin.host import Plugin
+from tidelane.agent.profiling import Profiling
 from tidelane.agent.reflex import Reflex
 from tidelane.agent.replica import Replica
 from tidelane.agent.runtime import Ending, Running, Runtime
@@ -31,6 +35,7 @@ from tidelane.model.states import Goal, Phase
 log = logging.getLogger(__name__)
 
 MEMO_FILE = "task.json"
+PLUGIN_POLL_S = 0.1
 
 
 class Memo(msgspec.Struct):
@@ -60,6 +65,7 @@ class Surroundings:
     changed: Callable[["Task"], None]
     hardware: Callable[[], Hardware]
     room_for: Callable[["Task"], Awaitable[None]]
+    profiling: Profiling
 
 
 class Task:
@@ -70,6 +76,8 @@ class Task:
         self.running: Running | None = None
         self.replica: Replica | None = None
         self._control = Control(folder, self.refresh)
+        self._plugin = Plugin(folder / FOLDER)
+        self._ready = asyncio.Event()
         self._ladder: Ladder | None = None
         self._ordered, self._told_to_stop = asyncio.Event(), asyncio.Event()
         self._ending: Ending | None = None
@@ -106,6 +114,20 @@ class Task:
     def pace(self, beside_replica: bool) -> None:
         self._control.pace(beside_replica and self.assignment.launch.yields)
 
+    def measured(self, held_mib: tuple[int, ...]) -> None:
+        """Tell its processes what the driver says that they hold on each shared GPU."""
+        self._control.measured(held_mib)
+
+    @property
+    def can_shrink(self) -> bool:
+        """Whether it has processes that will empty their cache when they hear of an overrun."""
+        return bool(self._control.members)
+
+    @property
+    def is_paused(self) -> bool:
+        yielder = self._node.reflex.yielders.get(self.id)
+        return self.status.phase is Phase.PAUSED or bool(yielder and yielder.paused_since_ns)
+
     def refresh(self) -> None:
         """Tell of a new checkpoint, or of a change in how it could offload."""
         if self.running:
@@ -125,7 +147,8 @@ class Task:
             self.running = self.replica = self._ladder = None
         self._control.close()
         assert self._ending
-        ending = replace(self._ending, fault=self._fault or self._ending.fault)
+        fault = self._fault or self._ending.fault or self._plugin.report().refusal
+        ending = replace(self._ending, fault=fault)
         self._report(Phase.EXITED, self.assignment.order, **asdict(ending))
 
     def _take(self, assignment: Assignment) -> None:
@@ -152,8 +175,11 @@ class Task:
         node.runtime.prepare(self.folder, launch)
         env = {**launch.env, **node.device_env(launch)}
         env |= self._control.furnish(launch, node.hardware().emulated)
-        if launch.spec.get("offload") == "vllm":
-            env |= vllm.ENV
+        env |= self._plugin.install(launch, env)
+        if launch.devices:
+            env |= framework_env(launch, node.profiling.grant(launch))
+        if server := SERVERS.get(launch.spec.get("offload", "none")):
+            env |= server.env
         if launch.serving:
             self._memo.port = free_port()
             env["PORT"] = str(self._memo.port)
@@ -177,11 +203,9 @@ class Task:
             await race(running.begun(), self._await_stop())
             self._memo.port = running.port
         if launch.serving:
-            method = launch.spec.get("offload", "none")
-            self.replica = Replica(
-                launch.serving, running.host, self._memo.port, method, self._memo.parked
-            )
-            watches.append(self._watch_health(self.replica))
+            memo = self._memo
+            self.replica = Replica(launch, running, self._plugin, memo.port, memo.parked)
+            watches += [self._watch_health(self.replica), self._attend_start()]
         self._ladder = Ladder(
             self.assignment, running, self.replica, self._control, node.reflex, node.session,
             node.hardware(),
@@ -192,12 +216,41 @@ class Task:
         if self.replica and not self._fault:
             await self.replica.drain()
         node.reflex.discharge(self.id)
+        self._control.announce_stop()
         running.stop()
         await asyncio.Event().wait()
 
     async def _watch_health(self, replica: Replica) -> None:
-        await replica.watch(self._node.session, self._ordered.set)
+        def became_ready() -> None:
+            self._ready.set()
+            self._ordered.set()
+
+        await replica.watch(self._node.session, became_ready)
         self.abandon("failed its health check")
+
+    async def _attend_start(self) -> None:
+        if self.devices:
+            await race(self._let_profile(), self._await_ready())
+            await self._give_grant()  # For a program that starts its server once it is ready.
+        await asyncio.Event().wait()
+
+    async def _let_profile(self) -> None:
+        while self._plugin.report().missing_flags is None:
+            await asyncio.sleep(PLUGIN_POLL_S)
+        async with self._node.profiling.alone(self.assignment.launch):
+            await self._give_grant()
+            await asyncio.Event().wait()
+
+    async def _give_grant(self) -> None:
+        if self._plugin.awaits_grant:
+            grant = await self._node.profiling.measured_grant(self.assignment.launch)
+            try:
+                self._plugin.give(grant)
+            except OSError as error:
+                self.abandon(f"its node cannot write its grant: {error.strerror}")
+
+    async def _await_ready(self) -> None:
+        await self._ready.wait()
 
     async def _follow_orders(self, ladder: Ladder) -> None:
         while True:

@@ -13,6 +13,7 @@ from tidelane.agent.devices import Devices
 from tidelane.agent.gauges import Gauges
 from tidelane.agent.guard import Guard
 from tidelane.agent.keeper import KEEPER_FILE
+from tidelane.agent.profiling import Profiling
 from tidelane.agent.reflex import Reflex
 from tidelane.agent.runtime import Runtime
 from tidelane.agent.task import MEMO_FILE, Memo, Surroundings, Task
@@ -36,6 +37,7 @@ class Tasks:
         self.news = asyncio.Event()
         self.gauges = Gauges(devices, self.by_id, self.reflex)
         guard = Guard(devices, self.by_id)
+        self._profiling = Profiling(devices, self.reflex)
         self._surroundings = Surroundings(
             runtime,
             self.reflex,
@@ -44,6 +46,7 @@ class Tasks:
             self._changed,
             self.gauges.hardware,
             guard.room_for,
+            self._profiling,
         )
         self._wanted: set[str] | None = None
         self._running = {asyncio.create_task(self.gauges.run()), asyncio.create_task(guard.run())}
@@ -57,6 +60,7 @@ class Tasks:
                     self._begin(msgspec.json.decode((folder / MEMO_FILE).read_bytes(), type=Memo))
 
     def follow(self, orders: Orders) -> None:
+        self._profiling.hardware = orders.hardware or self._profiling.hardware
         self._wanted = {assignment.allocation for assignment in orders.assignments}
         for assignment in orders.assignments:
             if task := self.by_id.get(assignment.allocation):

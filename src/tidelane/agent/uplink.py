@@ -57,7 +57,7 @@ class Uplink:
                     and not await self._ship(task)
                 ):
                     self._flushing[task.id] = task
-                elif status.phase is not Phase.STARTING:
+                elif status.phase is not Phase.STARTING or status.obstacle:
                     statuses.append(status)
             if statuses:
                 await self._link.send(Report(tuple(statuses)))

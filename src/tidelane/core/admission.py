@@ -19,11 +19,11 @@ def check_workload(state: State, event: Apply, spec: WorkloadSpec) -> None:
         raise Refused(Problem(message, "queue"))
     offered = set(kinds_on_offer(state))
     kinds = {kind for kind in offered if kind} | state.census.kinds.keys()
-    if None not in offered and (problem := misfit(shape_of(spec), kinds)):
+    if None not in offered and (problem := misfit(shape_of(spec), kinds, spec.type == "job")):
         raise Refused(problem)
 
 
-def misfit(shape: Shape, kinds: set[Hardware]) -> Problem | None:
+def misfit(shape: Shape, kinds: set[Hardware], may_span: bool = True) -> Problem | None:
     """Why no such node could hold the shape, even if empty. With none known, one may come."""
     if not kinds or any(fits(all_free(kind), kind, shape) for kind in kinds):
         return None
@@ -37,6 +37,8 @@ def misfit(shape: Shape, kinds: set[Hardware]) -> Problem | None:
         return Problem(f"no node has any {wanted}. The fleet has: {', '.join(models)}.", "gpu")
     if shape.gpus > most:
         message = f"no node has {shape.gpus} GPUs (the most is {most})."
+        if not may_span:
+            return Problem(f"{message} A replica runs on one node, so ask for fewer.", "gpu")
         each = max(n for n in range(1, most + 1) if shape.gpus % n == 0)
         across = shape.gpus // each
         return Problem(

@@ -1,10 +1,12 @@
 """What a spec may say, but is more likely a mistake."""
 
+import re
 from collections.abc import Iterator
 
 from tidelane.core.quota.queues import Queues
 from tidelane.core.state.free import accepts
 from tidelane.core.state.state import State
+from tidelane.model.servers import SLEEP_FLAGS, lacking
 from tidelane.model.shape import shape_of
 from tidelane.model.specs.base import Spec
 from tidelane.model.specs.node import NodeSpec
@@ -21,7 +23,19 @@ def doubts_about(state: State, spec: Spec) -> list[str]:
         return sorted(_contradictions(state, spec))[:1]
     if isinstance(spec, WorkloadSpec) and spec.offload == "driver" and _has_several_gpus(spec):
         return ['"offload: driver" moves only work on one GPU, so this will be evicted instead.']
+    if isinstance(spec, WorkloadSpec) and (flags := _missing_sleep_flags(spec)):
+        return [f'with "offload: {spec.offload}" {lacking(flags)}, or it cannot sleep.']
     return []
+
+
+def _missing_sleep_flags(spec: WorkloadSpec) -> list[str]:
+    """Only where the command shows them. The node checks the server however it was started."""
+    line = (spec.run if isinstance(spec.run, str) else " ".join(spec.run or ())).replace("_", "-")
+    if not re.search(rf"\b{spec.offload}( serve|\.launch-server|\.entrypoints)", line):
+        return []
+    if "--config" in line or "$" in re.sub(r"\$\{?PORT\b", "", line):
+        return []
+    return [flag for flag in SLEEP_FLAGS.get(spec.offload, ()) if flag not in line]
 
 
 def _has_several_gpus(spec: WorkloadSpec) -> bool:

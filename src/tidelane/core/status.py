@@ -55,7 +55,8 @@ def status_of(state: State, workload: Workload) -> tuple[WorkloadState, str]:
 def _service_status(
     state: State, service: Workload, replicas: list[Allocation]
 ) -> tuple[WorkloadState, str]:
-    trouble = service.note or state.obstacles.get(service.id, "")
+    sleepless = (f"replica {r.rank} cannot sleep: {r.obstacle}" for r in replicas if r.obstacle)
+    trouble = service.note or state.obstacles.get(service.id, "") or next(sleepless, "")
     if ready_replicas(state, service.id):
         return WorkloadState.RUNNING, trouble
     if any(_STATES.get(replica.stage) is WorkloadState.STARTING for replica in replicas):

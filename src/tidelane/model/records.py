@@ -133,6 +133,8 @@ class Allocation(Record, frozen=True):
     """Why it is in this stage."""
     pinned_mib: int = 0
     """Host memory that it keeps for offloads, even while it runs."""
+    obstacle: str = ""
+    """Why a replica cannot sleep, as its node has found."""
 
 
 class Declaration(Record, frozen=True):

@@ -38,6 +38,8 @@ class Status(Struct, frozen=True, omit_defaults=True):
     """How long the offload that it reports spent on moving `state_mib`."""
     pinned_mib: int = 0
     """Host memory that it keeps for offloads, even while it runs."""
+    obstacle: str = ""
+    """Why it cannot offload, for its owner to read."""
 
 
 class Load(Struct, frozen=True, omit_defaults=True):

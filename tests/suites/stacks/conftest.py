@@ -27,6 +27,7 @@ def stacks_env(stacks_python):
     """A workload's `env`: that Python and its launchers first, one thread, and no telemetry."""
     return {
         "PATH": f"{Path(stacks_python).parent}{os.pathsep}{os.environ['PATH']}",
+        "PYTHONDONTWRITEBYTECODE": "",  # They are installed without bytecode.
         "OMP_NUM_THREADS": "1",
         "TOKENIZERS_PARALLELISM": "false",
         "GLOO_SOCKET_IFNAME": "lo",

@@ -1,6 +1,7 @@
 /* A double for the checkpoint calls of NVIDIA's driver, with its rules on the order of calls.
  * A process's state is the file named for it in $FAKE_CUDA. Calls are added to `calls` there, and
- * the files `fail` and `hang` make a checkpoint do so. */
+ * the files `fail` and `hang` make a checkpoint do so. A checkpoint takes the process out of the
+ * folder `ledger`, which the double for NVML reads. */
 #include <stdio.h>
 #include <stdlib.h>
 #include <unistd.h>
@@ -30,6 +31,16 @@ static int move(const char *verb, int pid, int from, int to) {
     return fclose(state) | fclose(calls);
 }
 
+static int move_memory(int pid, const char *from, const char *to) {
+    char old[64], new[64];
+    for (int card = 0; card < 8; card++) {
+        snprintf(old, sizeof old, "ledger/%s%d-%d", from, card, pid);
+        snprintf(new, sizeof new, "ledger/%s%d-%d", to, card, pid);
+        rename(old, new);
+    }
+    return 0;
+}
+
 int cuInit(unsigned flags) { return chdir(getenv("FAKE_CUDA")); }
 
 int cuGetErrorName(int code, const char **name) {
@@ -48,9 +59,12 @@ int cuCheckpointProcessLock(int pid, unsigned *timeout_ms) {
 }
 
 int cuCheckpointProcessCheckpoint(int pid, void *_) {
-    return access("fail", F_OK) == 0 ? NOT_SUPPORTED : move("checkpoint", pid, LOCKED, CHECKPOINTED);
+    if (access("fail", F_OK) == 0) return NOT_SUPPORTED;
+    return move("checkpoint", pid, LOCKED, CHECKPOINTED) ?: move_memory(pid, "", "host-");
 }
 
-int cuCheckpointProcessRestore(int pid, void *_) { return move("restore", pid, CHECKPOINTED, LOCKED); }
+int cuCheckpointProcessRestore(int pid, void *_) {
+    return move("restore", pid, CHECKPOINTED, LOCKED) ?: move_memory(pid, "host-", "");
+}
 
 int cuCheckpointProcessUnlock(int pid, void *_) { return move("unlock", pid, LOCKED, RUNNING); }

@@ -12,7 +12,7 @@ from harness.cards import Cards
 from harness.live import Live, until
 
 PROGRAM = (
-    "import ctypes, os, time; ctypes.CDLL('libcuda.so.1'); "
+    "import ctypes, ledger, os, time; ctypes.CDLL('libcuda.so.1'); ledger.Context().allocate(300); "
     "print(os.getpid(), flush=True); time.sleep(600)"
 )
 
@@ -25,8 +25,9 @@ def _node(tmp_path_factory):
             ["cc", "-shared", "-fPIC", "-o", live.folder / "libcuda.so.1", source], check=True
         )
         env = {"LD_LIBRARY_PATH": str(live.folder), "FAKE_CUDA": str(live.folder)}
+        live.cards = Cards(live.folder, {"mib": 1024})
         live.start("server", "server", "--port=0")
-        live.start("a", "agent", "--name=a", env=env | Cards(live.folder, {"mib": 1024}).env)
+        live.start("a", "agent", "--name=a", env=env | live.cards.env)
         yield live
 
 
@@ -53,11 +54,13 @@ def eviction(node):
 
 def test_only_cuda_processes_are_moved_and_a_restarted_agent_repeats_no_call(node):
     node.sleeper("urgent", gpu=1, priority=9)
+    assert node.cards.held(0) == {}
     node.kill("a")
     node.start("a")
     node.client.cancel("urgent")
 
     assert node.reaches("train", "running").restarts == 0
+    assert node.cards.held(0) == {node.pid: 820}
     calls = (node.folder / "calls").read_text().splitlines()
     assert calls == [f"{verb} {node.pid}" for verb in ("lock", "checkpoint", "restore", "unlock")]
 

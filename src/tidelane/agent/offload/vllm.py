@@ -1,52 +1,57 @@
-"""A vLLM replica's own sleep and wake routes."""
+"""vLLM's routes."""
 
-import time
-from urllib.parse import unquote
+from typing import Any
 
-import aiohttp
+from msgspec import Struct
 
-from tidelane.agent.offload import Failed, Outlook
+from tidelane.agent.offload import Failed
+from tidelane.agent.offload.routes import Readiness, Routes
+from tidelane.agent.plugin.host import Report
+from tidelane.model.servers import SLEEP_FLAGS
 
 ENV = {"VLLM_SERVER_DEV_MODE": "1"}
 """vLLM has the routes only in this mode, along with others that can run any code."""
-ANSWER_S = 300
-
-_FOR_CALLERS = frozenset(
-    {"", "v1", "v2", "inference", "cohere", "invocations", "generate", "pooling", "classify"}
-    | {"score", "rerank", "tokenize", "detokenize", "health", "ping", "load", "metrics", "version"}
-    | {"docs", "openapi.json"}
-)
 
 
-def is_for_callers(target: str) -> bool:
-    """It lists what is allowed, because each release of vLLM adds routes that control it."""
-    path = unquote(target.partition("?")[0])
-    segments = [segment for segment in path.split("/") if segment] or [""]
-    return segments[0] in _FOR_CALLERS and ".." not in segments
+class _Sleeping(Struct):
+    is_sleeping: bool
 
 
-class Vllm:
-    def __init__(self, session: aiohttp.ClientSession, url: str) -> None:
-        self._session, self._url = session, url
-        self._able, self._copy_ns = False, 0
+class _ServerInfo(Struct):
+    vllm_config: dict[str, Any] | str
+    """Older releases give only text."""
 
-    def outlook(self) -> Outlook:
-        return Outlook(can_offload=self._able, copy_ns=self._copy_ns)
 
-    async def prepare(self) -> None:
-        try:
-            await self._is_sleeping()
-        except Failed:
-            return
-        self._able = True
+class Vllm(Routes):
+    name, env = "vLLM", ENV
+    public = frozenset(
+        {"", "v1", "v2", "inference", "cohere", "invocations", "generate", "pooling", "classify"}
+        | {"score", "generative_scoring", "rerank", "tokenize", "detokenize", "tokenizer_info"}
+        | {"health", "health_generate", "ready", "readyz", "ping", "load", "metrics", "version"}
+        | {"docs", "openapi.json"}
+    )
+    private = (
+        "v1/load_lora_adapter",
+        "v1/unload_lora_adapter",
+        "v1/fault_tolerance",
+        "inference/v1/abort_requests",
+    )
 
-    async def out(self) -> None:
-        began_ns = time.monotonic_ns()
+    async def readiness(self, report: Report) -> Readiness:
+        # This route answers without the flag too, so it shows only that the routes are there.
+        await self._is_sleeping()
+        if report.missing_flags is not None:
+            return Readiness(report.missing_flags, report.weights_mib)
+        # Asked only where the plugin is not loaded, since it takes seconds to answer.
+        config = (await self._get("/server_info?config_format=json", _ServerInfo)).vllm_config
+        enabled = isinstance(config, str) or config.get("model_config", {}).get("enable_sleep_mode")
+        return Readiness([] if enabled else list(SLEEP_FLAGS["vllm"]), 0)
+
+    async def sleep(self) -> None:
         # Level 1 keeps the weights in host memory. Level 2 would have to load them again.
         await self._reach(True, "/sleep?level=1")
-        self._copy_ns = time.monotonic_ns() - began_ns
 
-    async def back(self) -> None:
+    async def wake(self) -> None:
         await self._reach(False, "/wake_up")
 
     async def _reach(self, sleeping: bool, route: str) -> None:
@@ -56,20 +61,4 @@ class Vllm:
                 raise Failed(f"vLLM took {route} and did not act on it")
 
     async def _is_sleeping(self) -> bool:
-        answer = await self._ask("GET", "/is_sleeping")
-        if not (isinstance(answer, dict) and "is_sleeping" in answer):
-            raise Failed("its answer to /is_sleeping is not vLLM's")
-        return bool(answer["is_sleeping"])
-
-    async def _ask(self, method: str, route: str) -> object:
-        timeout = aiohttp.ClientTimeout(total=ANSWER_S)
-        try:
-            async with self._session.request(method, self._url + route, timeout=timeout) as answer:
-                if not answer.ok:
-                    raise Failed(
-                        f"vLLM answered {route} with {answer.status}. "
-                        "Start it with --enable-sleep-mode."
-                    )
-                return await answer.json(content_type=None) if method == "GET" else None
-        except (aiohttp.ClientError, TimeoutError, ValueError) as error:
-            raise Failed(f"vLLM gave no answer to {route} ({type(error).__name__})") from None
+        return (await self._get("/is_sleeping", _Sleeping)).is_sleeping

@@ -14,11 +14,12 @@ from tidelane.core.capacity.spreading import evenly
 from tidelane.core.orders import Seat, may_offload, move, stop
 from tidelane.core.placement.search import suits
 from tidelane.core.planning.claims import recall, start_in
-from tidelane.core.state.free import accepts, need
+from tidelane.core.state.free import accepts, grant_mib, need
 from tidelane.core.state.room import Room
 from tidelane.core.state.state import State
 from tidelane.model.records import Allocation, Workload
 from tidelane.model.states import SET_ASIDE, TERMS, Stage
+from tidelane.model.units import format_size
 
 Harm = tuple[bool, int]
 """Whether work would be lost, and how many GPUs would stop."""
@@ -93,8 +94,23 @@ def _rest(state: State, replica: Allocation, plan: Plan, sleeps: bool) -> None:
     elif may_offload(state, [replica]):
         move(state, replica, Stage.OFFLOADING, "on standby")
     elif replica.stage is Stage.RUNNING:
-        stop(state, replica, "demand fell, and it could not sleep")
+        stop(state, replica, f"demand fell, and it could not sleep: {_why_awake(state, replica)}")
         plan.standby_limit = plan.total = plan.roster.size
+
+
+def _why_awake(state: State, replica: Allocation) -> str:
+    if not replica.can_offload:
+        return replica.obstacle or "it has no state that its node can offload"
+    room = state.rooms[replica.node]
+    if room.node.silent:
+        return f"its node {replica.node} is silent"
+    card_mib = room.node.hardware.devices[replica.devices[0]].memory_mib
+    needed_mib = replica.state_mib or grant_mib(replica.shape, card_mib) * len(replica.devices)
+    free_mib = max(min(room.now.memory_mib, room.planned.memory_mib) + replica.pinned_mib, 0)
+    if needed_mib > free_mib:
+        needed, free = format_size(needed_mib), format_size(free_mib)
+        return f"it needs {needed} of host memory, and {replica.node} has {free} free"
+    return "its GPU has no room for what another sleeper would leave on it"
 
 
 def _worth_resting(

@@ -48,6 +48,8 @@ def _take_in(state: State, allocation: Allocation, status: Status) -> None:
         return
     if status.order != allocation.order:
         return
+    if status.obstacle != allocation.obstacle and allocation.workload in state.services:
+        allocation = state.put(replace(allocation, obstacle=status.obstacle))
     booked = any(hold.parking for hold in TERMS[allocation.stage][:2])
     if status.phase is Phase.RUNNING and (not booked or allocation.stage is Stage.RESTORING):
         facts = {"can_offload": status.can_offload, "state_mib": status.state_mib}
@@ -59,7 +61,9 @@ def _take_in(state: State, allocation: Allocation, status: Status) -> None:
         evict(state, allocation, f"its offload was not enough: {status.fault}")
     elif stage := _ARRIVALS.get((allocation.stage, status.phase)):
         _arrive(state, allocation, stage)
-    elif allocation.stage is Stage.RUNNING and status.phase is Phase.STARTING:
+    elif (
+        allocation.stage is Stage.RUNNING and status.phase is Phase.STARTING and not status.obstacle
+    ):
         move(state, allocation, Stage.STARTING, "it fails its health check")
 
 

@@ -1,0 +1,1 @@
+"""The plugin that holds vLLM and SGLang to their grant, and the agent's side of it."""
