@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from tidelane.agent import cgroups, containers, scratch
+from tidelane.agent import cgroups, checkpoints, containers, scratch
 from tidelane.agent.accounts import Account, account_of
 from tidelane.client.transport import Transport
 from tidelane.formats.snapshots import unpack
@@ -37,6 +37,7 @@ async def command_for(
             home = account.home
         env = {"HOME": home, "USER": account.name, "LOGNAME": account.name, **env}
     workdir = launch.workdir
+    user = account and {"uid": account.uid, "gid": account.gid, "groups": account.groups}
     if launch.spec.get("snapshot") and (
         launch.spec.get("upload") or not os.path.isdir(workdir or "")
     ):
@@ -45,23 +46,54 @@ async def command_for(
     parked_mib = launch.gpu_memory_mib * len(launch.devices)
     memory_mib = launch.memory_mib and launch.memory_mib + parked_mib * _offloads(launch)
     command: dict[str, Any] = {"grace_s": launch.grace_ns / SECOND}
+    kept = None
+    if not (launch.serving or checkpoints.VARIABLE in env):
+        places = _checkpoint_places(launch, account, in_copy=workdir != launch.workdir)
+        writable = (path for path in places if checkpoints.make(path, user))
+        if kept := await asyncio.to_thread(next, writable, None):
+            env[checkpoints.VARIABLE] = kept
+            if env.get("NODE_RANK", "0") == "0":
+                shared = env.get("NNODES", "1") != "1"
+                command["checkpoints"] = {"path": kept, "user": user, "shared": shared}
+    elif os.path.isabs(chosen := env.get(checkpoints.VARIABLE, "")) and not launch.spec.get(
+        "image"
+    ):
+        await asyncio.to_thread(checkpoints.make, chosen, user)
     if launch.spec.get("image"):
         engine = containers.find_engine()
         argv = containers.run_command(
             engine, folder, launch, env,
             account=account, own_folders=folders, workdir=workdir, memory_mib=memory_mib,
+            checkpoint_dir=kept,
         )  # fmt: skip
         removal = containers.remove_command(engine, folder)
         return command | {"argv": argv, "env": base_env, "cwd": "/", "removal": removal}
     if account:
         base_env = {name: base_env[name] for name in _FOR_EVERYONE if name in base_env}
-        command["user"] = {"uid": account.uid, "gid": account.gid, "groups": account.groups}
+        command["user"] = user
         command["spare_cwd"] = str(own / "spare")
         (own / "spare").mkdir(mode=0o700, exist_ok=True)
         os.chown(own / "spare", account.uid, account.gid)
     if os.geteuid() == 0:
         command["cgroups"] = cgroups.plan(f"tidelane-{folder.name}", launch.cpu_milli, memory_mib)
     return command | {"argv": launch.command, "env": {**base_env, **env}, "cwd": workdir or home}
+
+
+def _checkpoint_places(launch: Launch, account: Account | None, in_copy: bool) -> list[str]:
+    """From the one that other nodes most likely see, to one that any user can write."""
+    workdir = None if in_copy else launch.workdir
+    home = account.home if account else str(Path.home())
+    roots = [
+        os.environ.get(checkpoints.ROOT_VARIABLE),
+        *(
+            os.path.join(p, checkpoints.SUBFOLDER)
+            for p in (workdir, home)
+            if p and os.path.isdir(p)
+        ),
+    ]
+    name = launch.checkpoint_name or launch.workload
+    last_resort = os.path.join(scratch.OUTSIDE, f"tidelane-checkpoints-{name}")
+    return [*(os.path.abspath(os.path.join(root, name)) for root in roots if root), last_resort]
 
 
 def _offloads(launch: Launch) -> bool:

@@ -7,6 +7,7 @@ init, so that they cost what they cost for any process and never wait for the en
 import asyncio
 import os
 import re
+import resource
 import shutil
 from collections.abc import Mapping
 from pathlib import Path
@@ -21,6 +22,7 @@ from tidelane.model.units import parse_size
 
 ENV_FILE = "container.env"
 ENGINE_FAILED = 125
+CDI_FOLDERS = ("/etc/cdi", "/var/run/cdi")
 _FROM_THE_DISK = re.compile(r"(dir|oci|oci-archive|docker-archive|tarball|sif|ostree):")
 
 
@@ -42,6 +44,7 @@ def run_command(
     own_folders: list[str],
     workdir: str | None,
     memory_mib: int,
+    checkpoint_dir: str | None = None,
 ) -> list[str]:
     image, podman = str(launch.spec["image"]), "podman" in os.path.basename(engine)
     if account and _FROM_THE_DISK.match(image):
@@ -58,8 +61,8 @@ def run_command(
         flags.append(f"--cpus={max(launch.cpu_milli, 10) / 1000}")
     if memory_mib:
         flags.append(f"--memory={memory_mib}m")
-    if shared := launch.spec.get("shared_memory"):
-        flags.append(f"--shm-size={parse_size(shared)}m")
+    flags.append(f"--shm-size={_shared_memory_mib(launch, memory_mib)}m")
+    flags.append(f"--ulimit=memlock={_memlock_limit()}")
     volumes = [Volume.parse(text) for text in launch.spec.get("volumes", ())]
     flags += (f"--volume={path}:{path}" for path in own_folders)
     if workdir:
@@ -67,6 +70,8 @@ def run_command(
         mounted = ("/", *own_folders, *(volume.target for volume in volumes))
         if os.path.isdir(workdir) and workdir not in mounted:
             volumes.append(Volume.parse(f"{workdir}:{workdir}"))
+    if checkpoint_dir and not re.search("[:,]", checkpoint_dir):
+        volumes.append(Volume(checkpoint_dir, checkpoint_dir))
     flags += (_mount(volume, launch.owner, account) for volume in volumes)
     if launch.command:
         flags.append(f"--entrypoint={launch.command[0]}")
@@ -99,6 +104,19 @@ async def init_pid(engine: str, folder: Path) -> int:
             return int(answer)
 
 
+def _shared_memory_mib(launch: Launch, memory_mib: int) -> int:
+    """An engine's 64 MB is too little for loaders and NCCL. Only what is used takes memory."""
+    if asked := launch.spec.get("shared_memory"):
+        return parse_size(asked)
+    return memory_mib or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2 >> 20
+
+
+def _memlock_limit() -> str:
+    """RDMA locks memory. An engine may be refused a limit above the agent's own."""
+    limit = resource.getrlimit(resource.RLIMIT_MEMLOCK)[1]
+    return f"{limit}:{limit}"
+
+
 def _devices(env: dict[str, str], podman: bool) -> list[str]:
     if "TIDELANE_EMULATED" in env:
         return []
@@ -111,8 +129,18 @@ def _devices(env: dict[str, str], podman: bool) -> list[str]:
     # The container has only these devices, and counts them from 0.
     env["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, range(len(ids.split(",")))))
     if podman:
+        if not any(b"nvidia.com/gpu" in spec.read_bytes() for spec in _cdi_specs()):
+            raise TidelaneError(
+                "Podman on its node has no CDI file for NVIDIA's GPUs. As root there, run "
+                '"nvidia-ctk cdi generate --output=/etc/cdi/nvidia.yaml"'
+            )
         return [f"--device=nvidia.com/gpu={id_}" for id_ in ids.split(",")]
     return [f'--gpus="device={ids}"']
+
+
+def _cdi_specs() -> list[Path]:
+    files = (path for folder in CDI_FOLDERS for path in Path(folder).glob("*"))
+    return [path for path in files if path.is_file() and os.access(path, os.R_OK)]
 
 
 def _write_env(folder: Path, env: Mapping[str, str]) -> Path:

@@ -11,14 +11,27 @@ _PACKAGE = Path(__file__).parents[1] / "torch"
 
 def install(folder: Path, launch: Launch) -> dict[str, str]:
     """Copy the package into a task's control folder, and return the variables that load it."""
-    if launch.spec.get("offload") not in ("torch", "vmm"):
+    if not (hooks := _hooks(launch)):
         return {}
     inherited = None if launch.spec.get("image") else os.environ.get("PYTHONPATH")
-    paths = (_copy_package(folder), launch.env.get("PYTHONPATH", inherited))
+    paths = (_copy_package(folder, hooks), launch.env.get("PYTHONPATH", inherited))
     return {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
 
 
-def _copy_package(folder: Path) -> str:
+def _hooks(launch: Launch) -> list[str]:
+    """The groups of hooks in `tidelane.torch._injection` that it is to have."""
+    hooks = ["offload"] if launch.spec.get("offload") in ("torch", "vmm") else []
+    # Our PYTHONPATH would hide the one of an image, so a job that has an image has to ask.
+    asked = hooks or launch.env.get("TIDELANE_AUTO_RESUME") == "1"
+    if not launch.serving and (asked or not launch.spec.get("image")):
+        hooks.append("trainers")
+        # A Slurm script starts its ranks by itself.
+        if "," in launch.env.get("TIDELANE_NODES", "") and not launch.spec.get("slurm"):
+            hooks.append("gang")
+    return hooks
+
+
+def _copy_package(folder: Path, hooks: list[str]) -> str:
     """Returns the folder of the `sitecustomize` that starts it."""
     package, start = folder / "lib" / "tidelane" / "torch", folder / "site"
     package.mkdir(parents=True, exist_ok=True)
@@ -26,6 +39,7 @@ def _copy_package(folder: Path) -> str:
     for module in _PACKAGE.glob("*.py"):
         shutil.copyfile(module, package / module.name)
     shutil.copyfile(_PACKAGE / "_injection.py", start / "sitecustomize.py")
+    (start / "hooks").write_text(" ".join(hooks))
     for path in (*start.parent.glob("lib/**/*"), start.parent / "lib", start, *start.iterdir()):
         path.chmod(0o755 if path.is_dir() else 0o644)
     return str(start)

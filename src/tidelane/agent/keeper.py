@@ -18,8 +18,8 @@ import time
 from contextlib import suppress
 from typing import Any
 
-from tidelane.agent import confinement, lease, scratch, visit
-from tidelane.agent.tree import signal_descendants, signal_one, stat_fields
+from tidelane.agent import checkpoints, confinement, lease, scratch, termination, visit
+from tidelane.agent.tree import signal_descendants, stat_fields
 
 COMMAND_FILE, KEEPER_FILE, EXIT_FILE, LOG_FILE = "command.json", "keeper.json", "exit.json", "log"
 STOP, ENTER = b"s", b"e"
@@ -28,6 +28,8 @@ CANNOT_LAUNCH = 127
 _PR_SET_CHILD_SUBREAPER = 36
 _LEFTOVERS_GRACE_S = 2.0
 _KILL_AGAIN_S = 0.05
+_LAST_CALL_S = 0.5
+"""So long before SIGKILL, the processes that were spared for a save get their SIGTERM."""
 _ENGINE_GRACE_S = 3.0
 _prctl = ctypes.CDLL(None).prctl
 
@@ -37,6 +39,7 @@ class Keeper:
         self._folder, self._listener = folder, listener
         self._agents: list[socket.socket] = []
         self._kill_at: float | None = None
+        self._termination: termination.Termination | None = None
         self._grace_s = 0.0
         self._command: dict[str, Any] = {}
         self._child = self._kills = 0
@@ -47,10 +50,19 @@ class Keeper:
         ending = self._keep()
         if confinement.clear_up(self._folder) and ending["exit_code"] and not ending["stopped"]:
             ending["fault"] = "used more memory than it asked for, and was killed"
+        self._tidy_checkpoints(ending)
         self._note(EXIT_FILE, ending)
         for connection in (*self._agents, self._listener):
             connection.close()
         scratch.remove(own)
+
+    def _tidy_checkpoints(self, ending: dict[str, Any]) -> None:
+        folder = self._command.get("checkpoints")
+        # The other members of a gang that is being stopped may be about to save there.
+        if folder and not (ending["stopped"] and folder["shared"]):
+            succeeded = ending["exit_code"] == 0 and not ending["stopped"]
+            with suppress(OSError):
+                checkpoints.tidy(folder["path"], folder["user"], succeeded)
 
     def _keep(self) -> dict[str, Any]:
         os.setsid()
@@ -90,6 +102,8 @@ class Keeper:
         wait_s = lease.LOOK_EVERY_S
         if self._kill_at is not None:
             wait_s = min(max(self._kill_at - time.monotonic(), 0), wait_s)
+        if self._termination and not self._termination.done:
+            wait_s = min(wait_s, termination.POLL_S)
         sources: list[Any] = [*self._agents, self._listener, signals]
         for source in select.select(sources, [], [], wait_s)[0]:
             if source is self._listener:
@@ -103,6 +117,10 @@ class Keeper:
                 self._hear(source)
         if self._lease_lapsed():
             self._kill_at = 0.0
+        if self._termination and self._kill_at is not None:
+            self._termination.advance()
+            if self._kill_at - time.monotonic() < min(_LAST_CALL_S, self._grace_s / 10):
+                self._termination.finish()
         if self._kill_at is not None and time.monotonic() >= self._kill_at:
             self._kills += 1
             # A container's engine gets a moment to pass the exit code on.
@@ -140,11 +158,7 @@ class Keeper:
 
     def _terminate(self, grace_s: float) -> None:
         self._kill_at = time.monotonic() + grace_s
-        # Stop all first: the children of a shell that died mid-walk would move and be missed.
-        pids = signal_descendants(self._root(), signal.SIGSTOP)
-        for number in (signal.SIGTERM, signal.SIGCONT):
-            for pid in pids:
-                signal_one(pid, number)
+        self._termination = termination.Termination(self._root())
 
     def _has_children(self) -> bool:
         try:

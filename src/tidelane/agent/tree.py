@@ -43,7 +43,12 @@ def is_still(pid: int) -> bool:
 
 def stat_fields(pid: int) -> list[bytes]:
     """The fields of `/proc/PID/stat` from the state on; a process that is gone reads as dead."""
-    return _read(f"/proc/{pid}/stat").rpartition(b")")[2].split() or [b"X", *[b"0"] * 50]
+    return read_proc(pid, "stat").rpartition(b")")[2].split() or [b"X", *[b"0"] * 50]
+
+
+def read_proc(pid: int, name: str) -> bytes:
+    """A file of `/proc/PID`; empty if the process has gone."""
+    return _read(f"/proc/{pid}/{name}")
 
 
 def _listed_children(pid: int) -> list[int]:

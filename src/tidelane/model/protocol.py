@@ -56,6 +56,8 @@ class Launch(Struct, frozen=True, omit_defaults=True):
     serving: Serving | None = None
     spec: dict[str, Any] = {}
     """The whole spec as written, for runtimes that need more of it."""
+    checkpoint_name: str = ""
+    """Of a job's checkpoint folder: the same at each restart, and that of no other job."""
 
 
 class Assignment(Struct, frozen=True, omit_defaults=True):

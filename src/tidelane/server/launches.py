@@ -10,6 +10,7 @@ from tidelane.model.protocol import Launch, Serving
 from tidelane.model.records import Allocation, Workload
 from tidelane.model.shape import Sharing
 from tidelane.model.specs.workloads import WorkloadSpec
+from tidelane.model.units import SECOND
 
 # Below the ports that Linux hands out by itself, and below Kubernetes's node ports.
 _RENDEZVOUS_PORTS = range(20_000, 30_000)
@@ -40,7 +41,13 @@ def launch_of(state: State, allocation: Allocation) -> Launch:
         yields=shape.sharing is Sharing.YIELDS,
         serving=Serving(service.health, service.drain_timeout) if service else None,
         spec=spec.written() | ({"upload": True} if apart else {}),
+        checkpoint_name="" if service else _checkpoint_name(workload),
     )
+
+
+def _checkpoint_name(job: Workload) -> str:
+    """With the time, since another cluster that shares the files may give out the same id."""
+    return f"{job.id}-{job.submitted_ns // SECOND}"
 
 
 def _command(spec: WorkloadSpec) -> tuple[str, ...]:
@@ -85,5 +92,7 @@ def _environment(state: State, workload: Workload, allocation: Allocation) -> di
         }
         # In a store that outlives a resize, new workers find the addresses of dead ones.
         env["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
+    # Or torchrun kills ranks that are still saving after 30 s.
+    env["TORCH_ELASTIC_SHUTDOWN_TIMEOUT"] = str(max(workload.spec.grace // SECOND, 30))
     env["TIDELANE_NODES"] = ",".join(member.node for member in members)
     return env | rendezvous | {f"PET_{name}": value for name, value in torchrun.items()}

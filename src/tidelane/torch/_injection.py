@@ -1,4 +1,4 @@
-"""Attaches `tidelane.torch` once a program has imported PyTorch.
+"""Hooks `tidelane.torch` into PyTorch, trainers and launchers, as a program imports them.
 
 An agent puts this file on the job's path as `sitecustomize`, so every Python process of the job
 runs it, whatever its version. It must be quick, and must never stop a program from running.
@@ -12,39 +12,75 @@ import os
 import sys
 from typing import Any
 
+_FOLDER = os.path.dirname(__file__)
+_HOOKS = {
+    "offload": {"torch": "attach"},
+    "trainers": {
+        "transformers.trainer": "_huggingface.install",
+        "lightning.pytorch.trainer.trainer": "_lightning.install",
+        "pytorch_lightning.trainer.trainer": "_lightning.install",
+    },
+    "gang": {
+        "accelerate.commands.launch": "_launchers.join_accelerate",
+        "deepspeed.launcher.runner": "_launchers.join_deepspeed",
+        "lightning.pytorch.trainer.trainer": "_launchers.join_lightning",
+        "pytorch_lightning.trainer.trainer": "_launchers.join_lightning",
+    },
+}
+"""By group, the function of this package that is called with each module once that is imported."""
+
 
 class _Watch:
-    """Sees `import torch` go by, and leaves finding and loading it to the others."""
+    """Sees imports go by, and leaves finding and loading them to the others."""
 
-    _searching = False
+    def __init__(self, groups: list[str]) -> None:
+        self._hooks: dict[str, list[str]] = {}
+        self._searching: set[str] = set()
+        for group in groups:
+            for name, hook in _HOOKS[group].items():
+                self._hooks.setdefault(name, []).append(hook)
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
-        if name != "torch" or self._searching:
+        if name not in self._hooks or name in self._searching:
             return None
-        self._searching = True
+        self._searching.add(name)
         try:
             spec: Any = importlib.util.find_spec(name)
         finally:
-            self._searching = False
+            self._searching.discard(name)
         if spec and spec.loader:
             load = spec.loader.exec_module
 
-            def load_and_attach(module: Any) -> None:
+            def load_and_hook(module: Any) -> None:
+                if module.__name__ == "torch" and os.environ.get("TIDELANE_OFFLOAD") == "vmm":
+                    _call("_memory_saver_library.load", name, os.path.dirname(module.__file__))
                 load(module)
-                if module.__name__ == name:
-                    _attach()
+                for hook in self._hooks[name] if module.__name__ == name else ():
+                    _call(hook, name, module)
 
-            spec.loader.exec_module = load_and_attach
+            spec.loader.exec_module = load_and_hook
         return spec
 
 
-def _attach() -> None:
+def _call(hook: str, name: str, argument: Any) -> None:
+    _offer_package()
+    source, _, function = hook.rpartition(".")
     try:
+        if source:
+            getattr(importlib.import_module(f"tidelane.torch.{source}"), function)(argument)
         # If it is this package that imports PyTorch, then the program is attaching by itself.
-        if "tidelane.torch._session" not in sys.modules:
+        elif "tidelane.torch._session" not in sys.modules:
             importlib.import_module("tidelane.torch").attach()
     except Exception as error:
-        print(f"tidelane: cannot attach, so it will not offload: {error!r}", file=sys.stderr)
+        effect = "offload" if name == "torch" else "resume or join a gang by itself"
+        print(f"tidelane: cannot attach, so it will not {effect}: {error!r}", file=sys.stderr)
+
+
+def _offer_package() -> None:
+    """Last on the path, so that an installed Tidelane is not hidden by a copy of one part of it."""
+    lib = os.path.join(os.path.dirname(_FOLDER), "lib")
+    if lib not in sys.path:
+        sys.path.append(lib)
 
 
 def _run_the_shadowed(folder: str) -> None:
@@ -58,8 +94,9 @@ def _run_the_shadowed(folder: str) -> None:
 
 
 if __name__ == "sitecustomize":
-    _folder = os.path.dirname(__file__)
-    # Last on the path, so that an installed Tidelane is not hidden by a copy of one part of it.
-    sys.path.append(os.path.join(os.path.dirname(_folder), "lib"))
-    sys.meta_path.insert(0, _Watch())
-    _run_the_shadowed(_folder)
+    with open(os.path.join(_FOLDER, "hooks")) as _file:
+        _groups = _file.read().split()
+    if "offload" in _groups:
+        _offer_package()
+    sys.meta_path.insert(0, _Watch(_groups))
+    _run_the_shadowed(_FOLDER)

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from copy import deepcopy
 from pathlib import PurePosixPath
 
+from tidelane.agent import checkpoints
 from tidelane.agent.offload import vllm
 from tidelane.model.errors import Refused
 from tidelane.model.protocol import Launch
@@ -53,6 +54,12 @@ def pod_for(
         env["PORT"] = str(wiring.port_of(id_))
     if spec.offload == "vllm":
         env |= vllm.ENV
+    if spec.offload == "vmm":
+        env["TIDELANE_OFFLOAD"] = "vmm"
+    # Nothing else of a pod outlives it.
+    if not launch.serving and (kept := [v.target for v in spec.mounts() if not v.read_only]):
+        folder = PurePosixPath(kept[0], checkpoints.SUBFOLDER, launch.checkpoint_name)
+        env.setdefault(checkpoints.VARIABLE, str(folder))
     if not (launch.serving or body.get("hostNetwork")):
         env |= _rendezvous(env, gang, template.metadata.namespace) | spec.env
     for name, value in env.items():
@@ -60,7 +67,7 @@ def pod_for(
         source = {"valueFrom": secret} if name in spec.secrets else {"value": _literal(value)}
         wiring.set_variable(main, name, source)
     wiring.show_devices(main, marks.DEVICES if launch.devices else None)
-    if spec.offload == "torch":
+    if spec.offload in ("torch", "vmm") or env.get("TIDELANE_AUTO_RESUME") == "1":
         controls = template.metadata.annotations.get(marks.CONTROLS, wiring.CONTROLS)
         wiring.mount_control(pod, [main], controls)
     return pod
