@@ -7,7 +7,7 @@ in one, and a tensor is not changed when its storage is emptied and filled again
 import gc
 import sys
 from collections.abc import Iterator, Sequence
-from itertools import chain, compress, starmap, tee
+from itertools import chain, compress, repeat, starmap, tee
 from typing import Any, NamedTuple
 
 import torch
@@ -98,7 +98,10 @@ def _instances(kinds: set[type]) -> list[Any]:
 def _unfrozen(kinds: set[type]) -> list[Any]:
     # All of this runs in C. If another thread ran while the list of all objects exists, a tuple
     # that it is still building would have a second owner, and CPython would raise in that thread.
-    objects, twins = tee(chain.from_iterable(starmap(gc.get_objects, [()])))
+    everything = chain.from_iterable(starmap(gc.get_objects, [()]))
+    # `tee` keeps its last few dozen items. Were those itself and the result, that cycle would keep
+    # every tensor's memory until the next collection.
+    objects, twins = tee(chain(everything, repeat(None, 256)))
     return list(compress(objects, map(kinds.__contains__, map(type, twins))))
 
 

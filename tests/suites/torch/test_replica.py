@@ -9,14 +9,14 @@ from unittest.mock import Mock
 import pytest
 from torch import nn
 
-from tidelane.torch import _idle, _session
+from tidelane.torch import _boundaries, _idle, _session
 
 
 @pytest.fixture
 def replica(monkeypatch, tmp_path):
     monkeypatch.setenv("TIDELANE_REPLICA", "0")
     monkeypatch.setattr(os, "register_at_fork", lambda **_: None)
-    monkeypatch.setattr(_session, "register_optimizer_step_post_hook", lambda _: None)
+    monkeypatch.setattr(_boundaries, "watch", Mock())
     monkeypatch.setattr(_session, "AgentClient", lambda *_: Mock(goal="offload"))
     monkeypatch.setattr(_session, "Mover", lambda _: Mock(reached="run"))
     return _session.Session(str(tmp_path))
