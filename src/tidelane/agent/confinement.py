@@ -28,7 +28,8 @@ def spawn(folder: str, command: dict[str, Any]) -> int:
         groups = {}
     if not groups and "user" not in command:
         os.chdir(command["cwd"])
-        return os.posix_spawnp(argv[0], argv, env, setsid=True, setsigdef=_IGNORED_BY_PYTHON)
+        with suppress(NotImplementedError):  # Conda's Python is built for a libc without `setsid`.
+            return os.posix_spawnp(argv[0], argv, env, setsid=True, setsigdef=_IGNORED_BY_PYTHON)
     faults, tell = os.pipe()
     if (child := os.fork()) == 0:
         try:
