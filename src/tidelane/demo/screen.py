@@ -19,8 +19,8 @@ def introduce(console: Console, traffic: str, seconds: float, link: str) -> None
     sharing = (
         f"A PyTorch model server and {counted(gpus, 'trainer')} share {counted(gpus, 'GPU')}"
         if stage().real
-        else f"A model server and {counted(gpus, 'trainer')} share {counted(gpus, 'emulated GPU')}: "
-        "the processes are real, and run on the CPU"
+        else f"A model server and {counted(gpus, 'trainer')} share "
+        f"{counted(gpus, 'emulated GPU')}: the processes are real, and run on the CPU"
     )
     console.print(
         f"{sharing}.\nTraffic, played in {seconds:g} s: {traffic}.\n\n"

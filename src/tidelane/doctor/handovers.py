@@ -102,11 +102,12 @@ def offload(
             "80%",
         )
     elif baseline := context.earlier.get("torch_gib_per_s"):
-        size = format_size(round(context.earlier["torch_gib"] * GIB))
+        baseline_gib = context.earlier["torch_gib"]
+        size = format_size(round(baseline_gib * GIB))
         context.note(
             f"Beside offload: torch, which moved {size} at {baseline:.2f} GiB/s, "
             f"{baseline / rate:.1f} times this rate",
-            "20 times" if method == "driver" else "",
+            "20 times" if method == "driver" and gib == baseline_gib else "",
         )
 
 

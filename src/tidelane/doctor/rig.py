@@ -2,6 +2,7 @@
 
 import http.client
 import json
+import select
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -30,6 +31,7 @@ FULL_HOST_MIB = 96 * GIB
 """With less GPU memory or free host memory than these, all sizes shrink in proportion."""
 MAX_REHEARSAL_ROUNDS = 2
 POLL_S, INSPECT_EVERY_S = 0.005, 0.5
+SLOW_ANSWER_S = 5
 
 
 class Answer(NamedTuple):
@@ -202,14 +204,19 @@ class Rig:
 
     def _raise_failures(self) -> None:
         for workload in self.client.workloads(finished=True):
-            crashed = workload.type == "service" and workload.restarts
-            if crashed or workload.state is WorkloadState.FAILED:
+            # A service whose replica fails only tries again, so its state would not tell.
+            events = self.client.describe(workload.id).events if workload.name != URGENT else ()
+            failures = [event.reason for event in events if event.event == "failed"]
+            if failures or workload.state is WorkloadState.FAILED:
+                reason = failures[0] if failures else workload.reason
                 cause = programs.cause(self.log(workload.id))
-                raise TidelaneError(f'"{workload.name}" failed ({workload.reason}): {cause}')
+                raise TidelaneError(f'"{workload.name}" failed ({reason}): {cause}')
 
     def _get(self, url: str, token: str) -> tuple[int, bytes]:
         parts = urlsplit(url)
         with closing(http.client.HTTPConnection(parts.netloc)) as connection:
             connection.request("GET", parts.path, headers={"Authorization": f"Bearer {token}"})
+            while not select.select([connection.sock], [], [], SLOW_ANSWER_S)[0]:
+                self._raise_failures()
             response = connection.getresponse()
             return response.status, response.read()

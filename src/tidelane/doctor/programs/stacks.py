@@ -157,6 +157,7 @@ def peft(run: Run) -> Iterable[torch.Tensor]:
 
 def lightning(run: Run) -> Iterable[torch.Tensor]:
     from lightning import LightningModule, Trainer
+    from lightning.pytorch.plugins.environments import LightningEnvironment
 
     class Module(LightningModule):  # type: ignore[misc]
         def __init__(self) -> None:
@@ -176,6 +177,7 @@ def lightning(run: Run) -> Iterable[torch.Tensor]:
     Trainer(
         accelerator=run.device,
         devices=1,
+        plugins=[LightningEnvironment()],  # Looking for a cluster would start MPI, if installed.
         max_epochs=-1,
         logger=False,
         enable_checkpointing=False,

@@ -77,7 +77,8 @@ def train(options: argparse.Namespace) -> None:
 def serve(options: argparse.Namespace) -> None:
     device, on_gpu = options.device, options.device == "cuda"
     model = transformer(device, 24, 2048).eval().requires_grad_(False)
-    inputs, ballast = batch(device, 1, 256, 2048), fill_to(device, options.gib)
+    inputs = batch(device, 1, 256, 2048)
+    model.ballast = fill_to(device, options.gib)
     # A captured graph makes the time of a pass the GPU's alone, but such a replica cannot sleep.
     graph = _captured(model, inputs) if on_gpu and not options.gib else None
 
@@ -89,7 +90,7 @@ def serve(options: argparse.Namespace) -> None:
 
     solo_s, turn = statistics.median(one_pass() for _ in range(50)), threading.Lock()
     passes = {"/once": 1, "/long": max(round(LONG_REQUEST_S / solo_s), 1)}
-    give_up_s = 3 if on_gpu else 0.1
+    give_up_s = 1.5 if on_gpu else 0.1
 
     class Handler(BaseHTTPRequestHandler):
         protocol_version = "HTTP/1.1"
