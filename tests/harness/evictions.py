@@ -17,8 +17,8 @@ class Evictions(Live):
         self.start("b", "agent", "--name=b", "--emulate-gpus=H100:2")
         return self
 
-    def train(self, workdir, run, evict_at=(), env=None, **fields):
-        """Returns the job's log when it has succeeded."""
+    def train(self, workdir, run, evict_at=(), env=None, evict=None, **fields):
+        """Returns the job's log when it has succeeded. `evict` is another way to stop it."""
         env = self.job_env | {"WAIT_AT": ",".join(map(str, evict_at))} | (env or {})
         # So long that a job which stays for all of its grace fails the test.
         fields = {"gpu": 1, "grace": "20m", "preemption": "evict", "env": env, **fields}
@@ -26,8 +26,7 @@ class Evictions(Live):
         try:
             for step in evict_at:
                 self._await_step(job, workdir, step, ranks=fields.get("nodes", 1) * fields["gpu"])
-                urgent = self.submit("urgent", ["true"], gpu=2, nodes=2, priority=9)
-                self.reaches(urgent.id, "succeeded", PATIENCE_S)
+                (evict or self._take_all_gpus)()
             until(lambda: self._has_ended(job), PATIENCE_S)
             assert self.client.describe(job).state == "succeeded", self.log(job)
             return self.log(job)
@@ -40,6 +39,10 @@ class Evictions(Live):
         workdir.mkdir()
         env = self.env | self.job_env
         return subprocess.check_output(run, shell=True, cwd=workdir, env=env, text=True)
+
+    def _take_all_gpus(self):
+        urgent = self.submit("urgent", ["true"], gpu=2, nodes=2, priority=9)
+        self.reaches(urgent.id, "succeeded", PATIENCE_S)
 
     def _await_step(self, job, workdir, step, ranks):
         def all_wait():

@@ -62,7 +62,9 @@ def run_command(
     if memory_mib:
         flags.append(f"--memory={memory_mib}m")
     flags.append(f"--shm-size={_shared_memory_mib(launch, memory_mib)}m")
-    flags.append(f"--ulimit=memlock={_memlock_limit()}")
+    # RDMA locks memory. Podman hands the agent's limit on, and a flag would drop its defaults.
+    if not podman and resource.getrlimit(resource.RLIMIT_MEMLOCK)[0] == resource.RLIM_INFINITY:
+        flags.append("--ulimit=memlock=-1")
     volumes = [Volume.parse(text) for text in launch.spec.get("volumes", ())]
     flags += (f"--volume={path}:{path}" for path in own_folders)
     if workdir:
@@ -109,12 +111,6 @@ def _shared_memory_mib(launch: Launch, memory_mib: int) -> int:
     if asked := launch.spec.get("shared_memory"):
         return parse_size(asked)
     return memory_mib or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2 >> 20
-
-
-def _memlock_limit() -> str:
-    """RDMA locks memory. An engine may be refused a limit above the agent's own."""
-    limit = resource.getrlimit(resource.RLIMIT_MEMLOCK)[1]
-    return f"{limit}:{limit}"
 
 
 def _devices(env: dict[str, str], podman: bool) -> list[str]:

@@ -20,6 +20,7 @@ _HOOKS = {
         "lightning.pytorch.trainer.trainer": "_lightning.install",
         "pytorch_lightning.trainer.trainer": "_lightning.install",
     },
+    "torchrun": {"torch.utils.data._utils.signal_handling": "_launchers.shield_loader_workers"},
     "gang": {
         "accelerate.commands.launch": "_launchers.join_accelerate",
         "deepspeed.launcher.runner": "_launchers.join_deepspeed",
@@ -98,5 +99,7 @@ if __name__ == "sitecustomize":
         _groups = _file.read().split()
     if "offload" in _groups:
         _offer_package()
+    if "TORCHELASTIC_RUN_ID" in os.environ:
+        _groups.append("torchrun")
     sys.meta_path.insert(0, _Watch(_groups))
     _run_the_shadowed(_FOLDER)

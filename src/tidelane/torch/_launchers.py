@@ -1,6 +1,6 @@
-"""Makes launchers that know nothing of a gang form one world on it, as torchrun does.
+"""Fits launchers to a gang, so that each forms one world on it and lets its ranks save.
 
-Each is left alone where its user has said how many nodes there are.
+A launcher whose user has said how many nodes there are is left to that.
 """
 
 import functools
@@ -10,6 +10,17 @@ import sys
 from typing import Any
 
 import torch
+
+
+def shield_loader_workers(module: Any) -> None:
+    """torchrun signals a rank's process group, as it does in a pod or when its gang is resized."""
+    set_handlers = module._set_worker_signal_handlers
+
+    def set_handlers_in_own_group() -> None:
+        os.setpgid(0, 0)
+        set_handlers()
+
+    module._set_worker_signal_handlers = set_handlers_in_own_group
 
 
 def join_accelerate(module: Any) -> None:
@@ -58,7 +69,7 @@ def join_deepspeed(module: Any) -> None:
         local_rank = "" if args.no_local_rank else '"--local_rank=$LOCAL_RANK"'
         line = f"exec {program} {local_rank} {shlex.join(args.user_args)}"
         torchrun = [sys.executable, "-m", "torch.distributed.run", "--no-python"]
-        os.execv(sys.executable, [*torchrun, "/bin/sh", "-c", line])
+        return os.execv(sys.executable, [*torchrun, "/bin/sh", "-c", line])
 
     module.main = main
 

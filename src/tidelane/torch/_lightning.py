@@ -29,7 +29,7 @@ class _Fit:
     """One call of `fit`, on one rank."""
 
     def __init__(self, trainer: Any, package: str) -> None:
-        self.trainer = trainer
+        self.trainer, self.in_epoch = trainer, False
         self._seed = importlib.import_module(f"{package}.utilities.seed")
         self._exit = importlib.import_module(f"{package}.utilities.exceptions").SIGTERMException
         model = trainer.lightning_module
@@ -47,6 +47,12 @@ class _Fit:
         if (position := self._position_file(Path(latest.path).parent)).exists():
             self._resume_at = pickle.loads(position.read_bytes())
         return latest.path
+
+    def after_reset(self, loop: Any) -> None:
+        """With `max_steps`, Lightning would take an epoch that has ended for one under way."""
+        if self._resume_at and not self._resume_at.batches:
+            loop.on_iteration_done()
+            loop.epoch_loop.restarting = False
 
     def before_iter(self) -> None:
         self._at_iter = self._seed._collect_rng_states()
@@ -79,10 +85,8 @@ class _Fit:
             self._seed._set_rng_states(position.at_stop)
 
     def _save(self, folder: Path) -> tuple[int, Path]:
-        loop = self.trainer.fit_loop
-        epochs = loop.epoch_progress.total
-        in_epoch = epochs.started > epochs.completed
-        batches = loop.epoch_loop.batch_progress.current.completed if in_epoch else 0
+        progress = self.trainer.fit_loop.epoch_loop.batch_progress
+        batches = progress.current.completed if self.in_epoch else 0
         now = self._seed._collect_rng_states()
         position = _Position(batches, self._at_iter, self._at_first_batch, now)
         self._position_file(folder).write_bytes(pickle.dumps(position))
@@ -109,6 +113,7 @@ def install(module: Any) -> None:
         (fetchers._DataFetcher, "__iter__", _iter),
         (module._TrainingEpochLoop, "on_run_start", _start_epoch),
         (module._TrainingEpochLoop, "on_advance_end", _end_batch),
+        (module._FitLoop, "reset", _reset),
         (module._FitLoop, "on_advance_end", _end_epoch),
     ]
     # All or none: a version that lacks one of the methods is left as it is.
@@ -181,9 +186,16 @@ def _iter(begin: Any, fetcher: Any) -> Any:
     return begin(fetcher)
 
 
+def _reset(reset: Any, loop: Any) -> None:
+    reset(loop)
+    if fit := _fit_of(loop.trainer):
+        fit.after_reset(loop)
+
+
 def _start_epoch(start: Any, loop: Any, fetcher: Any) -> None:
     start(loop, fetcher)
     if fit := _fit_of(loop.trainer):
+        fit.in_epoch = True
         fit.before_first_batch(fetcher)
 
 
@@ -191,11 +203,12 @@ def _end_batch(end: Any, loop: Any, *args: Any) -> None:
     end(loop, *args)
     # Gradients are in no checkpoint, and the end of an epoch is a better place than its last batch.
     fit = _fit_of(loop.trainer)
-    if fit and not (loop._should_accumulate() or loop._num_ready_batches_reached()):
+    if fit and not (loop._should_accumulate() or loop._is_training_done):
         fit.leave_if_told()
 
 
 def _end_epoch(end: Any, loop: Any) -> None:
     end(loop)
     if fit := _fit_of(loop.trainer):
+        fit.in_epoch = False
         fit.leave_if_told()

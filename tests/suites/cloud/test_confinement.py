@@ -205,3 +205,34 @@ def test_a_request_pauses_the_container_that_shares_its_gpu(host):
 
     until(lambda: not is_stopped(shell))
     assert host.client.describe("tide").restarts == 0
+
+
+@pytest.mark.parametrize("fields", [{}, {"image": IMAGE}], ids=["process", "container"])
+def test_an_owner_with_no_folder_to_write_in_keeps_checkpoints_over_a_restart(host, fields):
+    run = 'cd "$TIDELANE_CHECKPOINT_DIR"; [ -e own ] || { touch own; exit 1; }; echo "$PWD"'
+
+    job, log = run_as(host, "stranger", run, retries=1, **fields)
+
+    assert job.state == "succeeded", log
+    folder = Path(log.split()[-1])
+    assert folder.stat().st_uid == (folder / "own").stat().st_uid != 0
+    (folder / "own").unlink()
+    folder.rmdir()
+
+
+def test_a_container_outlives_a_save_below_its_shell_and_a_pipe(host):
+    saver = "trap 'sleep 0.5; echo saved; exit' TERM; echo up; sleep 600 & wait"
+    job = host.submit("piped", 'sh -c "$SAVER" | cat; echo on', image=IMAGE, env={"SAVER": saver})
+    until(lambda: "up" in host.log(job.id), 120)
+    until(lambda: any(path.read_text() for path in host.home.glob(f"**/{job.id}-*/guest")))
+
+    host.client.cancel(job.id)
+
+    host.reaches(job.id, "cancelled")
+    assert host.log(job.id).split() == ["up", "saved"]
+
+
+def test_a_container_has_shared_memory_and_the_agents_memlock_limit(host):
+    _, log = run_as(host, None, "ulimit -l; cat /proc/mounts", image=IMAGE, memory="512MiB")
+    assert log.startswith(subprocess.check_output("ulimit -l", shell=True, text=True))
+    assert "size=524288k" in next(line for line in log.splitlines() if " /dev/shm " in line)

@@ -1,6 +1,7 @@
 import pytest
 
-from harness.evictions import Evictions, steps, weights
+from harness.evictions import PATIENCE_S, Evictions, steps, weights
+from harness.live import until
 
 EVERY_STEP_ONCE = list(range(1, 15))
 TRAINER, LIGHTNING = "python $SCRIPTS/huggingface.py", "python $SCRIPTS/lightning_fit.py"
@@ -38,6 +39,22 @@ def test_a_trainer_on_two_nodes_saves_at_one_step_that_is_later_than_its_own(clu
     assert steps(log, 0) == steps(log, 1) == EVERY_STEP_ONCE, log
     first, second = weights(log)
     assert first == second
+
+
+def test_a_trainer_that_is_stopped_while_offloaded_saves_its_last_step(cluster, tmp_path):
+    fields = {"gpu": 2, "selector": {"node": "a"}, "workdir": str(tmp_path), "grace": "20m"}
+    run = f"{TRAINER} --slowly"
+    job = cluster.submit("train", run, env=cluster.job_env, offload="torch", **fields).id
+    until(lambda: 3 in steps(cluster.log(job)), PATIENCE_S)
+    urgent = cluster.submit("urgent", ["sleep", "600"], priority=9, **fields).id
+    cluster.reaches(job, "offloaded", PATIENCE_S)
+
+    cluster.client.cancel(job)
+
+    cluster.reaches(job, "cancelled", PATIENCE_S)
+    cluster.client.cancel(urgent)
+    [checkpoint] = tmp_path.glob(".tidelane/**/checkpoint-*/optimizer.pt")
+    assert checkpoint.parent.name == f"checkpoint-{steps(cluster.log(job))[-1]}"
 
 
 def test_lightning_evicted_within_and_between_epochs_ends_with_the_same_weights(cluster, tmp_path):

@@ -1,4 +1,7 @@
-"""A script that has its own handler, and into which nothing is injected."""
+"""A script that has its own handler. Without PYTHONPATH, nothing is injected into it."""
+
+import os
+import signal
 
 import pytest
 
@@ -29,3 +32,14 @@ def test_rank_0_saves_under_torchrun_after_the_other_has_left(cluster, tmp_path,
     log = cluster.train(tmp_path, run, evict_at=(6,), nodes=nodes, gpu=gpus)
 
     assert steps(log, 0) == steps(log, 1) == EVERY_STEP_ONCE, log
+
+
+def test_workers_outlive_a_sigterm_that_goes_to_torchrun_alone_as_in_a_pod(cluster, tmp_path):
+    def signal_torchrun():
+        os.kill(int((tmp_path / "pid").read_text()), signal.SIGTERM)
+
+    run = "echo $$ > pid; exec torchrun $SCRIPTS/own_handler.py"
+
+    log = cluster.train(tmp_path, run, evict_at=(6,), evict=signal_torchrun, retries=1)
+
+    assert steps(log) == EVERY_STEP_ONCE, log

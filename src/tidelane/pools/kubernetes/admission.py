@@ -71,7 +71,10 @@ class Admission:
             for container in users:
                 gpus = job.gpu.count if len(users) == 1 else counts[container["name"]]
                 _make_room_to_offload(container, f"container {container['name']}", job, gpus)
-        if job.offload == "torch":
+        if job.offload == "vmm":
+            for container in users:
+                wiring.set_variable(container, "TIDELANE_OFFLOAD", {"value": "vmm"})
+        if job.offload in ("torch", "vmm"):
             wiring.mount_control(pod, users, self.controls)
         if self.runtime_class and users:
             spec.setdefault("runtimeClassName", self.runtime_class)

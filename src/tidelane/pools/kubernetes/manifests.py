@@ -6,7 +6,7 @@ from copy import deepcopy
 from pathlib import PurePosixPath
 
 from tidelane.agent import checkpoints
-from tidelane.agent.offload import vllm
+from tidelane.agent.offload import vllm, vmm
 from tidelane.model.errors import Refused
 from tidelane.model.protocol import Launch
 from tidelane.model.records import Allocation
@@ -55,7 +55,7 @@ def pod_for(
     if spec.offload == "vllm":
         env |= vllm.ENV
     if spec.offload == "vmm":
-        env["TIDELANE_OFFLOAD"] = "vmm"
+        env |= vmm.environment(launch)
     # Nothing else of a pod outlives it.
     if not launch.serving and (kept := [v.target for v in spec.mounts() if not v.read_only]):
         folder = PurePosixPath(kept[0], checkpoints.SUBFOLDER, launch.checkpoint_name)

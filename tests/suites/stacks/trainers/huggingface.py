@@ -1,6 +1,8 @@
 """An ordinary Trainer script: 14 steps, 4 to an epoch, with dropout, workers and accumulation."""
 
+import os
 import sys
+import time
 
 import progress
 import torch
@@ -16,8 +18,11 @@ class Progress(transformers.TrainerCallback):
 transformers.set_seed(0)
 sizes = {"vocab_size": 64, "n_positions": 8, "n_embd": 16, "n_layer": 1, "n_head": 2}
 model = transformers.GPT2LMHeadModel(transformers.GPT2Config(**sizes))
+if "--slowly" in sys.argv:
+    model.register_forward_hook(lambda *_: time.sleep(1.5))
 data = [{"input_ids": ids, "labels": ids} for ids in torch.randint(0, 64, (16, 8)).tolist()]
 resumes_itself = "--resumes-itself" in sys.argv
+os.makedirs("output", exist_ok=True)
 arguments = transformers.TrainingArguments(
     "output",
     max_steps=14,

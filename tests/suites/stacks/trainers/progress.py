@@ -5,7 +5,6 @@ import os
 import signal
 from pathlib import Path
 
-
 RANK = os.environ.get("RANK") or os.environ.get("NODE_RANK", "0")
 
 
