@@ -37,6 +37,7 @@ class Progress:
 
     def __init__(self) -> None:
         self.position = Position()
+        self.whole_steps_only = False
         self._last_steps_passes = 0
         self._current = _Timing()
         self._recent: deque[_Timing] = deque(maxlen=8)
@@ -50,30 +51,34 @@ class Progress:
     def upcoming(self) -> Position:
         """The next boundary at which to give way."""
         steps, passes = self.position
-        if self._steps_are_short or passes + 1 == self._last_steps_passes:
+        if self._waits_for_step_end or self._last_steps_passes in (0, passes + 1):
             return self.position.step_end
         return Position(steps, passes + 1)
 
     def wait_s(self, mid_step: bool) -> float:
         """The longest wait for a boundary. Until a whole step is timed, what has been seen."""
         timings = self._recent or [self._current]
-        if mid_step and not self._steps_are_short:
+        if mid_step and not self._waits_for_step_end:
             return min(timing.max_gap_s for timing in timings)
         return min(timing.step_s for timing in timings)
 
     def pass_ended(self) -> bool:
         """Returns whether this is a boundary. A step's last pass is not: its end is nearer."""
         self.position = Position(self.position.steps, self.position.passes + 1)
-        if not self.position.steps or self.position.passes == self._last_steps_passes:
+        is_last = self.position.passes == self._last_steps_passes
+        if is_last or self.whole_steps_only or not self.position.steps:
             return False
         self._close_gap()
         return True
 
     def step_ended(self) -> None:
         self._close_gap()
-        if self.position.steps:
-            self._recent.append(self._current)
-        self._last_steps_passes, self._current = self.position.passes, _Timing()
+        # A second optimizer steps right after the first, which says nothing of a step's length.
+        if self.position.passes or not self._last_steps_passes:
+            if self.position.steps:
+                self._recent.append(self._current)
+            self._last_steps_passes = self.position.passes
+        self._current = _Timing()
         self.position = self.position.step_end
 
     def count_from_here(self) -> None:
@@ -85,8 +90,8 @@ class Progress:
         self._since_s = time.monotonic()
 
     @property
-    def _steps_are_short(self) -> bool:
-        return bool(self._recent) and self.step_s <= MAX_STEP_WAIT_S
+    def _waits_for_step_end(self) -> bool:
+        return self.whole_steps_only or (bool(self._recent) and self.step_s <= MAX_STEP_WAIT_S)
 
     def _close_gap(self) -> None:
         gap_s, (step_s, max_gap_s) = time.monotonic() - self._since_s, self._current

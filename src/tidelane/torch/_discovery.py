@@ -7,7 +7,7 @@ in one, and a tensor is not changed when its storage is emptied and filled again
 import gc
 import sys
 from collections.abc import Iterator, Sequence
-from itertools import chain, compress, repeat, starmap, tee
+from itertools import chain, compress, starmap
 from typing import Any, NamedTuple
 
 import torch
@@ -98,11 +98,12 @@ def _instances(kinds: set[type]) -> list[Any]:
 def _unfrozen(kinds: set[type]) -> list[Any]:
     # All of this runs in C. If another thread ran while the list of all objects exists, a tuple
     # that it is still building would have a second owner, and CPython would raise in that thread.
-    everything = chain.from_iterable(starmap(gc.get_objects, [()]))
-    # `tee` keeps its last few dozen items. Were those itself and the result, that cycle would keep
-    # every tensor's memory until the next collection.
-    objects, twins = tee(chain(everything, repeat(None, 256)))
-    return list(compress(objects, map(kinds.__contains__, map(type, twins))))
+    # The list also holds itself, so unless it is cleared no tensor is freed until a collection.
+    objects: list[Any] = []
+    fill = map(objects.extend, starmap(gc.get_objects, [()]))
+    wanted = compress(objects, map(kinds.__contains__, map(type, objects)))
+    clear = starmap(objects.clear, [()])
+    return list(chain(filter(None, fill), wanted, filter(None, clear)))
 
 
 def _blocks(tensors: list[Any], device_type: str) -> dict[int, Block]:

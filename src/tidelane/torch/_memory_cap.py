@@ -18,6 +18,7 @@ class MemoryCap:
         self._device = device
         self._grant = int(os.environ.get("TIDELANE_GPU_MEMORY_MIB", 0)) << 20
         self._overheads: dict[int, int] = {}
+        self._reserved: dict[int, int] = {}
         self._caps: dict[int, int] = {}
         self._held_mib: Sequence[int] = ()
 
@@ -38,9 +39,11 @@ class MemoryCap:
             return
         self._held_mib, gpus = held_mib, self._device.in_use()
         for gpu in filter(self._held_on, gpus):
-            # The allocator may have grown since the driver was asked, so never assume less.
-            overhead = self._held_on(gpu) - self._device.reserved_bytes(gpu)
-            self._overheads[gpu] = max(overhead, ASSUMED_OVERHEAD)
+            # The driver was asked a moment ago. Cache that has gone since would count as overhead.
+            reserved = self._device.reserved_bytes(gpu)
+            if reserved >= self._reserved.get(gpu, 0):
+                self._overheads[gpu] = max(self._held_on(gpu) - reserved, ASSUMED_OVERHEAD)
+            self._reserved[gpu] = reserved
         self.apply(gpus)
         if any(self._held_on(gpu) > self._grant for gpu in gpus):
             self._device.spare_captures()

@@ -47,7 +47,8 @@ class Session:
         signal.signal(signal.SIGTERM, self._on_sigterm)
 
     def marked_boundary(self) -> None:
-        self._marks_steps = True
+        """A program that marks its steps has said where it may be stopped, and that stands."""
+        self._marks_steps = self._progress.whole_steps_only = True
         self._end_of_step()
 
     def _begin(self) -> None:
@@ -93,8 +94,7 @@ class Session:
             self._end_of_step()
 
     def _after_backward(self) -> None:
-        """A program that marks its steps has said where it may be stopped, and that stands."""
-        if self._marks_steps or self._leaving or threading.get_ident() != self._training_thread:
+        if self._leaving or threading.get_ident() != self._training_thread:
             return
         if self._progress.pass_ended() and self._gang:
             self._boundary(self._gang)

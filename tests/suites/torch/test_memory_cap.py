@@ -45,6 +45,16 @@ def test_the_cap_makes_way_for_what_lies_outside_pytorch(granted, held_gib, cap_
     assert card.empty_cache.called == emptied
 
 
+def test_cache_that_went_after_the_driver_was_asked_is_not_taken_for_overhead(granted):
+    cap, card = granted(20)
+    cap.measured([0, 19 << 10])
+
+    card.reserved_bytes = lambda _: 5 * GIB
+    cap.measured([0, 20 << 10])
+
+    card.cap.assert_called_with(1, 19 * GIB)
+
+
 def test_a_whole_card_is_capped_only_while_it_is_shared(granted):
     cap, card = granted(72)
     card.cap.assert_not_called()

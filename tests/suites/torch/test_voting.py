@@ -186,8 +186,9 @@ def test_a_job_that_is_being_stopped_does_not_begin_an_offload(session):
     ("pass_s", "passes", "wait_s", "boundaries"),
     [(1, 16, 1.5, 15), (0.25, 4, 1.5, 0), (9, 1, 9.5, 0)],
 )
+@pytest.mark.parametrize("optimizers", [1, 2])
 def test_the_wait_that_is_told_is_the_longest_between_two_boundaries(
-    monkeypatch, pass_s, passes, wait_s, boundaries
+    monkeypatch, pass_s, passes, wait_s, boundaries, optimizers
 ):
     clock = Mock(now_s=0)
     clock.monotonic = lambda: clock.now_s
@@ -202,7 +203,8 @@ def test_the_wait_that_is_told_is_the_longest_between_two_boundaries(
             upcoming = progress.upcoming
             offered += progress.pass_ended() and progress.position == upcoming
         clock.now_s += 0.5
-        progress.step_ended()
+        for _ in range(optimizers):
+            progress.step_ended()
 
     assert (progress.wait_s(mid_step=True), offered) == (wait_s, boundaries)
     assert progress.wait_s(mid_step=False) == passes * pass_s + 0.5
