@@ -105,7 +105,7 @@ def install(module: Any) -> None:
     """Classes are changed and not objects, since Lightning may pickle its Trainer."""
     package = module.__name__.removesuffix(".trainer.trainer")
     fetchers = importlib.import_module(f"{package}.loops.fetchers")
-    hooks = [
+    hooks: list[tuple[type, str, Callable[..., Any]]] = [
         (module.Trainer, "_run", _run),
         (module.Trainer, "save_checkpoint", _save_checkpoint),
         (module._CheckpointConnector, "_restore_modules_and_callbacks", _restore),
