@@ -81,8 +81,7 @@ class Control:
             env["TIDELANE_GPU_MEMORY_MIB"] = str(launch.gpu_memory_mib)
         if emulated:
             env["TIDELANE_EMULATED"] = "1"
-        if launch.spec.get("offload") == "vmm":
-            env |= vmm.environment(launch)
+        env |= vmm.environment(launch)
         return env | injection.install(self._folder, launch)
 
     async def open(self) -> None:

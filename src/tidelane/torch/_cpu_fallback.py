@@ -35,7 +35,7 @@ def redirect_to_cpu() -> None:
         torch.compiler.set_stance("force_eager")  # Compiling for the CPU would outlast the grace.
 
 
-class _OnCpu(TorchFunctionMode):
+class _OnCpu(TorchFunctionMode):  # type: ignore[misc]
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = dict(kwargs or {})
         if func is torch.Tensor.cuda:

@@ -7,7 +7,7 @@ import torch.distributed as dist
 from torch.utils._python_dispatch import TorchDispatchMode
 
 
-class _Originals(TorchDispatchMode):
+class _Originals(TorchDispatchMode):  # type: ignore[misc]
     """Answers `zeros_like` with its argument."""
 
     @classmethod
@@ -25,7 +25,7 @@ def buckets(ddp: Any) -> list[Any]:
     """
     if not (reducer := vars(ddp).get("reducer")):
         return []
-    with _Originals():  # type: ignore[no-untyped-call,unused-ignore]
+    with _Originals():
         return [bucket.buffer() for bucket in reducer._get_zeros_like_grad_buckets()]
 
 

@@ -189,7 +189,7 @@ class Gang:
             self._group.allreduce([votes], options).wait()
         except RuntimeError as error:
             raise _DisbandedError from error
-        return votes.tolist()
+        return list(votes.tolist())
 
     def _finish(self) -> None:
         """A thread that comes back from gloo while Python shuts down aborts the process."""

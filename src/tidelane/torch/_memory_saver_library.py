@@ -14,6 +14,13 @@ import sys
 from pathlib import Path
 from typing import Any
 
+_DEFAULTS = {
+    "TMS_INIT_ENABLE": "1",  # In every thread, and not only inside a `region`.
+    "TMS_INIT_ENABLE_CPU_BACKUP": "1",
+    "TMS_RETAIN_CPU_BACKUP": "1",  # Pinning takes twenty times as long as the copy.
+    "NCCL_GRAPH_REGISTER": "0",  # NCCL would keep hold of pages that an offload replaces.
+}
+
 library: Any = None
 obstacle = "torch_memory_saver was not loaded before PyTorch. Keep Tidelane's entry in PYTHONPATH"
 """Why there is no library."""
@@ -38,6 +45,8 @@ def _open(torch_folder: Path) -> Any:
     cuda = runpy.run_path(str(torch_folder / "version.py")).get("cuda")
     if not cuda:
         raise LookupError("this PyTorch was built without CUDA")
+    for variable, value in _DEFAULTS.items():
+        os.environ.setdefault(variable, value)
     major = cuda.partition(".")[0]
     runtime = f"libcudart.so.{major}"
     # The copy that PyTorch will load, if pip installed one. Loaded locally, it wins no symbol.

@@ -100,3 +100,16 @@ def test_a_job_with_cuda_graphs_is_evicted_with_a_reason_and_saves_first(gym, kn
     assert ("CUDA graphs" in eviction.reason) != known_before
     gym.logged("will be evicted, not offloaded: it has captured CUDA graphs")
     assert (gym.workdir / "saved-0.pt").exists()
+
+
+def test_with_vmm_a_job_with_cuda_graphs_offloads_and_says_that_it_only_rehearses(gym):
+    (gym.workdir / "capture").touch()
+    gym.train(offload="vmm")
+
+    gym.push_aside()
+    assert gym.client.describe("train").state == "offloaded"
+    gym.let_back()
+
+    [(disturbed, undisturbed)] = gym.finish()
+    assert disturbed == undisturbed
+    gym.logged("vmm is rehearsed without torch_memory_saver")

@@ -10,7 +10,6 @@ from types import SimpleNamespace
 
 import pytest
 
-from tidelane.agent.offload import vmm
 from tidelane.torch import _memory_saver_library, _methods
 from tidelane.torch._devices import Emulated
 from tidelane.torch._discovery import Inventory
@@ -43,8 +42,7 @@ def test_pages_go_and_come_back_at_their_address_and_are_pinned_once(tmp_path):
     if not importlib.util.find_spec("torch_memory_saver") and not os.environ.get("CI"):
         pytest.skip("testbeds/torch/install has not been run")
     build_cuda(tmp_path)
-    env = os.environ | vmm.environment(SimpleNamespace(env={}))
-    env["LD_LIBRARY_PATH"] = str(tmp_path)
+    env = os.environ | {"LD_LIBRARY_PATH": str(tmp_path)}
     env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(tmp_path), env.get("PYTHONPATH")]))
 
     said = subprocess.check_output(
