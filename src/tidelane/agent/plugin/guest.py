@@ -13,6 +13,7 @@ import math
 import os
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -43,9 +44,11 @@ class Grant(NamedTuple):
 
 def register_vllm() -> None:
     arguments = importlib.import_module("vllm.engine.arg_utils").EngineArgs
-    worker = importlib.import_module("vllm.v1.worker.worker_base").WorkerWrapperBase
     _before(arguments, "create_engine_config", _limit_vllm)
-    _before(worker, "initialize_from_config", _weigh_vllm)
+    # vLLM fails with a plugin that does, and a release without this class can still serve.
+    with suppress(ImportError, AttributeError):
+        worker = importlib.import_module("vllm.v1.worker.worker_base").WorkerWrapperBase
+        _before(worker, "initialize_from_config", _weigh_vllm)
 
 
 def register_sglang() -> None:
@@ -96,7 +99,7 @@ def _lower(arguments: Any, field: str, fraction: float, grant: Grant) -> None:
 
 
 def _ask_for_grant(arguments: Any, *needed_to_sleep: str) -> Grant:
-    _report(missing_flags=[_flag(f) for f in needed_to_sleep if not getattr(arguments, f)])
+    _report(missing_flags=[_flag(f) for f in needed_to_sleep if not getattr(arguments, f, 0)])
     return _await_grant()
 
 

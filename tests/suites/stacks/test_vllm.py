@@ -1,0 +1,162 @@
+"""The makers' vLLM on an emulated card, alone and beside a Hugging Face Trainer."""
+
+import json
+import os
+import re
+import subprocess
+from functools import partial
+from pathlib import Path
+
+import pytest
+
+from harness.live import Live, until
+from tidelane.agent.offload.vllm import Vllm
+
+PROGRAMS = Path(__file__).with_name("serving")
+SERVE = f"""
+python {PROGRAMS}/cpu_vllm.py serve tiny --host 127.0.0.1 --port $PORT --enable-sleep-mode \
+  --worker-cls cpu_vllm.Worker --distributed-executor-backend uni --enforce-eager \
+  --no-async-scheduling --dtype float32
+"""
+ON_THE_CPU = {
+    "VLLM_TARGET_DEVICE": "cpu",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # The worker runs inside the engine, as on one GPU.
+}
+MODEL = {
+    "config.json": {
+        "architectures": ["LlamaForCausalLM"],
+        "model_type": "llama",
+        "vocab_size": 4,
+        "hidden_size": 64,
+        "num_attention_heads": 1,
+        "num_hidden_layers": 1,
+        "max_position_embeddings": 512,
+    },
+    "tokenizer.json": {
+        "added_tokens": [],
+        "pre_tokenizer": {"type": "Whitespace"},
+        "model": {
+            "type": "WordLevel",
+            "vocab": {"<unk>": 0, "<s>": 1, "</s>": 2, "tide": 3},
+            "unk_token": "<unk>",
+        },
+    },
+    "tokenizer_config.json": {
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "eos_token": "</s>",
+        "chat_template": "{% for message in messages %}{{ message.content }}{% endfor %}",
+    },
+}
+CONTROLS = re.compile(
+    "sleep|wake|pause|resume|abort|rpc|weight|reset|release|profile|elastic|fault|lora|checkpoint"
+    "|server_info|world_size|kv_event|redoc|oauth2"
+)
+
+
+@pytest.fixture(scope="module")
+def card(tmp_path_factory, stacks_env):
+    """One H100 and a vLLM service on 30GiB of it, which is started through a wrapper script."""
+    with Live(tmp_path_factory.mktemp("vllm")) as live:
+        (live.folder / "tiny").mkdir()
+        for name, content in MODEL.items():
+            (live.folder / "tiny" / name).write_text(json.dumps(content))
+        (live.folder / "serve.sh").write_text(SERVE)
+        live.up("H100:1")
+        live.client.apply([{"type": "node", "name": "a", "memory": "8GiB"}])
+        live.url = live.serve(
+            "chat",
+            ready=0,
+            run="sh serve.sh",
+            workdir=str(live.folder),
+            env=stacks_env | ON_THE_CPU | {"VLLM_CACHE_ROOT": str(live.folder / "cache")},
+            gpu=0.5,
+            gpu_memory="30GiB",
+            offload="vllm",
+            concurrency=32,
+        )
+        until(lambda: (chat := live.client.describe("chat")).ready or chat.reason, within=600)
+        assert not live.client.describe("chat").reason, live.log("chat")
+        yield live
+        for workload in live.client.workloads():
+            live.client.cancel(workload.id)
+
+
+def events(card, name):
+    return [event.event for event in card.client.describe(name).events]
+
+
+def steps(card):
+    return card.log("train").count("'loss'")
+
+
+def steps_on(card):
+    before = steps(card)
+    until(lambda: steps(card) >= before + 2, within=300)
+
+
+def test_its_worker_gets_the_fraction_of_the_grant(card):
+    card_mib = card.client.nodes()[0].gpus[0].memory_mib
+
+    [fraction] = until(lambda: re.findall(r"worker's fraction ([\d.]+)", card.log("chat")))
+
+    assert 28 * 1024 < float(fraction) * card_mib < 30 * 1024
+
+
+def test_callers_reach_every_route_but_those_that_control_it(card):
+    paths = json.loads(card.http(f"{card.url}/openapi.json")[1])["paths"]
+
+    assert {"/sleep", "/wake_up", "/is_sleeping", "/server_info", "/v1/messages"} <= set(paths)
+    assert {p for p in paths if not Vllm.is_public(p)} == set(filter(CONTROLS.search, paths))
+
+
+def test_it_sleeps_on_a_node_with_host_memory_for_its_weights_but_not_for_its_grant(card):
+    card.serve("urgent", gpu=1, priority=9)
+    card.client.cancel("urgent")
+
+    request = json.dumps({"model": "tiny", "prompt": "tide", "max_tokens": 2}).encode()
+    status, answer = card.http(f"{card.url}/v1/completions", request)
+
+    assert (status, json.loads(answer)["usage"]["completion_tokens"]) == (200, 2)
+    assert "offloaded" in events(card, "chat")
+    assert events(card, "chat").count("started") == 1
+
+
+def test_no_request_fails_and_the_trainer_beside_it_loses_nothing(
+    card, stacks_python, stacks_env, tmp_path
+):
+    finetune = [stacks_python, "-u", str(PROGRAMS / "finetune.py")]
+    env = os.environ | stacks_env | {"TOKEN": card.access["token"]}
+    (tmp_path / "hurry").touch()
+    card.submit("train", finetune, gpu_memory="44GiB", offload="torch", env=stacks_env, grace="3m")
+    start = partial(subprocess.Popen, cwd=tmp_path, env=env, stdout=subprocess.PIPE, text=True)
+    calling = [stacks_python, PROGRAMS / "callers.py", card.url]
+
+    with start(finetune) as alone, start(calling) as callers:
+        try:
+            steps_on(card)
+            until(lambda: card.client.describe("train").pauses >= 3, within=120)
+            for _ in range(10):
+                card.sleeper("urgent", gpu_memory="44GiB", priority=9)
+                assert card.client.describe("train").state == "offloaded"
+                card.client.cancel("urgent")
+                card.reaches("urgent", "cancelled")
+                steps_on(card)
+            card.serve("impatient", gpu=0.5, gpu_memory="44GiB", deadline="1ms", ready=0)
+            until(lambda: "evicted" in events(card, "train"), within=200)
+            card.client.cancel("impatient")
+            steps_on(card)
+        finally:
+            (tmp_path / "enough").touch()
+            (card.folder / "hurry").touch()
+        answers = [json.loads(line) for line in callers.stdout]
+        undisturbed = alone.stdout.read()
+    card.reaches("train", "succeeded", within=300)
+
+    assert len(answers) >= 10
+    assert [answer for answer in answers if answer["got"] != answer["asked"]] == []
+    assert events(card, "train").count("offloaded") == 10
+    assert events(card, "train").count("evicted") == 1
+    weights = until(lambda: re.findall("^weights .*", card.log("train"), re.MULTILINE))
+    assert weights == undisturbed.splitlines()[-1:]
+    assert steps(card) == undisturbed.count("'loss'")
