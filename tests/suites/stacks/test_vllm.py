@@ -1,5 +1,6 @@
 """The makers' vLLM on an emulated card, alone and beside a Hugging Face Trainer."""
 
+import asyncio
 import json
 import os
 import re
@@ -7,10 +8,12 @@ import subprocess
 from functools import partial
 from pathlib import Path
 
+import aiohttp
 import pytest
 
 from harness.live import Live, until
 from tidelane.agent.offload.vllm import Vllm
+from tidelane.agent.plugin.host import Report
 
 PROGRAMS = Path(__file__).with_name("serving")
 SERVE = f"""
@@ -101,6 +104,23 @@ def test_its_worker_gets_the_fraction_of_the_grant(card):
     [fraction] = until(lambda: re.findall(r"worker's fraction ([\d.]+)", card.log("chat")))
 
     assert 28 * 1024 < float(fraction) * card_mib < 30 * 1024
+    assert "--gpu-memory-utilization is lowered from 0.92" in card.log("chat")
+
+
+def test_its_gpu_workers_keep_the_size_of_the_weights_where_the_plugin_reads_it(stacks_python):
+    [workers] = Path(stacks_python).parents[1].glob("lib/*/site-packages/vllm/v1/worker")
+
+    assert "self.model_runner.model_memory_usage" in (workers / "gpu_worker.py").read_text()
+
+
+def test_where_the_plugin_is_not_loaded_its_own_route_tells_of_the_flag(card):
+    url = re.search(r"server on (http://127.0.0.1:\d+)", card.log("chat"))[1]
+
+    async def ask():
+        async with aiohttp.ClientSession() as session:
+            return await Vllm(session, url).readiness(Report())
+
+    assert asyncio.run(ask()).missing_flags == []
 
 
 def test_callers_reach_every_route_but_those_that_control_it(card):
