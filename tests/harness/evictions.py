@@ -13,6 +13,8 @@ PATIENCE_S = 300
 class Evictions(Live):
     def open(self, env):
         self.job_env = env | {"SCRIPTS": str(SCRIPTS), "PYTHONDONTWRITEBYTECODE": "1"}
+        self.checkpoints = self.folder / "checkpoints"
+        self.env["TIDELANE_CHECKPOINT_ROOT"] = str(self.checkpoints)
         self.up("H100:2", gateway=False)
         self.start("b", "agent", "--name=b", "--emulate-gpus=H100:2")
         return self

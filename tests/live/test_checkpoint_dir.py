@@ -1,8 +1,17 @@
 from pathlib import Path
 
-from harness.live import until
+import pytest
+
+from harness.live import Live, until
 
 SAYS_WHERE = 'echo "$TIDELANE_CHECKPOINT_DIR"'
+
+
+@pytest.fixture(scope="module")
+def box(tmp_path_factory):
+    with Live(tmp_path_factory.mktemp("cluster")) as cluster:
+        cluster.env["TIDELANE_CHECKPOINT_ROOT"] = str(cluster.folder / "checkpoints")
+        yield cluster.up(gateway=False)
 
 
 def finish(box, run, **fields):
@@ -22,16 +31,22 @@ def test_success_removes_the_automatic_checkpoints_and_nothing_else(box):
     assert [path.name for path in Path(folder).iterdir()] == ["own"]
 
 
-def test_an_unused_folder_leaves_nothing_in_the_workdir(box, tmp_path):
-    [folder] = finish(box, SAYS_WHERE, workdir=str(tmp_path))
-    assert Path(folder).is_relative_to(tmp_path)
-    assert not list(tmp_path.iterdir())
+def test_the_workdir_stays_empty_and_an_unused_folder_goes(box, tmp_path):
+    [folder] = finish(box, f"{SAYS_WHERE}; ls -A", workdir=str(tmp_path))
+    assert not Path(folder).exists()
 
 
-def test_each_member_of_an_array_has_its_own(box, tmp_path):
-    box.submit("sweep", 'touch "$TIDELANE_CHECKPOINT_DIR/own"', array=2, workdir=str(tmp_path))
+def test_it_is_in_the_owners_home_unless_the_site_names_a_place(live, tmp_path):
+    (home := tmp_path / "owner").mkdir()
+    live.env |= {"HOME": str(home), "TIDELANE_CHECKPOINT_ROOT": ""}
+    [folder] = finish(live.up(gateway=False), SAYS_WHERE, workdir=str(tmp_path))
+    assert Path(folder).parent == home / ".local/state/tidelane-checkpoints"
+
+
+def test_each_member_of_an_array_has_its_own(box):
+    box.submit("sweep", 'touch "$TIDELANE_CHECKPOINT_DIR/member"', array=2)
     until(lambda: not box.client.workloads())
-    assert len(list(tmp_path.glob(".tidelane/checkpoints/*/own"))) == 2
+    assert len(list(Path(box.env["TIDELANE_CHECKPOINT_ROOT"]).glob("*/member"))) == 2
 
 
 def test_a_folder_that_the_user_names_is_made_and_kept(box, tmp_path):

@@ -9,11 +9,14 @@ import subprocess
 from typing import Any
 
 VARIABLE, ROOT_VARIABLE = "TIDELANE_CHECKPOINT_DIR", "TIDELANE_CHECKPOINT_ROOT"
-SUBFOLDER = ".tidelane/checkpoints"
+IN_HOME, IN_VOLUME = ".local/state/tidelane-checkpoints", ".tidelane/checkpoints"
 AUTO_RESUME = "auto-resume"
 """Where `tidelane.torch._resume` saves."""
-_MAKE = 'mkdir -p -m 700 -- "$0" || mkdir -p -m 700 -- "$0" && [ -w "$0" ]'
-"""Twice, since another job that ends may remove an empty parent in between."""
+_MAKE = """
+mkdir -p -m 700 -- "$0" && [ -w "$0" ] || exit
+if [ -k "${0%/*}" ]; then [ -O "$0" ] && [ ! -h "$0" ]; fi
+"""
+"""In a place that all can write, such as /var/tmp, another user may have made it first."""
 
 
 def make(path: str, user: dict[str, Any] | None) -> bool:
@@ -24,15 +27,13 @@ def make(path: str, user: dict[str, Any] | None) -> bool:
 def tidy(path: str, user: dict[str, Any] | None, succeeded: bool) -> None:
     """What the job has put there itself always stays."""
     lines = [f'rm -rf -- "$0/{AUTO_RESUME}"'] if succeeded else []
-    parent = os.path.dirname(path)
-    empties = [parent, os.path.dirname(parent)] if parent.endswith(f"/{SUBFOLDER}") else []
-    _run_as(user, "; ".join([*lines, 'exec rmdir -- "$0" "$@"']), path, *empties)
+    _run_as(user, "; ".join([*lines, 'exec rmdir -- "$0"']), path)
 
 
-def _run_as(user: dict[str, Any] | None, line: str, *arguments: str) -> bool:
+def _run_as(user: dict[str, Any] | None, line: str, path: str) -> bool:
     user = user or {}
     done = subprocess.run(
-        ["/bin/sh", "-c", line, *arguments],
+        ["/bin/sh", "-c", line, path],
         env={"PATH": os.defpath},
         cwd="/",
         user=user.get("uid"),

@@ -48,7 +48,7 @@ async def command_for(
     command: dict[str, Any] = {"grace_s": launch.grace_ns / SECOND}
     kept = None
     if not (launch.serving or checkpoints.VARIABLE in env):
-        places = _checkpoint_places(launch, account, in_copy=workdir != launch.workdir)
+        places = _checkpoint_places(launch, account)
         writable = (path for path in places if checkpoints.make(path, user))
         if kept := await asyncio.to_thread(next, writable, None):
             env[checkpoints.VARIABLE] = kept
@@ -79,18 +79,15 @@ async def command_for(
     return command | {"argv": launch.command, "env": {**base_env, **env}, "cwd": workdir or home}
 
 
-def _checkpoint_places(launch: Launch, account: Account | None, in_copy: bool) -> list[str]:
-    """From the one that other nodes most likely see, to one that any user can write."""
-    workdir = None if in_copy else launch.workdir
+def _checkpoint_places(launch: Launch, account: Account | None) -> list[str]:
+    """From the one that other nodes most likely see, to one that any user can write.
+
+    The workdir is not among them, since a job may need it to be empty or clean.
+    """
     home = account.home if account else str(Path.home())
-    roots = [
-        os.environ.get(checkpoints.ROOT_VARIABLE),
-        *(
-            os.path.join(p, checkpoints.SUBFOLDER)
-            for p in (workdir, home)
-            if p and os.path.isdir(p)
-        ),
-    ]
+    roots = [os.environ.get(checkpoints.ROOT_VARIABLE)]
+    if home and os.path.isdir(home):
+        roots.append(os.path.join(home, checkpoints.IN_HOME))
     name = launch.checkpoint_name or launch.workload
     last_resort = os.path.join(scratch.OUTSIDE, f"tidelane-checkpoints-{name}")
     return [*(os.path.abspath(os.path.join(root, name)) for root in roots if root), last_resort]

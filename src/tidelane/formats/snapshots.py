@@ -17,7 +17,7 @@ LARGEST_BYTES = 100 * MIB
 MOST_FILES = 20_000
 LARGEST_ARCHIVE_BYTES = LARGEST_BYTES + MOST_FILES * 1024
 IGNORE_FILES = (".gitignore", ".tidelaneignore")
-_ALWAYS_IGNORED = (".git", ".tidelane", "__pycache__")
+_ALWAYS_IGNORED = (".git", "__pycache__")
 
 Rules = list[tuple[Path, GitIgnoreSpec]]
 

@@ -17,7 +17,7 @@ def test_a_trainer_evicted_within_and_between_epochs_ends_with_the_same_weights(
     log = cluster.train(tmp_path, TRAINER, evict_at=(6, 8, 14))
 
     assert steps(log) == EVERY_STEP_ONCE, log
-    assert not (tmp_path / ".tidelane").exists()
+    assert not list(cluster.checkpoints.iterdir())
     assert weights(log) == weights(cluster.undisturbed(tmp_path / "alone", TRAINER))
 
 
@@ -53,7 +53,7 @@ def test_a_trainer_that_is_stopped_while_offloaded_saves_its_last_step(cluster, 
 
     cluster.reaches(job, "cancelled", PATIENCE_S)
     cluster.client.cancel(urgent)
-    [checkpoint] = tmp_path.glob(".tidelane/**/checkpoint-*/optimizer.pt")
+    [checkpoint] = cluster.checkpoints.glob(f"{job}-*/**/checkpoint-*/optimizer.pt")
     assert checkpoint.parent.name == f"checkpoint-{steps(cluster.log(job))[-1]}"
 
 

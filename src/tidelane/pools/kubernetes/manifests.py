@@ -58,7 +58,7 @@ def pod_for(
         env |= vmm.environment(launch)
     # Nothing else of a pod outlives it.
     if not launch.serving and (kept := [v.target for v in spec.mounts() if not v.read_only]):
-        folder = PurePosixPath(kept[0], checkpoints.SUBFOLDER, launch.checkpoint_name)
+        folder = PurePosixPath(kept[0], checkpoints.IN_VOLUME, launch.checkpoint_name)
         env.setdefault(checkpoints.VARIABLE, str(folder))
     if not (launch.serving or body.get("hostNetwork")):
         env |= _rendezvous(env, gang, template.metadata.namespace) | spec.env
