@@ -38,7 +38,8 @@ def _copy_package(folder: Path, hooks: list[str]) -> str:
     start.mkdir(exist_ok=True)
     for module in _PACKAGE.glob("*.py"):
         shutil.copyfile(module, package / module.name)
-    shutil.copyfile(_PACKAGE / "_injection.py", start / "sitecustomize.py")
+    shutil.copyfile(_PACKAGE / "_sitecustomize.py", start / "sitecustomize.py")
+    shutil.copyfile(_PACKAGE / "_injection.py", start / "_tidelane_injection.py")
     (start / "hooks").write_text(" ".join(hooks))
     for path in (*start.parent.glob("lib/**/*"), start.parent / "lib", start, *start.iterdir()):
         path.chmod(0o755 if path.is_dir() else 0o644)

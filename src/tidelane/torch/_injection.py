@@ -1,16 +1,17 @@
 """Hooks `tidelane.torch` into PyTorch, trainers and launchers, as a program imports them.
 
-An agent puts this file on the job's path as `sitecustomize`, so every Python process of the job
-runs it, whatever its version. It must be quick, and must never stop a program from running.
+Every Python process of a job runs this, through `_sitecustomize`. It must be quick, and must never
+stop a program from running.
 """
 
 from __future__ import annotations
 
-import importlib
-import importlib.util
 import os
 import sys
-from typing import Any
+
+TYPE_CHECKING = False  # Importing `typing` would double the time that Python takes to start.
+if TYPE_CHECKING:
+    from typing import Any
 
 _FOLDER = os.path.dirname(__file__)
 _HOOKS = {
@@ -44,6 +45,8 @@ class _Watch:
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
         if name not in self._hooks or name in self._searching:
             return None
+        import importlib.util
+
         self._searching.add(name)
         try:
             spec: Any = importlib.util.find_spec(name)
@@ -64,6 +67,8 @@ class _Watch:
 
 
 def _call(hook: str, name: str, argument: Any) -> None:
+    import importlib
+
     _offer_package()
     source, _, function = hook.rpartition(".")
     try:
@@ -84,22 +89,11 @@ def _offer_package() -> None:
         sys.path.append(lib)
 
 
-def _run_the_shadowed(folder: str) -> None:
-    """The environment may have a `sitecustomize` of its own, which this one hides."""
-    from importlib.machinery import PathFinder
-
-    others = [entry for entry in sys.path if os.path.realpath(entry) != os.path.realpath(folder)]
-    spec = PathFinder.find_spec(__name__, others)
-    if spec and spec.loader:
-        spec.loader.exec_module(importlib.util.module_from_spec(spec))
-
-
-if __name__ == "sitecustomize":
-    with open(os.path.join(_FOLDER, "hooks")) as _file:
-        _groups = _file.read().split()
-    if "offload" in _groups:
+def start() -> None:
+    with open(os.path.join(_FOLDER, "hooks"), "rb") as file:
+        groups = file.read().decode().split()
+    if "offload" in groups:
         _offer_package()
     if "TORCHELASTIC_RUN_ID" in os.environ:
-        _groups.append("torchrun")
-    sys.meta_path.insert(0, _Watch(_groups))
-    _run_the_shadowed(_FOLDER)
+        groups.append("torchrun")
+    sys.meta_path.insert(0, _Watch(groups))
