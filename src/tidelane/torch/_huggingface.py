@@ -13,6 +13,8 @@ _SETTINGS = ("learning_rate", "seed", "max_steps", "num_train_epochs", "weight_d
 
 def install(module: Any) -> None:
     train, save_checkpoint = module.Trainer.train, module.Trainer._save_checkpoint
+    if not hasattr(module.Trainer, "get_batch_samples"):
+        raise RuntimeError("it needs Transformers 4.46 or later")
 
     @functools.wraps(train)
     def resuming_train(
@@ -21,7 +23,7 @@ def install(module: Any) -> None:
         if trial is not None or not _resume.is_wanted(trainer.args.world_size):
             return train(trainer, resume_from_checkpoint, trial, *args, **more)
         training, completed = _training_of(trainer), False
-        latest = training.latest()
+        latest = training.latest(_own_choice(module, trainer, resume_from_checkpoint))
         training.begin()
         try:
             with _hooked(trainer, training):
@@ -45,6 +47,14 @@ def install(module: Any) -> None:
     module.Trainer.train, module.Trainer._save_checkpoint = resuming_train, reporting_save
 
 
+def _own_choice(module: Any, trainer: Any, choice: Any) -> Path | None:
+    """The file that a Trainer writes last, of the checkpoint that the script asks for."""
+    if choice is True:
+        output = trainer.args.output_dir
+        choice = Path(output).is_dir() and module.get_last_checkpoint(output)
+    return Path(choice, module.TRAINER_STATE_NAME) if choice else None
+
+
 def _training_of(trainer: Any) -> Training:
     def save(folder: Path) -> tuple[int, Path]:
         private = {"save_only_model": False, "push_to_hub": False, "save_total_limit": None}
@@ -54,7 +64,8 @@ def _training_of(trainer: Any) -> Training:
 
     shapes = [(name, tuple(weight.shape)) for name, weight in trainer.model.named_parameters()]
     settings = [getattr(trainer.args, name) for name in _SETTINGS], shapes
-    return Training(settings, trainer.args.world_size, trainer.args.device, save)
+    args = trainer.args
+    return Training(settings, args.output_dir, args.world_size, args.device, save)
 
 
 def _newest(trainer: Any, folder: Path) -> tuple[int, Path]:

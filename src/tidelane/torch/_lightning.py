@@ -37,12 +37,14 @@ class _Fit:
         shapes = [name for name, _ in model.named_parameters()]
         settings = type(model).__name__, numbers, shapes, trainer.max_steps, trainer.max_epochs
         device = trainer.strategy.root_device
-        self.training = Training(settings, trainer.world_size, device, self._save)
+        savers = [each for each in trainer.checkpoint_callbacks if hasattr(each, "dirpath")]
+        output = [trainer.default_root_dir, *(each.dirpath for each in savers)]
+        self.training = Training(settings, output, trainer.world_size, device, self._save)
         self._resume_at: _Position | None = None
         self._at_iter = self._at_first_batch = None
 
-    def checkpoint_to_resume(self) -> str | None:
-        if not (latest := self.training.latest()):
+    def checkpoint_to_resume(self, own: Any) -> str | None:
+        if not (latest := self.training.latest(Path(own) if own else None)):
             return None
         if (position := self._position_file(Path(latest.path).parent)).exists():
             self._resume_at = pickle.loads(position.read_bytes())
@@ -156,7 +158,7 @@ def _restore(restore: Any, connector: Any, path: Any = None, *args: Any, **more:
     if trainer.state.fn == "fit" and not (_fit or tuning) and _resume.is_wanted(trainer.world_size):
         package = type(connector).__module__.partition(".trainer.")[0]
         _fit = _Fit(trainer, package)
-        if latest := _fit.checkpoint_to_resume():
+        if latest := _fit.checkpoint_to_resume(path):
             # The job wrote this file itself, and it may hold the script's own classes.
             trusts = "weights_only" in inspect.signature(restore).parameters
             return restore(connector, latest, **({"weights_only": False} if trusts else {}))

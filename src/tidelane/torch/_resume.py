@@ -4,6 +4,7 @@ Each call that trains has a folder under `TIDELANE_CHECKPOINT_DIR`. Its index na
 that was saved at a stop and the newest one that the framework saved by itself.
 """
 
+import fcntl
 import hashlib
 import json
 import os
@@ -12,7 +13,7 @@ import signal
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -22,8 +23,12 @@ import torch.distributed as dist
 from tidelane.torch import saved
 
 TERMINATED = 128 + signal.SIGTERM
+_AMBIGUOUS = "ambiguous"
+"""A file in a folder whose checkpoints could be taken for those of another call."""
 
 current: "Training | None" = None
+_claimed: set[Path] = set()
+"""The lock files of all the calls that this process has made."""
 
 
 class Checkpoint(NamedTuple):
@@ -60,20 +65,31 @@ class Training:
     def __init__(
         self,
         settings: object,
+        output: object,
         world_size: int,
         device: torch.device,
         save: Callable[[Path], tuple[int, Path]],
     ) -> None:
-        """`save` writes a checkpoint into a folder, and returns its step and its path."""
+        """`save` writes a checkpoint into a folder, and returns its step and its path.
+
+        A call is known by its `settings`. Where it puts its `output` counts only when another call
+        has the same settings, as folds do, since that place may have the time of day in its name.
+        """
         self._world_size, self._device, self._save = world_size, device, save
         self._is_first = world_size == 1 or dist.get_rank() == 0
         self._terminated = self._leaving = False
-        self._root = Path(os.environ["TIDELANE_CHECKPOINT_DIR"]).absolute() / "auto-resume"
-        self._folder = self._root / self._gather(self._name(settings))[0]
+        self._locks = ExitStack()
+        root = Path(os.environ["TIDELANE_CHECKPOINT_DIR"]).absolute() / "auto-resume"
+        self._by_settings = root / _digest(settings)
+        self._by_output = root / _digest(settings, output)
+        self._folder: Path = root / self._gather(self._is_first and self._choose_name())[0]
 
-    def latest(self) -> Checkpoint | None:
+    def latest(self, own: Path | None) -> Checkpoint | None:
+        """`own` is the script's choice, which is newer if the job has since run on another node."""
         intact = [checkpoint for checkpoint in self._index().values() if checkpoint.is_intact]
         latest = max(intact, key=lambda checkpoint: checkpoint.step, default=None)
+        if latest and own and os.path.exists(own) and own.stat().st_mtime_ns > latest.modified_ns:
+            latest = None
         if len({each and each.step for each in self._gather(latest)}) > 1:
             self._say(
                 f"not every node sees the checkpoint in {self._folder}, so it cannot resume. "
@@ -98,8 +114,8 @@ class Training:
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
         if completed and self._is_first:
             with suppress(OSError):
-                self._folder.mkdir(parents=True, exist_ok=True)
-                (self._folder / _completion_mark()).touch()
+                self._retire()
+        self._locks.close()
         if self._terminated:
             signal.raise_signal(signal.SIGTERM)
 
@@ -149,16 +165,18 @@ class Training:
         # Of two at one step, the one from the stop comes first, since it holds more.
         return {kind: Checkpoint(*index[kind]) for kind in ("stop", "periodic") if kind in index}
 
-    def _name(self, settings: object) -> str:
-        """A job may train several times, and each must find its own checkpoint and no other.
+    def _choose_name(self) -> str:
+        """A job may train several times, and each call must find its own checkpoint or none."""
+        both = self._by_settings, self._by_output
+        folders = [folder for folder in both if _claim(folder, self._locks)]
+        return folders[0].name if folders else os.urandom(6).hex()
 
-        Those that look the same are told apart by how many of them this start has completed.
-        """
-        facts = (os.environ.get("TIDELANE_JOB"), sys.argv, settings)
-        digest, number = hashlib.sha256(repr(facts).encode()).hexdigest()[:12], 0
-        while os.path.exists(self._root / f"{digest}-{number}" / _completion_mark()):
-            number += 1
-        return f"{digest}-{number}"
+    def _retire(self) -> None:
+        """From now on, only a call with the same output may have this one's checkpoint."""
+        (self._by_settings / _AMBIGUOUS).touch()
+        (self._by_output / f"{_this_start()}.completed").touch()
+        if self._folder == self._by_settings:
+            (self._folder / "index.json").replace(self._by_output / "index.json")
 
     def _gather(self, value: Any) -> list[Any]:
         values = [value] * self._world_size
@@ -187,9 +205,37 @@ def replaced(target: object, **attributes: object) -> Iterator[None]:
         vars(target).update(before)
 
 
-def _completion_mark() -> str:
-    starts = ("TIDELANE_RESTART_COUNT", "TORCHELASTIC_RESTART_COUNT")
-    return "-".join(["completed", *(os.environ.get(name, "0") for name in starts)])
+def _digest(*facts: object) -> str:
+    text = repr((os.environ.get("TIDELANE_JOB"), sys.argv, facts))
+    return hashlib.sha256(text.encode()).hexdigest()[:12]
+
+
+def _claim(folder: Path, locks: ExitStack) -> bool:
+    """Whether the folder is one call's alone. Once two calls of one start want it, it never is."""
+    lock = folder / f"{_this_start()}.lock"
+    with suppress(OSError):
+        folder.mkdir(parents=True, exist_ok=True)
+        if lock.with_suffix(".completed").exists() or not _lock(lock, locks):
+            (folder / _AMBIGUOUS).touch()
+    return not os.path.exists(folder / _AMBIGUOUS)
+
+
+def _lock(path: Path, locks: ExitStack) -> bool:
+    """It goes with the process, since torchrun starts ranks again for a resize without counting."""
+    if path in _claimed:
+        return False
+    _claimed.add(path)
+    file = locks.enter_context(path.open("w"))
+    try:
+        fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except (BlockingIOError, PermissionError):
+        return False
+    return True
+
+
+def _this_start() -> str:
+    counts = ("TIDELANE_RESTART_COUNT", "TORCHELASTIC_RESTART_COUNT")
+    return "-".join(["start", *(os.environ.get(name, "0") for name in counts)])
 
 
 def _after_fork() -> None:
