@@ -12,6 +12,7 @@ from tidelane.agent import injection
 def python(folder, code, *flags, own_path=None):
     env = {"PYTHONPATH": str(own_path)} if own_path else {}
     if folder:
+        folder.mkdir(exist_ok=True)
         env |= injection.install(folder, SimpleNamespace(spec={}, env=env, serving=None))
     command = [sys.executable, *flags, "-c", code]
     done = subprocess.run(command, env=env, capture_output=True, text=True, check=True)

@@ -1,7 +1,9 @@
 """Putting `tidelane.torch` into a job that neither has it nor imports it."""
 
+import functools
+import io
 import os
-import shutil
+import zipfile
 from pathlib import Path
 
 from tidelane.model.protocol import Launch
@@ -33,14 +35,23 @@ def _hooks(launch: Launch) -> list[str]:
 
 def _copy_package(folder: Path, hooks: list[str]) -> str:
     """Returns the folder of the `sitecustomize` that starts it."""
-    package, start = folder / "lib" / "tidelane" / "torch", folder / "site"
-    package.mkdir(parents=True, exist_ok=True)
-    start.mkdir(exist_ok=True)
-    for module in _PACKAGE.glob("*.py"):
-        shutil.copyfile(module, package / module.name)
-    shutil.copyfile(_PACKAGE / "_sitecustomize.py", start / "sitecustomize.py")
-    shutil.copyfile(_PACKAGE / "_injection.py", start / "_tidelane_injection.py")
-    (start / "hooks").write_text(" ".join(hooks))
-    for path in (*start.parent.glob("lib/**/*"), start.parent / "lib", start, *start.iterdir()):
-        path.chmod(0o755 if path.is_dir() else 0o644)
-    return str(start)
+    for name, content in (_files() | {"site/hooks": " ".join(hooks).encode()}).items():
+        (path := folder / name).parent.mkdir(exist_ok=True)
+        path.parent.chmod(0o755)
+        path.write_bytes(content)
+        path.chmod(0o644)
+    return str(folder / "site")
+
+
+@functools.cache
+def _files() -> dict[str, bytes]:
+    """The package goes as one archive, since every job waits for it to be written."""
+    with zipfile.ZipFile(archive := io.BytesIO(), "w") as package:
+        package.writestr("tidelane/", b"")
+        for module in _PACKAGE.glob("*.py"):
+            package.writestr(f"tidelane/torch/{module.name}", module.read_bytes())
+    return {
+        "lib/tidelane.zip": archive.getvalue(),
+        "site/sitecustomize.py": (_PACKAGE / "_sitecustomize.py").read_bytes(),
+        "site/_tidelane_injection.py": (_PACKAGE / "_injection.py").read_bytes(),
+    }

@@ -84,7 +84,7 @@ def _call(hook: str, name: str, argument: Any) -> None:
 
 def _offer_package() -> None:
     """Last on the path, so that an installed Tidelane is not hidden by a copy of one part of it."""
-    lib = os.path.join(os.path.dirname(_FOLDER), "lib")
+    lib = os.path.join(os.path.dirname(_FOLDER), "lib", "tidelane.zip")
     if lib not in sys.path:
         sys.path.append(lib)
 
