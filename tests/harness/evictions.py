@@ -12,7 +12,7 @@ PATIENCE_S = 300
 
 class Evictions(Live):
     def open(self, env):
-        self.job_env = env | {"SCRIPTS": str(SCRIPTS), "PYTHONDONTWRITEBYTECODE": "1"}
+        self.job_env = env | {"SCRIPTS": str(SCRIPTS)}
         self.checkpoints = self.folder / "checkpoints"
         self.env["TIDELANE_CHECKPOINT_ROOT"] = str(self.checkpoints)
         self.up("H100:2", gateway=False)
