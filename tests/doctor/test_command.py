@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -80,3 +81,32 @@ def test_the_benchmark_does_not_fall_back_to_the_cpu(live):
 
     assert (done.returncode, done.stdout) == (1, "")
     assert "--rehearse" in done.stderr
+
+
+def starting_python_with(live, code):
+    (live.folder / "sitecustomize.py").write_text(code)
+    return {"PYTHONPATH": str(live.folder)}
+
+
+def test_policies_work_on_a_python_without_memfd_such_as_condas(live):
+    env = starting_python_with(live, "import os; del os.memfd_create")
+
+    assert doctor(live, "--only=policies", env=env)["policies"].startswith("passed")
+
+
+def test_it_notices_a_policy_engine_that_loads_but_cannot_run(live):
+    dying = "import os, sys; 'tidelane.policy.judge' in sys.orig_argv and os._exit(1)"
+
+    results = doctor(live, "--only=policies", env=starting_python_with(live, dying))
+
+    assert results["policies"].startswith("failed")
+
+
+def test_the_summary_names_no_card_if_every_check_for_it_was_skipped(live):
+    env = Cards(live.folder, {}).env
+    hiding = starting_python_with(live, "import sys; sys.modules['torch'] = None")
+    env["PYTHONPATH"] = os.pathsep.join(filter(None, (hiding["PYTHONPATH"], env.get("PYTHONPATH"))))
+
+    done = live.cli("doctor", "--only=offload", f"--record={live.folder}/record", env=env)
+
+    assert done.stdout.endswith("1 passed, 0 failed, 1 skipped. Nothing ran on a GPU.\n")

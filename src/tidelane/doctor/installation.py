@@ -11,6 +11,8 @@ from tidelane.doctor.check import Context, Skipped
 from tidelane.host.home import find_access, home
 from tidelane.model.errors import TidelaneError, Unavailable
 from tidelane.model.units import counted
+from tidelane.policy.rules import Check, Expression, Rule
+from tidelane.policy.sandbox import Sandbox
 
 ANSWER_WITHIN_S = 10
 MAX_PROBLEMS_SHOWN = 20
@@ -27,7 +29,16 @@ def install(context: Context) -> None:
 
 def policies(context: Context) -> None:
     _load("tidelane.policy.judge", "The policy engine")
-    context.note("The policy engine loads.")
+    rule = Rule("doctor", "workload", checks=(Check(Expression("1 + 1 == 3")),))
+    try:
+        findings = Sandbox().ask("checks", [rule], {"workload": {}}).findings
+    except Unavailable:
+        raise TidelaneError(
+            "The process that runs policies ends as it starts. Install Tidelane again."
+        ) from None
+    if not findings:
+        raise TidelaneError("The policy engine let a false rule pass. Install Tidelane again.")
+    context.note("The policy engine runs a rule.")
 
 
 def state_folder(context: Context) -> None:

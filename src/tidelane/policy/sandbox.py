@@ -7,6 +7,7 @@ import os
 import socket
 import subprocess
 import sys
+import tempfile
 import threading
 import weakref
 from multiprocessing.connection import Connection
@@ -47,7 +48,8 @@ class CutOff(Refused):
 class _Process:
     def __init__(self) -> None:
         ours, theirs = socket.socketpair()
-        self.progress = os.memfd_create("rule")
+        with tempfile.TemporaryFile() as file:  # Conda's Python has no `os.memfd_create`.
+            self.progress = os.dup(file.fileno())
         """Holds the index of the rule that runs, to name it should the process die."""
         self.rules: list[Rule] | None = None
         with theirs:

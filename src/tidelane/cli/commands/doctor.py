@@ -58,7 +58,8 @@ def doctor(
     counts = Counter(result.status for result in results)
     summary = ", ".join(f"{counts[status]} {status}" for status in Status)
     if any(check.uses_gpu for check in checks):
-        summary += f", on {runner.card.model}" if runner.card else ". Nothing ran on a GPU"
+        card = next((result.gpu for result in results if result.gpu), None)
+        summary += f", on {card}" if card else ". Nothing ran on a GPU"
     print(f"\n{summary}.", file=progress)
     if as_json:
         print_json([{"name": r.name, "status": r.status, "detail": r.detail} for r in results])
