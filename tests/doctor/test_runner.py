@@ -67,7 +67,9 @@ def test_a_check_that_hangs_keeps_its_figures_and_leaves_no_process(tmp_path):
     results = run(tmp_path, limit_s=3, hangs=hangs, late=passes)
 
     _, reason, pid = results["hangs"].detail.splitlines()
-    assert (results["hangs"].status, reason) == ("failed", "It timed out after 3 s.")
+    assert results["hangs"].status == "failed"
+    assert reason.startswith("It timed out after 3 s.")
+    assert "--only hangs" in reason
     assert is_gone(int(pid))
     assert results["late"].status == "skipped"
     assert "--only late" in results["late"].detail

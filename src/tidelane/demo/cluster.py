@@ -18,6 +18,7 @@ END_WITHIN_S = 60
 def private_cluster(folder: Path, emulate_gpus: str | None, log: TextIO) -> Iterator[Access]:
     """It points this process's `TIDELANE_HOME` at the folder. `log` must be a named file."""
     os.environ["TIDELANE_HOME"] = str(folder / "state")
+    os.environ["TIDELANE_CHECKPOINT_ROOT"] = str(folder / "checkpoints")
     os.environ.pop("TIDELANE_DATABASE", None)
     os.environ.pop("TIDELANE_TICKET", None)
     agent = ["--name=demo", *([f"--emulate-gpus={emulate_gpus}"] if emulate_gpus else [])]

@@ -13,6 +13,7 @@ from tidelane.model.errors import TidelaneError
 from tidelane.model.units import GIB, format_size
 
 TRAINER_GIB, MODEL_GIB = 32, 14
+SMALL_GRANT_GIB = 4
 LARGE_SHARE = 0.6
 """Of a card. Two workloads with this much do not fit together, and one fits beside a replica."""
 MIN_FREED_SHARE = 0.75
@@ -74,7 +75,10 @@ def offload(
         nvidia.load_checkpoint_api()
     with rig.start(context) as cluster:
         gib = cluster.gib(full_gib)
-        fields = {"gpu_memory": cluster.share(LARGE_SHARE), "offload": method, "env": env or {}}
+        grant = cluster.share(LARGE_SHARE)
+        if method == "driver":  # It books its whole grant in host memory, or else is evicted.
+            grant = cluster.share(0, least_gib=gib + SMALL_GRANT_GIB)
+        fields = {"gpu_memory": grant, "offload": method, "env": env or {}}
         cluster.train("transformer", "train", f"--gib={gib}", "--waits", **fields)
         if method == "torch" and context.card:
             _watch_pinning(context, cluster, gib)

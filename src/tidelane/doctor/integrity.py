@@ -9,12 +9,10 @@ import time
 
 from tidelane.doctor import programs, rig
 from tidelane.doctor.check import Context
-from tidelane.doctor.handovers import start_small_replica
+from tidelane.doctor.handovers import SMALL_GRANT_GIB, start_small_replica
 from tidelane.doctor.rig import TRAINER
 from tidelane.model.errors import TidelaneError
 from tidelane.model.units import counted
-
-SMALL_GRANT_GIB = 4
 
 
 def bits(context: Context, offloads: int, pauses_between: int) -> None:

@@ -151,7 +151,10 @@ class _Attempt:
             reason = f"Its process ended with code {self._process.exitcode}."
             self._verdict = _Verdict(Status.FAILED, reason)
         if not self._verdict and time.monotonic() > self._began_s + self._timeout_s:
-            self._verdict = _Verdict(Status.FAILED, f"It timed out after {self._timeout_s:.0f} s.")
+            reason = f"It timed out after {self._timeout_s:.0f} s."
+            if self._timeout_s < self.check.timeout_s:
+                reason += f" That was all the time left. Run it with --only {self.check.name}."
+            self._verdict = _Verdict(Status.FAILED, reason)
         return self._verdict is not None
 
     def result(self) -> Result:
