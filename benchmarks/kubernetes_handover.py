@@ -9,10 +9,9 @@ import http.client
 import sys
 import tempfile
 import time
-from statistics import median
 from urllib.parse import urlsplit
 
-from benchmarks.figures import heading, latencies, row
+from benchmarks.figures import heading, latencies
 from harness.installation import Installation, pod
 from harness.kubernetes import BUSYBOX, Kubernetes
 from harness.live import Live, until
@@ -86,7 +85,6 @@ def main() -> None:
         heading("Getting a GPU back from a training pod")
         latencies("kube-scheduler: from creating a pod to Running", stock)
         latencies("Tidelane: from sending a request to its answer", ours)
-        row("Tidelane is sooner by", f"{median(stock) / median(ours):.0f} times")
 
 
 if __name__ == "__main__":
