@@ -80,7 +80,7 @@ def offload(
             grant = cluster.share(0, least_gib=gib + SMALL_GRANT_GIB)
         fields = {"gpu_memory": grant, "offload": method, "env": env or {}}
         cluster.train("transformer", "train", f"--gib={gib}", "--waits", **fields)
-        if method == "torch" and context.card:
+        if method != "driver" and context.card:
             _watch_pinning(context, cluster, gib)
         size = format_size(round(gib * GIB))
         out_s, back_s = [], []
@@ -116,14 +116,15 @@ def offload(
 
 
 def _watch_pinning(context: Context, cluster: Rig, gib: float) -> None:
-    """The job pins host memory while it trains, and the node books what it has pinned."""
+    """The job pins host memory before it is needed, and the node books what it has pinned."""
     deadline_s = time.monotonic() + PIN_WITHIN_S
 
     def pinned() -> bool:
         return cluster.client.nodes()[0].memory_booked_mib >= 0.95 * gib * GIB
 
     cluster.until(lambda: pinned() or time.monotonic() > deadline_s)
-    ends = cluster.steps()[1:]
+    cluster.await_steps(2)  # With `vmm` one step waits for all the pinning, and has yet to end.
+    ends = cluster.steps()
     took = f"{ends[-1] - ends[0]:.1f} s" if pinned() else f"over {PIN_WITHIN_S} s"
     gaps = [later - earlier for earlier, later in pairwise(ends)]
     context.note(
