@@ -18,6 +18,7 @@ from tidelane.agent.offload import vmm
 from tidelane.host.daemon import woken
 from tidelane.model.protocol import Launch
 from tidelane.model.states import Goal
+from tidelane.model.units import SECOND
 
 FOLDER, SOCKET, SAVED = "control", "socket", "saved"
 _MAX_FIGURE = 1 << 53
@@ -132,6 +133,15 @@ class Control:
     def pauses_together(self) -> bool:
         """Whether it has several ranks, and they can agree on a point at which to pause."""
         return self.in_gang and self.complete and not any(m.obstacle for m in self.members)
+
+    @property
+    def boundary_s(self) -> float:
+        """The longest wait for a point at which it can pause."""
+        return max((member.boundary_ns for member in self.members), default=0) / SECOND
+
+    @property
+    def all_paused(self) -> bool:
+        return all(member.reached is Goal.PAUSE for member in self.members)
 
     def order(self, goal: Goal) -> None:
         self._goal = goal

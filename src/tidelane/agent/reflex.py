@@ -14,7 +14,10 @@ QUIET_S = 0.02
 """Longer than the gap between back-to-back requests, and shorter than a training step."""
 MAX_GANG_FREEZE_S = 1.0
 """A collective that only some of the frozen ranks have launched spins on the GPU, and its time-out
-runs. So after this long the ranks are thawed, and told to pause together at their next boundary."""
+runs. So after this long the ranks are thawed, and told to pause together at their next boundary.
+The way there slows the replica too, so ranks that need longer for it stay frozen for as long."""
+GANG_PATIENCE_S = 10.0
+"""Ranks that are this late at their boundary, as in an evaluation, are frozen again."""
 _HOLDER = "reflex"
 
 
@@ -48,8 +51,9 @@ class Yielder:
         self.pauses += 1
         self.brake.apply(_HOLDER)
         if self.control and self.control.pauses_together:
+            frozen_s = max(MAX_GANG_FREEZE_S, self.control.boundary_s)
             self.thawing = asyncio.get_running_loop().call_later(
-                MAX_GANG_FREEZE_S, self._pause_at_boundary, self.control
+                frozen_s, self._pause_at_boundary, self.control
             )
         return True
 
@@ -65,6 +69,13 @@ class Yielder:
     def _pause_at_boundary(self, control: Control) -> None:
         control.yield_to_replica(True)
         self.brake.release(_HOLDER)
+        self.thawing = asyncio.get_running_loop().call_later(
+            control.boundary_s + GANG_PATIENCE_S, self._freeze_if_late, control
+        )
+
+    def _freeze_if_late(self, control: Control) -> None:
+        if not control.all_paused:
+            self.brake.apply(_HOLDER)
 
 
 class Reflex:

@@ -117,6 +117,7 @@ async def test_ranks_with_unequal_passes_still_meet_and_a_long_request_pauses_th
     tmp_path, monkeypatch
 ):
     monkeypatch.setattr(reflex, "MAX_GANG_FREEZE_S", 0.01)
+    monkeypatch.setattr(reflex, "GANG_PATIENCE_S", 150)
     frozen, agent = set(), reflex.Reflex()
     brake = SimpleNamespace(
         apply=frozen.add, release=frozen.discard, stopped=lambda: asyncio.sleep(0)
