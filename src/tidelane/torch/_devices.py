@@ -3,7 +3,7 @@
 import ctypes
 import os
 from collections.abc import Iterable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import Any
 
 import torch
@@ -18,6 +18,9 @@ _RELAXED = 2
 
 class Cuda:
     type = "cuda"
+
+    def __init__(self) -> None:
+        self._for_good = ExitStack()
 
     def in_use(self) -> list[int]:
         """Not the current one: a rank that never chose one would open a context on GPU 0."""
@@ -62,6 +65,11 @@ class Cuda:
                 if workspaces:
                     torch._C._cuda_clearCublasWorkspaces()
                 torch.cuda.empty_cache()
+
+    def avoid_segments(self, gpu: int) -> None:
+        """From now on this thread's tensors get new segments, and the old ones are not freed."""
+        with torch.cuda.device(gpu):
+            self._for_good.enter_context(torch.cuda.use_mem_pool(torch.cuda.MemPool(), gpu))
 
     def free(self, storage: Any) -> None:
         storage.resize_(0)
@@ -136,6 +144,8 @@ class Emulated(Cuda):
     def synchronize(self) -> None: ...
 
     def empty_cache(self, workspaces: bool = False) -> None: ...
+
+    def avoid_segments(self, gpu: int) -> None: ...
 
     def pin(self, address: int, size: int) -> None: ...
 

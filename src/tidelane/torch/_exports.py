@@ -24,7 +24,8 @@ def watch() -> None:
         (torch, "to_dlpack"),
         (torch.utils.dlpack, "to_dlpack"),
     ):
-        setattr(module, name, _recording(getattr(module, name)))
+        if export := getattr(module, name, None):  # Older releases lack some.
+            setattr(module, name, _recording(export))
     name = "__cuda_array_interface__"
     setattr(torch.Tensor, name, property(_recording(vars(torch.Tensor)[name].fget)))
 

@@ -4,6 +4,7 @@ import ctypes
 import os
 import sys
 from collections.abc import Callable, Sequence
+from operator import methodcaller
 from typing import Any, Protocol
 
 import torch
@@ -35,7 +36,7 @@ class Method(Protocol):
         """If it fails for want of memory, the copies are still whole."""
 
     def copies(self, found: Inventory) -> list[tuple[Block, Any]]:
-        """Each block of the last offload, with the host storage that has its bytes."""
+        """Each block of the last offload, with its bytes on the host. No restore may follow."""
 
 
 def choose(device: Cuda, pinned: Callable[[int], None]) -> Method:
@@ -144,17 +145,11 @@ class MemorySaver:
         """The library pins only when it offloads, so offload once while nobody is waiting."""
         unpinned = self.state_bytes(found) - self._pinned_bytes
         if idle and unpinned > MAX_UNPINNED and host_has_room(unpinned):
-            self.offload(found)
-            self._library.tms_resume(None)
-            self._unmapped = {}
+            self._call_on_segments(self._library.tms_pause, self._library.tms_resume)
+            self._device.synchronize()
 
     def offload(self, found: Inventory) -> None:
-        self._device.synchronize()
-        self._device.empty_cache()
-        self._unmapped = {gpu: self._device.reserved_bytes(gpu) for gpu in self._device.in_use()}
-        self._library.tms_pause(None)
-        self._pinned_bytes, self._live_bytes_then = sum(self._unmapped.values()), self._live_bytes()
-        self._pinned(self._pinned_bytes)
+        self._unmapped = self._call_on_segments(self._library.tms_pause)
 
     def restore(self) -> None:
         # The library would end the process, and the only copy of its state with it.
@@ -166,7 +161,21 @@ class MemorySaver:
         self._unmapped = {}
 
     def copies(self, found: Inventory) -> list[tuple[Block, Any]]:
+        # Or a barrier's tensor would be put in the free space of a segment that has no pages.
+        for gpu in self._unmapped:
+            self._device.avoid_segments(gpu)
         return [(block, self._backup(block)) for block in (*found.movable, *found.exported)]
+
+    def _call_on_segments(self, *functions: Any) -> dict[int, int]:
+        """Returns the bytes that they have moved, by GPU."""
+        self._device.synchronize()
+        self._device.empty_cache()
+        sizes = {gpu: self._device.reserved_bytes(gpu) for gpu in self._device.in_use()}
+        # This runs in C, so no signal handler comes between two calls and finds the pages gone.
+        list(map(methodcaller("__call__", None), functions))
+        self._pinned_bytes, self._live_bytes_then = sum(sizes.values()), self._live_bytes()
+        self._pinned(self._pinned_bytes)
+        return sizes
 
     def _backup(self, block: Block) -> Any:
         address = self._library.tms_get_cpu_backup_pointer(block.storage.data_ptr(), block.size)

@@ -25,19 +25,34 @@ class Mover:
         self._offloaded = Inventory()
         self._gpus: list[int] = []
         self._failed_at = self._obstacle = ""
+        self._moving = threading.RLock()
 
     def look_around(self, obstacle: str = "", idle: bool = False) -> None:
         self._gpus = self._device.in_use()
         self.cap.apply(self._gpus)
         found, own_obstacle = self._discover()
         if self._note(found, obstacle or own_obstacle):
-            self._method.prepare(found, idle)
+            with self._moving:
+                self._method.prepare(found, idle)
+
+    def keep_to_grant(self) -> None:
+        """From any thread. It may empty the cache, and to free an unmapped segment is fatal."""
+        if self._moving.acquire(blocking=False):
+            try:
+                if self.reached != OFFLOAD:
+                    with suppress(RuntimeError):  # The program's next call to CUDA will tell.
+                        self.cap.measured(self._agent.held_mib)
+            finally:
+                self._moving.release()
 
     def obey(self) -> None:
         """Call it only while nothing uses the process's tensors."""
         goal = self._agent.goal
-        if goal in (self.reached, self._failed_at):
-            return
+        if goal not in (self.reached, self._failed_at):
+            with self._moving:
+                self._reach(goal)
+
+    def _reach(self, goal: str) -> None:
         try:
             if goal == OFFLOAD:
                 self._offload()

@@ -73,8 +73,7 @@ class Session:
         self._begin()
 
     def _ordered(self) -> None:
-        if self._mover.reached != OFFLOAD:
-            self._mover.cap.measured(self._agent.held_mib)
+        self._mover.keep_to_grant()
         if not self._is_replica:
             self._news.set()
             return

@@ -2,6 +2,7 @@
 
 import ctypes
 import json
+import signal
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
@@ -26,13 +27,16 @@ def main():
     allocator.segment.restype = ctypes.c_void_p
 
     class Card(Emulated):
-        room = SIZE
+        room, avoided = SIZE, ()
 
         def allocated_bytes(self, gpu):
             return SIZE
 
         def free_bytes(self, gpu):
             return self.room
+
+        def avoid_segments(self, gpu):
+            self.avoided += (gpu,)
 
     with ThreadPoolExecutor() as autograd:
         address = autograd.submit(allocator.segment, SIZE).result()
@@ -44,7 +48,12 @@ def main():
     assert not method.obstacle(found)
 
     _methods.MAX_UNPINNED = 0
+    seen = set()
+    signal.signal(signal.SIGALRM, lambda *_: seen.add(cuda.mapped_bytes()))
+    signal.setitimer(signal.ITIMER_REAL, 0.0005, 0.0005)
     method.prepare(found, idle=True)
+    signal.setitimer(signal.ITIMER_REAL, 0)
+    facts["handler_met_unmapped_pages"] = 0 in seen
     facts["pinnings_ahead"] = cuda.pinnings()
     method.offload(found)
     facts["mapped_offloaded"] = cuda.mapped_bytes()
@@ -59,6 +68,7 @@ def main():
         method.restore()
     facts["mapped_without_room"] = cuda.mapped_bytes()
     _cpu_fallback.point_at_copies(method.copies(found))
+    facts["avoided"] = card.avoided
     facts["same_on_cpu"] = torch.equal(weights, expected + 1)
     print(json.dumps(facts | {"pinnings": cuda.pinnings(), "pinned": pinned[-1]}))
 

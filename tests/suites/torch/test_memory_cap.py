@@ -1,10 +1,13 @@
+from concurrent.futures import ThreadPoolExecutor
 from unittest.mock import Mock
 
 import pytest
 import torch
 
+from tidelane.torch._agent_client import OFFLOAD
 from tidelane.torch._devices import Cuda
 from tidelane.torch._memory_cap import ALLOWANCE, ASSUMED_OVERHEAD, MemoryCap
+from tidelane.torch._mover import Mover
 
 GIB = 1 << 30
 
@@ -81,3 +84,25 @@ def test_an_allocator_that_keeps_no_statistics_raises_nothing_into_a_step(monkey
     monkeypatch.setattr(torch.cuda, "memory_stats_as_nested_dict", Mock(side_effect=refusal))
 
     assert Cuda().in_use() == []
+
+
+def test_the_cache_is_left_alone_while_the_state_is_on_its_way_out():
+    mover = Mover(Mock(goal=OFFLOAD, held_mib=[1024]))
+    mover.cap = Mock(MemoryCap)
+
+    with ThreadPoolExecutor() as listener:
+        mover._offload = lambda: listener.submit(mover.keep_to_grant).result()
+        mover.obey()
+    mover.keep_to_grant()
+
+    assert mover.reached == OFFLOAD
+    mover.cap.measured.assert_not_called()
+
+
+def test_an_error_of_cuda_does_not_end_the_thread_that_hears_orders():
+    mover = Mover(Mock(held_mib=[1024]))
+    mover.cap = Mock(MemoryCap, measured=Mock(side_effect=RuntimeError("CUDA error")))
+
+    mover.keep_to_grant()
+
+    mover.cap.measured.assert_called_once_with([1024])

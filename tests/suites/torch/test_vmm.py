@@ -50,11 +50,13 @@ def test_pages_go_and_come_back_at_their_address_and_are_pinned_once(tmp_path):
     )
 
     assert json.loads(said) == {
+        "handler_met_unmapped_pages": False,
         "pinnings_ahead": 1,
         "mapped_offloaded": 0,
         "mapped_restored": 4 << 20,
         "same_restored": True,
         "mapped_without_room": 0,
+        "avoided": [0],
         "same_on_cpu": True,
         "pinnings": 1,
         "pinned": 4 << 20,
