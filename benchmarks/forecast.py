@@ -16,7 +16,7 @@ from tidelane.model.specs.parsing import parse_spec
 from tidelane.model.units import MINUTE, SECOND
 
 DAY_S = 86_400
-MOST_PREDICTIONS = 1000
+MAX_PREDICTIONS = 1000
 
 
 def main():
@@ -29,7 +29,7 @@ def main():
         values = np.full(round(series.times_s[-1] / step_s) + 1, np.nan)
         values[np.rint(np.array(series.times_s) / step_s).astype(int)] = series.values
         for steps, quantile in ((1, 0.9), (1, 0.95), (1, 0.99), (3, 0.95)):
-            record = backtest(values, round(DAY_S / step_s), MOST_PREDICTIONS, steps, quantile)
+            record = backtest(values, round(DAY_S / step_s), MAX_PREDICTIONS, steps, quantile)
             rules = (record.loss_of_last_value, record.loss_of_yesterday)
             ratios = (f"{record.loss / loss:.2f}" for loss in rules)
             ahead = f"{steps * step_s / 60:g} min"

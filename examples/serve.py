@@ -16,7 +16,7 @@ import numpy as np
 
 LETTERS = string.ascii_lowercase + " "
 TOKEN_SECONDS = 0.005
-MOST_TOKENS = 2000
+MAX_TOKENS = 2000
 
 random = np.random.default_rng(0)
 EMBEDDING = random.normal(size=(len(LETTERS), 64))
@@ -39,7 +39,7 @@ class Handler(BaseHTTPRequestHandler):
     def do_GET(self) -> None:
         url, began = urlsplit(self.path), time.time()
         wanted = parse_qs(url.query).get("tokens", ["20"])[0]
-        tokens = min(int(wanted), MOST_TOKENS) if wanted.isdecimal() else 20
+        tokens = min(int(wanted), MAX_TOKENS) if wanted.isdecimal() else 20
         if url.path == "/health":
             self.answer({"ready": True})
         elif url.path == "/generate":

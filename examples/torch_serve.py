@@ -15,7 +15,7 @@ import torch
 from torch import nn
 
 LETTERS = string.ascii_lowercase + " "
-MOST_TOKENS = 2000
+MAX_TOKENS = 2000
 DEVICE, WIDTH, LAYERS = ("cuda", 1024, 12) if torch.cuda.is_available() else ("cpu", 32, 2)
 
 torch.manual_seed(0)
@@ -44,7 +44,7 @@ class Handler(BaseHTTPRequestHandler):
         if url.path == "/health":
             self.answer({"ready": True})
         elif url.path == "/generate":
-            text = generate(min(int(wanted), MOST_TOKENS) if wanted.isdecimal() else 20)
+            text = generate(min(int(wanted), MAX_TOKENS) if wanted.isdecimal() else 20)
             self.answer({"text": text, "process": os.getpid(), "from": began, "to": time.time()})
         else:
             self.send_error(404)

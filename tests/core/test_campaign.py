@@ -5,7 +5,7 @@ import pytest
 from harness.campaign.run import play
 from harness.campaign.server import Server
 from tidelane.model.events import NodeGone
-from tidelane.model.states import RESIDENT, TERMS, Stage
+from tidelane.model.states import RESIDENT, STAGE_RESOURCES, Stage
 
 
 @pytest.mark.parametrize("first", range(0, 60, 20))
@@ -41,8 +41,12 @@ def test_it_catches_a_server_that_takes_silence_for_death(monkeypatch):
 
 
 def test_it_catches_a_core_that_frees_a_gpu_when_it_orders_the_pause(monkeypatch):
-    monkeypatch.setitem(TERMS, Stage.PAUSING, TERMS[Stage.PAUSING]._replace(now=RESIDENT))
-    monkeypatch.setitem(TERMS, Stage.STOPPING, TERMS[Stage.STOPPING]._replace(now=RESIDENT))
+    monkeypatch.setitem(
+        STAGE_RESOURCES, Stage.PAUSING, STAGE_RESOURCES[Stage.PAUSING]._replace(now=RESIDENT)
+    )
+    monkeypatch.setitem(
+        STAGE_RESOURCES, Stage.STOPPING, STAGE_RESOURCES[Stage.STOPPING]._replace(now=RESIDENT)
+    )
 
     # With this fault nobody waits for room, which the check of rule 4 would notice first.
     monkeypatch.setattr("harness.campaign.server._preempted", lambda _: False)

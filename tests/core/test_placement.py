@@ -167,7 +167,7 @@ def test_the_cheapest_job_moves_to_open_a_node():
 
     assert cluster.running == {"old", "young", "pair"}
     assert cluster.evicted == ["young"]
-    assert "moved to make room for pair" in {notice.reason for notice in cluster.notices}
+    assert "moved to make room for pair" in {notice.reason for notice in cluster.timeline}
 
 
 def test_nothing_moves_that_would_not_fit_again():

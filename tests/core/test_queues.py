@@ -2,8 +2,8 @@ import pytest
 
 from harness.core import Cluster, job, node, queue, service
 from tidelane.model.errors import Refused
-from tidelane.model.events import Drain, SetEmbargoes
-from tidelane.model.records import Embargo
+from tidelane.model.events import Drain, SetAdmissionHolds
+from tidelane.model.records import AdmissionHold
 
 
 def jobs(name, count, **fields):
@@ -181,13 +181,15 @@ def test_work_that_never_yields_needs_a_guarantee_and_stays_within_it():
 
 def test_an_embargo_holds_new_work_until_it_is_lifted():
     cluster = Cluster(node("n"))
-    cluster.send(SetEmbargoes((Embargo("e", "the budget is spent", "starting", owner="ada"),)))
+    cluster.send(
+        SetAdmissionHolds((AdmissionHold("e", "the budget is spent", "starting", owner="ada"),))
+    )
 
     cluster.submit(job("held"))
     cluster.run(job("free"), owner="bob")
     assert cluster.reason("held") == "the budget is spent"
 
-    cluster.send(SetEmbargoes(()))
+    cluster.send(SetAdmissionHolds(()))
     assert "held" in cluster.running
 
 

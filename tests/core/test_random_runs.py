@@ -7,12 +7,12 @@ from random import Random
 import pytest
 
 from harness.core import Cluster, job, node, queue, service
-from tidelane.core.placement.search import find_seats
-from tidelane.core.rules import check_limits
-from tidelane.core.state.free import all_free, book, fits
+from tidelane.core.invariants import check_limits
+from tidelane.core.placement.search import find_placements
+from tidelane.core.state.resources import all_free, book, fits
 from tidelane.model.errors import Refused
 from tidelane.model.events import Drain, Undrain
-from tidelane.model.states import TERMS
+from tidelane.model.states import STAGE_RESOURCES
 
 
 class CheckedCluster(Cluster):
@@ -83,9 +83,9 @@ def test_the_rules_hold_the_cluster_settles_and_everything_runs_in_the_end(seed)
     cluster.ignoring.clear()
     cluster.send(*(Undrain(joined.node) for joined in nodes))
     cluster.wait("1d")
-    settled = len(cluster.notices)
+    settled = len(cluster.timeline)
     cluster.wait("1d")
-    assert all(notice.event in ("failed", "started") for notice in cluster.notices[settled:])
+    assert all(notice.event in ("failed", "started") for notice in cluster.timeline[settled:])
 
     cluster.cancel("chat")
     while cluster.running:
@@ -102,7 +102,7 @@ def free_without(state, name, leaving=()):
     free = all_free(hardware)
     for allocation in state.allocations.values():
         if allocation.node == name and allocation not in leaving:
-            free = book(free, hardware, allocation, TERMS[allocation.stage].now)
+            free = book(free, hardware, allocation, STAGE_RESOURCES[allocation.stage].now)
     return free, hardware
 
 
@@ -118,7 +118,7 @@ def test_the_index_finds_room_exactly_when_a_scan_does(seed):
 
         state, last = cluster.state, cluster.workload(f"j{number}")
         scanned = {name for name in state.nodes if fits(*free_without(state, name), last.shape)}
-        seats = find_seats(state, last, 1)
+        seats = find_placements(state, last, 1)
         assert bool(seats) == bool(scanned)
         assert {seat.node for seat in seats} <= scanned
 

@@ -2,7 +2,7 @@ import pytest
 
 from harness.core import Cluster, job, node, queue
 from tidelane import Refused
-from tidelane.core.why import explain_array
+from tidelane.core.explain.why import explain_array
 
 
 def full_racks():

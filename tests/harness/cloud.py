@@ -3,9 +3,17 @@
 from msgspec.structs import replace
 
 from harness.core import Cluster, node
-from tidelane.core.fleet.status import pool_views
+from tidelane.core.explain.pools import pool_views
 from tidelane.model.events import NodeSilent
-from tidelane.model.fleet import Loan, LoanState, Machine, Offer, Requested, Survey, Surveyed
+from tidelane.model.fleet import (
+    Instance,
+    InstanceState,
+    Inventory,
+    InventoryListed,
+    Machine,
+    Offer,
+    Requested,
+)
 from tidelane.model.reports import Contact
 from tidelane.model.units import MINUTE, NEVER
 
@@ -32,7 +40,7 @@ class Cloud(Cluster):
     def survey(self):
         self.send(
             *(
-                Surveyed(name, Survey(offers, tuple(self.loans[name].values())), self.now)
+                InventoryListed(name, Inventory(offers, tuple(self.loans[name].values())), self.now)
                 for name, offers in self.offers.items()
             )
         )
@@ -40,7 +48,7 @@ class Cloud(Cluster):
     def grant(self):
         """Carry out every request. Nothing boots yet."""
         for machine in self.machines("requested"):
-            self.loans[machine.pool][machine.id] = Loan(machine.id, LoanState.HELD)
+            self.loans[machine.pool][machine.id] = Instance(machine.id, InstanceState.HELD)
             self.send(Requested(machine.pool, (machine.id,), MINUTE))
         self.survey()
 

@@ -2,17 +2,17 @@
 
 from itertools import count
 
-from tidelane.core.declarations import overlay
+from tidelane.core.admission.declarations import overlay
 from tidelane.core.engine import Engine
-from tidelane.core.rules import check_rules
-from tidelane.core.status import status_of
-from tidelane.core.why import explain
+from tidelane.core.explain.status import status_of
+from tidelane.core.explain.why import explain
+from tidelane.core.invariants import check_invariants
 from tidelane.model import events
 from tidelane.model.errors import TidelaneError
 from tidelane.model.hardware import Hardware
 from tidelane.model.reports import Demand, Status
 from tidelane.model.specs.parsing import parse_spec
-from tidelane.model.states import TERMS, Goal, Phase, Stage
+from tidelane.model.states import STAGE_RESOURCES, Goal, Phase, Stage
 from tidelane.model.units import SECOND, parse_duration
 
 _PHASES = {
@@ -21,8 +21,8 @@ _PHASES = {
     Goal.OFFLOAD: Phase.OFFLOADED,
     Goal.STOP: Phase.EXITED,
 }
-_AT_REST = {Stage.RESERVED, Stage.RUNNING, Stage.HELD, Stage.PAUSED, Stage.OFFLOADED}
-_AT_REST |= {Stage.RECALLED, Stage.UNPAUSING}
+_AT_REST = {Stage.NOMINATED, Stage.RUNNING, Stage.USER_PAUSED, Stage.PAUSED, Stage.OFFLOADED}
+_AT_REST |= {Stage.RESTORE_PENDING, Stage.UNPAUSE_PENDING}
 
 
 def node(name, gpus=8, model="H100", **fields):
@@ -47,7 +47,7 @@ class Cluster:
     def __init__(self, *nodes):
         self.engine = Engine()
         self.now = SECOND
-        self.notices = []
+        self.timeline = []
         self.ignoring = set()
         """Names of workloads whose agents carry out no order until they leave this set."""
         self._ids = count()
@@ -74,9 +74,9 @@ class Cluster:
 
     def step(self, *sent):
         decision = self.engine.step(self.now, sent)
-        self.notices += decision.notices
+        self.timeline += decision.timeline
         self._last |= {workload.name: workload for workload in self.state.workloads.values()}
-        check_rules(self.state)
+        check_invariants(self.state)
         return decision
 
     def submit(self, *specs, owner="ada", **flags):
@@ -119,7 +119,9 @@ class Cluster:
 
     def gpus(self, name):
         return {
-            a.node: list(a.devices) for a in self.allocations(name) if TERMS[a.stage].now.compute
+            a.node: list(a.devices)
+            for a in self.allocations(name)
+            if STAGE_RESOURCES[a.stage].now.compute
         }
 
     def state_of(self, name):
@@ -132,7 +134,7 @@ class Cluster:
         return explain(self.state, self.workload(name))
 
     def noticed(self, event):
-        return [notice.name for notice in self.notices if notice.event == event]
+        return [notice.name for notice in self.timeline if notice.event == event]
 
     @property
     def evicted(self):
@@ -144,7 +146,11 @@ class Cluster:
 
     def _obey(self):
         return [
-            self._status(a, _PHASES[TERMS[a.stage].goal], stopped=TERMS[a.stage].goal is Goal.STOP)
+            self._status(
+                a,
+                _PHASES[STAGE_RESOURCES[a.stage].goal],
+                stopped=STAGE_RESOURCES[a.stage].goal is Goal.STOP,
+            )
             for a in self.state.allocations.values()
             if a.stage not in _AT_REST and not self.state.nodes[a.node].silent
             if self.state.workloads[a.workload].name not in self.ignoring

@@ -10,16 +10,16 @@ from msgspec.structs import replace
 
 from harness.cloud import Cloud, pool
 from harness.core import job, node
-from tidelane.core.fleet.pools import declared_pool
+from tidelane.core.state.pools import declared_pool
 from tidelane.model.errors import TidelaneError
 from tidelane.model.events import NodeSilent
-from tidelane.model.fleet import Loan, LoanState, Offer, Survey
+from tidelane.model.fleet import Instance, InstanceState, Inventory, Offer
 from tidelane.model.units import MINUTE, NEVER, SECOND
 from tidelane.pools import driver
 from tidelane.pools.provider import Declined
 
 TICK_NS = MINUTE
-STORMY_TICKS, MOST_TICKS = 14, 200
+STORMY_TICKS, MAX_TICKS = 14, 200
 
 
 class Crash(BaseException):
@@ -27,24 +27,24 @@ class Crash(BaseException):
 
 
 @dataclass
-class Instance:
+class CloudInstance:
     listed_ns: int
     boots_ns: int
-    state: LoanState = LoanState.HELD
+    state: InstanceState = InstanceState.HELD
 
 
 class Provider:
     settle_s, survey_every_s = 120, 10
 
     def __init__(self, storm, name, most):
-        self.storm, self.name, self.most, self.instances = storm, name, most, {}
+        self.storm, self.name, self.max, self.instances = storm, name, most, {}
         self.offers = (Offer("a", together=storm.random.random() < 0.3), Offer("b"))
 
     async def survey(self, _):
         if self.storm.strikes(0.15):
             raise TidelaneError("throttled")
         listed = {k: i for k, i in self.instances.items() if i.listed_ns <= self.storm.cloud.now}
-        return Survey(self.offers, tuple(Loan(name, i.state) for name, i in listed.items()))
+        return Inventory(self.offers, tuple(Instance(name, i.state) for name, i in listed.items()))
 
     async def request(self, machines):
         storm, now = self.storm, self.storm.cloud.now
@@ -57,7 +57,9 @@ class Provider:
             assert machine.id not in storm.created, "asked for twice"
             storm.created.add(machine.id)
             boots_ns = NEVER if storm.strikes(0.1) else now + storm.random.randint(1, 3) * MINUTE
-            self.instances[machine.id] = Instance(now + storm.strikes(0.4) * 110 * SECOND, boots_ns)
+            self.instances[machine.id] = CloudInstance(
+                now + storm.strikes(0.4) * 110 * SECOND, boots_ns
+            )
         storm.may_crash()
         if storm.strikes(0.15):
             raise TidelaneError("failed after creating it")
@@ -80,7 +82,7 @@ class Provider:
             if self.storm.strikes(0.04):
                 self.end(name)
             elif self.storm.strikes(0.04):
-                instance.state = LoanState.ENDING
+                instance.state = InstanceState.ENDING
             elif instance.boots_ns <= cloud.now:
                 instance.boots_ns = NEVER
                 cloud.send(replace(node(name, gpus=2), pool=self.name))
@@ -93,7 +95,7 @@ class Storm:
         self.providers = {name: Provider(self, name, self.random.randint(2, 3)) for name in "pq"}
         timing = {"idle_timeout": "2m", "start_timeout": "5m", "lead_time": "2m"}
         for name, provider in self.providers.items():
-            self.cloud.submit(pool(name, gpu="H100:2", nodes=f"0..{provider.most}", **timing))
+            self.cloud.submit(pool(name, gpu="H100:2", nodes=f"0..{provider.max}", **timing))
         self._start_drivers()
 
     def strikes(self, odds):
@@ -106,7 +108,7 @@ class Storm:
 
     async def play(self):
         cloud, jobs = self.cloud, []
-        for tick in range(MOST_TICKS):
+        for tick in range(MAX_TICKS):
             self.raging = tick < STORMY_TICKS
             if self.strikes(0.5):
                 jobs.append(name := f"j{tick}")
@@ -135,7 +137,7 @@ class Storm:
                 self.dead, self.crashes = False, self.crashes + 1
                 self.cloud.restart()
                 self._start_drivers()
-            assert len(provider.instances) <= provider.most, "the pool is above its limit"
+            assert len(provider.instances) <= provider.max, "the pool is above its limit"
             recorded = {machine.id for machine in self.cloud.machines()}
             assert provider.instances.keys() <= recorded, "an instance has no record"
 

@@ -182,7 +182,7 @@ def test_a_jobs_gang_is_no_larger_than_its_completions():
 def test_a_gang_folds_onto_equal_nodes(size, gpus, more, nodes, each):
     job = job_of(*(pod(f"p{n}", gpus, gang="g", gang_size=size, **more) for n in range(size)))
 
-    assert (job.name, job.nodes.least, job.gpu.count) == ("g", nodes, each)
+    assert (job.name, job.nodes.min, job.gpu.count) == ("g", nodes, each)
 
 
 def test_unequal_workers_are_no_gang():

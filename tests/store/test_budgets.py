@@ -2,7 +2,7 @@ import pytest
 
 from harness.billed import Billed, moment, price
 from harness.core import job, node, queue
-from tidelane.model.records import Embargo
+from tidelane.model.records import AdmissionHold
 
 
 def budget(action, **fields):
@@ -63,7 +63,7 @@ def test_the_milder_actions_stop_no_work(fleet, action, bars):
     fleet.reckon()
 
     fleet.run(job("second"))
-    assert [embargo.bars for embargo in fleet.state.table(Embargo).values()] == bars
+    assert [hold.bars for hold in fleet.state.table(AdmissionHold).values()] == bars
 
 
 def test_a_period_begins_at_midnight_in_the_budgets_time_zone(fleet):

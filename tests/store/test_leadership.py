@@ -2,7 +2,7 @@ import pytest
 from sqlalchemy import func, select
 
 from tidelane.model.changes import Change, Decision
-from tidelane.model.records import Embargo
+from tidelane.model.records import AdmissionHold
 from tidelane.store.database import connect
 from tidelane.store.journal import Journal
 from tidelane.store.leadership import Deposed, Term, read_seat, take_seat
@@ -15,7 +15,7 @@ def lead(url, name):
 
 
 def put(id_):
-    return Decision([Change(None, Embargo(id_, "a reason", "starting"))])
+    return Decision([Change(None, AdmissionHold(id_, "a reason", "starting"))])
 
 
 def test_a_stale_leader_cannot_commit(database, url):

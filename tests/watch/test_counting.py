@@ -1,5 +1,5 @@
 from harness.core import Cluster, job, node
-from tidelane.server.watch.families import MOST_VALUES, OTHER, Families
+from tidelane.server.watch.families import MAX_VALUES, OTHER, Families
 from tidelane.server.watch.tallies import Tallies
 from tidelane.store.history import Period
 
@@ -20,7 +20,7 @@ def test_an_eviction_is_a_hand_over_with_its_lost_work():
     cluster.wait("10m")
     cluster.submit(job("high", gpus=2, priority=1))
 
-    for notice in cluster.notices:
+    for notice in cluster.timeline:
         tallies.notice(cluster.state, notice)
 
     [told] = tallies.latest.values()
@@ -33,7 +33,7 @@ def test_a_wait_runs_from_submission_to_the_first_start():
     cluster.wait("20s")
     cluster.finish("first")
 
-    for notice in cluster.notices:
+    for notice in cluster.timeline:
         tallies.notice(cluster.state, notice)
 
     assert (sum(tallies.waits["default"].counts), tallies.waits["default"].sum) == (2, 20)
@@ -41,7 +41,7 @@ def test_a_wait_runs_from_submission_to_the_first_start():
 
 def test_names_past_the_bound_share_one_series_and_earlier_names_keep_theirs():
     families = Families()
-    names = [(f"q{number}",) for number in range(MOST_VALUES + 50)]
+    names = [(f"q{number}",) for number in range(MAX_VALUES + 50)]
 
     def series(make, samples):
         return {s.labels["queue"]: s.value for s in make("x", "", ["queue"], samples).samples}
@@ -49,5 +49,5 @@ def test_names_past_the_bound_share_one_series_and_earlier_names_keep_theirs():
     first = series(families.gauge, [(name, 1) for name in names])
     later = series(families.worst, [(name, n) for n, name in enumerate(reversed(names))])
 
-    assert (len(first), first[OTHER]) == (MOST_VALUES + 1, 50)
+    assert (len(first), first[OTHER]) == (MAX_VALUES + 1, 50)
     assert (later.keys(), later[OTHER]) == (first.keys(), 49)

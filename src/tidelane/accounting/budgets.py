@@ -7,13 +7,13 @@ from typing import Protocol
 from tidelane.accounting.prices import Prices
 from tidelane.accounting.statements import GPU_HOUR, Amounts, Inquiry, tally
 from tidelane.accounting.timesheet import Timesheet
-from tidelane.core.state.state import State
+from tidelane.core.state.cluster_state import ClusterState
 from tidelane.model.calendar import format_moment, period_around, zone_of
-from tidelane.model.events import Cancel, Event, SetEmbargoes
-from tidelane.model.records import Embargo
+from tidelane.model.events import Cancel, Event, SetAdmissionHolds
+from tidelane.model.records import AdmissionHold
 from tidelane.model.specs.money import MICRO, BudgetSpec
 from tidelane.model.specs.queue import QueueSpec
-from tidelane.model.states import TERMS
+from tidelane.model.states import STAGE_RESOURCES
 from tidelane.model.team_views import BudgetView
 from tidelane.model.units import HOUR, NEVER, SECOND
 
@@ -91,14 +91,14 @@ class Standing:
         )
 
 
-def budgets_of(state: State) -> list[Budget]:
+def budgets_of(state: ClusterState) -> list[Budget]:
     return [
         Budget(spec, with_queues_below(state, spec.queue) if spec.queue else None)
         for spec in state.declared(BudgetSpec)
     ]
 
 
-def with_queues_below(state: State, queue: str) -> frozenset[str]:
+def with_queues_below(state: ClusterState, queue: str) -> frozenset[str]:
     queues, below = state.declared(QueueSpec), [queue]
     for name in below:
         below += [q.name for q in queues if q.parent == name and q.name not in below]
@@ -143,15 +143,17 @@ class Reckoner:
         return standings
 
 
-def consequences(standings: Sequence[Standing], state: State) -> list[Event]:
+def consequences(standings: Sequence[Standing], state: ClusterState) -> list[Event]:
     """What the core must be told so that every spent budget has its effect, and no other."""
     spent = [standing for standing in standings if standing.exhausted]
-    embargoes = tuple(embargo for standing in spent for embargo in _embargoes(standing))
-    changed = set(embargoes) != set(state.table(Embargo).values())
-    events: list[Event] = [SetEmbargoes(embargoes)] if changed else []
+    holds = tuple(hold for standing in spent for hold in _holds(standing))
+    changed = set(holds) != set(state.table(AdmissionHold).values())
+    events: list[Event] = [SetAdmissionHolds(holds)] if changed else []
     for standing in (each for each in spent if each.budget.spec.action == "stop"):
         using = {
-            a.workload for a in state.allocations.values() if a.devices and TERMS[a.stage].goal
+            a.workload
+            for a in state.allocations.values()
+            if a.devices and STAGE_RESOURCES[a.stage].goal
         }
         events += (
             Cancel(workload.id, _reason(standing))
@@ -161,13 +163,15 @@ def consequences(standings: Sequence[Standing], state: State) -> list[Event]:
     return events
 
 
-def _embargoes(standing: Standing) -> Iterator[Embargo]:
+def _holds(standing: Standing) -> Iterator[AdmissionHold]:
     spec, reason = standing.budget.spec, _reason(standing)
     for queue in sorted(standing.budget.queues or [""]):
         if spec.action != "warn":
-            yield Embargo(f"{spec.name}/{queue}/renting", reason, "renting", queue, spec.user or "")
+            yield AdmissionHold(
+                f"{spec.name}/{queue}/renting", reason, "renting", queue, spec.user or ""
+            )
         if spec.action in ("hold", "stop"):
-            yield Embargo(
+            yield AdmissionHold(
                 f"{spec.name}/{queue}/starting", reason, "starting", queue, spec.user or ""
             )
 

@@ -6,14 +6,14 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from tidelane.accounting.timesheet import Account
-from tidelane.core.fleet.lending import NOT_LENT
-from tidelane.core.fleet.pools import declared_pool
-from tidelane.core.state.state import State
+from tidelane.core.provisioning.registration import NOT_LENT
+from tidelane.core.state.cluster_state import ClusterState
+from tidelane.core.state.pools import declared_pool
 from tidelane.model.fleet import Machine
 from tidelane.model.records import Allocation
 from tidelane.model.shape import Sharing
 from tidelane.model.specs.money import MICRO
-from tidelane.model.states import TERMS, Stage
+from tidelane.model.states import STAGE_RESOURCES, Stage
 from tidelane.model.units import WHOLE_GPU
 
 UNKNOWN_MODEL = "GPU"
@@ -38,14 +38,14 @@ class Picture(Struct, frozen=True, omit_defaults=True):
     refunds: tuple[Refund, ...] = ()
 
 
-def quoted_price(state: State, machine: Machine) -> int | None:
+def quoted_price(state: ClusterState, machine: Machine) -> int | None:
     pool = declared_pool(state, machine.pool)
     return (
         None if pool and round(pool.price * MICRO) == machine.price_micro else machine.price_micro
     )
 
 
-def picture_of(state: State, name: str, quoted: int | None) -> Picture:
+def picture_of(state: ClusterState, name: str, quoted: int | None) -> Picture:
     node, machine = state.nodes.get(name), state.table(Machine).get(name)
     held = machine is not None and machine.held
     if node is None:
@@ -54,7 +54,11 @@ def picture_of(state: State, name: str, quoted: int | None) -> Picture:
         pool = declared_pool(state, machine.pool)
         model = pool.gpu.models[0] if pool and pool.gpu and pool.gpu.models else UNKNOWN_MODEL
         return Picture((Holding(Account(machine.pool, model, quoted), machine.gpus * WHOLE_GPU),))
-    paying = [a for a in state.rooms[name].allocations.values() if TERMS[a.stage].now.compute]
+    paying = [
+        a
+        for a in state.node_infos[name].allocations.values()
+        if STAGE_RESOURCES[a.stage].now.compute
+    ]
     if node.closed == NOT_LENT and not (held or paying):
         return Picture()
 
@@ -98,7 +102,7 @@ def _split_card(
         shares[allocation.id, model] += milli[allocation.id]
     for job in (a for a in allocations if a.shape.sharing is Sharing.YIELDS):
         # A job that its owner paused pays whatever the traffic does.
-        refund = refunds[job.id] if job.stage is not Stage.HELD else Counter()
+        refund = refunds[job.id] if job.stage is not Stage.USER_PAUSED else Counter()
         refund[job.id, model] -= milli[job.id]
         for replica in unlent:
             lent = max(min(booked_twice, unlent[replica], milli[job.id]), 0)
@@ -109,7 +113,7 @@ def _split_card(
             refund[replica, model] += lent
 
 
-def _holding(state: State, allocation: str, gpus: Account, milli: int) -> Holding:
+def _holding(state: ClusterState, allocation: str, gpus: Account, milli: int) -> Holding:
     workload = state.workloads[state.allocations[allocation].workload]
     spec, labels = workload.spec, tuple(sorted(workload.spec.labels.items()))
     account = replace(gpus, user=workload.owner, queue=spec.queue, tier=spec.tier, labels=labels)

@@ -13,7 +13,7 @@ HEADROOM_PERCENT = 25
 WORTH_CHANGING_PERCENT = 70
 """A request is left alone unless what would do is at most this much of it."""
 TIGHT_PERCENT = 95
-SMALLEST_REPLICA_MIB = 8 * GIB
+MIN_REPLICA_MIB = 8 * GIB
 FRACTIONS_MILLI = (250, 500)
 
 
@@ -74,7 +74,7 @@ def _gpus(use: Use, least_ns: int) -> Iterator[_Finding]:
         yield _Finding("gpu", requested, advised, evidence, _freed(use, freed), freed)
     elif share == WHOLE_GPU and needed_mib * 100 <= claim_mib * WORTH_CHANGING_PERCENT:
         left_mib, declared = use.card_mib - needed_mib, use.shape.gpu_memory_mib
-        if use.shape.sharing is not Sharing.SOLE and left_mib >= SMALLEST_REPLICA_MIB:
+        if use.shape.sharing is not Sharing.SOLE and left_mib >= MIN_REPLICA_MIB:
             requested = f"gpu_memory: {format_size(declared)}" if declared else "the whole card"
             guest = "a job" if use.service else "a warm replica"
             saving = f"{left_mib // GIB}GiB of each card for {guest}"

@@ -22,7 +22,7 @@ from tidelane.model.units import HOUR, WHOLE_GPU
 GPU_HOUR = WHOLE_GPU * HOUR
 """In milli-GPU-nanoseconds. A cost is that unit times a price in micros."""
 DIMENSIONS = ("queue", "user", "pool", "model", "tier", "workload", "labels")
-MOST_PERIODS = 4000
+MAX_PERIODS = 4000
 _KINDS = ("usage", "idle", "tier")
 
 
@@ -92,8 +92,8 @@ def tally(
 
 def statement(sheet: Timesheet, prices: Prices, inquiry: Inquiry) -> Statement:
     periods = period_edges(inquiry.start_ns, inquiry.end_ns, inquiry.every, inquiry.zone)
-    if len(periods) > MOST_PERIODS:
-        raise Refused(f"that is above the limit of {MOST_PERIODS} periods. Ask for longer ones.")
+    if len(periods) > MAX_PERIODS:
+        raise Refused(f"that is above the limit of {MAX_PERIODS} periods. Ask for longer ones.")
     amounts, unpriced = tally(sheet, prices, inquiry, periods)
     keys = [key for key, each in amounts.items() if each.time or each.cost or key.kind == "idle"]
     keys.sort(key=lambda key: (key.period, _KINDS.index(key.kind), -amounts[key].cost, key.group))

@@ -14,8 +14,8 @@ from tidelane.cli import commands
 from tidelane.cli.output import plain
 from tidelane.model.errors import Refused, TidelaneError
 
-MOST_PROBLEMS_SHOWN = 30
-MOST_USED = ("workloads", "run", "nodes", "specs", "daemons")
+MAX_PROBLEMS_SHOWN = 30
+MAX_USED = ("workloads", "run", "nodes", "specs", "daemons")
 
 
 def make_app(wanted: str | None = None) -> typer.Typer:
@@ -30,7 +30,7 @@ def make_app(wanted: str | None = None) -> typer.Typer:
     files = sorted(os.listdir(commands.__path__[0]))
     modules = [file[:-3] for file in files if file.endswith(".py") and not file.startswith("_")]
     namesake = [wanted] if wanted in modules else []
-    for module in dict.fromkeys((*namesake, *MOST_USED, *modules)):
+    for module in dict.fromkeys((*namesake, *MAX_USED, *modules)):
         group: typer.Typer = import_module(f"{commands.__name__}.{module}").commands
         app.add_typer(group)
         if any(
@@ -66,9 +66,9 @@ def main() -> None:
     try:
         make_app(sys.argv[1] if sys.argv[1:] else None)(prog_name="tidelane")
     except Refused as refusal:
-        for problem in refusal.problems[:MOST_PROBLEMS_SHOWN]:
+        for problem in refusal.problems[:MAX_PROBLEMS_SHOWN]:
             print(plain(problem), file=sys.stderr)
-        if (more := len(refusal.problems) - MOST_PROBLEMS_SHOWN) > 0:
+        if (more := len(refusal.problems) - MAX_PROBLEMS_SHOWN) > 0:
             print(f"... and {more} more.", file=sys.stderr)
         sys.exit(2)
     except (TidelaneError, TimeoutError) as error:

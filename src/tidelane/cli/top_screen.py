@@ -17,7 +17,7 @@ from tidelane.model.overview import GpuUse, Overview, Tide
 from tidelane.model.units import counted
 
 EVERY_S = 1.0
-MOST_ROWS = 8
+MAX_ROWS = 8
 _BLOCKS = " ▁▂▃▄▅▆▇█"
 # Each use has a character of its own, so the bar also reads without colour.
 _LOOKS = {
@@ -129,6 +129,6 @@ def _ms(milliseconds: float | None) -> str:
 def _table(head: Sequence[str], rows: Sequence[Iterable[object]]) -> Iterator[RenderableType]:
     if rows:
         table = Table(*head, box=None, pad_edge=False)
-        for row in rows[:MOST_ROWS]:
+        for row in rows[:MAX_ROWS]:
             table.add_row(*(Text(plain(cell)) for cell in row))
         yield from ("", table)

@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 RETRY_S = 0.25
 PING_S = 2.0
 GIVE_UP_AFTER_PINGS = 10
-MOST_SERVERS = 16
+MAX_SERVERS = 16
 
 
 def uptime_ns() -> int:
@@ -58,7 +58,7 @@ class Link:
                     raise Unavailable("it is a standby")
                 case Pong():
                     self._unanswered, self.heard_ns = 0, message.sent_ns
-                    self._servers.learn(message.servers[:MOST_SERVERS])
+                    self._servers.learn(message.servers[:MAX_SERVERS])
                     self.on_heard()
                 case Message():
                     self.led = True

@@ -2,15 +2,15 @@
 
 from collections.abc import Iterable
 
-from tidelane.core.capacity.replicas import scale_services
-from tidelane.core.fleet.sizing import size_pools
-from tidelane.core.fleet.upkeep import tend_machines
 from tidelane.core.handlers import handle
-from tidelane.core.planning.promises import keep_promises
-from tidelane.core.planning.relief import relieve
-from tidelane.core.planning.rounds import schedule_jobs
-from tidelane.core.state.state import State
-from tidelane.core.timeouts import expire
+from tidelane.core.lifecycle.binding import bind_nominated
+from tidelane.core.lifecycle.timeouts import expire
+from tidelane.core.provisioning.autoscaler import autoscale_pools
+from tidelane.core.provisioning.lifecycle import reconcile_machines
+from tidelane.core.scheduling.cycle import schedule_jobs
+from tidelane.core.scheduling.descheduler import deschedule
+from tidelane.core.services.autoscaler import scale_services
+from tidelane.core.state.cluster_state import ClusterState
 from tidelane.model.changes import Answer, Decision
 from tidelane.model.errors import TidelaneError
 from tidelane.model.events import Event
@@ -19,7 +19,7 @@ from tidelane.model.records import Record
 
 class Engine:
     def __init__(self, records: Iterable[Record] = ()) -> None:
-        self.state = State(records)
+        self.state = ClusterState(records)
 
     def step(self, now_ns: int, events: Iterable[Event] = ()) -> Decision:
         """Take in what happened, and decide all that follows from it."""
@@ -28,15 +28,15 @@ class Engine:
         answers = [self._answer(event) for event in events]
         state.pop_alarms()
         expire(state)
-        tend_machines(state)
-        keep_promises(state)
+        reconcile_machines(state)
+        bind_nominated(state)
         scale_services(state)
-        relieve(state)
+        deschedule(state)
         schedule_jobs(state)
-        keep_promises(state)
-        size_pools(state)
-        decision = Decision(state.changes, state.notices, answers)
-        state.changes, state.notices = [], []
+        bind_nominated(state)
+        autoscale_pools(state)
+        decision = Decision(state.changes, state.timeline, answers)
+        state.changes, state.timeline = [], []
         return decision
 
     @property

@@ -13,7 +13,7 @@ from tidelane.model.errors import TidelaneError
 from tidelane.model.units import GIB
 
 GPUS = 4
-SMALLEST_CARD_MIB = 10 * GIB
+MIN_CARD_MIB = 10 * GIB
 CONCURRENCY = 2
 REQUEST_S = 0.1
 
@@ -67,7 +67,7 @@ def stage() -> Stage:
             zip(devices.hardware().devices, devices.read(), strict=True)
         )
         if reading.memory and not (reading.memory.held_mib or reading.fault)
-        if device.memory_mib >= SMALLEST_CARD_MIB and "MIG" not in device.model
+        if device.memory_mib >= MIN_CARD_MIB and "MIG" not in device.model
     ][:GPUS]
     probe = [sys.executable, "-c", "import torch; torch.ones(1, device='cuda')"]
     if not idle or subprocess.run(probe, capture_output=True, check=False).returncode:

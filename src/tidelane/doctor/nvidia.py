@@ -12,7 +12,7 @@ from tidelane.agent.devices import find_devices
 from tidelane.agent.nvml import Nvml
 from tidelane.agent.nvml_health import asked
 from tidelane.agent.offload import cuda_checkpoint
-from tidelane.demo.scene import SMALLEST_CARD_MIB
+from tidelane.demo.scene import MIN_CARD_MIB
 from tidelane.doctor import programs
 from tidelane.doctor.check import Card, Context, Skipped
 from tidelane.model.errors import TidelaneError
@@ -38,8 +38,8 @@ def choose_card(context: Context) -> None:
         name = devices.visible_as(index)
         if reading.fault:
             unfit.append(f"GPU {name} is faulty: {reading.fault}.")
-        elif device.memory_mib < SMALLEST_CARD_MIB:
-            unfit.append(f"GPU {name} has less than {format_size(SMALLEST_CARD_MIB)}.")
+        elif device.memory_mib < MIN_CARD_MIB:
+            unfit.append(f"GPU {name} has less than {format_size(MIN_CARD_MIB)}.")
         elif reading.load.used_mib > MAX_IDLE_SHARE * device.memory_mib:
             unfit.append(f"GPU {name} is in use: {format_size(reading.load.used_mib)} is taken.")
         else:

@@ -20,7 +20,7 @@ NEW_NODE_NS = 10 * MINUTE
 """Predictions reach at least this far beyond their renewal."""
 RECORDS_NS = 7 * DAY
 """How long a peak or a steep rise is remembered as one that may come again."""
-LONGEST_LEAD_NS = 120 * MINUTE
+MAX_LEAD_NS = 120 * MINUTE
 
 
 class Forecaster:
@@ -66,10 +66,10 @@ class Forecaster:
             for w in booked_windows(spec.schedule, now_ns + self._epoch_ns)
         )
         peaks = self.peaks.before(now_ns) / spec.concurrency
-        if not len(peaks) or spec.replicas.least == spec.replicas.most:
+        if not len(peaks) or spec.replicas.min == spec.replicas.max:
             return Forecast(service.id, booked=booked)
 
-        reach_ns = RENEWED_NS + min(max(start_ns, NEW_NODE_NS), LONGEST_LEAD_NS)
+        reach_ns = RENEWED_NS + min(max(start_ns, NEW_NODE_NS), MAX_LEAD_NS)
         seasons = Seasons(peaks, PER_DAY)
         ahead = [seasons.predict(steps + 1) for steps in range(reach_ns // STEP_NS + 1)]
         doubt = max(seasons.upper(len(ahead)) - ahead[-1].expected, 0)

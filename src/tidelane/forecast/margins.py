@@ -30,7 +30,7 @@ def margin_for(demand: Floats, floors: Floats, lead_ns: int, spec: ScalingFields
     expected = np.fmax(now + np.minimum(trend * rises, steepest), floors)
     # A replica that has yet to go idle counts, unless it will be gone before the lead is over.
     held = _highest_of_last(expected, max(spec.idle_timeout - lead_ns, 0) // SAMPLE_NS + 1)
-    short = np.maximum(later - np.maximum(np.ceil(held - 1e-6), spec.replicas.least), 0)
+    short = np.maximum(later - np.maximum(np.ceil(held - 1e-6), spec.replicas.min), 0)
     blocks = known // BLOCK
     forgiven = np.argsort(np.bincount(blocks, short))[-FORGIVEN_BLOCKS:]
     missed = (short > 0) & ~np.isin(blocks, forgiven)

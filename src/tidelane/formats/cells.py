@@ -25,7 +25,7 @@ _DATE = re.compile(
     re.IGNORECASE,
 )
 _ZONES = {"UTC": 0, "GMT": 0, "Z": 0}
-LONGEST_CELL = 64
+MAX_CELL = 64
 
 
 class BadCell(ValueError):
@@ -39,11 +39,11 @@ def is_blank(cell: str) -> bool:
 
 
 def is_date(cell: str) -> bool:
-    return len(cell) <= LONGEST_CELL and bool(_DATE.match(cell))
+    return len(cell) <= MAX_CELL and bool(_DATE.match(cell))
 
 
 def is_number(cell: str) -> bool:
-    return len(cell) <= LONGEST_CELL and bool(_NUMBER.fullmatch(_bare(cell)))
+    return len(cell) <= MAX_CELL and bool(_NUMBER.fullmatch(_bare(cell)))
 
 
 def parse_numbers(cells: Sequence[str], separator: str) -> list[float | None]:
@@ -72,8 +72,8 @@ def _bare(cell: str) -> str:
 
 
 def _parts(row: int, cell: str) -> tuple[str, float]:
-    if len(cell) > LONGEST_CELL or not (match := _NUMBER.fullmatch(_bare(cell))):
-        raise BadCell(row, f'"{cell[:LONGEST_CELL]}" is not a number. Write one such as 12.5.')
+    if len(cell) > MAX_CELL or not (match := _NUMBER.fullmatch(_bare(cell))):
+        raise BadCell(row, f'"{cell[:MAX_CELL]}" is not a number. Write one such as 12.5.')
     return match[1], _SCALES[match[2]]
 
 
@@ -124,9 +124,7 @@ def _seconds(row: int, cell: str, day_first: bool) -> float:
         moment = _moment(cell, day_first)
         return (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp()
     except (ValueError, ArithmeticError, KeyError):
-        message = (
-            f'"{cell[:LONGEST_CELL]}" is not a date. Write one like 2024-01-31 14:30:00+01:00.'
-        )
+        message = f'"{cell[:MAX_CELL]}" is not a date. Write one like 2024-01-31 14:30:00+01:00.'
         raise BadCell(row, message) from None
 
 

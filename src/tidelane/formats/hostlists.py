@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from itertools import groupby, product
 from math import prod
 
-MOST_HOSTS = 100_000
+MAX_HOSTS = 100_000
 _NAME = re.compile(r"(?:[^\[\],\s]|\[[\d,-]+\])+")
 
 
@@ -49,5 +49,5 @@ def _numbers(ranges: str) -> list[str]:
 
 
 def _check_size(count: int) -> None:
-    if count > MOST_HOSTS:
-        raise ValueError(f"it is above the limit of {MOST_HOSTS} hosts. Check its ranges.")
+    if count > MAX_HOSTS:
+        raise ValueError(f"it is above the limit of {MAX_HOSTS} hosts. Check its ranges.")

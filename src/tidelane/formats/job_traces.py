@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 from tidelane.formats.tables import Column, parse_table
 from tidelane.formats.text import MIB, place_of, read_text
 
-LARGEST_FILE_BYTES = 256 * MIB
+MAX_FILE_BYTES = 256 * MIB
 _YEAR_2001_S = 1e9
 _LATEST_S = 4e9
-_LONGEST_S = 1e9
-_MOST_GPUS = 100_000
+_MAX_S = 1e9
+_MAX_GPUS = 100_000
 _SUBMIT = ("submission_time", "submit_time", "submit", "timestamp", "time_s")
 _DURATION = ("duration", "duration_s")
 _GPUS = ("num_gpu", "num_gpus", "gpus", "gpu_num")
@@ -36,7 +36,7 @@ Reader = Callable[[str, str], list[TracedJob] | None]
 
 def read_job_trace(path: Path) -> list[TracedJob]:
     """In order of submission. A trace with dates starts at its first job."""
-    text, place = read_text(path, LARGEST_FILE_BYTES), place_of(path)
+    text, place = read_text(path, MAX_FILE_BYTES), place_of(path)
     jobs = next(jobs for read in _READERS if (jobs := read(text, place)) is not None)
     jobs.sort(key=lambda job: job.submit_s)
     if jobs and (first_s := jobs[0].submit_s) > _YEAR_2001_S:
@@ -59,8 +59,8 @@ def _read_table(text: str, place: str) -> list[TracedJob]:
         for name, submit_s, duration_s, gpus, owner in zip(
             names.cells if names else blanks,
             within(table.need(*_SUBMIT), _LATEST_S, times=True),
-            within(table.need(*_DURATION), _LONGEST_S),
-            within(table.need(*_GPUS), _MOST_GPUS),
+            within(table.need(*_DURATION), _MAX_S),
+            within(table.need(*_GPUS), _MAX_GPUS),
             owners.cells if owners else blanks,
             strict=True,
         )

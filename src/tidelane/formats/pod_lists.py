@@ -6,7 +6,7 @@ from typing import NamedTuple
 from tidelane.formats.job_traces import within
 from tidelane.formats.tables import Column, Table, read_table
 from tidelane.formats.text import MIB
-from tidelane.model.amounts import MOST_GPUS_PER_NODE
+from tidelane.model.amounts import MAX_GPUS_PER_NODE
 from tidelane.model.errors import Problem, Refused
 from tidelane.model.hardware import Device, Hardware, known_memory_mib
 from tidelane.model.specs.base import Spec
@@ -14,7 +14,7 @@ from tidelane.model.specs.fields import check_name
 from tidelane.model.specs.parsing import parse_spec
 from tidelane.model.units import GIB, WHOLE_GPU
 
-LARGEST_FILE_BYTES = 64 * MIB
+MAX_FILE_BYTES = 64 * MIB
 _KNOWN = ("sn", "name", "cpu_milli", "memory_mib", "gpu", "num_gpu")
 UNKNOWN_CARD_MIB = 32 * GIB
 """Pods ask for shares of a card, so the size of a model that nobody knows decides nothing."""
@@ -27,9 +27,9 @@ class Pod(NamedTuple):
 
 
 def read_nodes(path: Path) -> dict[str, Hardware]:
-    table = read_table(path, LARGEST_FILE_BYTES, _KNOWN)
+    table = read_table(path, MAX_FILE_BYTES, _KNOWN)
     names, models = table.need("sn", "name"), table.find("model")
-    gpus = within(table.need("gpu", "num_gpu"), MOST_GPUS_PER_NODE)
+    gpus = within(table.need("gpu", "num_gpu"), MAX_GPUS_PER_NODE)
     nodes: dict[str, Hardware] = {}
     for row, (cpu_milli, memory_mib) in enumerate(_hosts(table)):
         if (name := _name(names, row)) in nodes:
@@ -41,9 +41,9 @@ def read_nodes(path: Path) -> dict[str, Hardware]:
 
 
 def read_pods(path: Path) -> list[Pod]:
-    table = read_table(path, LARGEST_FILE_BYTES, _KNOWN)
+    table = read_table(path, MAX_FILE_BYTES, _KNOWN)
     names, models = table.need("name"), table.find("gpu_spec")
-    counts = within(table.need("num_gpu"), MOST_GPUS_PER_NODE)
+    counts = within(table.need("num_gpu"), MAX_GPUS_PER_NODE)
     shares = within(column, WHOLE_GPU) if (column := table.find("gpu_milli")) else None
     specs: dict[tuple[object, ...], Spec] = {}
     pods = []

@@ -12,7 +12,7 @@ from functools import cache
 from tidelane.model.errors import Refused
 from tidelane.model.units import parse_size
 
-LONGEST_QUERY = 2000
+MAX_QUERY = 2000
 
 _TERM = re.compile(r"(?s)([-!]?)(?:([^:=<>]+)(:|=|<=|>=|<|>))?(.*)")
 _ORDERS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
@@ -35,8 +35,8 @@ class Term:
 
 def parse_query(query: str) -> list[Term]:
     """Every term must hold. Within one, `|` or `,` separates choices, and `*` is any text."""
-    if len(query) > LONGEST_QUERY:
-        raise Refused(f"the query is above the limit of {LONGEST_QUERY} characters.")
+    if len(query) > MAX_QUERY:
+        raise Refused(f"the query is above the limit of {MAX_QUERY} characters.")
     try:
         return [_term(word) for word in shlex.split(query)]
     except ValueError as error:

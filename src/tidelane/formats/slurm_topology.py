@@ -5,10 +5,10 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from tidelane.formats.hostlists import MOST_HOSTS, expand
+from tidelane.formats.hostlists import MAX_HOSTS, expand
 from tidelane.model.errors import Problem, Refused
 
-LARGEST_FILE_BYTES = 4 << 20
+MAX_FILE_BYTES = 4 << 20
 _TIERS = ("leaf", "spine", "core")
 _DEEPEST = 16
 
@@ -89,5 +89,5 @@ def _path(switch: str, parents: dict[str, str], line: _Line) -> dict[str, str]:
 
 
 def _check_size(labels: Labels, line: _Line) -> None:
-    if len(labels) > MOST_HOSTS:
-        raise line.refuse(f"it is above the limit of {MOST_HOSTS} nodes. Check its ranges.")
+    if len(labels) > MAX_HOSTS:
+        raise line.refuse(f"it is above the limit of {MAX_HOSTS} nodes. Check its ranges.")

@@ -13,9 +13,9 @@ from pathspec import GitIgnoreSpec
 from tidelane.formats.text import MIB, read_text
 from tidelane.model.errors import Problem, Refused, TidelaneError
 
-LARGEST_BYTES = 100 * MIB
-MOST_FILES = 20_000
-LARGEST_ARCHIVE_BYTES = LARGEST_BYTES + MOST_FILES * 1024
+MAX_BYTES = 100 * MIB
+MAX_FILES = 20_000
+MAX_ARCHIVE_BYTES = MAX_BYTES + MAX_FILES * 1024
 IGNORE_FILES = (".gitignore", ".tidelaneignore")
 _ALWAYS_IGNORED = (".git", "__pycache__")
 
@@ -30,10 +30,10 @@ def pack(folder: Path, leaving_out: Path | None = None) -> bytes:
         for path in _walk(folder, _rules_above(folder), leaving_out):
             entries.append(path)
             size += 0 if path.is_dir() else path.lstat().st_size
-            if size > LARGEST_BYTES or len(entries) > MOST_FILES:
+            if size > MAX_BYTES or len(entries) > MAX_FILES:
                 message = (
-                    f"{folder} is above the upload limit of {LARGEST_BYTES // MIB}MiB or "
-                    f"{MOST_FILES} files (reached at {path.relative_to(folder)}). List what the "
+                    f"{folder} is above the upload limit of {MAX_BYTES // MIB}MiB or "
+                    f"{MAX_FILES} files (reached at {path.relative_to(folder)}). List what the "
                     'job does not need in .tidelaneignore, or write "upload: false".'
                 )
                 raise Refused(Problem(message, "workdir"))
@@ -60,7 +60,7 @@ def unpack(packed: bytes, target: Path) -> None:
                 name, size = PurePosixPath(entry.name), size + entry.size
                 if name.is_absolute() or ".." in name.parts:
                     raise ValueError(f"{entry.name} lies outside it")
-                if size > LARGEST_BYTES or count > MOST_FILES:
+                if size > MAX_BYTES or count > MAX_FILES:
                     raise ValueError("it is above the upload limit")
                 (path := target / name).parent.mkdir(parents=True, exist_ok=True)
                 if entry.isdir():

@@ -19,7 +19,7 @@ from tidelane.model.specs.node import NodeSpec
 from tidelane.model.specs.parsing import parse_spec, revised
 from tidelane.model.specs.workloads import WorkloadSpec
 
-LARGEST_FILE_BYTES = 4 * MIB
+MAX_FILE_BYTES = 4 * MIB
 _SUFFIXES = (".yaml", ".yml", ".json")
 
 
@@ -40,7 +40,7 @@ def read_specs(paths: Iterable[Path], *, runnable: bool = True) -> list[Document
     problems: list[Problem] = []
     for path in [file for given in paths for file in _files(given)]:
         try:
-            trees = list(read_trees(read_text(path, LARGEST_FILE_BYTES), place_of(path)))
+            trees = list(read_trees(read_text(path, MAX_FILE_BYTES), place_of(path)))
         except Refused as refusal:
             problems += refusal.problems
             continue

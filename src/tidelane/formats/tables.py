@@ -13,7 +13,7 @@ from tidelane.formats.text import place_of, read_text
 from tidelane.model.errors import Problem, Refused
 
 HEADER_WITHIN_ROWS = 50
-MOST_COLUMNS = 1000
+MAX_COLUMNS = 1000
 
 _TOP_CHARACTERS = 65536
 _SEPARATORS = ("|#", "\t", ";", "|", ",", " ")
@@ -173,8 +173,8 @@ def _rows(text: str, separator: str) -> Iterator[Row]:
 def _narrow_rows(text: str, separator: str, source: str) -> list[Row]:
     rows = []
     for row in _rows(text, separator):
-        if len(row[1]) > MOST_COLUMNS:
-            message = f"it is above the limit of {MOST_COLUMNS} columns. Remove some."
+        if len(row[1]) > MAX_COLUMNS:
+            message = f"it is above the limit of {MAX_COLUMNS} columns. Remove some."
             raise Refused(Problem(message, place=f"{source}:{row[0]}"))
         rows.append(row)
     return rows
@@ -196,11 +196,11 @@ def _fit(text: str, separator: str, names: set[str]) -> tuple[bool, bool, bool]:
 
 
 def _named(row: list[str], names: set[str]) -> int:
-    return len(names.intersection(map(plain_name, row[:MOST_COLUMNS])))
+    return len(names.intersection(map(plain_name, row[:MAX_COLUMNS])))
 
 
 def _is_data(row: list[str]) -> bool:
-    return any(cells.is_number(cell) or cells.is_date(cell) for cell in row[:MOST_COLUMNS])
+    return any(cells.is_number(cell) or cells.is_date(cell) for cell in row[:MAX_COLUMNS])
 
 
 def _split(rows: list[Row], names: set[str]) -> tuple[list[str], list[Row]]:
@@ -232,7 +232,7 @@ def _header_at(top: list[list[str]], names: set[str]) -> int | None:
 
 
 def _is_all_data(row: list[str]) -> bool:
-    return all(_is_data([cell]) for cell in row[:MOST_COLUMNS] if cell)
+    return all(_is_data([cell]) for cell in row[:MAX_COLUMNS] if cell)
 
 
 def _is_units(row: list[str]) -> bool:

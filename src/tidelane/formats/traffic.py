@@ -8,11 +8,11 @@ from tidelane.formats.tables import Column, Table, read_table
 from tidelane.formats.text import MIB
 from tidelane.model.errors import Problem, Refused
 
-LARGEST_FILE_BYTES = 64 * MIB
-LONGEST_SPAN_S = 400 * 86_400
+MAX_FILE_BYTES = 64 * MIB
+MAX_SPAN_S = 400 * 86_400
 BIN_S = 10
 """A log of single requests is counted in bins of this length."""
-LARGEST_AMOUNT = 1e15
+MAX_AMOUNT = 1e15
 _YEAR_2001_S = 1e9
 _TIMES = ("time_s", "time", "timestamp", "datetime", "date", "seconds")
 _AMOUNTS = ("requests", "demand", "value", "tokens", "rps", "qps")
@@ -30,7 +30,7 @@ class Series:
 
 
 def read_traffic(path: Path) -> Series:
-    table = read_table(path, LARGEST_FILE_BYTES, (*_TIMES, *_AMOUNTS))
+    table = read_table(path, MAX_FILE_BYTES, (*_TIMES, *_AMOUNTS))
     clock = table.find(*_TIMES) or next(
         (column for column in table.columns if column.holds_dates), table.columns[0]
     )
@@ -45,7 +45,7 @@ def read_traffic(path: Path) -> Series:
     if not points:
         raise Refused(Problem('it has no rows like "3600,120".', place=table.source))
     order = sorted(points)
-    if order[-1] - order[0] > LONGEST_SPAN_S:
+    if order[-1] - order[0] > MAX_SPAN_S:
         message = "it spans more than the limit of 400 days. Give its times in seconds, or cut it."
         raise Refused(Problem(message, place=table.source))
     return Series(
@@ -68,7 +68,7 @@ def _summed(times_s: list[float], amounts: Column) -> dict[float, float]:
     parts: dict[float, list[float]] = {}
     for row, (time_s, value) in enumerate(zip(times_s, amounts.optional_numbers(), strict=True)):
         if value is not None:
-            if not 0 <= value <= LARGEST_AMOUNT:
+            if not 0 <= value <= MAX_AMOUNT:
                 raise amounts.refuse(row, f"{value:g} is not a demand. Write 0 to 1e15.")
             parts.setdefault(time_s, []).append(value)
     return {time_s: sum(set(values)) for time_s, values in parts.items()}

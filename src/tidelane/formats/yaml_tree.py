@@ -12,7 +12,7 @@ from ruamel.yaml.nodes import MappingNode, Node, ScalarNode
 from tidelane.model.errors import Problem, Refused
 
 DEEPEST = 32
-MOST_VALUES = 200_000
+MAX_VALUES = 200_000
 """Counted with aliases expanded, since a few lines of them can stand for billions of values."""
 _USUAL_CAUSES = {
     "(?:^ *|:)\xa0": "has a no-break space, as web pages do. Type a plain one in its place.",
@@ -36,8 +36,8 @@ class Tree:
 def read_trees(text: str, source: str) -> Iterator[Tree]:
     """Each document of a file. A list at the top counts as one document for each item."""
     # Parsing this many would take seconds, so they are counted first, in a rough and quick way.
-    if text.count("\n") + text.count(",") > MOST_VALUES:
-        message = f"it is above the limit of {MOST_VALUES} values, counting lines and commas."
+    if text.count("\n") + text.count(",") > MAX_VALUES:
+        message = f"it is above the limit of {MAX_VALUES} values, counting lines and commas."
         raise Refused(Problem(f"{message} Split it.", place=source))
     if re.search(rf"(?:[\[{{]\s*+){{{2 * DEEPEST}}}", text):
         raise Refused(Problem(f"it nests past the limit of {DEEPEST}.", place=source))
@@ -77,8 +77,8 @@ class _Reader:
 
     def count(self, document: Node) -> None:
         self._values += _size(document, {})
-        if self._values > MOST_VALUES:
-            raise self._refuse(document, f"it holds more than the limit of {MOST_VALUES} values.")
+        if self._values > MAX_VALUES:
+            raise self._refuse(document, f"it holds more than the limit of {MAX_VALUES} values.")
 
     def value(self, node: Node, lines: dict[str, int], path: str, depth: int) -> Any:
         if depth > DEEPEST:

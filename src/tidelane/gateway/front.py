@@ -22,7 +22,7 @@ from tidelane.model.protocol import (
 )
 from tidelane.model.units import SECOND, roughly
 
-MOST_WAITING = 10_000
+MAX_WAITING = 10_000
 _SAFE_TO_REPEAT = frozenset({"GET", "HEAD", "OPTIONS"})
 _REPEATS = 2
 
@@ -59,7 +59,7 @@ class Front:
         if refusal := self._refusal(request, lane.route):
             return refusal
         if (body := await relay.read_body(request)) is None:
-            limit = relay.LARGEST_BODY_BYTES >> 20
+            limit = relay.MAX_BODY_BYTES >> 20
             return relay.failure(413, f"the request is above the limit of {limit}MiB.")
         headers = relay.end_to_end(request.headers)
         hide_credentials(headers, self._passes)
@@ -91,8 +91,8 @@ class Front:
             lane.answered(status, time.monotonic() - began_s)
             return relay.failure(status, message, {"Retry-After": "1"})
 
-        if lane.load > MOST_WAITING + len(lane.route.endpoints) * lane.route.concurrency:
-            return fail(503, f"more than the limit of {MOST_WAITING} requests are waiting.")
+        if lane.load > MAX_WAITING + len(lane.route.endpoints) * lane.route.concurrency:
+            return fail(503, f"more than the limit of {MAX_WAITING} requests are waiting.")
         patience_ns = lane.route.queue_timeout_ns
         repeats = _REPEATS if request.method in _SAFE_TO_REPEAT else 0
         while True:

@@ -19,7 +19,7 @@ from tidelane.model.protocol import (
     Traffic,
 )
 
-SHORTEST_GAP_S = 0.01
+MIN_GAP_S = 0.01
 
 
 async def serve(listening: Listening) -> None:
@@ -53,5 +53,5 @@ async def _report_demand(front: Front, link: Link) -> None:
         traffic = Traffic(tuple(demand for demand in demands if demand.peak))
         if traffic.demands or traffic != last:
             await link.send(last := traffic)
-        await asyncio.sleep(SHORTEST_GAP_S)
+        await asyncio.sleep(MIN_GAP_S)
         await woken(front.demand_rose, HEARTBEAT_S)

@@ -11,7 +11,7 @@ from aiohttp import web
 from multidict import CIMultiDict
 from yarl import URL
 
-LARGEST_BODY_BYTES = 64 << 20
+MAX_BODY_BYTES = 64 << 20
 """A request is held whole, so that another replica can take it if the first declines."""
 CONNECT_S = 1.0
 
@@ -58,14 +58,14 @@ def failure(status: int, message: str, headers: Mapping[str, str] | None = None)
 
 async def read_body(request: web.BaseRequest) -> bytes | None:
     """None if it is above the limit."""
-    if (request.content_length or 0) > LARGEST_BODY_BYTES:
+    if (request.content_length or 0) > MAX_BODY_BYTES:
         return None
     if request.headers.get("Expect", "").lower() == "100-continue" and request.transport:
         request.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
     body = bytearray()
     while request.can_read_body:
         body += await request.content.readany()
-        if len(body) > LARGEST_BODY_BYTES:
+        if len(body) > MAX_BODY_BYTES:
             return None
     return bytes(body)
 

@@ -27,7 +27,7 @@ async def pass_on(
         if request.headers.get("Upgrade", "").lower() == "websocket":
             return await _join_sockets(request, session, url, headers, opened)
         if (body := await relay.read_body(request)) is None:
-            limit = relay.LARGEST_BODY_BYTES >> 20
+            limit = relay.MAX_BODY_BYTES >> 20
             return relay.failure(413, f"the request is above the limit of {limit}MiB.")
         async with await relay.send(session, request.method, url, headers, body) as answer:
             return await relay.pass_back(request, answer)
@@ -48,7 +48,7 @@ async def _join_sockets(
     own = CIMultiDict(
         (k, v) for k, v in headers.items() if not k.lower().startswith("sec-websocket")
     )
-    limit = relay.LARGEST_BODY_BYTES
+    limit = relay.MAX_BODY_BYTES
     async with session.ws_connect(
         URL(url, encoded=True), headers=own, protocols=offered, max_msg_size=limit, autoping=False
     ) as inner:

@@ -14,7 +14,7 @@ from tidelane.host.home import Access, saved_access
 _PR_SET_PDEATHSIG = 1
 _STOP_WITHIN_S = 10
 _RESTART_AFTER_S = 0.5
-_LONGEST_DELAY_S = 16
+_MAX_DELAY_S = 16
 
 
 class Trio:
@@ -82,7 +82,7 @@ class Trio:
                 time.sleep(delay_s)
                 self._spawn(role)
                 if not self._ready(role):
-                    self._delays_s[role] = min(2 * delay_s, _LONGEST_DELAY_S)
+                    self._delays_s[role] = min(2 * delay_s, _MAX_DELAY_S)
 
     def _spawn(self, role: str) -> None:
         # The other two find this server through the state folder, whatever the shell points at.

@@ -6,8 +6,8 @@ from msgspec import Struct
 
 from tidelane.model.units import WHOLE_GPU, format_milli, parse_milli
 
-MOST_GPUS_PER_NODE = 1024
-WIDEST_SPAN = 100_000
+MAX_GPUS_PER_NODE = 1024
+MAX_SPAN = 100_000
 
 
 class Gpus(Struct, frozen=True):
@@ -27,8 +27,8 @@ class Gpus(Struct, frozen=True):
         milli = parse_milli(amount)
         if milli > WHOLE_GPU and milli % WHOLE_GPU:
             raise ValueError(f"{amount} mixes whole GPUs and a fraction. Ask for one or the other.")
-        if milli > MOST_GPUS_PER_NODE * WHOLE_GPU:
-            raise ValueError(f"{amount} is above the limit of {MOST_GPUS_PER_NODE} GPUs per node.")
+        if milli > MAX_GPUS_PER_NODE * WHOLE_GPU:
+            raise ValueError(f"{amount} is above the limit of {MAX_GPUS_PER_NODE} GPUs per node.")
         return cls(milli, models)
 
     @property
@@ -44,8 +44,8 @@ class Gpus(Struct, frozen=True):
 class Span(Struct, frozen=True):
     """A range of counts, both ends included."""
 
-    least: int
-    most: int
+    min: int
+    max: int
 
     @classmethod
     def parse(cls, text: str) -> "Span":
@@ -54,9 +54,9 @@ class Span(Struct, frozen=True):
         least, most = int(match[1]), int(match[2] or match[1])
         if least > most:
             raise ValueError(f"{text!r} runs backwards. Write {most}..{least}.")
-        if most > WIDEST_SPAN:
-            raise ValueError(f"{text!r} is above the limit of {WIDEST_SPAN}.")
+        if most > MAX_SPAN:
+            raise ValueError(f"{text!r} is above the limit of {MAX_SPAN}.")
         return cls(least, most)
 
     def written(self) -> str | int:
-        return self.least if self.least == self.most else f"{self.least}..{self.most}"
+        return self.min if self.min == self.max else f"{self.min}..{self.max}"

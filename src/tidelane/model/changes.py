@@ -23,7 +23,7 @@ class Change(Struct, frozen=True, gc=False):
         return record
 
 
-class Happening(StrEnum):
+class EventReason(StrEnum):
     SUBMITTED = "submitted"
     STARTED = "started"
     READY = "ready"
@@ -37,11 +37,11 @@ class Happening(StrEnum):
     FAILED = "failed"
 
 
-class Notice(Struct, frozen=True, omit_defaults=True, gc=False):
+class TimelineEvent(Struct, frozen=True, omit_defaults=True, gc=False):
     """A line of a workload's timeline."""
 
     time_ns: int
-    event: Happening
+    event: EventReason
     workload: str
     name: str
     """The workload's name, or `name/3` for a replica."""
@@ -61,6 +61,6 @@ class Decision:
     """The result of one step."""
 
     changes: list[Change] = field(default_factory=list)
-    notices: list[Notice] = field(default_factory=list)
+    timeline: list[TimelineEvent] = field(default_factory=list)
     answers: list[Answer] = field(default_factory=list)
     """One for each event, in order."""

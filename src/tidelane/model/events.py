@@ -3,7 +3,7 @@
 from msgspec import Struct
 
 from tidelane.model.hardware import Hardware
-from tidelane.model.records import Embargo, Workload
+from tidelane.model.records import AdmissionHold, Workload
 from tidelane.model.reports import Contact, Demand, DeviceLoad, Load, Status
 from tidelane.model.specs.base import Spec
 from tidelane.model.units import NEVER
@@ -57,10 +57,10 @@ class Warn(Event, frozen=True):
     warning: str
 
 
-class SetEmbargoes(Event, frozen=True):
+class SetAdmissionHolds(Event, frozen=True):
     """Every embargo that is in force from now on."""
 
-    embargoes: tuple[Embargo, ...]
+    holds: tuple[AdmissionHold, ...]
 
 
 class NodeJoined(Event, frozen=True):

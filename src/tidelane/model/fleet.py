@@ -77,7 +77,7 @@ class Offer(Struct, frozen=True, omit_defaults=True):
     """Requests wait in the provider's queue, so one that was recalled is made again at once."""
 
 
-class LoanState(StrEnum):
+class InstanceState(StrEnum):
     PENDING = "pending"
     HELD = "held"
     ENDING = "ending"
@@ -87,11 +87,11 @@ class LoanState(StrEnum):
     UNKNOWN = "unknown"
 
 
-class Loan(Struct, frozen=True, omit_defaults=True):
+class Instance(Struct, frozen=True, omit_defaults=True):
     """A machine as its provider sees it."""
 
     machine: str
-    state: LoanState
+    state: InstanceState
     handle: str = ""
     note: str = ""
     """Why it is pending, ending or gone."""
@@ -99,17 +99,17 @@ class Loan(Struct, frozen=True, omit_defaults=True):
     """When an ending loan is over, if that is known."""
 
 
-class Survey(Struct, frozen=True, omit_defaults=True):
+class Inventory(Struct, frozen=True, omit_defaults=True):
     offers: tuple[Offer, ...] = ()
-    loans: tuple[Loan, ...] = ()
+    loans: tuple[Instance, ...] = ()
     """Every loan that bears this cluster's and this pool's tag, known to the core or not."""
     trouble: str = ""
     """What is wrong with a part of the pool, while the rest works."""
 
 
-class Surveyed(Event, frozen=True):
+class InventoryListed(Event, frozen=True):
     pool: str
-    survey: Survey
+    survey: Inventory
     began_ns: int
 
 

@@ -144,7 +144,7 @@ class Declaration(Record, frozen=True):
     owner: str = ""
 
 
-class Embargo(Record, frozen=True):
+class AdmissionHold(Record, frozen=True, tag="Embargo"):
     """A bar on new work, such as a spent budget sets. An empty scope field matches all."""
 
     reason: str

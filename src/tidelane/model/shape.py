@@ -61,5 +61,5 @@ def _sharing(spec: WorkloadSpec) -> Sharing:
     if not isinstance(spec, JobSpec):
         return Sharing.BURSTS if spec.tier == "online" else Sharing.SOLE
     # One member of a gang that stops alone stalls the rest, so gangs yield through the core.
-    yields = spec.tier == "offline" and spec.preemption == "suspend" and spec.nodes.most == 1
+    yields = spec.tier == "offline" and spec.preemption == "suspend" and spec.nodes.max == 1
     return Sharing.YIELDS if yields else Sharing.SOLE

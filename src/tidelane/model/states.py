@@ -21,28 +21,28 @@ FINISHED = frozenset({WorkloadState.SUCCEEDED, WorkloadState.FAILED, WorkloadSta
 
 
 class Stage(StrEnum):
-    """Where an allocation is in its life."""
+    """Where an allocation is in its life. The values are stored, and shown by the API."""
 
-    RESERVED = "reserved"
-    """Its room is kept while others leave it. The agent has not heard of it."""
+    NOMINATED = "reserved"
+    """Its devices are chosen, and it waits for preempted work to leave them. No agent knows it."""
     STARTING = "starting"
     RUNNING = "running"
-    HELD = "held"
+    USER_PAUSED = "held"
     """Paused by its owner, so it keeps everything."""
     PAUSING = "pausing"
     PAUSED = "paused"
     """Paused by the core. The node's own reflex pauses are too short to be a stage."""
-    UNPAUSING = "unpausing"
+    UNPAUSE_PENDING = "unpausing"
     """Paused, with its compute kept for it while others leave."""
     OFFLOADING = "offloading"
     OFFLOADED = "offloaded"
-    RECALLED = "recalled"
+    RESTORE_PENDING = "recalled"
     """Offloaded, with its room kept while others leave it."""
     RESTORING = "restoring"
     STOPPING = "stopping"
-    DISCARDING = "discarding"
+    STOPPING_OFFLOADED = "discarding"
     """Stopping while offloaded."""
-    UNLOADING = "unloading"
+    STOPPING_PAUSED = "unloading"
     """Stopping while paused."""
     STUCK = "stuck"
     """Long past its order to stop. No plan counts on its room any more."""
@@ -69,7 +69,7 @@ class Phase(StrEnum):
     EXITED = "exited"
 
 
-class Hold(NamedTuple):
+class Held(NamedTuple):
     compute: bool = False
     """The GPUs' time. Whoever holds this keeps others from it, and is charged for it."""
     gpu_memory: bool = False
@@ -79,43 +79,47 @@ class Hold(NamedTuple):
     """Host memory for the GPU state and, without `gpu_memory`, a residue on each card."""
 
 
-NOTHING = Hold()
-EVERYTHING = Hold(compute=True, gpu_memory=True, host=True)
-RESIDENT = Hold(gpu_memory=True, host=True)
-PARKED = Hold(host=True, parking=True)
-IN_TRANSIT = Hold(compute=True, gpu_memory=True, host=True, parking=True)
+NOTHING = Held()
+EVERYTHING = Held(compute=True, gpu_memory=True, host=True)
+RESIDENT = Held(gpu_memory=True, host=True)
+PARKED = Held(host=True, parking=True)
+IN_TRANSIT = Held(compute=True, gpu_memory=True, host=True, parking=True)
 
 
-class Terms(NamedTuple):
-    now: Hold
+class StageResources(NamedTuple):
+    now: Held
     """What it holds until a change is observed."""
-    planned: Hold
+    planned: Held
     """What it will hold once the order in force is carried out."""
     goal: Goal | None
 
 
-TERMS = {
-    Stage.RESERVED: Terms(NOTHING, EVERYTHING, None),
-    Stage.STARTING: Terms(EVERYTHING, EVERYTHING, Goal.RUN),
-    Stage.RUNNING: Terms(EVERYTHING, EVERYTHING, Goal.RUN),
-    Stage.HELD: Terms(EVERYTHING, EVERYTHING, Goal.PAUSE),
-    Stage.PAUSING: Terms(EVERYTHING, RESIDENT, Goal.PAUSE),
-    Stage.PAUSED: Terms(RESIDENT, RESIDENT, Goal.PAUSE),
-    Stage.UNPAUSING: Terms(RESIDENT, EVERYTHING, Goal.PAUSE),
-    Stage.OFFLOADING: Terms(IN_TRANSIT, PARKED, Goal.OFFLOAD),
-    Stage.OFFLOADED: Terms(PARKED, PARKED, Goal.OFFLOAD),
-    Stage.RECALLED: Terms(PARKED, IN_TRANSIT, Goal.OFFLOAD),
-    Stage.RESTORING: Terms(IN_TRANSIT, EVERYTHING, Goal.RUN),
-    Stage.STOPPING: Terms(EVERYTHING, NOTHING, Goal.STOP),
-    Stage.DISCARDING: Terms(PARKED, NOTHING, Goal.STOP),
-    Stage.UNLOADING: Terms(RESIDENT, NOTHING, Goal.STOP),
-    Stage.STUCK: Terms(EVERYTHING, EVERYTHING, Goal.STOP),
-    Stage.STUCK_OFFLOADED: Terms(PARKED, PARKED, Goal.STOP),
-    Stage.STUCK_PAUSED: Terms(RESIDENT, RESIDENT, Goal.STOP),
+STAGE_RESOURCES = {
+    Stage.NOMINATED: StageResources(NOTHING, EVERYTHING, None),
+    Stage.STARTING: StageResources(EVERYTHING, EVERYTHING, Goal.RUN),
+    Stage.RUNNING: StageResources(EVERYTHING, EVERYTHING, Goal.RUN),
+    Stage.USER_PAUSED: StageResources(EVERYTHING, EVERYTHING, Goal.PAUSE),
+    Stage.PAUSING: StageResources(EVERYTHING, RESIDENT, Goal.PAUSE),
+    Stage.PAUSED: StageResources(RESIDENT, RESIDENT, Goal.PAUSE),
+    Stage.UNPAUSE_PENDING: StageResources(RESIDENT, EVERYTHING, Goal.PAUSE),
+    Stage.OFFLOADING: StageResources(IN_TRANSIT, PARKED, Goal.OFFLOAD),
+    Stage.OFFLOADED: StageResources(PARKED, PARKED, Goal.OFFLOAD),
+    Stage.RESTORE_PENDING: StageResources(PARKED, IN_TRANSIT, Goal.OFFLOAD),
+    Stage.RESTORING: StageResources(IN_TRANSIT, EVERYTHING, Goal.RUN),
+    Stage.STOPPING: StageResources(EVERYTHING, NOTHING, Goal.STOP),
+    Stage.STOPPING_OFFLOADED: StageResources(PARKED, NOTHING, Goal.STOP),
+    Stage.STOPPING_PAUSED: StageResources(RESIDENT, NOTHING, Goal.STOP),
+    Stage.STUCK: StageResources(EVERYTHING, EVERYTHING, Goal.STOP),
+    Stage.STUCK_OFFLOADED: StageResources(PARKED, PARKED, Goal.STOP),
+    Stage.STUCK_PAUSED: StageResources(RESIDENT, RESIDENT, Goal.STOP),
 }
 
-LEAVING = frozenset(stage for stage, terms in TERMS.items() if terms.goal is Goal.STOP)
-STUCK_WITH = {TERMS[s].now: s for s in LEAVING if TERMS[s].now == TERMS[s].planned}
+LEAVING = frozenset(stage for stage, terms in STAGE_RESOURCES.items() if terms.goal is Goal.STOP)
+STUCK_WITH = {
+    STAGE_RESOURCES[s].now: s
+    for s in LEAVING
+    if STAGE_RESOURCES[s].now == STAGE_RESOURCES[s].planned
+}
 """By what it holds, the stage of an allocation that does not exit."""
-AWAITING_ROOM = frozenset({Stage.RESERVED, Stage.RECALLED, Stage.UNPAUSING})
-SET_ASIDE = frozenset({Stage.PAUSED, Stage.OFFLOADED})
+NOMINATED = frozenset({Stage.NOMINATED, Stage.RESTORE_PENDING, Stage.UNPAUSE_PENDING})
+SUSPENDED = frozenset({Stage.PAUSED, Stage.OFFLOADED})

@@ -10,7 +10,7 @@ import msgspec
 from tidelane.model.errors import Refused
 
 PREFIX = "tlticket_"
-_LARGEST_BYTES = 1 << 16
+_MAX_BYTES = 1 << 16
 
 
 class Ticket(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -29,7 +29,7 @@ class Ticket(msgspec.Struct, frozen=True, omit_defaults=True):
     def parse(cls, text: str) -> "Ticket":
         try:
             packed = base64.urlsafe_b64decode(text.strip().removeprefix(PREFIX) + "==")
-            plain = zlib.decompressobj().decompress(packed, _LARGEST_BYTES)
+            plain = zlib.decompressobj().decompress(packed, _MAX_BYTES)
             return msgspec.json.decode(plain, type=cls)
         except (binascii.Error, ValueError, zlib.error, msgspec.DecodeError):
             raise Refused(

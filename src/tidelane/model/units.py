@@ -20,8 +20,8 @@ _SPELLED_OUT = re.compile(r"(?:week|day|hour|hr|minute|min|second|sec)s?(?![a-z]
 _CLOCK = re.compile(r"(?:(\d{1,4})-)?(\d{1,5}):([0-5]\d):([0-5]\d)")
 _SIZE = re.compile(rf"({_NUMBER})\s*([kmgt])i?b?")
 _SIZE_UNITS = {"k": Decimal(1) / 1024, "m": Decimal(1), "g": Decimal(GIB), "t": Decimal(GIB**2)}
-_LONGEST_NS = 100 * 365 * DAY
-_LARGEST_MIB = GIB**3
+_MAX_NS = 100 * 365 * DAY
+_MAX_MIB = GIB**3
 
 
 def _plain(text: str) -> str:
@@ -40,7 +40,7 @@ def parse_duration(text: str) -> int:
     if not plain or _TIME_PART.sub("", plain):
         raise ValueError(f"{text!r} is not a duration. Write it with a unit: 90s, 10m, 1h30m, 7d.")
     total = sum(int(Decimal(n) * _TIME_UNITS[unit]) for n, unit in _TIME_PART.findall(plain))
-    if total > _LONGEST_NS:
+    if total > _MAX_NS:
         raise ValueError(f"{text!r} is above the limit of 100 years.")
     return total
 
@@ -71,7 +71,7 @@ def parse_size(text: str) -> int:
     if not (size := _SIZE.fullmatch(plain)):
         raise ValueError(f"{text!r} is not a size. Write it with a unit: 512MiB, 64GiB, 2TiB.")
     mib = Decimal(size[1]) * _SIZE_UNITS[size[2]]
-    if mib > _LARGEST_MIB:
+    if mib > _MAX_MIB:
         raise ValueError(f"{text!r} is above the limit of 1024TiB.")
     return int(mib.to_integral_value("ROUND_CEILING"))
 

@@ -1,6 +1,6 @@
 """What a member may ask for: which queues, which tier and how high a priority."""
 
-from tidelane.core.state.state import State
+from tidelane.core.state.cluster_state import ClusterState
 from tidelane.model.errors import Problem
 from tidelane.model.identity import Identity
 from tidelane.model.specs.access import GrantSpec
@@ -10,7 +10,7 @@ from tidelane.model.specs.workloads import WorkloadSpec
 HIGHEST_UNGRANTED_PRIORITY = 10
 
 
-def lineage(state: State, queue: str) -> list[QueueSpec]:
+def lineage(state: ClusterState, queue: str) -> list[QueueSpec]:
     """A declared queue and those above it, nearest first."""
     line: list[QueueSpec] = []
     name: str | None = queue
@@ -22,18 +22,18 @@ def lineage(state: State, queue: str) -> list[QueueSpec]:
     return line
 
 
-def may_use(state: State, caller: Identity, queue: str) -> bool:
+def may_use(state: ClusterState, caller: Identity, queue: str) -> bool:
     """A queue that lists no members has those of the nearest queue above it that does."""
     members = next((q.members for q in lineage(state, queue) if q.members is not None), ("*",))
     return caller.admin or caller.among(members)
 
 
-def open_queues(state: State, caller: Identity) -> list[str]:
+def open_queues(state: ClusterState, caller: Identity) -> list[str]:
     names = sorted({"default", *(queue.name for queue in state.declared(QueueSpec))})
     return [name for name in names if may_use(state, caller, name)]
 
 
-def overreach(state: State, caller: Identity, spec: WorkloadSpec) -> list[Problem]:
+def overreach(state: ClusterState, caller: Identity, spec: WorkloadSpec) -> list[Problem]:
     if caller.admin:
         return []
     if not may_use(state, caller, spec.queue):

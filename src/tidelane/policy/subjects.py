@@ -24,7 +24,7 @@ def workload_subject(owner: Identity, spec: WorkloadSpec) -> dict[str, Any]:
         if isinstance(written, str) and isinstance(value, int):
             view[name] = value if written.endswith("iB") else parse_duration(written) // SECOND
         elif hasattr(value, "most"):
-            view[name] = value.most
+            view[name] = value.max
     shape = shape_of(spec)
     milli = shape.gpus * (shape.milli or WHOLE_GPU)
     if isinstance(spec, JobSpec):

@@ -10,12 +10,12 @@ from tidelane.host.daemon import woken
 from tidelane.model.errors import TidelaneError
 from tidelane.model.events import Event
 from tidelane.model.fleet import (
+    InventoryListed,
     Machine,
     MachineStage,
     PoolFailed,
     Requested,
     ReturnFailed,
-    Surveyed,
 )
 from tidelane.model.specs.pool import PoolSpec
 from tidelane.model.tickets import without_tickets
@@ -29,7 +29,7 @@ CALLS_AT_ONCE = 8
 AFTER_FAILURE_S = 5.0
 WHILE_CHANGING_S = 2.0
 BETWEEN_ROUNDS_S = 0.02
-LONGEST_REASON = 400
+MAX_REASON = 400
 
 
 class Driver:
@@ -79,7 +79,7 @@ class Driver:
             return AFTER_FAILURE_S
         if self._records()[0] != spec:
             return 0
-        await self._tell(Surveyed(spec.name, survey, began_ns))
+        await self._tell(InventoryListed(spec.name, survey, began_ns))
         calls = [
             self._request(spec, provider, m)
             for m in self._by_request(MachineStage.REQUESTED).values()
@@ -145,7 +145,7 @@ def _ids(machines: Sequence[Machine]) -> tuple[str, ...]:
 
 def _reason(spec: PoolSpec, error: Exception) -> str:
     if isinstance(error, TidelaneError):
-        return " ".join(without_tickets(str(error)).split())[:LONGEST_REASON]
+        return " ".join(without_tickets(str(error)).split())[:MAX_REASON]
     if isinstance(error, TimeoutError):
         return f"its provider did not answer within {CALL_TIMEOUT_S:.0f}s"
     log.error("pool %s failed", spec.name, exc_info=error)

@@ -2,7 +2,7 @@
 
 from typing import Any, Protocol
 
-from tidelane.core.state.state import State
+from tidelane.core.state.cluster_state import ClusterState
 from tidelane.model.changes import Decision
 from tidelane.model.events import Event
 from tidelane.model.hardware import Hardware
@@ -30,7 +30,7 @@ class Scheduler(Protocol):
     """By pool. A provider enters itself, and leaves when it closes."""
 
     @property
-    def state(self) -> State:
+    def state(self) -> ClusterState:
         """Only to be read."""
 
     def post(self, event: Event) -> None: ...

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Protocol, cast
 
 from tidelane.model.errors import TidelaneError
-from tidelane.model.fleet import Machine, Survey
+from tidelane.model.fleet import Inventory, Machine
 from tidelane.model.specs.pool import PoolSpec
 from tidelane.pools.hosting import Scheduler
 
@@ -47,7 +47,7 @@ class Provider(Protocol):
     """How long after a request its machines may still be missing from a survey."""
     survey_every_s: float
 
-    async def survey(self, machines: Sequence[Machine]) -> Survey:
+    async def survey(self, machines: Sequence[Machine]) -> Inventory:
         """What could be had, and what is held. It never runs beside the other calls."""
 
     async def request(self, machines: Sequence[Machine]) -> None:

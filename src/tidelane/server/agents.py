@@ -21,7 +21,7 @@ from tidelane.model.protocol import (
 )
 from tidelane.model.records import Allocation, Node
 from tidelane.model.specs.fields import check_name
-from tidelane.model.states import TERMS, Stage
+from tidelane.model.states import STAGE_RESOURCES, Stage
 from tidelane.server.cluster import Cluster
 from tidelane.server.launches import launch_of
 from tidelane.server.logs import Logs
@@ -107,11 +107,11 @@ class Agents:
         return NodeJoined(hello.node, hello.hardware, hello.contact, hello.pool, hello.expires_ns)
 
     def _orders(self, node: str) -> Orders:
-        room = self._cluster.state.rooms[node]
+        room = self._cluster.state.node_infos[node]
         assignments = tuple(
             Assignment(a.id, goal, a.order, self.launch(a), a.stage is not Stage.STARTING, a.cause)
             for a in room.allocations.values()
-            if (goal := TERMS[a.stage].goal)
+            if (goal := STAGE_RESOURCES[a.stage].goal)
         )
         position = self._cluster.journal.position
         return Orders(position, assignments, room.node.hardware, self.lease_of(room.node))
@@ -143,5 +143,5 @@ class Agents:
 
 
 def _order_of(record: object) -> int | None:
-    ordered = isinstance(record, Allocation) and record.stage is not Stage.RESERVED
+    ordered = isinstance(record, Allocation) and record.stage is not Stage.NOMINATED
     return record.order if ordered and isinstance(record, Allocation) else None

@@ -23,7 +23,7 @@ from tidelane.store.database import cause_of
 
 log = logging.getLogger(__name__)
 
-LONGEST_TEXT = 1000
+MAX_TEXT = 1000
 
 Deed = tuple[str, str, str]
 """A target, what became of it, and a detail."""
@@ -105,4 +105,4 @@ def _entries(caller: Identity, action: str, deeds: Iterable[Deed]) -> list[Audit
 
 
 def _storable(text: str) -> str:
-    return re.sub("[\0\ud800-\udfff]", "\ufffd", text[:LONGEST_TEXT])
+    return re.sub("[\0\ud800-\udfff]", "\ufffd", text[:MAX_TEXT])

@@ -13,7 +13,7 @@ from importlib import resources
 from msgspec.structs import replace
 
 from tidelane.batch.plan import PLAN_VARIABLE, Plan, compressed, spread
-from tidelane.core.state.state import State
+from tidelane.core.state.cluster_state import ClusterState
 from tidelane.model.protocol import Launch
 from tidelane.model.records import Allocation, Workload
 from tidelane.model.specs.batch import REQUEUE_EXIT_CODE
@@ -34,7 +34,9 @@ with tempfile.TemporaryDirectory(prefix="tidelane-") as folder:
 """
 
 
-def batch_launch(state: State, secret: bytes, allocation: Allocation, launch: Launch) -> Launch:
+def batch_launch(
+    state: ClusterState, secret: bytes, allocation: Allocation, launch: Launch
+) -> Launch:
     workload = state.workloads[allocation.workload]
     job = workload.spec
     if not (isinstance(job, JobSpec) and job.slurm and job.run):

@@ -30,7 +30,7 @@ from tidelane.store.database import cause_of
 log = logging.getLogger(__name__)
 
 RECKON_EVERY_S = 5.0
-LONGEST_RETRY_S = 300.0
+MAX_RETRY_S = 300.0
 GIVE_UP_AFTER_NS = DAY
 
 
@@ -79,7 +79,7 @@ class Budgets:
 
     async def _deliver(self) -> float:
         """The longer a warning has waited, the longer until the next try."""
-        again_s = LONGEST_RETRY_S
+        again_s = MAX_RETRY_S
         for id_, (since_ns, message) in list(self._alerts.waiting.items()):
             name = message["budget"]["name"]
             if trouble := await self._post(name, message):

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from sqlalchemy.exc import SQLAlchemyError
 
 from tidelane.core.engine import Engine
-from tidelane.core.state.state import State
+from tidelane.core.state.cluster_state import ClusterState
 from tidelane.host.daemon import woken
 from tidelane.model.changes import Answer, Decision
 from tidelane.model.errors import TidelaneError, Unavailable
@@ -21,7 +21,7 @@ from tidelane.store.leadership import Deposed
 
 log = logging.getLogger(__name__)
 
-LONGEST_SLEEP_S = 60.0
+MAX_SLEEP_S = 60.0
 AFTER_FAILURE_S = 1.0
 MENTION_WITHIN_S = 0.05
 
@@ -49,7 +49,7 @@ class Cluster:
         self._stopped: Unavailable | None = None
 
     @property
-    def state(self) -> State:
+    def state(self) -> ClusterState:
         return self.engine.state
 
     def post(self, event: Event) -> None:
@@ -81,7 +81,7 @@ class Cluster:
                 if not self._step():
                     await asyncio.sleep(AFTER_FAILURE_S)
                 sleep_s = (self.engine.next_step_ns - time.time_ns()) / SECOND
-                await woken(self._wake, min(max(sleep_s, 0.001), LONGEST_SLEEP_S))
+                await woken(self._wake, min(max(sleep_s, 0.001), MAX_SLEEP_S))
         finally:
             self._stopped = Unavailable("this server has stopped leading. Try again.")
             _answer(self._inbox, [self._stopped] * len(self._inbox))

@@ -8,7 +8,7 @@ from typing import Annotated, Any, TypeVar, cast
 from fastapi import Depends
 from fastapi.requests import HTTPConnection
 
-from tidelane.core.state.state import State
+from tidelane.core.state.cluster_state import ClusterState
 from tidelane.server.agents import Agents
 from tidelane.server.cluster import Cluster
 from tidelane.server.gateways import Gateways
@@ -38,7 +38,7 @@ class Context:
         self._parts: dict[Callable[[Context], Any], Any] = {}
 
     @property
-    def state(self) -> State:
+    def state(self) -> ClusterState:
         return self.cluster.state
 
     def part(self, make: Callable[["Context"], T]) -> T:

@@ -5,7 +5,7 @@ from contextlib import suppress
 
 import aiohttp
 
-from tidelane.core.state.state import State
+from tidelane.core.state.cluster_state import ClusterState
 from tidelane.host.listening import trusting
 from tidelane.model.protocol import ALLOCATION_HEADER, PROXY_KEY_HEADER
 from tidelane.model.records import Allocation
@@ -14,7 +14,7 @@ from tidelane.model.shell import NOTICE_DOOR
 CONNECT_S = 10.0
 
 
-def door_of(state: State, allocation: Allocation, door: str) -> aiohttp.ClientSession:
+def door_of(state: ClusterState, allocation: Allocation, door: str) -> aiohttp.ClientSession:
     contact, ca_file = state.nodes[allocation.node].contact, os.environ.get("TIDELANE_CA_FILE")
     return aiohttp.ClientSession(
         f"{contact.proxy_url}/",
@@ -24,7 +24,7 @@ def door_of(state: State, allocation: Allocation, door: str) -> aiohttp.ClientSe
     )
 
 
-async def tell(state: State, allocation: Allocation, text: str) -> None:
+async def tell(state: ClusterState, allocation: Allocation, text: str) -> None:
     """Into its log and its open shells, if its node can be reached."""
     with suppress(aiohttp.ClientError, OSError, KeyError, ValueError):
         async with door_of(state, allocation, NOTICE_DOOR) as door:

@@ -7,9 +7,9 @@ from math import ceil
 
 from sqlalchemy.exc import SQLAlchemyError
 
-from tidelane.core.capacity.demand import Demands
-from tidelane.core.capacity.outlook import can_sleep, replicas_ahead, replicas_in_all, replicas_now
-from tidelane.core.capacity.roster import Rosters
+from tidelane.core.services.demand import DemandTracker
+from tidelane.core.services.replica_index import ReplicaIndexes
+from tidelane.core.services.targets import can_sleep, replicas_ahead, replicas_in_all, replicas_now
 from tidelane.forecast.forecaster import NEW_NODE_NS, STEP_NS, Forecaster
 from tidelane.forecast.outline import Outline, outline
 from tidelane.forecast.track import CHUNK
@@ -59,7 +59,7 @@ class Forecasts:
             task = asyncio.create_task(asyncio.to_thread(outline, peaks, now_ns))
             self._outlines[service.id] = now_ns // STEP_NS, task
         state = self._server.state
-        roster, demand = state.part(Rosters)[service.id], replicas_now(state, service)
+        roster, demand = state.part(ReplicaIndexes)[service.id], replicas_now(state, service)
         serving = min(ceil(demand), roster.awake.count)
         leads = [
             Lead(way, lead_ns / SECOND, replicas)
@@ -97,9 +97,9 @@ class Forecasts:
             state, now_ns = self._server.state, time.time_ns()
             if id_ in state.services:
                 forecaster = self.of(service := state.workloads[id_])
-                forecaster.observe(now_ns, state.part(Demands).requests(id_))
+                forecaster.observe(now_ns, state.part(DemandTracker).requests(id_))
                 if forecaster.due_ns <= now_ns:
-                    roster = state.part(Rosters)[id_]
+                    roster = state.part(ReplicaIndexes)[id_]
                     forecast = forecaster.forecast(now_ns, service, roster.wake_ns, roster.start_ns)
                     self._server.cluster.post(forecast)
                     await asyncio.sleep(0.01)  # Others get their turn between two updates.
@@ -120,7 +120,9 @@ class Forecasts:
         for event in events:
             for demand in event.demands if isinstance(event, DemandSeen) else ():
                 if forecaster := self._by_service.get(demand.service):
-                    forecaster.observe(state.now, state.part(Demands).requests(demand.service))
+                    forecaster.observe(
+                        state.now, state.part(DemandTracker).requests(demand.service)
+                    )
         for change in decision.changes:
             before, after = change.before, change.after
             spec = before.spec if isinstance(before, Workload) else None

@@ -2,8 +2,8 @@
 
 from itertools import count
 
-from tidelane.core.state.state import State
-from tidelane.core.status import ready_replicas
+from tidelane.core.explain.status import ready_replicas
+from tidelane.core.state.cluster_state import ClusterState
 from tidelane.host.daemon import race
 from tidelane.model.changes import Decision
 from tidelane.model.errors import Forbidden
@@ -11,7 +11,7 @@ from tidelane.model.events import DemandSeen, Event
 from tidelane.model.identity import PEOPLE, Identity, Role, digest
 from tidelane.model.protocol import Endpoint, GatewayHello, Pass, Route, Routes, Traffic
 from tidelane.model.records import Allocation, Node, Workload
-from tidelane.model.states import TERMS
+from tidelane.model.states import STAGE_RESOURCES
 from tidelane.server.cluster import Cluster
 from tidelane.server.peer import Peer
 from tidelane.store.tokens import Token, Tokens
@@ -26,7 +26,7 @@ def prefix_of(workload: Workload) -> str:
     return f"/{workload.owner}/{workload.name if workload.is_service else workload.id}"
 
 
-def endpoint_of(state: State, allocation: Allocation) -> Endpoint:
+def endpoint_of(state: ClusterState, allocation: Allocation) -> Endpoint:
     contact = state.nodes[allocation.node].contact
     return Endpoint(allocation.id, contact.proxy_url, digest(contact.proxy_key))
 
@@ -84,7 +84,7 @@ class Gateways:
 
     def _port(self, job: Workload) -> Route:
         state = self._cluster.state
-        first = [m for m in state.members(job.id)[:1] if TERMS[m.stage].goal]
+        first = [m for m in state.members(job.id)[:1] if STAGE_RESOURCES[m.stage].goal]
         endpoints = tuple(endpoint_of(state, member) for member in first)
         return Route(job.id, prefix_of(job), endpoints, 1, 0, only_for=(job.owner,))
 

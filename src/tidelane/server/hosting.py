@@ -4,7 +4,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from tidelane.core.state.state import State
+from tidelane.core.state.cluster_state import ClusterState
 from tidelane.model.changes import Decision
 from tidelane.model.events import Event
 from tidelane.model.hosting import within
@@ -24,7 +24,7 @@ class Hosting:
         context.agents.hello_hooks.append(self._described)
 
     @property
-    def state(self) -> State:
+    def state(self) -> ClusterState:
         return self._context.state
 
     def post(self, event: Event) -> None:

@@ -3,9 +3,9 @@
 import shlex
 import zlib
 
-from tidelane.core.fleet.pools import declared_pool
-from tidelane.core.state.free import grant_mib
-from tidelane.core.state.state import State
+from tidelane.core.state.cluster_state import ClusterState
+from tidelane.core.state.pools import declared_pool
+from tidelane.core.state.resources import grant_mib
 from tidelane.model.protocol import Launch, Serving
 from tidelane.model.records import Allocation, Workload
 from tidelane.model.shape import Sharing
@@ -16,7 +16,7 @@ from tidelane.model.units import SECOND
 _RENDEZVOUS_PORTS = range(20_000, 30_000)
 
 
-def launch_of(state: State, allocation: Allocation) -> Launch:
+def launch_of(state: ClusterState, allocation: Allocation) -> Launch:
     workload = state.workloads[allocation.workload]
     spec, shape = workload.spec, allocation.shape
     devices = state.nodes[allocation.node].hardware.devices
@@ -57,7 +57,7 @@ def _command(spec: WorkloadSpec) -> tuple[str, ...]:
     return ("/bin/sh", "-c", f"set -e\n{spec.setup}\n[ $? = 0 ]\nset +e\n{line}")
 
 
-def _environment(state: State, workload: Workload, allocation: Allocation) -> dict[str, str]:
+def _environment(state: ClusterState, workload: Workload, allocation: Allocation) -> dict[str, str]:
     env = {
         "TIDELANE_JOB": workload.id,
         "TIDELANE_JOB_NAME": workload.name,
@@ -80,9 +80,9 @@ def _environment(state: State, workload: Workload, allocation: Allocation) -> di
     }
     # torchrun takes the default of each of its flags from a variable that starts with PET_.
     torchrun = {**rendezvous, "NPROC_PER_NODE": str(len(allocation.devices) or 1)}
-    if span.least < span.most:
+    if span.min < span.max:
         torchrun |= {
-            "NNODES": f"{span.least}:{span.most}",
+            "NNODES": f"{span.min}:{span.max}",
             "RDZV_BACKEND": "c10d",
             "RDZV_ENDPOINT": f"{address}:{port}",
             "RDZV_ID": workload.id,

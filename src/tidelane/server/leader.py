@@ -12,7 +12,7 @@ from tidelane.store.leadership import Term, server_urls
 BEAT_S = 0.4
 CUT_OFF_AFTER_BEATS = 12
 """A leader whose beats go unanswered lets its agents go, so that they find its successor."""
-LONGEST_STALL_S = 30.0
+MAX_STALL_S = 30.0
 """The beat has a thread, so that one long step costs no lead. But a loop that hangs must."""
 
 
@@ -56,7 +56,7 @@ class Leader:
         try:
             with explained("cannot reach the database"):
                 while not self._over.is_set():
-                    if time.monotonic() - self._awake_s < LONGEST_STALL_S:
+                    if time.monotonic() - self._awake_s < MAX_STALL_S:
                         self.term.beat()
                         self._servers = server_urls(self.term.database)
                     self._unanswered = 0

@@ -10,14 +10,14 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from tidelane.model.errors import Refused
 
-LARGEST_BODY_BYTES = 8 << 20
+MAX_BODY_BYTES = 8 << 20
 REQUESTS_PER_S = 1000
 BURST_S = 10
 REMEMBERED_CALLERS = 10_000
 STREAMED: list[str] = []
 """Prefixes of paths whose routes stream the body, and hold it to a limit of their own."""
 
-_TOO_LARGE = f"the request is above the limit of {LARGEST_BODY_BYTES >> 20}MiB. Send it in parts."
+_TOO_LARGE = f"the request is above the limit of {MAX_BODY_BYTES >> 20}MiB. Send it in parts."
 
 
 class Limits:
@@ -32,7 +32,7 @@ class Limits:
         if not self._admits(scope, headers):
             message = f"you are above the limit of {self._per_s} requests a second. Slow down."
             refusal = JSONResponse({"error": message}, 429, {"Retry-After": "1"})
-        elif not streamed and int(headers.get("content-length", 0)) > LARGEST_BODY_BYTES:
+        elif not streamed and int(headers.get("content-length", 0)) > MAX_BODY_BYTES:
             refusal = JSONResponse({"error": _TOO_LARGE}, 413)
         elif "\0" in scope["path"] or b"%00" in scope["query_string"]:
             refusal = JSONResponse({"error": "the URL holds a NUL. Remove it."}, 422)
@@ -67,7 +67,7 @@ def _bounded(receive: Receive) -> Receive:
         nonlocal received
         message = await receive()
         received += len(message.get("body", b""))
-        if received > LARGEST_BODY_BYTES:
+        if received > MAX_BODY_BYTES:
             raise HTTPException(413, _TOO_LARGE)
         return message
 

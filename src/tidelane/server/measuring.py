@@ -19,7 +19,7 @@ from tidelane.store.uses import read_uses, save_uses
 
 log = logging.getLogger(__name__)
 
-LONGEST_GAP_NS = 10 * SECOND
+MAX_GAP_NS = 10 * SECOND
 SAVE_EVERY_S = 5.0
 SAVED_AT_A_TIME = 200
 """Running work takes turns to be saved, so that a large fleet never stalls the server."""
@@ -77,7 +77,7 @@ class Measuring:
                 if use is None or use.shape != member.shape:
                     use = self.running[member.workload] = self._new(member)
                 use.members = member.size
-                use.add(load, state.now, LONGEST_GAP_NS)
+                use.add(load, state.now, MAX_GAP_NS)
                 self._changed[use.id] = None
 
     def _new(self, member: Allocation) -> Use:

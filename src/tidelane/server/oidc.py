@@ -24,9 +24,9 @@ ALGORITHMS = [f"{kind}{bits}" for kind in ("RS", "PS", "ES") for bits in (256, 3
     "EdDSA"
 ]
 KEYS_LAST_S = 600.0
-SHORTEST_REFETCH_S = 2.0
+MIN_REFETCH_S = 2.0
 CLOCK_SKEW_S = 30
-MOST_REMEMBERED = 10_000
+MAX_REMEMBERED = 10_000
 
 
 @dataclass
@@ -40,7 +40,7 @@ class _KeyRing:
         """Keys that were fetched once stay good while the provider is away."""
         async with self.lock:
             known = any(key.key_id == key_id for key in self.keys)
-            if time.monotonic() - self.tried_s > (KEYS_LAST_S if known else SHORTEST_REFETCH_S):
+            if time.monotonic() - self.tried_s > (KEYS_LAST_S if known else MIN_REFETCH_S):
                 try:
                     self.keys, self.trouble = await _fetch_keys(issuer), ""
                 except (aiohttp.ClientError, OSError, ValueError, jwt.PyJWTError) as error:
@@ -87,7 +87,7 @@ class Providers:
         """So that a token is verified once, and gateways take it too."""
         tokens, key = self._server.tokens, digest(token)
         good = [(known, each) for known, each in tokens.vouched.items() if not each.expired]
-        tokens.vouched = dict(good[-MOST_REMEMBERED:])
+        tokens.vouched = dict(good[-MAX_REMEMBERED:])
         tokens.vouched[key] = Token(key, identity, time.time_ns(), min(expires_s * SECOND, NEVER))
         self._server.gateways.refresh()
         return identity

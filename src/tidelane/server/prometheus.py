@@ -11,8 +11,8 @@ from tidelane.model.errors import Refused, Unavailable
 
 URL_VARIABLE = "TIDELANE_PROMETHEUS_URL"
 PATIENCE_S = 20
-LARGEST_ANSWER_BYTES = 32 << 20
-MOST_POINTS = 10_500
+MAX_ANSWER_BYTES = 32 << 20
+MAX_POINTS = 10_500
 """Prometheus refuses a range of more than 11,000."""
 
 
@@ -27,7 +27,7 @@ async def query_now(query: str) -> float | None:
 
 
 async def query_range(query: str, from_s: float, to_s: float, step_s: float) -> dict[float, float]:
-    from_s = max(from_s, to_s - MOST_POINTS * step_s) // step_s * step_s
+    from_s = max(from_s, to_s - MAX_POINTS * step_s) // step_s * step_s
     return await _ask("query_range", query=query, start=from_s, end=to_s, step=step_s)
 
 
@@ -41,7 +41,7 @@ async def _ask(endpoint: str, **fields: object) -> dict[float, float]:
         ):
             body = bytearray()
             async for piece in response.content.iter_any():
-                if len(body := body + piece) > LARGEST_ANSWER_BYTES:
+                if len(body := body + piece) > MAX_ANSWER_BYTES:
                     raise Refused('the query matches too many series. Wrap it in "sum(...)".')
         return _summed(msgspec.json.decode(body, type=dict[str, Any]))
     except (aiohttp.ClientError, TimeoutError, ValueError, KeyError, msgspec.MsgspecError) as error:

@@ -8,13 +8,13 @@ from functools import cache, partial
 from itertools import chain
 from typing import Any, Generic, TypeVar
 
-from tidelane.core.state.state import State
-from tidelane.core.status import status_of
+from tidelane.core.explain.status import status_of
+from tidelane.core.state.cluster_state import ClusterState
 from tidelane.formats.query import Term, Value
 from tidelane.model.errors import Refused, suggestion
 from tidelane.model.hardware import Device, model_words
 from tidelane.model.records import Node, Workload
-from tidelane.model.states import TERMS, WorkloadState
+from tidelane.model.states import STAGE_RESOURCES, WorkloadState
 from tidelane.model.team_views import Hit
 from tidelane.model.units import GIB, WHOLE_GPU, counted, format_milli
 
@@ -44,7 +44,7 @@ class Kind(Generic[T]):
         return [value for name, value in self.labels(item) if name == key]
 
 
-def kinds_of(state: State, finished: Sequence[Workload]) -> list[Kind[Any]]:
+def kinds_of(state: ClusterState, finished: Sequence[Workload]) -> list[Kind[Any]]:
     return [_nodes(state), _gpus(state), _workloads(state, finished)]
 
 
@@ -99,7 +99,7 @@ def _condition(node: Node) -> str:
     )
 
 
-def _nodes(state: State) -> Kind[Node]:
+def _nodes(state: ClusterState) -> Kind[Node]:
     def states(node: Node) -> list[str]:
         empty = _condition(node) == "ready" and not _present(state, node)
         return [_condition(node), *["idle"] * empty]
@@ -129,7 +129,7 @@ def _nodes(state: State) -> Kind[Node]:
     return Kind("node", nodes, fields, lambda node: node.hardware.labels, hit)
 
 
-def _gpus(state: State) -> Kind[Gpu]:
+def _gpus(state: ClusterState) -> Kind[Gpu]:
     def device(gpu: Gpu) -> Device:
         return gpu[0].hardware.devices[gpu[1]]
 
@@ -169,7 +169,7 @@ def _gpus(state: State) -> Kind[Gpu]:
     return Kind("gpu", gpus, fields, lambda gpu: gpu[0].hardware.labels, hit)
 
 
-def _workloads(state: State, finished: Sequence[Workload]) -> Kind[Workload]:
+def _workloads(state: ClusterState, finished: Sequence[Workload]) -> Kind[Workload]:
     def nodes(workload: Workload) -> list[Node]:
         return [state.nodes[member.node] for member in state.members(workload.id)]
 
@@ -182,7 +182,7 @@ def _workloads(state: State, finished: Sequence[Workload]) -> Kind[Workload]:
         return _models(held) if held else workload.shape.models
 
     def gpus(workload: Workload) -> int | float:
-        least = 1 if workload.is_service else workload.job.nodes.least
+        least = 1 if workload.is_service else workload.job.nodes.min
         each = workload.shape.gpus * (workload.shape.milli or WHOLE_GPU)
         return format_milli(each * (len(state.members(workload.id)) or least))
 
@@ -226,12 +226,12 @@ def _models(devices: Iterable[Device]) -> set[str]:
     return {word for model in {device.model for device in devices} for word in _words_of(model)}
 
 
-def _present(state: State, node: Node, index: int | None = None) -> list[Workload]:
+def _present(state: ClusterState, node: Node, index: int | None = None) -> list[Workload]:
     """The workloads on a node, or with memory on one of its GPUs."""
-    room = state.rooms.get(node.id)
+    room = state.node_infos.get(node.id)
     ids = {
         a.workload: None
         for a in (room.allocations.values() if room else ())
-        if index is None or (index in a.devices and TERMS[a.stage].now.gpu_memory)
+        if index is None or (index in a.devices and STAGE_RESOURCES[a.stage].now.gpu_memory)
     }
     return [state.workloads[id_] for id_ in ids]

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from tidelane.core.capacity.demand import Demands
-from tidelane.core.capacity.roster import Rosters
+from tidelane.core.services.demand import DemandTracker
+from tidelane.core.services.replica_index import ReplicaIndexes
 from tidelane.forecast.forecaster import PER_DAY, STEP_NS
 from tidelane.model.forecasts import Snapshot
 from tidelane.model.records import Node, Workload
@@ -36,7 +36,7 @@ _SCHEDULED_BY = {
 
 def snapshot_of(server: Context) -> Snapshot:
     state, first_slot = server.state, time.time_ns() // STEP_NS + 1 - PER_DAY
-    specs = [_node(room.node) for _, room in sorted(state.rooms.items()) if room.open]
+    specs = [_node(room.node) for _, room in sorted(state.node_infos.items()) if room.open]
     specs += [queue.written() for queue in state.declared(QueueSpec)]
     traffic: dict[str, list[tuple[float, float]]] = {}
     names: set[str] = set()
@@ -48,7 +48,7 @@ def snapshot_of(server: Context) -> Snapshot:
         spec = {k: v for k, v in workload.spec.written().items() if k in _SCHEDULED_BY}
         if workload.is_service:
             traffic[f"{workload.id}.csv"] = _last_day(server, workload, first_slot)
-            start_ns = state.part(Rosters)[workload.id].start_ns
+            start_ns = state.part(ReplicaIndexes)[workload.id].start_ns
             facts = {"traffic": f"{workload.id}.csv", "start": format_duration(start_ns)}
         else:
             facts = _job_facts(server, workload)
@@ -88,7 +88,7 @@ def _job_facts(server: Context, job: Workload) -> dict[str, str]:
 def _last_day(server: Context, service: Workload, first_slot: int) -> list[tuple[float, float]]:
     """Requests in hand, with the last point at the same time for every service."""
     recorded = server.part(Forecasts).of(service).peaks.read(first_slot, PER_DAY)
-    recorded[-1] = np.fmax(recorded[-1], server.state.part(Demands).requests(service.id))
+    recorded[-1] = np.fmax(recorded[-1], server.state.part(DemandTracker).requests(service.id))
     slots = np.flatnonzero(~np.isnan(recorded))
     points = [((WARM_UP_NS + int(n) * STEP_NS) / SECOND, float(recorded[n])) for n in slots]
     return [(0, points[0][1]), *points]

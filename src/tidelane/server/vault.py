@@ -10,9 +10,9 @@ from tidelane.model.records import Allocation
 from tidelane.server.context import Context
 from tidelane.store.secrets import Secrets
 
-SHORTEST_MASKED_START = 4
-SHORTEST_MASKED_LINE = 12
-MOST_MASKS = 100_000
+MIN_MASKED_START = 4
+MIN_MASKED_LINE = 12
+MAX_MASKS = 100_000
 
 
 class Mask:
@@ -21,7 +21,7 @@ class Mask:
     def __init__(self, values: Iterable[str]) -> None:
         whole = {value.strip().encode() for value in values} - {b""}
         lines = {line.strip() for value in whole for line in value.splitlines()}
-        self._values = whole | {line for line in lines if len(line) >= SHORTEST_MASKED_LINE}
+        self._values = whole | {line for line in lines if len(line) >= MIN_MASKED_LINE}
         self._tail, self._end = b"", 0
 
     def over(self, offset: int, data: bytes) -> bytes:
@@ -30,7 +30,7 @@ class Mask:
         text = before + data
         masked = bytearray(text)
         for value in self._values:
-            start, at = value[:SHORTEST_MASKED_START], -1
+            start, at = value[:MIN_MASKED_START], -1
             while (at := text.find(start, at + 1)) >= 0:
                 if value.startswith(found := text[at : at + len(value)]):
                     masked[at : at + len(found)] = b"*" * len(found)
@@ -63,7 +63,7 @@ class Vault:
             return replace(launch, command=("/bin/sh", "-c", 'echo "$0" >&2; exit 1', str(error)))
         if values:
             self._masks.setdefault(allocation.id, Mask(values.values()))
-            if len(self._masks) > MOST_MASKS:
+            if len(self._masks) > MAX_MASKS:
                 live = self._server.state.allocations
                 self._masks = {id_: mask for id_, mask in self._masks.items() if id_ in live}
         return replace(launch, env=launch.env | values) if values else launch

@@ -1,10 +1,10 @@
 """Records as users see them."""
 
-from tidelane.core.state.state import State
-from tidelane.core.status import ready_replicas, status_of
-from tidelane.model.changes import Notice
+from tidelane.core.explain.status import ready_replicas, status_of
+from tidelane.core.state.cluster_state import ClusterState
+from tidelane.model.changes import TimelineEvent
 from tidelane.model.records import Node, Workload
-from tidelane.model.states import TERMS, Stage
+from tidelane.model.states import STAGE_RESOURCES, Stage
 from tidelane.model.units import MILLISECOND, SECOND
 from tidelane.model.views import (
     AllocationView,
@@ -17,13 +17,13 @@ from tidelane.model.views import (
 from tidelane.server.context import Context
 from tidelane.server.gateways import is_routed, prefix_of
 
-LONGEST_TIMELINE = 200
+MAX_TIMELINE = 200
 
 
 def workload_view(server: Context, workload: Workload) -> WorkloadView:
     state = server.state
     condition, reason = status_of(state, workload)
-    placed = [m for m in state.members(workload.id) if m.stage is not Stage.RESERVED]
+    placed = [m for m in state.members(workload.id) if m.stage is not Stage.NOMINATED]
     gpus: dict[str, list[int]] = {}
     for member in placed:
         gpus[member.node] = sorted({*gpus.get(member.node, ()), *member.devices})
@@ -68,9 +68,7 @@ def workload_detail(server: Context, workload: Workload, with_spec: bool) -> Wor
     )
 
 
-def timeline_of(
-    server: Context, workload: Workload, most: int = LONGEST_TIMELINE
-) -> list[EventView]:
+def timeline_of(server: Context, workload: Workload, most: int = MAX_TIMELINE) -> list[EventView]:
     return [_event_view(notice) for notice in server.archive.timeline(workload.id, most)]
 
 
@@ -81,8 +79,8 @@ def node_state(node: Node) -> tuple[str, str]:
     return "draining" if node.draining else "closed" if node.closed else "ready", node.closed
 
 
-def node_view(state: State, name: str) -> NodeView:
-    room = state.rooms[name]
+def node_view(state: ClusterState, name: str) -> NodeView:
+    room = state.node_infos[name]
     node, hardware = room.node, room.node.hardware
     condition, reason = node_state(node)
     return NodeView(
@@ -101,11 +99,13 @@ def node_view(state: State, name: str) -> NodeView:
     )
 
 
-def _gpu_view(state: State, node: str, index: int) -> GpuView:
-    room = state.rooms[node]
+def _gpu_view(state: ClusterState, node: str, index: int) -> GpuView:
+    room = state.node_infos[node]
     device = room.node.hardware.devices[index]
     holders = [
-        a for a in room.allocations.values() if index in a.devices and TERMS[a.stage].now.gpu_memory
+        a
+        for a in room.allocations.values()
+        if index in a.devices and STAGE_RESOURCES[a.stage].now.gpu_memory
     ]
     workloads = [state.workloads[holder.workload] for holder in holders]
     uses = {"serving" if workload.is_service else "training" for workload in workloads}
@@ -127,7 +127,7 @@ def _gpu_view(state: State, node: str, index: int) -> GpuView:
     )
 
 
-def _event_view(notice: Notice) -> EventView:
+def _event_view(notice: TimelineEvent) -> EventView:
     gpus = {node: list(devices) for node, devices in notice.gpus.items()}
     return EventView(
         notice.time_ns / SECOND,

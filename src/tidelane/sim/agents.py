@@ -4,12 +4,12 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from tidelane.core.state.free import grant_mib
+from tidelane.core.state.resources import grant_mib
 from tidelane.model.records import Allocation
 from tidelane.model.reports import Status
 from tidelane.model.shape import Sharing
 from tidelane.model.specs.simulation import Costs
-from tidelane.model.states import TERMS, Goal, Phase
+from tidelane.model.states import STAGE_RESOURCES, Goal, Phase
 from tidelane.model.units import SECOND, WHOLE_GPU
 from tidelane.sim.clock import Clock
 from tidelane.sim.tally import Tally
@@ -126,7 +126,7 @@ class Agents:
 
     def _advance(self, task: Task) -> None:
         """Head for the goal. Only an order to stop cuts a start or a copy short."""
-        goal = _PHASES[TERMS[task.allocation.stage].goal]
+        goal = _PHASES[STAGE_RESOURCES[task.allocation.stage].goal]
         if task.heading and (goal is not Phase.EXITED or task.heading is goal):
             return
         if goal is task.phase:

@@ -7,7 +7,7 @@ import numpy as np
 from tidelane.agent.reflex import QUIET_S
 from tidelane.model.units import SECOND
 
-MOST_DRAWS = 256
+MAX_DRAWS = 256
 
 
 class Chance:
@@ -19,7 +19,7 @@ class Chance:
 
     def peak(self, in_hand: float, during_ns: int) -> float:
         """The most requests at once, where the count is new after each request's length."""
-        draws = min(ceil(during_ns / self._request_ns), MOST_DRAWS)
+        draws = min(ceil(during_ns / self._request_ns), MAX_DRAWS)
         return float(self._random.poisson(in_hand, draws).max())
 
     def usable(self, in_hand: float) -> float:

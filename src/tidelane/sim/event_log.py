@@ -14,7 +14,7 @@ class EventLog:
         self._file = file
 
     def decided(self, _: list[Event], decision: Decision) -> None:
-        for notice in decision.notices:
+        for notice in decision.timeline:
             facts = {"gpus": notice.gpus, "reason": notice.reason}
             if notice.event not in ("started", "resumed", "resized") and not notice.gpus:
                 del facts["gpus"]

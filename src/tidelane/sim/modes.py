@@ -33,6 +33,6 @@ def _narrowed(spec: WorkloadSpec, scenario: Scenario, mode: Mode) -> WorkloadSpe
         fields["preemption"] = "evict"
     if mode is Mode.STATIC and isinstance(spec, ServiceSpec):
         _, demand = demand_curve(spec, scenario.traffic.get(spec.name), scenario.settings.until)
-        peak = min(max(ceil(round(demand.max(), 6)), spec.replicas.least), spec.replicas.most)
+        peak = min(max(ceil(round(demand.max(), 6)), spec.replicas.min), spec.replicas.max)
         fields["replicas"] = Span(peak, peak)
     return spec.model_copy(update=fields)

@@ -5,19 +5,19 @@ from typing import Any
 import numpy as np
 from msgspec.structs import replace
 
-from tidelane.core.fleet.pools import Pool, expected
+from tidelane.core.state.pools import Pool, expected
 from tidelane.model.changes import Decision
 from tidelane.model.errors import Problem, Refused
 from tidelane.model.events import Event, NodeJoined, NodeSilent
 from tidelane.model.fleet import (
-    Loan,
-    LoanState,
+    Instance,
+    InstanceState,
+    Inventory,
+    InventoryListed,
     Machine,
     MachineStage,
     Offer,
     Requested,
-    Survey,
-    Surveyed,
 )
 from tidelane.model.hardware import Hardware
 from tidelane.model.specs.pool import PoolSpec
@@ -43,7 +43,7 @@ class Providers:
         self._simulation, self._clock = simulation, simulation.clock
         self._specs = {spec.name: spec for spec in specs}
         self._offers = {spec.name: self._offers_of(spec) for spec in specs}
-        self._loans = {spec.name: dict.fromkeys(spec.bmc, LoanState.HELD) for spec in specs}
+        self._loans = {spec.name: dict.fromkeys(spec.bmc, InstanceState.HELD) for spec in specs}
         self._rented, self._cost, self._starts = Tally(), Tally(), list[int]()
         simulation.listeners.append(self._decided)
         simulation.extras.append(self._figures)
@@ -72,7 +72,7 @@ class Providers:
 
     def _start(self, machine: Machine) -> None:
         """An instance costs from its start, and not from its joining."""
-        self._loans[machine.pool][machine.id] = LoanState.HELD
+        self._loans[machine.pool][machine.id] = InstanceState.HELD
         self._bill(machine, 1)
         self._starts.append(self._clock.now)
         self._simulation.post(Requested(machine.pool, (machine.id,), 0))
@@ -80,7 +80,7 @@ class Providers:
 
     def _boot(self, machine: Machine) -> None:
         spec, simulation = self._specs[machine.pool], self._simulation
-        if self._loans[spec.name].get(machine.id) is LoanState.HELD:
+        if self._loans[spec.name].get(machine.id) is InstanceState.HELD:
             hardware: Hardware = simulation.scenario.nodes.get(machine.id) or expected(
                 simulation.engine.state, Pool(spec), Offer("")
             )
@@ -90,7 +90,7 @@ class Providers:
 
     def _end(self, machine: Machine) -> None:
         if machine.standing:
-            self._loans[machine.pool][machine.id] = LoanState.GONE
+            self._loans[machine.pool][machine.id] = InstanceState.GONE
         else:
             del self._loans[machine.pool][machine.id]
         self._bill(machine, -1)
@@ -99,8 +99,10 @@ class Providers:
         self._survey(machine.pool)
 
     def _survey(self, pool: str) -> None:
-        loans = tuple(Loan(name, state) for name, state in self._loans[pool].items())
-        self._simulation.post(Surveyed(pool, Survey(self._offers[pool], loans), self._clock.now))
+        loans = tuple(Instance(name, state) for name, state in self._loans[pool].items())
+        self._simulation.post(
+            InventoryListed(pool, Inventory(self._offers[pool], loans), self._clock.now)
+        )
 
     def _bill(self, machine: Machine, times: int) -> None:
         if not machine.standing:

@@ -11,7 +11,7 @@ from typing import Any
 import msgspec
 
 from tidelane.core.engine import Engine
-from tidelane.core.state.state import State
+from tidelane.core.state.cluster_state import ClusterState
 from tidelane.model.changes import Decision
 from tidelane.model.errors import Problem, Refused
 from tidelane.model.events import Event
@@ -36,7 +36,7 @@ class Replay(msgspec.Struct):
 
 
 class Recorder:
-    def __init__(self, path: Path, state: Callable[[], State]) -> None:
+    def __init__(self, path: Path, state: Callable[[], ClusterState]) -> None:
         self._path, self._state = path, state
         self.began()
 
@@ -105,5 +105,5 @@ def _any_kind_of(base: type) -> Any:
 
 
 def _digest(decision: Decision) -> str:
-    data = encode([decision.changes, decision.notices])
+    data = encode([decision.changes, decision.timeline])
     return hashlib.blake2b(data, digest_size=8).hexdigest()

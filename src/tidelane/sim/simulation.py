@@ -11,7 +11,7 @@ from tidelane.model.events import Apply, Event, NodeJoined, Observed, Submission
 from tidelane.model.records import Allocation
 from tidelane.model.reports import Status
 from tidelane.model.specs.simulation import JobSimulation
-from tidelane.model.states import TERMS, Goal, Phase
+from tidelane.model.states import STAGE_RESOURCES, Goal, Phase
 from tidelane.model.units import DAY, NEVER, SECOND
 from tidelane.sim.agents import Agents, Program
 from tidelane.sim.arrivals import OWNER, Arrival
@@ -131,7 +131,7 @@ class Simulation:
         for event, answer in zip(events, decision.answers, strict=True):
             if answer and isinstance(event, Apply) and isinstance(answer, TidelaneError):
                 self._refused(event, answer)
-        for notice in decision.notices:
+        for notice in decision.timeline:
             self._news_ns = notice.time_ns
             if notice.time_ns >= self.scenario.settings.warm_up:
                 self.counts[notice.event] += "/" not in notice.name
@@ -172,7 +172,9 @@ class Simulation:
                 self.agents.kill(task)
         elif task:
             self.agents.order(task, allocation)
-        elif (goal := TERMS[allocation.stage].goal) and allocation.node in self.machines.up:
+        elif (
+            goal := STAGE_RESOURCES[allocation.stage].goal
+        ) and allocation.node in self.machines.up:
             if goal is Goal.STOP:
                 self.observe(allocation.node, Status(id_, Phase.EXITED, stopped=True))
             elif id_ not in self._launched:

@@ -35,7 +35,7 @@ class Training:
         self.submitted_ns = job.submitted_ns
         self.started_ns: int | None = None
         self.finished_ns: int | None = None
-        self._shop, self._facts, self._least = shop, facts, job.job.nodes.least
+        self._shop, self._facts, self._least = shop, facts, job.job.nodes.min
         gpus = job.shape.gpus * (job.shape.milli or WHOLE_GPU) * self._least / WHOLE_GPU
         self.size: Size = (self._least > 1, gpus)
         self.tasks: list[Task] = []

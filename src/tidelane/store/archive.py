@@ -2,13 +2,13 @@
 
 from sqlalchemy import Connection, Engine, Executable, bindparam, select
 
-from tidelane.model.changes import Decision, Notice
+from tidelane.model.changes import Decision, TimelineEvent
 from tidelane.model.records import Workload
 from tidelane.store.codec import Decoder, encode
 from tidelane.store.schema import archive, notices
 
 _decode_workload = Decoder(Workload)
-_decode_notice = Decoder(Notice)
+_decode_notice = Decoder(TimelineEvent)
 
 _RECORDS = select(archive.c.record)
 _BY_ID = _RECORDS.where((archive.c.id == bindparam("id")) | (archive.c.array_id == bindparam("id")))
@@ -37,7 +37,7 @@ def archive_finished(connection: Connection, now_ns: int, decision: Decision) ->
     _insert(
         connection,
         "notices (workload, time_ns, notice)",
-        [(notice.workload, now_ns, encode(notice)) for notice in decision.notices],
+        [(notice.workload, now_ns, encode(notice)) for notice in decision.timeline],
     )
 
 
@@ -64,7 +64,7 @@ class Archive:
     def recent(self, limit: int) -> list[Workload]:
         return self._read(_RECORDS.order_by(archive.c.finished_ns.desc()).limit(limit))
 
-    def timeline(self, workload: str, limit: int) -> list[Notice]:
+    def timeline(self, workload: str, limit: int) -> list[TimelineEvent]:
         """The last `limit` notices, oldest first."""
         query = select(notices.c.notice).where(notices.c.workload == workload)
         with self._database.connect() as connection:

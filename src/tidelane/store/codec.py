@@ -7,12 +7,20 @@ import msgspec
 
 from tidelane.model.changes import Change
 from tidelane.model.fleet import Machine
-from tidelane.model.records import Allocation, Declaration, Embargo, Node, Record, Usage, Workload
+from tidelane.model.records import (
+    AdmissionHold,
+    Allocation,
+    Declaration,
+    Node,
+    Record,
+    Usage,
+    Workload,
+)
 from tidelane.model.specs.base import Spec
 from tidelane.model.specs.parsing import parse_spec
 
 T = TypeVar("T")
-Stored = Node | Workload | Allocation | Declaration | Embargo | Usage | Machine
+Stored = Node | Workload | Allocation | Declaration | AdmissionHold | Usage | Machine
 
 
 class Batch(msgspec.Struct, omit_defaults=True):
@@ -24,7 +32,7 @@ class Batch(msgspec.Struct, omit_defaults=True):
 
 
 def key_of(record: Record) -> tuple[str, str]:
-    return type(record).__name__, record.id
+    return str(record.__struct_config__.tag), record.id
 
 
 def batch_of(changes: Iterable[Change]) -> Batch:

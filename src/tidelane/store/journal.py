@@ -14,7 +14,7 @@ from tidelane.store.schema import journal, snapshots
 Projection = Callable[[Connection, int, Decision], None]
 """Keeps a table in step with the journal, inside the same transaction."""
 
-SMALLEST_TAIL_BYTES = 1 << 20
+MIN_TAIL_BYTES = 1 << 20
 
 _decode = Decoder(Batch)
 
@@ -57,7 +57,7 @@ class Journal:
     @property
     def wants_snapshot(self) -> bool:
         """Tying the tail to the snapshot's size keeps the cost per change constant."""
-        return self._tail_bytes > max(2 * self._snapshot_bytes, SMALLEST_TAIL_BYTES)
+        return self._tail_bytes > max(2 * self._snapshot_bytes, MIN_TAIL_BYTES)
 
     def snapshot(self, records: Sequence[Any]) -> None:
         """Replace the journal so far with the records that it adds up to."""

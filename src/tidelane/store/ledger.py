@@ -26,7 +26,7 @@ from tidelane.accounting.holdings import picture_of, quoted_price
 from tidelane.accounting.meter import Meter
 from tidelane.accounting.prices import Prices
 from tidelane.accounting.timesheet import Block, Interval, Timesheet
-from tidelane.core.state.state import State
+from tidelane.core.state.cluster_state import ClusterState
 from tidelane.model.changes import Decision
 from tidelane.model.events import Measured
 from tidelane.model.fleet import Machine
@@ -113,7 +113,7 @@ class Ledger:
         parts = self.prices, list(self.meters.values()), list(self._recent), self._blocks
         return Snapshot(self._database, now_ns, *parts)
 
-    def project(self, connection: Connection, state: State, decision: Decision) -> None:
+    def project(self, connection: Connection, state: ClusterState, decision: Decision) -> None:
         nodes, declared = set[str](), False
         for change in decision.changes:
             match change.record:
@@ -133,7 +133,7 @@ class Ledger:
         if counters and (meter := self.meters.get(measured.node)):
             self.meters[measured.node] = meter.counted(counters)
 
-    def settle(self, state: State, now_ns: int, everything: bool = False) -> None:
+    def settle(self, state: ClusterState, now_ns: int, everything: bool = False) -> None:
         """Write the refunds that are owed and, with `everything`, whatever the ledger lacks."""
         nodes = {node for node, meter in self.meters.items() if meter.owes or everything}
         try:
@@ -163,7 +163,7 @@ class Ledger:
         self._recent = []
 
     def _turn(
-        self, connection: Connection, state: State, now_ns: int, nodes: Iterable[str]
+        self, connection: Connection, state: ClusterState, now_ns: int, nodes: Iterable[str]
     ) -> None:
         closed: list[Interval] = []
         added, changed, dropped = (list[dict[str, Any]]() for _ in range(3))
@@ -192,7 +192,7 @@ class Ledger:
         if closed:
             self.add(connection, closed)
 
-    def _follow_prices(self, connection: Connection, state: State, now_ns: int) -> None:
+    def _follow_prices(self, connection: Connection, state: ClusterState, now_ns: int) -> None:
         specs = (declaration.spec for declaration in state.declarations.values())
         if (prices := self.prices.following(specs, now_ns)) != self.prices:
             self.prices = prices

@@ -33,7 +33,7 @@ if TYPE_CHECKING:
     from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
 KEY_VARIABLE = "TIDELANE_SECRET_KEY"
-SHORTEST_KEY = 32
+MIN_KEY = 32
 _NONCE_BYTES = 12
 
 Witness = Callable[[Connection], None]
@@ -102,9 +102,9 @@ class Secrets:
                 key = self._key_file.read_text()
         except OSError as error:
             raise TidelaneError(f"cannot use {self._key_file}: {error.strerror}.") from None
-        if len(key := key.strip()) < SHORTEST_KEY:
+        if len(key := key.strip()) < MIN_KEY:
             raise TidelaneError(
-                f"the server's key for secrets is under {SHORTEST_KEY} characters. "
+                f"the server's key for secrets is under {MIN_KEY} characters. "
                 f'Set {KEY_VARIABLE} to the output of "openssl rand -hex 32".'
             )
         return AESGCM(hashlib.sha256(key.encode()).digest())

@@ -11,7 +11,7 @@ from tidelane.model.units import SECOND, format_duration
 from tidelane.sim.results import Timeline
 
 SIDE = 1000
-MOST_POINTS = 504
+MAX_POINTS = 504
 _TIME_STEPS_S = (1, 10, 60, 300, 900, 3600, 3 * 3600, 6 * 3600, 86_400, 7 * 86_400, 30 * 86_400)
 
 Floats = NDArray[np.float64]
@@ -60,4 +60,4 @@ def plot(timeline: Timeline, seconds: float, top_gpus: float) -> Plot:
 
 def _thinned(values: Iterable[float]) -> Floats:
     series = np.fromiter(values, float)
-    return np.array([part.mean() for part in np.array_split(series, min(len(series), MOST_POINTS))])
+    return np.array([part.mean() for part in np.array_split(series, min(len(series), MAX_POINTS))])

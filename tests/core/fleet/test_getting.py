@@ -3,9 +3,9 @@ import pytest
 from harness.cloud import Cloud, pool
 from harness.core import job, node, service
 from tidelane.model.errors import Refused
-from tidelane.model.events import SetEmbargoes
+from tidelane.model.events import SetAdmissionHolds
 from tidelane.model.fleet import Offer, PoolFailed, Requested
-from tidelane.model.records import Embargo
+from tidelane.model.records import AdmissionHold
 from tidelane.model.units import HOUR
 
 
@@ -118,7 +118,9 @@ def test_offline_work_rents_only_when_its_patience_ends():
 def test_an_embargo_on_renting_leaves_free_pools_open():
     cloud = Cloud()
     cloud.add(pool("burst", price=5))
-    cloud.send(SetEmbargoes((Embargo("b", "the budget is spent", "renting", owner="ada"),)))
+    cloud.send(
+        SetAdmissionHolds((AdmissionHold("b", "the budget is spent", "renting", owner="ada"),))
+    )
 
     cloud.submit(job("train"))
     assert not cloud.machines()

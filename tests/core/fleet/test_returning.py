@@ -3,7 +3,7 @@ from msgspec.structs import replace
 from harness.cloud import Cloud, pool
 from harness.core import job, node, service
 from tidelane.model.events import Drain, NodeSilent, Undeclare
-from tidelane.model.fleet import Loan, LoanState, Offer, Requested, ReturnFailed
+from tidelane.model.fleet import Instance, InstanceState, Offer, Requested, ReturnFailed
 from tidelane.model.units import HOUR, MINUTE
 
 
@@ -19,7 +19,7 @@ def renting(spec=None, **fields):
 def lab(count, **fields):
     names = [f"h{n}" for n in range(count)]
     cloud = Cloud(*map(node, names))
-    cloud.loans["lab"] = {name: Loan(name, LoanState.HELD) for name in names}
+    cloud.loans["lab"] = {name: Instance(name, InstanceState.HELD) for name in names}
     spec = pool("lab", "hosts", nodes=None, bmc=dict.fromkeys(names, "ipmi://bmc"), **fields)
     cloud.add(spec, *(Offer(name, nodes=(name,)) for name in names))
     return cloud
@@ -36,7 +36,7 @@ def test_an_instance_whose_creation_seemed_to_fail_is_adopted_when_it_shows():
     cloud.send(Requested("burst", (machine.id,), 2 * MINUTE, "timed out"))
     cloud.survey()
     cloud.wait("1m")
-    cloud.loans["burst"][machine.id] = Loan(machine.id, LoanState.HELD)
+    cloud.loans["burst"][machine.id] = Instance(machine.id, InstanceState.HELD)
     cloud.boot()
 
     assert [m.id for m in cloud.machines()] == [machine.id]
@@ -48,7 +48,7 @@ def test_an_instance_without_a_record_is_ended():
     cloud = Cloud()
     cloud.add(pool("burst"))
 
-    cloud.loans["burst"]["stray"] = Loan("stray", LoanState.HELD, "i-1")
+    cloud.loans["burst"]["stray"] = Instance("stray", InstanceState.HELD, "i-1")
     cloud.survey()
 
     assert [(m.handle, m.stage) for m in cloud.machines()] == [("i-1", "returning")]
@@ -149,7 +149,9 @@ def test_a_node_that_wakes_too_slowly_is_passed_over_and_tried_again_later():
 def test_a_spot_notice_stops_the_job_and_gets_it_another_node():
     cloud, machine = renting()
 
-    cloud.loans["burst"][machine.id] = Loan(machine.id, LoanState.ENDING, note="given a notice")
+    cloud.loans["burst"][machine.id] = Instance(
+        machine.id, InstanceState.ENDING, note="given a notice"
+    )
     cloud.survey()
     cloud.wait("1m")
 

@@ -7,7 +7,7 @@ from tidelane.model.events import NodeGone, Observed
 from tidelane.model.records import Allocation
 from tidelane.model.reports import Status
 from tidelane.model.shape import Sharing
-from tidelane.model.states import TERMS, Goal, Phase, Stage
+from tidelane.model.states import STAGE_RESOURCES, Goal, Phase, Stage
 
 _PHASES = {
     Goal.RUN: Phase.RUNNING,
@@ -58,9 +58,9 @@ class Node:
             self._world.after(5, 120, setattr, self, "_powered", True)
 
     def send_orders(self):
-        room = self._server.engine.state.rooms.get(self.name)
+        room = self._server.engine.state.node_infos.get(self.name)
         if self.linked and room and self._survives():
-            orders = [a for a in room.allocations.values() if TERMS[a.stage].goal]
+            orders = [a for a in room.allocations.values() if STAGE_RESOURCES[a.stage].goal]
             for _ in range(1 + self._world.fault(0.1)):
                 # Orders share one TCP connection, so they come late or twice, but in order.
                 at_ns = max(self._last_orders_ns, self._world.now + int(self._delay_s() * 1e9))
@@ -114,7 +114,7 @@ class Node:
         if link != self.link:
             return
         for allocation in orders:
-            goal, task = TERMS[allocation.stage].goal, self.tasks.get(allocation.id)
+            goal, task = STAGE_RESOURCES[allocation.stage].goal, self.tasks.get(allocation.id)
             if task is None:
                 self._begin(Task(allocation, goal, Status(allocation.id, Phase.STARTING)))
             elif (

@@ -5,11 +5,11 @@ from harness.campaign.server import Server
 from harness.campaign.users import QUEUES, Users, Work, some_job, some_service
 from harness.campaign.world import World
 from harness.core import node
-from tidelane.core.status import status_of
+from tidelane.core.explain.status import status_of
 from tidelane.model.changes import Change
 from tidelane.model.events import Apply, Drain, Undrain
 from tidelane.model.records import Allocation, Workload
-from tidelane.model.states import TERMS, Phase
+from tidelane.model.states import STAGE_RESOURCES, Phase
 from tidelane.model.units import MINUTE, SECOND
 
 STORM_S = 300
@@ -114,13 +114,15 @@ def _comes_to_rest(world, server):
 def _the_books_match_the_nodes(server):
     """Charges follow from the allocations' stages, so these must be what is on the cards."""
     books = {
-        a.id: TERMS[a.stage].now.gpu_memory
+        a.id: STAGE_RESOURCES[a.stage].now.gpu_memory
         for a in server.engine.state.allocations.values()
-        if TERMS[a.stage].goal
+        if STAGE_RESOURCES[a.stage].goal
     }
     tasks = [task for each in server.nodes.values() for task in each.tasks.values()]
     truth = {t.allocation.id: t.fills_memory for t in tasks if t.status.phase is not Phase.EXITED}
     assert books == truth, f"rule 8: the books say {books}, the nodes {truth}"
     for task in tasks:
         booked = server.engine.state.allocations[task.allocation.id]
-        assert TERMS[booked.stage].now.compute or not task.computes, f"rule 8: {booked} is unpaid"
+        assert STAGE_RESOURCES[booked.stage].now.compute or not task.computes, (
+            f"rule 8: {booked} is unpaid"
+        )

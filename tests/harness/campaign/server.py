@@ -1,10 +1,10 @@
 """The server's shell: it crashes on either side of a commit, and its clock jumps."""
 
 from tidelane.core.engine import Engine
-from tidelane.core.rules import check_rules
+from tidelane.core.invariants import check_invariants
 from tidelane.model.events import NodeSilent
 from tidelane.model.records import Allocation, Workload
-from tidelane.model.states import TERMS, Stage
+from tidelane.model.states import STAGE_RESOURCES, Stage
 from tidelane.model.units import MILLISECOND, NEVER
 from tidelane.store.codec import Batch, Decoder, batch_of, encode, key_of
 
@@ -71,7 +71,7 @@ class Server:
         decision = self.engine.step(world.now + self.skew_ns, [event for event, _ in inbox])
         world.tell(*(event for event, _ in inbox), *decision.changes)
         if decision.changes:
-            check_rules(self.engine.state)
+            check_invariants(self.engine.state)
             _victims_make_room_for_somebody(self.engine.state, decision)
             if world.fault(0.01):
                 return self.crash()
@@ -101,7 +101,11 @@ class Server:
 
 def _is_order(change):
     def order(record):
-        return isinstance(record, Allocation) and TERMS[record.stage].goal and record.order + 1
+        return (
+            isinstance(record, Allocation)
+            and STAGE_RESOURCES[record.stage].goal
+            and record.order + 1
+        )
 
     return (order(change.before) or 0) != (order(change.after) or 0)
 
@@ -113,7 +117,7 @@ def _victims_make_room_for_somebody(state, decision):
         was_running = isinstance(before, Allocation) and before.stage is Stage.RUNNING
         if was_running and after and after.stage is not Stage.RUNNING and _preempted(after):
             claimant = after.cause.split()[-1]
-            promised = state.awaiting_room[claimant] or any(
+            promised = state.nominated[claimant] or any(
                 member.stage is Stage.RESTORING and member.since_ns == state.now
                 for member in state.members(claimant)
             )  # One that returns may find its part of a card free already.

@@ -77,8 +77,8 @@ def by_tidelane(script, flags):
         return "refused"
     return {
         "name": job.slurm.job_name or job.name,
-        "nodes": job.nodes.least,
-        "gpus": job.gpu.count * job.nodes.least if job.gpu else 0,
+        "nodes": job.nodes.min,
+        "gpus": job.gpu.count * job.nodes.min if job.gpu else 0,
         "limit": job.max_duration,
         "memory": job.memory,
         "cpus_per_task": job.slurm.cpus_per_task or 1,

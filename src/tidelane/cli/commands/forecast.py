@@ -16,7 +16,7 @@ from tidelane.model.units import SECOND, roughly
 commands = typer.Typer()
 
 WEEK_S = 7 * 86_400
-MOST_POINTS_SENT = 100_000
+MAX_POINTS_SENT = 100_000
 
 
 @commands.command(rich_help_panel="Plan")
@@ -61,7 +61,7 @@ def _points(path: Path) -> list[tuple[float, float]]:
     if series.began_s is not None:
         began_s -= (began_s - series.began_s) % WEEK_S
     points = [(began_s + t, value) for t, value in zip(series.times_s, series.values, strict=True)]
-    size = -(-len(points) // MOST_POINTS_SENT)
+    size = -(-len(points) // MAX_POINTS_SENT)
     return [max(points[n : n + size], key=lambda p: p[1]) for n in range(0, len(points), size)]
 
 

@@ -14,7 +14,7 @@ from tidelane.model.errors import NotFound, Refused
 from tidelane.model.views import WorkloadView
 
 commands = typer.Typer()
-LARGEST_SCRIPT_BYTES = 1 << 20
+MAX_SCRIPT_BYTES = 1 << 20
 
 
 # Slurm's options are read by Slurm's rules, so Typer hands over every word.
@@ -52,7 +52,7 @@ def sbatch(
         script, source = f"#!/bin/sh\n{flags['wrap']}\n", "wrap"
     elif rest or not sys.stdin.isatty():
         path = Path(rest[0] if rest else "-")
-        script, source = read_text(path, LARGEST_SCRIPT_BYTES), place_of(path)
+        script, source = read_text(path, MAX_SCRIPT_BYTES), place_of(path)
     else:
         raise Refused('there is no script. Name one, or write --wrap "COMMAND".')
     job = read_job(script, source, given, rest[1:], os.environ)

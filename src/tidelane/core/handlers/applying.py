@@ -4,15 +4,15 @@ from dataclasses import replace as replace_fields
 
 from msgspec.structs import replace
 
-from tidelane.core.admission import check_workload
-from tidelane.core.declarations import check_declarations, declare
+from tidelane.core.admission.declarations import check_declarations, declare
+from tidelane.core.admission.prune import ended_by, prune, remove_declaration
+from tidelane.core.admission.quota import check_guarantee, check_quota
+from tidelane.core.admission.validation import check_workload
+from tidelane.core.admission.warnings import warnings_for
 from tidelane.core.dispatch import handle
-from tidelane.core.doubts import doubts_about
-from tidelane.core.endings import end
-from tidelane.core.fleet.reconciling import ended_by, prune, remove_declaration
-from tidelane.core.quota.admission import check_guarantee, check_quota
-from tidelane.core.state.state import State
-from tidelane.core.submission import latest, submit, with_id
+from tidelane.core.lifecycle.completion import end
+from tidelane.core.lifecycle.submission import latest, submit, with_id
+from tidelane.core.state.cluster_state import ClusterState
 from tidelane.model.errors import Problem, Refused
 from tidelane.model.events import Apply, Submission, Undeclare
 from tidelane.model.records import Workload
@@ -31,7 +31,7 @@ _NEEDS_NO_NEW_REPLICAS = {
 
 
 @handle.register
-def _apply(event: Apply, state: State) -> tuple[Applied, ...]:
+def _apply(event: Apply, state: ClusterState) -> tuple[Applied, ...]:
     mark = state.mark()
     results: dict[int, Applied] = {}
     problems: list[Problem] = []
@@ -49,19 +49,19 @@ def _apply(event: Apply, state: State) -> tuple[Applied, ...]:
         raise Refused(*problems)
     pruned = prune(state, event) if event.prune else []
     for document, submission in numbered:
-        if doubts := doubts_about(state, submission.spec):
-            results[document] = replace_fields(results[document], warnings=doubts)
+        if warnings := warnings_for(state, submission.spec):
+            results[document] = replace_fields(results[document], warnings=warnings)
     if event.dry_run:
         state.roll_back(mark)
     return (*(results[document] for document in sorted(results)), *pruned)
 
 
 @handle.register
-def _undeclare(event: Undeclare, state: State) -> tuple[Applied, ...]:
+def _undeclare(event: Undeclare, state: ClusterState) -> tuple[Applied, ...]:
     return (remove_declaration(state, event.type, event.name),)
 
 
-def _apply_one(state: State, event: Apply, submission: Submission) -> Applied:
+def _apply_one(state: ClusterState, event: Apply, submission: Submission) -> Applied:
     spec = submission.spec
     if isinstance(spec, QueueSpec):
         check_guarantee(spec)
@@ -100,7 +100,9 @@ def _apply_one(state: State, event: Apply, submission: Submission) -> Applied:
     return Applied(spec.type, spec.name, action, submission.id, [w.name for w in running])
 
 
-def _update_service(state: State, event: Apply, service: Workload, spec: ServiceSpec) -> Applied:
+def _update_service(
+    state: ClusterState, event: Apply, service: Workload, spec: ServiceSpec
+) -> Applied:
     if _same(service.spec, spec):
         return Applied(spec.type, spec.name, "unchanged", service.id)
     check_workload(state, event, spec)

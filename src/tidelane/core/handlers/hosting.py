@@ -2,16 +2,16 @@
 
 from msgspec.structs import replace
 
-from tidelane.core.declarations import described, keeping_used_devices
+from tidelane.core.admission.declarations import described, keeping_used_devices
 from tidelane.core.dispatch import handle
-from tidelane.core.fleet.lending import open_if_lent
-from tidelane.core.orders import evict
-from tidelane.core.state.state import State
+from tidelane.core.lifecycle.transitions import evict
+from tidelane.core.provisioning.registration import open_if_lent
+from tidelane.core.state.cluster_state import ClusterState
 from tidelane.model.hosting import HELD_BACK, Disrupted, NodeDescribed, within
 
 
 @handle.register
-def _described(event: NodeDescribed, state: State) -> None:
+def _described(event: NodeDescribed, state: ClusterState) -> None:
     if node := state.nodes.get(event.node):
         found, closed = within(node.found, event.left), node.closed
         hardware = keeping_used_devices(state, node.id, described(state, node.id, found))
@@ -22,6 +22,6 @@ def _described(event: NodeDescribed, state: State) -> None:
 
 
 @handle.register
-def _disrupted(event: Disrupted, state: State) -> None:
+def _disrupted(event: Disrupted, state: ClusterState) -> None:
     if allocation := state.allocations.get(event.allocation):
         evict(state, allocation, event.cause)

@@ -2,25 +2,25 @@
 
 from msgspec.structs import replace
 
-from tidelane.core.declarations import described, keeping_used_devices
+from tidelane.core.admission.declarations import described, keeping_used_devices
 from tidelane.core.dispatch import handle
-from tidelane.core.endings import released
-from tidelane.core.fleet.lending import GOING_BACK, NOT_LENT, open_if_lent, pool_of_node
-from tidelane.core.fleet.pools import declared_pool, with_pool_facts
-from tidelane.core.orders import evict, stop
-from tidelane.core.planning.promises import withdraw
-from tidelane.core.state.state import State
+from tidelane.core.lifecycle.binding import withdraw
+from tidelane.core.lifecycle.completion import released
+from tidelane.core.lifecycle.transitions import evict, stop
+from tidelane.core.provisioning.registration import GOING_BACK, NOT_LENT, open_if_lent, pool_of_node
+from tidelane.core.state.cluster_state import ClusterState
+from tidelane.core.state.pools import declared_pool, with_pool_facts
 from tidelane.model.errors import NotFound, Refused, suggestion
 from tidelane.model.events import Drain, NodeGone, NodeJoined, NodeSilent, Undrain
 from tidelane.model.records import Node
-from tidelane.model.states import AWAITING_ROOM, LEAVING
+from tidelane.model.states import LEAVING, NOMINATED
 
 
 @handle.register
-def _joined(event: NodeJoined, state: State) -> None:
+def _joined(event: NodeJoined, state: ClusterState) -> None:
     before = state.nodes.get(event.node)
     if before and before.contact.instance != event.contact.instance:
-        if state.rooms[event.node].allocations or not before.silent:
+        if state.node_infos[event.node].allocations or not before.silent:
             raise Refused(
                 f"another agent is known as {event.node}, and its work may still run. Give this "
                 f'one another --name, or run "tidelane drain --force {event.node}" if that is gone.'
@@ -46,7 +46,7 @@ def _joined(event: NodeJoined, state: State) -> None:
 
 
 @handle.register
-def _silent(event: NodeSilent, state: State) -> None:
+def _silent(event: NodeSilent, state: ClusterState) -> None:
     if (node := state.nodes.get(event.node)) and not node.silent:
         state.put(replace(node, silent_since_ns=state.now))
         state.device_loads.pop(node.id, None)
@@ -54,12 +54,12 @@ def _silent(event: NodeSilent, state: State) -> None:
 
 
 @handle.register
-def _gone(event: NodeGone, state: State) -> None:
+def _gone(event: NodeGone, state: ClusterState) -> None:
     remove_node(state, event.node, event.reason)
 
 
 @handle.register
-def _drain(event: Drain, state: State) -> None:
+def _drain(event: Drain, state: ClusterState) -> None:
     node = _node(state, event.node)
     if event.force and node.silent:
         remove_node(state, node.id, f"its node {node.id} was declared dead")
@@ -68,43 +68,43 @@ def _drain(event: Drain, state: State) -> None:
 
 
 @handle.register
-def _undrain(event: Undrain, state: State) -> None:
+def _undrain(event: Undrain, state: ClusterState) -> None:
     node = _node(state, event.node)
     if node.closed in (NOT_LENT, GOING_BACK):
         raise Refused(f"{node.id} is not drained but {node.closed}. It opens when work needs it.")
     open_if_lent(state, state.put(replace(node, closed="", draining=False)))
 
 
-def drain_node(state: State, node: Node, reason: str) -> None:
+def drain_node(state: ClusterState, node: Node, reason: str) -> None:
     """Close a node and move its jobs off. Its replicas go once others have taken their place."""
     state.put(replace(node, closed=reason, draining=True))
     _withdraw_promises(state, node)
     cause = f"its node {node.id} was {reason}"
-    for allocation in list(state.rooms[node.id].allocations.values()):
+    for allocation in list(state.node_infos[node.id].allocations.values()):
         workload = state.workloads[allocation.workload]
         if not workload.is_service:
             staying = sum(member.stage not in LEAVING for member in state.members(workload.id))
-            shrinks = allocation.rank and staying > workload.job.nodes.least
+            shrinks = allocation.rank and staying > workload.job.nodes.min
             (stop if shrinks else evict)(state, allocation, cause)
 
 
-def remove_node(state: State, name: str, cause: str) -> None:
+def remove_node(state: ClusterState, name: str, cause: str) -> None:
     """Forget a node on which it is certain that nothing runs. Its work is queued again."""
     if node := state.nodes.get(name):
         _withdraw_promises(state, node)
-        for allocation in list(state.rooms[name].allocations.values()):
+        for allocation in list(state.node_infos[name].allocations.values()):
             released(state, state.allocations[allocation.id], None, cause)
         state.device_loads.pop(name, None)
         state.drop(node)
 
 
-def _withdraw_promises(state: State, node: Node) -> None:
-    for allocation in list(state.rooms[node.id].allocations.values()):
-        if allocation.stage in AWAITING_ROOM and allocation.id in state.allocations:
+def _withdraw_promises(state: ClusterState, node: Node) -> None:
+    for allocation in list(state.node_infos[node.id].allocations.values()):
+        if allocation.stage in NOMINATED and allocation.id in state.allocations:
             withdraw(state, allocation)
 
 
-def _node(state: State, name: str) -> Node:
+def _node(state: ClusterState, name: str) -> Node:
     if name not in state.nodes:
         hint = suggestion(name, list(state.nodes)[:50])
         raise NotFound(f'there is no node "{name}". {hint}')

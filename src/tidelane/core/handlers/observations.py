@@ -3,15 +3,15 @@
 from msgspec.structs import replace
 
 from tidelane.core.dispatch import handle
-from tidelane.core.endings import released
-from tidelane.core.orders import announce, evict, move, unit_of
-from tidelane.core.state.state import State
-from tidelane.core.timings import Timings
-from tidelane.model.changes import Happening
+from tidelane.core.lifecycle.completion import released
+from tidelane.core.lifecycle.transitions import evict, gang_of, record_event, transition
+from tidelane.core.state.cluster_state import ClusterState
+from tidelane.core.state.offload_times import OffloadTimes
+from tidelane.model.changes import EventReason
 from tidelane.model.events import Measured, Observed
 from tidelane.model.records import Allocation
 from tidelane.model.reports import Status
-from tidelane.model.states import TERMS, Goal, Phase, Stage
+from tidelane.model.states import STAGE_RESOURCES, Goal, Phase, Stage
 
 _ARRIVALS = {
     (Stage.STARTING, Phase.RUNNING): Stage.RUNNING,
@@ -20,27 +20,27 @@ _ARRIVALS = {
     (Stage.OFFLOADING, Phase.OFFLOADED): Stage.OFFLOADED,
 }
 _UNDER_WAY = frozenset({Stage.RESTORING, Stage.PAUSING, Stage.OFFLOADING})
-_NEWS = {Stage.PAUSED: Happening.PAUSED, Stage.OFFLOADED: Happening.OFFLOADED}
+_NEWS = {Stage.PAUSED: EventReason.PAUSED, Stage.OFFLOADED: EventReason.OFFLOADED}
 
 
 @handle.register
-def _observed(event: Observed, state: State) -> None:
+def _observed(event: Observed, state: ClusterState) -> None:
     for status in event.statuses:
         allocation = state.allocations.get(status.allocation)
-        if allocation and allocation.node == event.node and allocation.stage is not Stage.RESERVED:
+        if allocation and allocation.node == event.node and allocation.stage is not Stage.NOMINATED:
             _take_in(state, allocation, status)
 
 
 @handle.register
-def _measured(event: Measured, state: State) -> None:
-    if room := state.rooms.get(event.node):
+def _measured(event: Measured, state: ClusterState) -> None:
+    if info := state.node_infos.get(event.node):
         state.device_loads[event.node] = event.devices
         state.loads.update(
-            (m.allocation, m) for m in event.loads if m.allocation in room.allocations
+            (m.allocation, m) for m in event.loads if m.allocation in info.allocations
         )
 
 
-def _take_in(state: State, allocation: Allocation, status: Status) -> None:
+def _take_in(state: ClusterState, allocation: Allocation, status: Status) -> None:
     if status.saved_ns > allocation.saved_ns:
         allocation = state.put(replace(allocation, saved_ns=min(status.saved_ns, state.now)))
     if status.phase is Phase.EXITED:
@@ -50,33 +50,33 @@ def _take_in(state: State, allocation: Allocation, status: Status) -> None:
         return
     if status.obstacle != allocation.obstacle and allocation.workload in state.services:
         allocation = state.put(replace(allocation, obstacle=status.obstacle))
-    booked = any(hold.parking for hold in TERMS[allocation.stage][:2])
+    booked = any(hold.parking for hold in STAGE_RESOURCES[allocation.stage][:2])
     if status.phase is Phase.RUNNING and (not booked or allocation.stage is Stage.RESTORING):
         facts = {"can_offload": status.can_offload, "state_mib": status.state_mib}
         allocation = state.put(replace(allocation, **facts, pinned_mib=status.pinned_mib))
-    state.part(Timings).take_in(allocation, status)
+    state.part(OffloadTimes).take_in(allocation, status)
     if status.fault and allocation.stage in _UNDER_WAY:
         evict(state, allocation, f"{allocation.stage} failed: {status.fault}")
-    elif status.fault and TERMS[allocation.stage].goal is Goal.OFFLOAD:
+    elif status.fault and STAGE_RESOURCES[allocation.stage].goal is Goal.OFFLOAD:
         evict(state, allocation, f"its offload was not enough: {status.fault}")
     elif stage := _ARRIVALS.get((allocation.stage, status.phase)):
         _arrive(state, allocation, stage)
     elif (
         allocation.stage is Stage.RUNNING and status.phase is Phase.STARTING and not status.obstacle
     ):
-        move(state, allocation, Stage.STARTING, "it fails its health check")
+        transition(state, allocation, Stage.STARTING, "it fails its health check")
 
 
-def _arrive(state: State, allocation: Allocation, stage: Stage) -> None:
+def _arrive(state: ClusterState, allocation: Allocation, stage: Stage) -> None:
     workload = state.workloads[allocation.workload]
     took_ns = state.now - allocation.since_ns
     if stage is Stage.RUNNING:
-        arrived = move(state, allocation, Stage.HELD if workload.held else stage)
+        arrived = transition(state, allocation, Stage.USER_PAUSED if workload.held else stage)
         if workload.is_service:
-            announce(state, arrived, Happening.READY, took_ns=took_ns)
+            record_event(state, arrived, EventReason.READY, took_ns=took_ns)
             if workload.failures and allocation.version == workload.version:
                 state.put(replace(workload, failures=0, note=""))
         return
-    arrived = move(state, allocation, stage, allocation.cause)
-    if all(member.stage is stage for member in unit_of(state, arrived)):
-        announce(state, arrived, _NEWS[stage], allocation.cause, took_ns)
+    arrived = transition(state, allocation, stage, allocation.cause)
+    if all(member.stage is stage for member in gang_of(state, arrived)):
+        record_event(state, arrived, _NEWS[stage], allocation.cause, took_ns)

@@ -5,23 +5,23 @@ from functools import lru_cache
 from itertools import combinations
 from math import comb
 
-from tidelane.core.orders import Seat
-from tidelane.core.placement.offers import shares_with
-from tidelane.core.state.free import Card, Free, usable_devices
-from tidelane.core.state.room import Room
+from tidelane.core.lifecycle.transitions import Placement
+from tidelane.core.placement.scoring import shares_with
+from tidelane.core.state.node_info import NodeInfo
+from tidelane.core.state.resources import Card, Free, usable_devices
 from tidelane.model.hardware import Matrix
 from tidelane.model.shape import Shape
 
-MOST_GROUPS_TRIED = 512
+MAX_GROUPS_TRIED = 512
 
 
-def seat_in(room: Room, free: Free, shape: Shape, card: Card | None = None) -> Seat:
+def placement_on(info: NodeInfo, free: Free, shape: Shape, card: Card | None = None) -> Placement:
     """`card` is the state of the one card to take, where packing has chosen it."""
     if not shape.gpus:
-        return Seat(room.node.id, ())
-    usable, cards = usable_devices(free, room.node.hardware, shape), free.cards
-    if room.hot:
-        usable = _preferring([i for i in usable if i not in room.hot], usable, shape.gpus)
+        return Placement(info.node.id, ())
+    usable, cards = usable_devices(free, info.node.hardware, shape), free.cards
+    if info.hot:
+        usable = _preferring([i for i in usable if i not in info.hot], usable, shape.gpus)
     if shape.gpus == 1:
         if card is None or all(cards[index] != card for index in usable):
             card = min((cards[i] for i in usable), key=lambda c: (shares_with(c, shape), c))
@@ -29,9 +29,9 @@ def seat_in(room: Room, free: Free, shape: Shape, card: Card | None = None) -> S
     elif len(usable) > shape.gpus:
         alone = [index for index in usable if not shares_with(cards[index], shape)]
         usable = _preferring(alone, usable, shape.gpus)
-    if len(usable) == shape.gpus or not room.closeness:
-        return Seat(room.node.id, tuple(usable[: shape.gpus]))
-    return Seat(room.node.id, best_group(room.closeness, tuple(usable), shape.gpus))
+    if len(usable) == shape.gpus or not info.closeness:
+        return Placement(info.node.id, tuple(usable[: shape.gpus]))
+    return Placement(info.node.id, best_group(info.closeness, tuple(usable), shape.gpus))
 
 
 @lru_cache(maxsize=8192)
@@ -46,7 +46,7 @@ def best_group(closeness: Matrix, usable: tuple[int, ...], count: int) -> tuple[
         left = links(index for index in usable if index not in group)
         return min(inside, default=0), sum(inside), sum(link * link for link in left)
 
-    if comb(len(usable), count) <= MOST_GROUPS_TRIED:
+    if comb(len(usable), count) <= MAX_GROUPS_TRIED:
         return max(combinations(usable, count), key=merit)
     return max((_grown(closeness, usable, seed, count) for seed in usable[:32]), key=merit)
 

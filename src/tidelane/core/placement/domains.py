@@ -3,22 +3,22 @@
 from collections.abc import Sequence
 from typing import TypeVar
 
-from tidelane.core.state.room import Room
-from tidelane.core.state.state import State
+from tidelane.core.state.cluster_state import ClusterState
+from tidelane.core.state.node_info import NodeInfo
 from tidelane.model.specs.workloads import JobSpec
 
 LEVELS = ("block", "rack", "leaf", "spine", "zone", "site")
 
-Located = TypeVar("Located", bound=tuple[Room, *tuple[object, ...]])
+Located = TypeVar("Located", bound=tuple[NodeInfo, *tuple[object, ...]])
 
 
-def levels_for(state: State, job: JobSpec) -> list[str]:
+def levels_for(state: ClusterState, job: JobSpec) -> list[str]:
     """Labels of the hierarchy, tightest first.
 
     A block is part of a rack in one fleet and many racks in another, so the order is not fixed:
     the label with more values is the tighter.
     """
-    values = state.census.labels
+    values = state.capacity.labels
     names = dict.fromkeys((job.prefer_within, *LEVELS, job.within))
     present = [name for name in names if name and values.get(name)]
     return sorted(present, key=lambda name: -len(values[name]))

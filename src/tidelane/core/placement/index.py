@@ -8,21 +8,21 @@ from bisect import insort
 from collections.abc import Iterator
 from heapq import heappop, heappush
 
-from tidelane.core.placement.learning import Learning
-from tidelane.core.placement.offers import Kind, NodeClass, Offer
+from tidelane.core.placement.request_mix import RequestMix
 from tidelane.core.placement.scarcity import Scarcity
-from tidelane.core.state.census import kind_of
-from tidelane.core.state.free import Free
-from tidelane.core.state.room import Room
-from tidelane.core.state.state import State
+from tidelane.core.placement.scoring import NodeClass, NodeKind, Score
+from tidelane.core.state.capacity import kind_of
+from tidelane.core.state.cluster_state import ClusterState
+from tidelane.core.state.node_info import NodeInfo
+from tidelane.core.state.resources import Free
 from tidelane.model.hardware import Hardware, Pairs
 from tidelane.model.records import Node
 from tidelane.model.shape import Shape
 
-MOST_SELECTORS = 32
-MOST_SHAPES = 1024
+MAX_SELECTORS = 32
+MAX_SHAPES = 1024
 
-Entry = tuple[float, int, NodeClass, Offer]
+Entry = tuple[float, int, NodeClass, Score]
 
 
 class Ranking:
@@ -34,18 +34,18 @@ class Ranking:
         self.read = 0
 
 
-class Index:
+class NodeIndex:
     """Covers the nodes that match one selector."""
 
-    def __init__(self, state: State, selector: Pairs) -> None:
+    def __init__(self, state: ClusterState, selector: Pairs) -> None:
         self._state, self._selector = state, selector
-        self._learning = state.part(Learning)
+        self._learning = state.part(RequestMix)
         self._waste = self._learning.waste()
-        self.changed = dict.fromkeys(state.rooms)
+        self.changed = dict.fromkeys(state.node_infos)
         self.free_milli = 0
-        self._kinds: dict[tuple[Hardware, int, bool], Kind] = {}
-        self._kind_of: dict[str, tuple[Node, Kind | None]] = {}
-        self._classes: dict[tuple[Kind, Free, int], NodeClass] = {}
+        self._kinds: dict[tuple[Hardware, int, bool], NodeKind] = {}
+        self._kind_of: dict[str, tuple[Node, NodeKind | None]] = {}
+        self._classes: dict[tuple[NodeKind, Free, int], NodeClass] = {}
         self._class_of: dict[str, NodeClass] = {}
         self._appeared: list[NodeClass] = []
         self._rankings: dict[Shape, Ranking] = {}
@@ -54,27 +54,27 @@ class Index:
 
     def classes(self) -> list[NodeClass]:
         self.refresh()
-        return [each for each in self._classes.values() if each.rooms]
+        return [each for each in self._classes.values() if each.infos]
 
     def holds(self, shape: Shape) -> bool:
         return bool(self._ranking(shape).entries)
 
-    def offers(self, shape: Shape) -> Iterator[tuple[NodeClass, Offer]]:
+    def scores(self, shape: Shape) -> Iterator[tuple[NodeClass, Score]]:
         """The state must not change while this is read."""
         entries = self._ranking(shape).entries
         if entries:
             self._scarcity.look(self.free_milli)
         dearer: list[Entry] = []
-        for price, number, each, offer in entries:
-            if not each.rooms:
+        for price, number, each, score in entries:
+            if not each.infos:
                 continue
             while dearer and dearer[0][0] < price:
                 yield heappop(dearer)[2:]
             if each.whole:
                 price += self._scarcity.surcharge(each.kind.family)
-                heappush(dearer, (price, number, each, offer))
+                heappush(dearer, (price, number, each, score))
             else:
-                yield each, offer
+                yield each, score
         while dearer:
             yield heappop(dearer)[2:]
 
@@ -84,7 +84,7 @@ class Index:
             self._file(name)
         self.changed.clear()
         waste = self._learning.waste()
-        if waste is not self._waste or len(self._rankings) > MOST_SHAPES:
+        if waste is not self._waste or len(self._rankings) > MAX_SHAPES:
             self._waste, families = waste, -1
             self._start_over(keep_prices=False)
         elif len(self._appeared) > 16 * len(self._class_of) + 4096:
@@ -99,83 +99,83 @@ class Index:
         if ranking.read < len(self._appeared):
             for each in self._appeared[ranking.read :]:
                 if (
-                    each.rooms
+                    each.infos
                     and each.number not in listed
-                    and (offer := each.offer(shape, self._waste))
+                    and (score := each.score(shape, self._waste))
                 ):
                     listed.add(each.number)
-                    insort(entries, (offer.price, each.number, each, offer))
+                    insort(entries, (score.price, each.number, each, score))
             ranking.read = len(self._appeared)
-        while entries and not entries[0][2].rooms:
+        while entries and not entries[0][2].infos:
             listed.remove(entries.pop(0)[1])
         return ranking
 
     def _file(self, name: str) -> None:
-        room = self._state.rooms.get(name)
-        old, new = self._class_of.get(name), room and self._class_for(room)
+        info = self._state.node_infos.get(name)
+        old, new = self._class_of.get(name), info and self._class_for(info)
         if new is old:
             return
         if old:
-            del old.rooms[name], self._class_of[name]
+            del old.infos[name], self._class_of[name]
             self.free_milli -= old.free_milli
             if old.whole:
                 self._scarcity.empty_nodes[old.kind.family] -= 1
-        if room and new:
-            if not new.rooms:
+        if info and new:
+            if not new.infos:
                 self._appeared.append(new)
-            new.rooms[name], self._class_of[name] = room, new
+            new.infos[name], self._class_of[name] = info, new
             self.free_milli += new.free_milli
             if new.whole:
                 self._scarcity.empty_nodes[new.kind.family] += 1
-        elif not room:
+        elif not info:
             self._kind_of.pop(name, None)
 
-    def _class_for(self, room: Room) -> NodeClass | None:
-        known = self._kind_of.get(room.node.id)
-        if known is None or known[0] is not room.node:
-            known = self._kind_of[room.node.id] = room.node, self._kind_for(room)
+    def _class_for(self, info: NodeInfo) -> NodeClass | None:
+        known = self._kind_of.get(info.node.id)
+        if known is None or known[0] is not info.node:
+            known = self._kind_of[info.node.id] = info.node, self._kind_for(info)
         if (kind := known[1]) is None:
             return None
-        free = room.free
+        free = info.free
         if kind.uniform:
             free = Free(tuple(sorted(free[0])), free[1], free[2], free[3])
-        key = kind, free, len(room.hot)
+        key = kind, free, len(info.hot)
         if (found := self._classes.get(key)) is None:
             self._made += 1
             found = self._classes[key] = NodeClass(self._made, *key)
         return found
 
-    def _kind_for(self, room: Room) -> Kind | None:
-        if not room.open or not room.matches(self._selector):
+    def _kind_for(self, info: NodeInfo) -> NodeKind | None:
+        if not info.open or not info.matches(self._selector):
             return None
-        key = kind_of(room.node.hardware), room.node.expires_ns, room.borrowed
+        key = kind_of(info.node.hardware), info.node.expires_ns, info.borrowed
         if key not in self._kinds:
-            kind = self._kinds[key] = Kind(*key)
+            kind = self._kinds[key] = NodeKind(*key)
             self._scarcity.kinds.setdefault(kind.family, kind)
         return self._kinds[key]
 
     def _start_over(self, keep_prices: bool) -> None:
         if not keep_prices or len(self._classes) > 4 * len(self._class_of) + 4096:
-            self._classes = {key: each for key, each in self._classes.items() if each.rooms}
+            self._classes = {key: each for key, each in self._classes.items() if each.infos}
             used = {kind for _, kind in self._kind_of.values()}
             self._kinds = {key: kind for key, kind in self._kinds.items() if kind in used}
-        self._appeared = [each for each in self._classes.values() if each.rooms]
+        self._appeared = [each for each in self._classes.values() if each.infos]
         self._rankings.clear()
         if not keep_prices:
             for each in self._appeared:
                 each.forget_prices()
 
 
-class Indexes:
-    def __init__(self, state: State) -> None:
+class NodeIndexes:
+    def __init__(self, state: ClusterState) -> None:
         self._state = state
-        self._by_selector: dict[Pairs, Index] = {}
+        self._by_selector: dict[Pairs, NodeIndex] = {}
 
-    def __getitem__(self, selector: Pairs) -> Index:
+    def __getitem__(self, selector: Pairs) -> NodeIndex:
         if (index := self._by_selector.get(selector)) is None:
-            if len(self._by_selector) >= MOST_SELECTORS:
+            if len(self._by_selector) >= MAX_SELECTORS:
                 oldest = self._by_selector.pop(next(key for key in self._by_selector if key))
                 del self._state.change_logs[oldest]
-            index = self._by_selector[selector] = Index(self._state, selector)
+            index = self._by_selector[selector] = NodeIndex(self._state, selector)
             self._state.change_logs[index] = index.changed
         return index

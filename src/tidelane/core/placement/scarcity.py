@@ -5,9 +5,9 @@ Waste is judged node by node, and so cannot see that a node is the last of its k
 
 from collections import Counter
 
-from tidelane.core.placement.offers import Kind
-from tidelane.core.placement.waste import Ask, Waste
-from tidelane.core.state.free import accepts
+from tidelane.core.placement.scoring import NodeKind
+from tidelane.core.placement.waste import RequestSize, Waste
+from tidelane.core.state.resources import accepts
 from tidelane.model.units import WHOLE_GPU
 
 PER_GPU = 150
@@ -23,7 +23,7 @@ Family = tuple[str, int, int]
 class Scarcity:
     def __init__(self) -> None:
         self.empty_nodes: Counter[Family] = Counter()
-        self.kinds: dict[Family, Kind] = {}
+        self.kinds: dict[Family, NodeKind] = {}
         self._pressure: dict[Family, float] = {}
         self._homes: list[tuple[float, list[Family]]] = []
         self._until_look = 0
@@ -52,7 +52,7 @@ class Scarcity:
         return PER_GPU * (family[1] - 1) * min(wanted, 1) ** 2
 
 
-def _holds(kind: Kind, ask: Ask) -> bool:
+def _holds(kind: NodeKind, ask: RequestSize) -> bool:
     hardware = kind.hardware
     return (
         ask.gpus <= len(hardware.devices)

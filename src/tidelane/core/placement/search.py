@@ -3,15 +3,15 @@
 from collections.abc import Container, Iterable, Iterator
 from itertools import islice
 
-from tidelane.core.orders import Seat
-from tidelane.core.placement.devices import seat_in
+from tidelane.core.lifecycle.transitions import Placement
+from tidelane.core.placement.devices import placement_on
 from tidelane.core.placement.domains import levels_for, tightest
-from tidelane.core.placement.index import Indexes
-from tidelane.core.placement.offers import Offer, shares_with
-from tidelane.core.quota.allowance import Allowance, allowance_for
-from tidelane.core.state.free import usable_devices
-from tidelane.core.state.room import Room
-from tidelane.core.state.state import State
+from tidelane.core.placement.index import NodeIndexes
+from tidelane.core.placement.scoring import Score, shares_with
+from tidelane.core.quota.limits import Headroom, headroom_for
+from tidelane.core.state.cluster_state import ClusterState
+from tidelane.core.state.node_info import NodeInfo
+from tidelane.core.state.resources import usable_devices
 from tidelane.model.hardware import Pairs
 from tidelane.model.records import Workload
 from tidelane.model.shape import Shape, Sharing
@@ -20,123 +20,130 @@ NODES_COMPARED = 256
 """How many nodes with room a gang looks at to find a tight domain."""
 NEIGHBOURS_COMPARED = 16
 
-Found = tuple[Room, Offer, str]
+Found = tuple[NodeInfo, Score, str]
 """A node with room, its price and its GPU model."""
 
 
-def selector_of(state: State, workload: Workload) -> Pairs:
+def selector_of(state: ClusterState, workload: Workload) -> Pairs:
     """The labels that its next nodes must have."""
     selector = workload.shape.selector
     if workload.start_on and not workload.attempt and not state.is_placed(workload.id):
-        if workload.is_service or workload.job.nodes.least == 1:
+        if workload.is_service or workload.job.nodes.min == 1:
             return (*selector, ("node", workload.start_on))
     elif not workload.is_service and (label := workload.job.within):
         for member in state.members(workload.id)[:1]:
-            return (*selector, (label, state.rooms[member.node].labels.get(label, "")))
+            return (*selector, (label, state.node_infos[member.node].labels.get(label, "")))
     return selector
 
 
-def needed_until_ns(state: State, workload: Workload) -> int:
+def needed_until_ns(state: ClusterState, workload: Workload) -> int:
     return state.now + (0 if workload.is_service else workload.job.max_duration or 0)
 
 
-def suits(state: State, room: Room, workload: Workload) -> bool:
+def suits(state: ClusterState, info: NodeInfo, workload: Workload) -> bool:
     """Whether the workload may run on the node at all, whatever is free there."""
-    if not room.open or needed_until_ns(state, workload) >= room.node.expires_ns:
+    if not info.open or needed_until_ns(state, workload) >= info.node.expires_ns:
         return False
-    return room.matches(selector_of(state, workload))
+    return info.matches(selector_of(state, workload))
 
 
-def rooms_for(
-    state: State, workload: Workload, barred: Container[str], allowance: Allowance | None = None
+def feasible_nodes(
+    state: ClusterState,
+    workload: Workload,
+    excluded: Container[str],
+    headroom: Headroom | None = None,
 ) -> Iterator[Found]:
     """Nodes on which one member could start now, best first."""
     until_ns = needed_until_ns(state, workload)
-    for alike, offer in state.part(Indexes)[selector_of(state, workload)].offers(workload.shape):
+    for alike, score in state.part(NodeIndexes)[selector_of(state, workload)].scores(
+        workload.shape
+    ):
         kind = alike.kind
-        if until_ns < kind.expires_ns and (not allowance or allowance.has(kind.model, offer.milli)):
-            for name, room in alike.rooms.items():
-                if name not in barred:
-                    yield room, offer, kind.model
+        if until_ns < kind.expires_ns and (not headroom or headroom.has(kind.model, score.milli)):
+            for name, info in alike.infos.items():
+                if name not in excluded:
+                    yield info, score, kind.model
 
 
-def find_seats(
-    state: State,
+def find_placements(
+    state: ClusterState,
     workload: Workload,
     least: int,
-    barred: Container[str] = (),
+    excluded: Container[str] = (),
     most: int = 0,
     planned_quota: bool = False,
-) -> list[Seat]:
+) -> list[Placement]:
     """From `least` to `most` seats on distinct nodes and within quota, or else none."""
-    allowance = allowance_for(state, workload, planned_quota)
+    headroom = headroom_for(state, workload, planned_quota)
     shape, most = workload.shape, max(least, most)
-    rooms = rooms_for(state, workload, barred, allowance)
-    if workload.is_service or workload.job.nodes.most == 1:
-        return _one_seat(state, workload, rooms)
-    found = _in_one_domain(state, workload, rooms, least, most)
-    seats = []
-    for room, offer, model in found:
-        if not allowance or allowance.take(model, offer.milli):
-            seats.append(seat_in(room, room.free, shape, offer.card))
-            if len(seats) == most:
+    infos = feasible_nodes(state, workload, excluded, headroom)
+    if workload.is_service or workload.job.nodes.max == 1:
+        return _one_seat(state, workload, infos)
+    found = _in_one_domain(state, workload, infos, least, most)
+    placements = []
+    for info, score, model in found:
+        if not headroom or headroom.take(model, score.milli):
+            placements.append(placement_on(info, info.free, shape, score.card))
+            if len(placements) == most:
                 break
-    return seats if len(seats) >= least else []
+    return placements if len(placements) >= least else []
 
 
-def _one_seat(state: State, workload: Workload, rooms: Iterator[Found]) -> list[Seat]:
+def _one_seat(state: ClusterState, workload: Workload, infos: Iterator[Found]) -> list[Placement]:
     shape = workload.shape
-    for room, offer, _ in rooms:
-        if workload.is_service and offer.shared and shape.gpus == 1:
-            others = (other for other, _, _ in islice(rooms, NEIGHBOURS_COMPARED))
-            return [_beside_the_smallest_job([room, *others], shape)]
-        if not workload.is_service and (label := workload.job.within) and label not in room.labels:
+    for info, score, _ in infos:
+        if workload.is_service and score.shared and shape.gpus == 1:
+            others = (other for other, _, _ in islice(infos, NEIGHBOURS_COMPARED))
+            return [_beside_the_smallest_job([info, *others], shape)]
+        if not workload.is_service and (label := workload.job.within) and label not in info.labels:
             continue
         if shape.gpu_memory_mib and shape.gpus == 1 and _every_card_is_wanted(state):
             # Few jobs fit beside a replica, so one that does leaves the idle cards to the others.
-            nearby = (room, *(other for other, _, _ in islice(rooms, NODES_COMPARED)))
-            return [_beside_a_replica(nearby, shape) or seat_in(room, room.free, shape, offer.card)]
-        return [seat_in(room, room.free, shape, offer.card)]
+            nearby = (info, *(other for other, _, _ in islice(infos, NODES_COMPARED)))
+            return [
+                _beside_a_replica(nearby, shape) or placement_on(info, info.free, shape, score.card)
+            ]
+        return [placement_on(info, info.free, shape, score.card)]
     return []
 
 
-def _every_card_is_wanted(state: State) -> bool:
-    lines = state.waiting.lines.items() if state.services else ()
-    wanted = sum(r.shape.gpus * r.shape.milli * r.nodes.least * len(line) for r, line in lines)
-    return wanted >= state.part(Indexes)[()].free_milli > 0
+def _every_card_is_wanted(state: ClusterState) -> bool:
+    lines = state.pending.lines.items() if state.services else ()
+    wanted = sum(r.shape.gpus * r.shape.milli * r.nodes.min * len(line) for r, line in lines)
+    return wanted >= state.part(NodeIndexes)[()].free_milli > 0
 
 
-def _beside_a_replica(rooms: Iterable[Room], shape: Shape) -> Seat | None:
-    for room in rooms if shape.sharing is Sharing.YIELDS else ():
-        for index in usable_devices(room.free, room.node.hardware, shape):
-            if shares_with(room.free.cards[index], shape):
-                return Seat(room.node.id, (index,))
+def _beside_a_replica(infos: Iterable[NodeInfo], shape: Shape) -> Placement | None:
+    for info in infos if shape.sharing is Sharing.YIELDS else ():
+        for index in usable_devices(info.free, info.node.hardware, shape):
+            if shares_with(info.free.cards[index], shape):
+                return Placement(info.node.id, (index,))
     return None
 
 
-def _beside_the_smallest_job(rooms: list[Room], shape: Shape) -> Seat:
+def _beside_the_smallest_job(infos: list[NodeInfo], shape: Shape) -> Placement:
     """A request for one GPU stalls every GPU of the job that it pauses."""
 
-    def stalled(option: tuple[Room, int]) -> int:
-        room, index = option
-        return sum(len(a.devices) for a in room.allocations.values() if index in a.devices)
+    def stalled(option: tuple[NodeInfo, int]) -> int:
+        info, index = option
+        return sum(len(a.devices) for a in info.allocations.values() if index in a.devices)
 
-    options = [(r, i) for r in rooms for i in usable_devices(r.free, r.node.hardware, shape)]
-    room, index = min(options, key=stalled)
-    return Seat(room.node.id, (index,))
+    options = [(r, i) for r in infos for i in usable_devices(r.free, r.node.hardware, shape)]
+    info, index = min(options, key=stalled)
+    return Placement(info.node.id, (index,))
 
 
 def _in_one_domain(
-    state: State, workload: Workload, rooms: Iterator[Found], least: int, most: int
+    state: ClusterState, workload: Workload, infos: Iterator[Found], least: int, most: int
 ) -> Iterator[Found]:
     job = workload.job
     levels = levels_for(state, job)
     if not levels and not job.within and not workload.start_on:
-        return rooms
-    found = list(islice(rooms, NODES_COMPARED + 4 * most))
+        return infos
+    found = list(islice(infos, NODES_COMPARED + 4 * most))
     chosen = tightest(found, levels, job.within, min(most, len(found)))
     if len(chosen) < most and job.within:
-        found += rooms
+        found += infos
         sizes = (size for size in range(min(most, len(found)), least - 1, -1))
         chosen = next(filter(None, (tightest(found, levels, job.within, n) for n in sizes)), [])
     if workload.start_on and not workload.attempt:

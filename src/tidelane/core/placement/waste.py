@@ -11,7 +11,7 @@ from itertools import accumulate
 from math import exp
 from typing import NamedTuple
 
-from tidelane.core.state.free import accepts
+from tidelane.core.state.resources import accepts
 from tidelane.model.shape import Shape
 from tidelane.model.units import GIB, WHOLE_GPU
 
@@ -25,7 +25,7 @@ _QUANTILES = (0.1, 0.3, 0.5, 0.7, 0.9)
 _PLENTY = 1e12
 
 
-class Ask(NamedTuple):
+class RequestSize(NamedTuple):
     """The part of a shape that matters to packing."""
 
     gpus: int
@@ -35,7 +35,7 @@ class Ask(NamedTuple):
     memory_mib: int
 
     @classmethod
-    def of(cls, shape: Shape) -> "Ask":
+    def of(cls, shape: Shape) -> "RequestSize":
         milli = min(shape.share_of(TYPICAL_CARD_MIB)[0], WHOLE_GPU)
         return cls(shape.gpus, milli, shape.models, shape.cpu_milli, shape.memory_mib)
 
@@ -45,7 +45,7 @@ class Ask(NamedTuple):
 
 
 class Waste:
-    def __init__(self, asks: Mapping[Ask, float], gpus_by_model: Mapping[str, int]) -> None:
+    def __init__(self, asks: Mapping[RequestSize, float], gpus_by_model: Mapping[str, int]) -> None:
         volume = sum(count * ask.total_milli for ask, count in asks.items())
         self.demand = {ask: count * ask.total_milli / volume for ask, count in asks.items()}
         """Each kind of request's part of all GPU time asked for."""
@@ -55,15 +55,15 @@ class Waste:
         self.feeds = list(zip(cores, memory, strict=True))
         """Milli-GPUs that a milli-core and a MiB can feed, from frugal requests to greedy ones."""
         self._gpus_by_model = gpus_by_model
-        self._appraisers: dict[str, Appraiser] = {}
+        self._waste_models: dict[str, WasteModel] = {}
 
-    def on(self, model: str) -> "Appraiser":
-        if model not in self._appraisers:
+    def on(self, model: str) -> "WasteModel":
+        if model not in self._waste_models:
             suited = {a: part for a, part in self.demand.items() if accepts(a.models, model)}
-            self._appraisers[model] = Appraiser(self, suited, self._scarcity(suited))
-        return self._appraisers[model]
+            self._waste_models[model] = WasteModel(self, suited, self._scarcity(suited))
+        return self._waste_models[model]
 
-    def _scarcity(self, suited: Mapping[Ask, float]) -> float:
+    def _scarcity(self, suited: Mapping[RequestSize, float]) -> float:
         """Demand that is tied to a model, against that model's part of the fleet."""
         fleet, pressure = sum(self._gpus_by_model.values()), 0.0
         for ask, part in suited.items():
@@ -82,10 +82,10 @@ class Waste:
         return [1 / need if need else _PLENTY for need in needs]
 
 
-class Appraiser:
+class WasteModel:
     """Waste on nodes of one GPU model. It reads sums over cards, so a trial changes only a few."""
 
-    def __init__(self, waste: Waste, suited: Mapping[Ask, float], scarcity: float) -> None:
+    def __init__(self, waste: Waste, suited: Mapping[RequestSize, float], scarcity: float) -> None:
         self._feeds, self._worth = waste.feeds, MISFIT_WEIGHT - SCARCE_MODEL_WEIGHT * scarcity
         sizes = [0.0] * (WHOLE_GPU + 1)
         for ask, part in suited.items():
@@ -119,13 +119,13 @@ class Appraiser:
         return slivers + stranded / len(_QUANTILES) + self._worth * free - MISFIT_WEIGHT * wanted
 
 
-def _by_cores(demand: Mapping[Ask, float]) -> tuple[list[int], list[float]]:
+def _by_cores(demand: Mapping[RequestSize, float]) -> tuple[list[int], list[float]]:
     """Core counts in order, and the demand that asks for no more than each."""
     ordered = sorted((ask.cpu_milli, part) for ask, part in demand.items())
     return [cpu for cpu, _ in ordered], list(accumulate((p for _, p in ordered), initial=0.0))
 
 
-def _slivers(asks: Mapping[Ask, float]) -> list[float]:
+def _slivers(asks: Mapping[RequestSize, float]) -> list[float]:
     """What will stay unused of each free share, if a card takes the best of the requests to come.
 
     Requests of each size arrive at random, and there is a chance that none that fits does.

@@ -8,7 +8,7 @@ from typing import TypeVar
 from tidelane.batch.plan import spread
 from tidelane.formats.sbatch.options import Option, last_of
 from tidelane.formats.slurm_units import parse_memory
-from tidelane.model.specs.batch import MOST_TASKS
+from tidelane.model.specs.batch import MAX_TASKS
 from tidelane.model.units import counted
 
 T = TypeVar("T")
@@ -67,19 +67,19 @@ def shape_of(options: Mapping[str, Option], warnings: list[str]) -> Shape:
     elif not nodes:
         wanted = total or per_task * tasks
         whole_tasks = USUAL_GPUS_PER_NODE - USUAL_GPUS_PER_NODE % (per_task or 1) or per_task
-        nodes = min(-(-wanted // (per_node or whole_tasks)) or 1, tasks or MOST_TASKS)
+        nodes = min(-(-wanted // (per_node or whole_tasks)) or 1, tasks or MAX_TASKS)
         if nodes > 1:
             warnings.append(f"spreading {wanted} GPUs over {nodes} nodes. Add --nodes to choose.")
     tasks = tasks or nodes * (tasks_per_node or 1)
-    if tasks > min(nodes * (tasks_per_node or tasks), MOST_TASKS):
+    if tasks > min(nodes * (tasks_per_node or tasks), MAX_TASKS):
         option = last_of(
             options, "ntasks", "ntasks-per-node", "tasks-per-node", "ntasks-per-gpu", "gpus"
         )
         assert option
         limit = (
             f"{counted(nodes, 'node')} of {tasks_per_node}"
-            if tasks <= MOST_TASKS
-            else f"the limit of {MOST_TASKS}"
+            if tasks <= MAX_TASKS
+            else f"the limit of {MAX_TASKS}"
         )
         raise option.refuse(f"{tasks} tasks are more than {limit}. Ask for fewer.")
     most_tasks = max(spread(tasks, nodes, tasks_per_node))

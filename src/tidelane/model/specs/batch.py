@@ -5,26 +5,26 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, Field
 
-from tidelane.model.amounts import WIDEST_SPAN
+from tidelane.model.amounts import MAX_SPAN
 from tidelane.model.specs.fields import Count, Nanoseconds, Section, Text, Texts
 from tidelane.model.units import MINUTE
 
 REQUEUE_EXIT_CODE = 231
 """How a script's runner says that the job is to be queued again."""
-MOST_TASKS = 100_000
+MAX_TASKS = 100_000
 
 
 def array_indexes(text: str) -> list[int]:
     """Read `1,4,10-20:5`."""
     indexes: set[int] = set()
-    for part in text.split(",", WIDEST_SPAN):
+    for part in text.split(",", MAX_SPAN):
         if not (match := re.fullmatch(r"(\d{1,9})(?:-(\d{1,9})(?::([1-9]\d{0,8}))?)?", part)):
             raise ValueError(f"{part[:40]!r} is not an index or a range. Write 0-9, 1,3 or 0-9:2.")
         span = range(int(match[1]), int(match[2] or match[1]) + 1, int(match[3] or 1))
         if not span:
             raise ValueError(f"{part!r} runs backwards. Write {match[2]}-{match[1]}.")
-        if len(indexes) + len(span) > WIDEST_SPAN:
-            raise ValueError(f"it is above the limit of {WIDEST_SPAN} jobs. Split it.")
+        if len(indexes) + len(span) > MAX_SPAN:
+            raise ValueError(f"it is above the limit of {MAX_SPAN} jobs. Split it.")
         indexes.update(span)
     return sorted(indexes)
 
@@ -46,7 +46,7 @@ class BatchSettings(Section):
     job_name: Text | None = None
     """Its name in Slurm's variables and patterns, where `name` cannot spell it."""
     arguments: Texts = ()
-    tasks: Annotated[int, Field(ge=1, le=MOST_TASKS, strict=True)] | None = None
+    tasks: Annotated[int, Field(ge=1, le=MAX_TASKS, strict=True)] | None = None
     """What `srun` starts over all nodes. The default is one on each."""
     tasks_per_node: Count = 0
     cpus_per_task: Count = 0

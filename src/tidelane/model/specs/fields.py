@@ -18,7 +18,7 @@ from pydantic import (
 from tidelane.model import units
 from tidelane.model.amounts import Gpus, Span
 
-LONGEST_TEXT = 128 * 1024 - 1  # Linux refuses a longer argument or variable.
+MAX_TEXT = 128 * 1024 - 1  # Linux refuses a longer argument or variable.
 
 
 class Section(BaseModel):
@@ -34,7 +34,7 @@ def _as_text(value: object) -> str:
     if not isinstance(value, str | int | float):
         raise ValueError("expected a single value. Put it in quotes if it is meant as text.")
     text = str(value)
-    if len(text.encode(errors="replace")) > LONGEST_TEXT:
+    if len(text.encode(errors="replace")) > MAX_TEXT:
         raise ValueError("it is longer than the limit of 128KiB. Put it in a file.")
     if re.search("[\0\ud800-\udfff]", text):
         raise ValueError("it holds a NUL or a broken character. Remove that.")

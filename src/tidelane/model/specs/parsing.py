@@ -33,7 +33,7 @@ SPEC_TYPES: dict[str, type[Spec]] = {
     "simulation": SimulationSpec,
 }
 
-MOST_PROBLEMS = 100
+MAX_PROBLEMS = 100
 
 _WORDING = {
     "missing": "it is missing. Add it.",
@@ -63,7 +63,7 @@ def parse_spec(data: object, document: int | None = None) -> Spec:
         except ValidationError as error:
             # A default that depends on a wrong field is no fault of its own.
             faults = [e for e in error.errors() if e["type"] != "default_factory_not_called"]
-            details = faults[:MOST_PROBLEMS]
+            details = faults[:MAX_PROBLEMS]
         if not sum(_mend(given, detail, SPEC_TYPES[name]) for detail in details):
             raise Refused(*(_problem(detail, SPEC_TYPES[name], document) for detail in details))
 

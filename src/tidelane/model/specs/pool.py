@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from pydantic import Field, ValidationInfo, field_validator
 
-from tidelane.model.amounts import WIDEST_SPAN, Span
+from tidelane.model.amounts import MAX_SPAN, Span
 from tidelane.model.errors import Problem, Refused
 from tidelane.model.specs.base import Spec
 from tidelane.model.specs.fields import (
@@ -30,7 +30,7 @@ OWN_FIELDS: dict[str, type[Section]] = {
     "slurm": SlurmFields,
     "ec2": Ec2Fields,
 }
-_ALL = Span(0, WIDEST_SPAN)
+_ALL = Span(0, MAX_SPAN)
 _DEFAULTS: dict[str, dict[str, Any]] = {
     "hosts": {"nodes": _ALL, "lead_time": 5 * MINUTE, "start_timeout": 15 * MINUTE},
     "kubernetes": {"nodes": _ALL, "lead_time": 5 * SECOND, "start_timeout": 5 * MINUTE},

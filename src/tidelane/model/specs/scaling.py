@@ -85,7 +85,7 @@ class ScalingFields(Section):
 
     @model_validator(mode="after")
     def _bookings_fit(self) -> Self:
-        if (most := max((b.replicas for b in self.schedule), default=0)) > self.replicas.most:
-            span = f"{self.replicas.least}..{most}"
+        if (most := max((b.replicas for b in self.schedule), default=0)) > self.replicas.max:
+            span = f"{self.replicas.min}..{most}"
             raise ValueError(f'its schedule asks for {most} replicas. Write "replicas: {span}".')
         return self

@@ -115,7 +115,7 @@ class JobSpec(WorkloadSpec):
     @field_validator("nodes")
     @classmethod
     def _has_a_node(cls, nodes: Span) -> Span:
-        if nodes.least < 1:
+        if nodes.min < 1:
             raise ValueError("a job needs at least one node. Write 1, or a range such as 1..4.")
         return nodes
 
@@ -124,7 +124,7 @@ class JobSpec(WorkloadSpec):
             return range(0)
         if self.slurm and self.slurm.array:
             return array_indexes(self.slurm.array)
-        least, most = self.array.least, self.array.most
+        least, most = self.array.min, self.array.max
         return range(most or 1) if least == most else range(least, most + 1)
 
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from functools import partial
 from importlib.util import find_spec
 
-from tidelane.model.fleet import Loan, LoanState, Machine, Survey
+from tidelane.model.fleet import Instance, InstanceState, Inventory, Machine
 from tidelane.model.specs.pool import PoolSpec
 from tidelane.pools.apart import Apart
 from tidelane.pools.boot import boot_script
@@ -23,10 +23,10 @@ class Ec2:
     def __init__(self, spec: PoolSpec, site: Site) -> None:
         self._spec, self._site = spec, site
         self._account = Apart(partial(Account, spec.written(), site.cluster, site.url))
-        self._last = Survey()
+        self._last = Inventory()
         self._missing_since_s: dict[str, float] = {}
 
-    async def survey(self, machines: Sequence[Machine]) -> Survey:
+    async def survey(self, machines: Sequence[Machine]) -> Inventory:
         self._last = survey = await self._account.call(Account.survey)
         shown, now_s = {loan.machine for loan in survey.loans}, time.monotonic()
         # An instance that has ended is listed as terminated for an hour, so one that is simply
@@ -37,8 +37,8 @@ class Ec2:
             if m.seen and m.id not in shown
         }
         doubtful = [id_ for id_, at_s in self._missing_since_s.items() if now_s - at_s < SETTLE_S]
-        loans = survey.loans + tuple(Loan(id_, LoanState.UNKNOWN) for id_ in doubtful)
-        return Survey(survey.offers, loans, survey.trouble)
+        loans = survey.loans + tuple(Instance(id_, InstanceState.UNKNOWN) for id_ in doubtful)
+        return Inventory(survey.offers, loans, survey.trouble)
 
     async def request(self, machines: Sequence[Machine]) -> None:
         offer = next((o for o in self._last.offers if o.name == machines[0].offer), None)

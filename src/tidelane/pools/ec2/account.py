@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
 from tidelane.model.errors import TidelaneError
-from tidelane.model.fleet import Loan, LoanState, Survey
+from tidelane.model.fleet import Instance, InstanceState, Inventory
 from tidelane.model.specs.pool import PoolSpec
 from tidelane.model.units import GIB
 from tidelane.pools.ec2 import reading
 from tidelane.pools.provider import Declined
 
-LARGEST_BOOT_BYTES = 16 * 1024
+MAX_BOOT_BYTES = 16 * 1024
 PAGE = 1000
 
 _TRY_ANOTHER_ZONE = (
@@ -64,21 +64,21 @@ class Account:
                 )
             self._ec2 = session.client("ec2", config=config)
 
-    def survey(self) -> Survey:
+    def survey(self) -> Inventory:
         region = self._ec2.meta.region_name
         with _in_words():
             types = {name: self._type(name) for name in self._spec.instance_type}
             loans = self._loans()
         if trouble := self._why_none_could_join():
-            return Survey((), loans, trouble)
+            return Inventory((), loans, trouble)
         if unknown := [name for name, facts in types.items() if not facts]:
             trouble = f"{region} has no instance type {', '.join(unknown)}. Correct instance_type."
         offers = reading.offers_of(self._spec, region, filter(None, types.values()))
-        return Survey(tuple(offers), loans, trouble)
+        return Inventory(tuple(offers), loans, trouble)
 
     def launch(self, offer: str, launches: Sequence[Launch]) -> None:
         """All in one zone. Each instance is a call of its own, since each has its own ticket."""
-        if any(len(each.boot_script.encode()) > LARGEST_BOOT_BYTES for each in launches):
+        if any(len(each.boot_script.encode()) > MAX_BOOT_BYTES for each in launches):
             raise Declined("its boot data is above EC2's limit of 16KiB. Shorten setup.")
         try:
             common = self._settings(offer)
@@ -127,7 +127,7 @@ class Account:
             self._types[name] = found[0] if found else None
         return self._types[name]
 
-    def _loans(self) -> tuple[Loan, ...]:
+    def _loans(self) -> tuple[Instance, ...]:
         ours = [{"Name": f"tag:{key}", "Values": [value]} for key, value in self._tags.items()]
         instances = [
             instance
@@ -139,12 +139,12 @@ class Account:
             marked = [{"Name": "status-code", "Values": _NOTICES}]
             requests = self._all("describe_spot_instance_requests", "SpotInstanceRequests", marked)
             under_notice = {request.get("InstanceId", "") for request in requests}
-        loans: dict[str, Loan] = {}
+        loans: dict[str, Instance] = {}
         self._instances = defaultdict(list)
         for loan in (reading.loan_of(instance, under_notice) for instance in instances):
-            if loan.state is not LoanState.GONE:
+            if loan.state is not InstanceState.GONE:
                 self._instances[loan.machine].append(loan.handle)
-            if loan.state is not LoanState.GONE or loan.machine not in loans:
+            if loan.state is not InstanceState.GONE or loan.machine not in loans:
                 loans[loan.machine] = loan
         return tuple(loans.values())
 

@@ -4,14 +4,18 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from tidelane.model.fleet import Loan, LoanState, Offer
+from tidelane.model.fleet import Instance, InstanceState, Offer
 from tidelane.model.hardware import Device, Hardware, vendor_of
 from tidelane.model.specs.pool import PoolSpec
 
 CLUSTER_TAG, POOL_TAG, NODE_TAG = "tidelane:cluster", "tidelane:pool", "tidelane:node"
 SPOT, ON_DEMAND = "spot", "on-demand"
 
-_STATES = {"pending": LoanState.PENDING, "running": LoanState.HELD, "terminated": LoanState.GONE}
+_STATES = {
+    "pending": InstanceState.PENDING,
+    "running": InstanceState.HELD,
+    "terminated": InstanceState.GONE,
+}
 
 
 def offers_of(spec: PoolSpec, region: str, types: Iterable[Mapping[str, Any]]) -> Iterator[Offer]:
@@ -36,16 +40,16 @@ def node_of(instance: Mapping[str, Any]) -> str:
     return str(tags.get(NODE_TAG) or instance["InstanceId"])
 
 
-def loan_of(instance: Mapping[str, Any], under_notice: set[str]) -> Loan:
+def loan_of(instance: Mapping[str, Any], under_notice: set[str]) -> Instance:
     id_, status = instance["InstanceId"], instance["State"]["Name"]
-    state, note = _STATES.get(status, LoanState.ENDING), ""
+    state, note = _STATES.get(status, InstanceState.ENDING), ""
     code = instance.get("StateReason", {}).get("Code", "")
-    if state in (LoanState.ENDING, LoanState.GONE):
+    if state in (InstanceState.ENDING, InstanceState.GONE):
         cause = f" ({code})" if re.match(r"(Server|Client)\.", code) else ""
         note = f"{'stopped' if status.startswith('stop') else 'terminated'}{cause}"
     elif id_ in under_notice:
-        state, note = LoanState.ENDING, "given a spot notice"
-    return Loan(node_of(instance), state, id_, note)
+        state, note = InstanceState.ENDING, "given a spot notice"
+    return Instance(node_of(instance), state, id_, note)
 
 
 def _devices(facts: Mapping[str, Any]) -> Iterator[Device]:

@@ -8,7 +8,7 @@ from typing import Protocol
 
 from tidelane.formats.text import MIB, read_text
 from tidelane.model.errors import Refused, TidelaneError
-from tidelane.model.fleet import Loan, LoanState, Machine, Offer, Survey
+from tidelane.model.fleet import Instance, InstanceState, Inventory, Machine, Offer
 from tidelane.model.specs.pool import PoolSpec
 from tidelane.pools.hosts.ipmi import Ipmi
 from tidelane.pools.hosts.redfish import Redfish
@@ -41,19 +41,21 @@ class Hosts:
         self._first_asked_s: dict[str, float] = {}
         self._last_asked_s: dict[str, float] = {}
 
-    async def survey(self, machines: Sequence[Machine]) -> Survey:
+    async def survey(self, machines: Sequence[Machine]) -> Inventory:
         password = self._password()
         loans = await asyncio.gather(*(self._look(node, password) for node in self._spec.bmc))
         for asked in (self._first_asked_s, self._last_asked_s):
             for request in asked.keys() - {machine.request for machine in machines}:
                 del asked[request]
-        unknown = [loan for loan in loans if loan.state is LoanState.UNKNOWN]
+        unknown = [loan for loan in loans if loan.state is InstanceState.UNKNOWN]
         others = f" (and {len(unknown) - 1} more)" if len(unknown) > 1 else ""
         offers = tuple(
-            Offer(loan.machine, nodes=() if loan.state is LoanState.UNKNOWN else (loan.machine,))
+            Offer(
+                loan.machine, nodes=() if loan.state is InstanceState.UNKNOWN else (loan.machine,)
+            )
             for loan in loans
         )
-        return Survey(offers, tuple(loans), f"{unknown[0].note}{others}" if unknown else "")
+        return Inventory(offers, tuple(loans), f"{unknown[0].note}{others}" if unknown else "")
 
     async def request(self, machines: Sequence[Machine]) -> None:
         password = self._password()
@@ -78,15 +80,19 @@ class Hosts:
     async def close(self) -> None:
         await self._redfish.close()
 
-    async def _look(self, node: str, password: str) -> Loan:
+    async def _look(self, node: str, password: str) -> Instance:
         bmc, address = self._bmc(node)
         try:
             async with self._slots, asyncio.timeout(ANSWER_WITHIN_S):
                 on = await bmc.is_on(address, password)
         except (TidelaneError, TimeoutError) as error:
             note = f"cannot use the BMC of {node} at {address}: {str(error) or 'no answer'}"
-            return Loan(node, LoanState.UNKNOWN, note=note)
-        return Loan(node, LoanState.HELD) if on else Loan(node, LoanState.GONE, note="powered off")
+            return Instance(node, InstanceState.UNKNOWN, note=note)
+        return (
+            Instance(node, InstanceState.HELD)
+            if on
+            else Instance(node, InstanceState.GONE, note="powered off")
+        )
 
     def _bmc(self, node: str) -> tuple[Bmc, str]:
         address = self._spec.bmc[node]

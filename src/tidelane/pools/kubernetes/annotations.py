@@ -10,7 +10,7 @@ from tidelane.model.specs.parsing import parse_spec
 from tidelane.model.specs.workloads import JobSpec
 from tidelane.pools.kubernetes import marks
 
-LARGEST_GANG = 2048
+MAX_GANG = 2048
 _GPU = marks.PREFIX + "gpu"
 
 
@@ -64,6 +64,6 @@ def adopted_uids(owner: str, labels: Mapping[str, str], pool: str) -> list[str]:
 def _count(annotations: dict[str, str], key: str) -> int:
     if (text := annotations.get(key)) is None:
         return 0
-    if not (re.fullmatch(r"[0-9]{1,4}", text) and 1 <= int(text) <= LARGEST_GANG):
-        raise Refused(Problem(f"{text[:40]!r} is not a count. Write 1 to {LARGEST_GANG}.", key))
+    if not (re.fullmatch(r"[0-9]{1,4}", text) and 1 <= int(text) <= MAX_GANG):
+        raise Refused(Problem(f"{text[:40]!r} is not a count. Write 1 to {MAX_GANG}.", key))
     return int(text)

@@ -19,7 +19,7 @@ from tidelane.pools.kubernetes.access import Access
 CALL_TIMEOUT_S = 20.0
 WATCH_S = 60
 """A watch is asked to end after this, so one that stays silent for longer has hung."""
-LONGEST_RETRY_AFTER_S = 30.0
+MAX_RETRY_AFTER_S = 30.0
 NO_ANSWER = 0
 
 
@@ -125,7 +125,7 @@ class Api:
         # A disruption budget answers 429 as well, and that is no reason for every call to wait.
         elif answer.status == 429 and "DisruptionBudget" not in causes:
             after = answer.headers.get("Retry-After", "")
-            wait_s = min(int(after) if after.isdecimal() else 1, LONGEST_RETRY_AFTER_S)
+            wait_s = min(int(after) if after.isdecimal() else 1, MAX_RETRY_AFTER_S)
             self._quiet_until_s = time.monotonic() + wait_s
         message = status.get("message") or text.strip()[:200] or f"{answer.status} {answer.reason}"
         return ApiError(answer.status, message)

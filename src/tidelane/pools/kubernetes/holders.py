@@ -2,7 +2,7 @@
 
 from copy import deepcopy
 
-from tidelane.model.fleet import Loan, LoanState, Machine, MachineStage
+from tidelane.model.fleet import Instance, InstanceState, Machine, MachineStage
 from tidelane.pools.kubernetes import marks
 from tidelane.pools.kubernetes.api import Api
 from tidelane.pools.kubernetes.objects import pods_in
@@ -47,21 +47,27 @@ class Holders:
             if holder not in good[:1]:
                 await self._api.delete(holder.path, holder.uid)
 
-    def loan(self, name: str, machine: Machine | None) -> Loan | None:
+    def loan(self, name: str, machine: Machine | None) -> Instance | None:
         view, holders = self._view, self._view.holders[name]
         if name not in view.nodes:
-            return Loan(name, LoanState.GONE, note="deleted from Kubernetes")
+            return Instance(name, InstanceState.GONE, note="deleted from Kubernetes")
         if name not in view.offered:
             ending = holders or view.occupants(name)
-            return Loan(name, LoanState.ENDING, note="taken out of its pool") if ending else None
+            return (
+                Instance(name, InstanceState.ENDING, note="taken out of its pool")
+                if ending
+                else None
+            )
         if view.is_held(name):
-            return Loan(name, LoanState.HELD)
+            return Instance(name, InstanceState.HELD)
         wanted = machine and machine.stage is not MachineStage.RETURNING
         if not (holders or view.occupants(name) or (machine and wanted and machine.held)):
             return None
         if (obstacle := self._obstacle(name)) or not wanted:
-            return Loan(name, LoanState.ENDING, note=obstacle)
-        return Loan(name, LoanState.PENDING, note=holders[0].unschedulable if holders else "")
+            return Instance(name, InstanceState.ENDING, note=obstacle)
+        return Instance(
+            name, InstanceState.PENDING, note=holders[0].unschedulable if holders else ""
+        )
 
     def _obstacle(self, name: str) -> str:
         if rival := self._view.rival(name):

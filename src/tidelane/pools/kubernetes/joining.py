@@ -19,7 +19,7 @@ from tidelane.pools.kubernetes.api import Api, ApiError
 from tidelane.pools.kubernetes.view import HOLDER_TEMPLATE, View
 
 if TYPE_CHECKING:
-    from tidelane.core.state.state import State
+    from tidelane.core.state.cluster_state import ClusterState
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +29,7 @@ _REVIEWS = "/apis/authentication.k8s.io/v1/tokenreviews"
 _EXTRA = "authentication.kubernetes.io/"
 
 
-async def identify(api: Api, view: View, state: "State", credential: str) -> Identity:
+async def identify(api: Api, view: View, state: "ClusterState", credential: str) -> Identity:
     """The API server says whose token it is, and on which node its pod runs."""
     if not (template := view.templates.get(HOLDER_TEMPLATE)):
         raise Unavailable(f"the pool {view.pool} has not found the chart's pod templates yet.")

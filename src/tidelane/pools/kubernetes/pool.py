@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from tidelane.host.daemon import race
 from tidelane.model.changes import Decision
 from tidelane.model.errors import TidelaneError
-from tidelane.model.fleet import Machine, MachineStage, Offer, Survey
+from tidelane.model.fleet import Inventory, Machine, MachineStage, Offer
 from tidelane.model.hardware import Device, Hardware
 from tidelane.model.hosting import HELD_BACK, NodeDescribed, within
 from tidelane.model.identity import Identity
@@ -53,7 +53,7 @@ class KubernetesPool:
         following = (mirror.follow() for mirror in view.mirrors)
         self._task = asyncio.create_task(race(*following, self._run_work()))
 
-    async def survey(self, machines: Sequence[Machine]) -> Survey:
+    async def survey(self, machines: Sequence[Machine]) -> Inventory:
         view = self._view
         await asyncio.sleep(len(view.offered) * REST_PER_NODE_S)
         await self._check()
@@ -71,7 +71,7 @@ class KubernetesPool:
         loans = (self._holders.loan(name, by_name.get(name)) for name in names)
         if not (offers := self._offers()):
             trouble = f"no ready node labelled {marks.POOL}={view.pool} has all its GPUs free"
-        return Survey(offers, tuple(filter(None, loans)), trouble)
+        return Inventory(offers, tuple(filter(None, loans)), trouble)
 
     async def request(self, machines: Sequence[Machine]) -> None:
         if gone := [machine.id for machine in machines if machine.id not in self._view.nodes]:

@@ -8,7 +8,7 @@ from pathlib import Path
 from tidelane.agent.tree import signal_one
 
 DEEPEST = 6
-MOST_PASSES = 16
+MAX_PASSES = 16
 
 
 def find_cgroup(root: Path, uid: str) -> str | None:
@@ -33,7 +33,7 @@ def pids_in(cgroup: str) -> list[int]:
 def signal_all(cgroups: Iterable[str], number: int) -> list[int]:
     """Again until none is new, since a process may fork just before the signal reaches it."""
     cgroups, reached = list(cgroups), list[int]()
-    for _ in range(MOST_PASSES):
+    for _ in range(MAX_PASSES):
         new = {pid for cgroup in cgroups for pid in pids_in(cgroup)}.difference(reached)
         if not new:
             break

@@ -11,13 +11,13 @@ from tidelane.pools.kubernetes.api import Api, ApiError
 from tidelane.pools.kubernetes.objects import NAMESPACES, Pod
 
 SWEEP_S = 1.0
-MOST_PER_SWEEP = 20
+MAX_PER_SWEEP = 20
 FIRST_AFTER_S = 1.0
 """Most pods are placed sooner than this, and cost no event."""
 CHANGED_AFTER_S = 10.0
 REPEAT_AFTER_S = 1800.0
 """Kubernetes forgets an event after an hour."""
-LONGEST_MESSAGE = 1000
+MAX_MESSAGE = 1000
 
 
 @dataclass
@@ -51,7 +51,7 @@ class Reasons:
             "involvedObject": about,
             "type": "Normal",
             "reason": word,
-            "message": message[:LONGEST_MESSAGE],
+            "message": message[:MAX_MESSAGE],
             "source": {"component": "tidelane"},
             "firstTimestamp": now,
             "lastTimestamp": now,
@@ -66,7 +66,7 @@ class Reasons:
             await asyncio.sleep(SWEEP_S)
             now_s = time.monotonic()
             due = (wait for wait in self._waits.values() if wait.due_s <= now_s)
-            for wait in sorted(due, key=lambda wait: wait.due_s)[:MOST_PER_SWEEP]:
+            for wait in sorted(due, key=lambda wait: wait.due_s)[:MAX_PER_SWEEP]:
                 reason = wait.reason() if wait.pod.uid in self._waits else ""
                 news = reason != wait.told or now_s - wait.told_s > REPEAT_AFTER_S
                 if reason and news and await self.tell(wait.pod, "Waiting", reason):

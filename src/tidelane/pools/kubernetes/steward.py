@@ -9,7 +9,7 @@ import time
 from collections.abc import Awaitable, Iterable
 from functools import partial
 
-from tidelane.core.status import status_of
+from tidelane.core.explain.status import status_of
 from tidelane.model.changes import Decision
 from tidelane.model.errors import Refused
 from tidelane.model.events import Cancel, Observed
@@ -117,7 +117,7 @@ class Steward:
         by_allocation = {pod.allocation: pod for pod in pods}
         for member in members:
             pod = by_allocation.get(member.id)
-            if member.stage in LEAVING or member.stage is Stage.RESERVED:
+            if member.stage in LEAVING or member.stage is Stage.NOMINATED:
                 continue
             if pod and pod.disrupted:
                 self._scheduler.post(Disrupted(member.id, f"its pod {pod.name} was deleted"))
@@ -138,7 +138,7 @@ class Steward:
         elif len(pods) == len(listed) and (gated := [pod for pod in pods if pod.gated]):
             for pod in gated:
                 self._reasons.waits(pod, partial(self._reason, workload.id))
-            if len(members) == workload.job.nodes.least and self._may_start(workload, members):
+            if len(members) == workload.job.nodes.min and self._may_start(workload, members):
                 for member, seat in zip(members, seating(pods, len(members)), strict=True):
                     yield from self._pin_all(member, seat)
 
@@ -151,7 +151,7 @@ class Steward:
         for pod in listed:
             if pod is None:
                 # If it ran, its agent knows whether it had finished first.
-                if leaving or not running or members[0].stage is Stage.RESERVED:
+                if leaving or not running or members[0].stage is Stage.NOMINATED:
                     return leaving or "its pod was deleted"
             elif pod.disrupted:
                 return leaving or f"its pod {pod.name} was deleted"

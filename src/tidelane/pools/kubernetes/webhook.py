@@ -12,7 +12,7 @@ from tidelane.model.errors import Refused
 from tidelane.pools.kubernetes.admission import Admission
 from tidelane.pools.kubernetes.objects import Json, Part
 
-LARGEST_REVIEW = 8 << 20
+MAX_REVIEW = 8 << 20
 """Twice the API server's own limit and a margin, since an update carries two objects."""
 RELOAD_CERTIFICATE_S = 30.0
 
@@ -56,7 +56,7 @@ async def serve(listening: Listening, admission: Admission) -> None:
 
     if not ((tls := listening.tls()) and listening.tls_cert):
         raise Refused("Kubernetes calls webhooks only over HTTPS. Add --tls-cert and --tls-key.")
-    app = web.Application(client_max_size=LARGEST_REVIEW)
+    app = web.Application(client_max_size=MAX_REVIEW)
     app.router.add_post("/admit", review)
     runner = web.AppRunner(app, access_log=None)
     await runner.setup()

@@ -36,7 +36,7 @@ from tidelane.pools.slurm.tenancy import Tenancy
 
 log = logging.getLogger("tidelane.pilot")
 
-MOST_CRASHES = 5
+MAX_CRASHES = 5
 LAST_LOGS_S = 0.5
 _REFUSED = 2
 _PR_SET_CHILD_SUBREAPER = 36
@@ -54,7 +54,7 @@ def main() -> int:
     with tempfile.TemporaryDirectory(prefix="tidelane-", ignore_cleanup_errors=True) as home:
         os.environ["TIDELANE_HOME"] = home
         try:
-            for _ in range(MOST_CRASHES):
+            for _ in range(MAX_CRASHES):
                 if (agent := os.fork()) == 0:
                     os._exit(_be_agent(options, briefing, granted))
                 signal.signal(signal.SIGTERM, lambda *_, pid=agent: signal_one(pid, signal.SIGTERM))

@@ -12,10 +12,10 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from tidelane.formats.hostlists import compress, expand
-from tidelane.formats.slurm_topology import LARGEST_FILE_BYTES, parse_topology
+from tidelane.formats.slurm_topology import MAX_FILE_BYTES, parse_topology
 from tidelane.formats.text import read_text
 from tidelane.model.errors import TidelaneError
-from tidelane.model.fleet import Loan, LoanState, Machine, MachineStage, Offer, Survey
+from tidelane.model.fleet import Instance, InstanceState, Inventory, Machine, MachineStage, Offer
 from tidelane.model.specs.pool import PoolSpec
 from tidelane.model.units import MINUTE
 from tidelane.pools.provider import Declined, Site
@@ -53,9 +53,9 @@ class SlurmPool:
         self._offers: tuple[Offer, ...] = ()
         self._topology = self._trouble = ""
         self._relearn_s = 0.0
-        self._last: tuple[float, Sequence[Machine], Survey] | None = None
+        self._last: tuple[float, Sequence[Machine], Inventory] | None = None
 
-    async def survey(self, machines: Sequence[Machine]) -> Survey:
+    async def survey(self, machines: Sequence[Machine]) -> Inventory:
         if self._last and self._is_long_wait(machines, *self._last[:2]):
             return self._last[2]
         queue = await self._login.run(
@@ -65,7 +65,7 @@ class SlurmPool:
         if time.monotonic() >= self._relearn_s:
             await self._learn()
         held = {machine.id for machine in machines if machine.held}
-        survey = Survey(self._offers, tuple(self._loans(queue, held)), self._trouble)
+        survey = Inventory(self._offers, tuple(self._loans(queue, held)), self._trouble)
         self._last = time.monotonic(), machines, survey
         return survey
 
@@ -144,7 +144,7 @@ class SlurmPool:
 
     async def _network_labels(self) -> set[str]:
         if source := self._spec.topology:
-            text = await asyncio.to_thread(read_text, Path(source), LARGEST_FILE_BYTES)
+            text = await asyncio.to_thread(read_text, Path(source), MAX_FILE_BYTES)
             self._topology = text
         try:
             text = self._topology or await self._login.run("scontrol", "show", "topology")
@@ -155,25 +155,27 @@ class SlurmPool:
             return set()  # The cluster has no topology plugin.
         return {label for labels in nodes.values() for label in labels}
 
-    def _loans(self, queue: str, held: set[str]) -> Iterator[Loan]:
+    def _loans(self, queue: str, held: set[str]) -> Iterator[Instance]:
         for line in queue.splitlines():
             row = re.fullmatch(rf"(\d+)\|(\w+)\|(.*)\|{re.escape(self._tag)}(\S+)", line.strip())
             for name in expand(row[4]) if row else ():
                 assert row
                 state, note = self._meaning(row[1], row[2], row[3], name in held)
-                yield Loan(name, state, row[1], note)
+                yield Instance(name, state, row[1], note)
 
-    def _meaning(self, job: str, state: str, reason: str, was_held: bool) -> tuple[LoanState, str]:
+    def _meaning(
+        self, job: str, state: str, reason: str, was_held: bool
+    ) -> tuple[InstanceState, str]:
         if state == "RUNNING":
-            return LoanState.HELD, f"its pilot {job} is starting"
+            return InstanceState.HELD, f"its pilot {job} is starting"
         if state in _ENDED:
-            return LoanState.GONE, _ENDED[state]
+            return InstanceState.GONE, _ENDED[state]
         if state in ("COMPLETED", "FAILED"):
-            return LoanState.GONE, f"left by its pilot. See {self._folder}/pilot-{job}.log"
+            return InstanceState.GONE, f"left by its pilot. See {self._folder}/pilot-{job}.log"
         if state in _LEAVING:
-            return LoanState.ENDING, _LEAVING[state]
+            return InstanceState.ENDING, _LEAVING[state]
         if state in ("PENDING", "REQUEUED", "REQUEUE_HOLD", "SPECIAL_EXIT") and was_held:
-            return LoanState.ENDING, "requeued by Slurm"
+            return InstanceState.ENDING, "requeued by Slurm"
         if was_held:
-            return LoanState.UNKNOWN, ""
-        return LoanState.PENDING, f"its pilot {job} waits in Slurm's queue ({reason})"
+            return InstanceState.UNKNOWN, ""
+        return InstanceState.PENDING, f"its pilot {job} waits in Slurm's queue ({reason})"

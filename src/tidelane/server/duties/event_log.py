@@ -16,7 +16,7 @@ def begin(context: Context) -> None:
 
 
 def _tell(_: list[Event], decision: Decision) -> None:
-    for notice in decision.notices:
+    for notice in decision.timeline:
         fields = {
             "event": notice.event,
             "workload": notice.name,

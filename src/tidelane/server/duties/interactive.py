@@ -15,7 +15,7 @@ from tidelane.server.duties import Duty
 
 # Idleness is counted in looks, so time in which the server was frozen or away ends no job.
 LOOK_EVERY_NS = SECOND // 2
-LONGEST_NOTICE_NS = 5 * MINUTE
+MAX_NOTICE_NS = 5 * MINUTE
 _WARNING = "it is idle, and will be ended"
 
 
@@ -51,7 +51,7 @@ class Idlers:
     def _look_at(self, job: Workload, members: list[Allocation], clock: _Clock) -> None:
         state, post = self._server.state, self._server.cluster.post
         loads = [state.loads[member.id] for member in members if member.id in state.loads]
-        holding = (m.stage in (Stage.RUNNING, Stage.HELD) for m in members)
+        holding = (m.stage in (Stage.RUNNING, Stage.USER_PAUSED) for m in members)
         silent = any(state.nodes[member.node].silent for member in members)
         if any(map(is_busy, loads)):
             # A warning is journaled and a clock is not, so one may be left from before a restart.
@@ -64,7 +64,7 @@ class Idlers:
             left_ns = timeout_ns - clock.idle_ns
             if clock.warning and clock.warning.done() and left_ns <= 0:
                 post(Cancel(job.id, f"it was idle for {format_duration(timeout_ns)}"))
-            elif not clock.warning and left_ns <= min(timeout_ns // 2, LONGEST_NOTICE_NS):
+            elif not clock.warning and left_ns <= min(timeout_ns // 2, MAX_NOTICE_NS):
                 warning = f"{_WARNING} in {roughly(left_ns)} unless it computes"
                 post(Warn(job.id, warning))
                 clock.warning = asyncio.create_task(tell(state, members[0], warning))

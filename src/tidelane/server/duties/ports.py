@@ -6,7 +6,7 @@ from urllib.parse import quote
 
 from msgspec.structs import replace
 
-from tidelane.core.state.state import State
+from tidelane.core.state.cluster_state import ClusterState
 from tidelane.model.identity import WHOLE_PATH
 from tidelane.model.protocol import Launch
 from tidelane.model.records import Allocation
@@ -29,14 +29,14 @@ def begin(context: Context) -> None:
     context.agents.launch_hooks.append(with_port)
 
 
-def _port_of(state: State, allocation: Allocation) -> int | None:
+def _port_of(state: ClusterState, allocation: Allocation) -> int | None:
     """Jobs share their node's ports, so one that listens on `$PORT` gives way to a neighbour."""
     job = state.workloads[allocation.workload].job
     if "PORT" in job.env or not re.search(r"\$\{?PORT\b", f"{job.setup} {job.run}"):
         return job.port
     neighbours = (
         state.workloads[other.workload]
-        for other in state.rooms[allocation.node].allocations.values()
+        for other in state.node_infos[allocation.node].allocations.values()
         if other.id != allocation.id
     )
     if any(not other.is_service and other.job.port == job.port for other in neighbours):

@@ -8,9 +8,9 @@ from typing import Annotated, Literal
 import msgspec
 from fastapi import APIRouter, Query, Response
 
-from tidelane.core.fleet.status import pool_views
-from tidelane.core.quota.queues import Queues
-from tidelane.core.why import explain
+from tidelane.core.explain.pools import pool_views
+from tidelane.core.explain.why import explain
+from tidelane.core.state.queues import QueueTree
 from tidelane.model.errors import NotFound
 from tidelane.model.identity import Role
 from tidelane.model.records import Workload
@@ -83,9 +83,9 @@ async def fleet_map(server: Server, _: Viewer) -> Response:
 @router.get("/dashboard/nodes/{node}")
 async def one_node(server: Server, _: Viewer, node: str) -> Response:
     state = server.state
-    if node not in state.rooms:
+    if node not in state.node_infos:
         raise NotFound(f'there is no node "{node}". It may have left the fleet.')
-    here = dict.fromkeys(a.workload for a in state.rooms[node].allocations.values())
+    here = dict.fromkeys(a.workload for a in state.node_infos[node].allocations.values())
     workloads = [workload_view(server, state.workloads[id_]) for id_ in here]
     return _json({"node": node_view(state, node), "workloads": workloads})
 
@@ -140,7 +140,9 @@ def _page(server: Context, show: Shown, text: str, queue: str, page: int) -> obj
             entries = chain(*(reversed(census.by_state[each].items()) for each in _STATES[show]))
         found = (w for id_, e in entries if needle in e.words and (w := state.workloads.get(id_)))
     if queue:
-        below = {q.name for q in state.part(Queues).all() if any(p.name == queue for p in q.path)}
+        below = {
+            q.name for q in state.part(QueueTree).all() if any(p.name == queue for p in q.path)
+        }
         found = (workload for workload in found if workload.spec.queue in below)
     rows = list(islice(found, page * PAGE, (page + 1) * PAGE + 1))
     counts = {

@@ -3,8 +3,8 @@
 from fastapi import APIRouter
 from pydantic import BaseModel
 
-from tidelane.core.fleet.pools import declared_pool
-from tidelane.core.fleet.status import pool_views
+from tidelane.core.explain.pools import pool_views
+from tidelane.core.state.pools import declared_pool
 from tidelane.model.errors import Refused
 from tidelane.model.fleet_views import PoolView
 from tidelane.model.specs.fields import Name

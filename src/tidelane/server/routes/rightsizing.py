@@ -16,7 +16,7 @@ from tidelane.store.uses import read_uses
 
 router = APIRouter(prefix="/api/v1", tags=["accounting"])
 
-MOST_FINISHED = 5000
+MAX_FINISHED = 5000
 Seconds = Annotated[float, Query(ge=0, le=4e9)]
 
 
@@ -33,7 +33,7 @@ async def rightsizing(
     Work that has not succeeded must have been measured for `min_time` seconds.
     """
     measuring, since_ns = server.part(Measuring), max(time.time_ns() - int(since * SECOND), 0)
-    ended = read_uses(server.database, True, since_ns, MOST_FINISHED) + measuring.unsaved_endings
+    ended = read_uses(server.database, True, since_ns, MAX_FINISHED) + measuring.unsaved_endings
     # Of the runs of one name, the latest speaks for all.
     latest = {(use.owner, use.name): use for use in sorted(ended, key=lambda use: use.last_ns)}
     advice: list[Advice] = []

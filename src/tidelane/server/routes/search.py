@@ -14,7 +14,7 @@ from tidelane.server.search import kinds_of, tests_of
 
 router = APIRouter(prefix="/api/v1", tags=["search"])
 
-MOST_FINISHED = 1000
+MAX_FINISHED = 1000
 AT_A_TIME = 500
 
 
@@ -29,7 +29,7 @@ async def search(
     terms = parse_query(q)
     states = [term for term in terms if term.field.lower() in ("state", "status")]
     looks_back = any(not term.negated and term.holds(FINISHED) for term in states)
-    finished = server.archive.recent(MOST_FINISHED) if looks_back else []
+    finished = server.archive.recent(MAX_FINISHED) if looks_back else []
     hits, total = list[Hit](), 0
     for kind, passes in tests_of(kinds_of(server.state, finished), terms):
         for start in range(0, len(kind.items), AT_A_TIME):

@@ -11,7 +11,7 @@ from typing import Annotated
 from fastapi import APIRouter, Depends, Path, Request
 from fastapi.responses import StreamingResponse
 
-from tidelane.formats.snapshots import LARGEST_ARCHIVE_BYTES, LARGEST_BYTES
+from tidelane.formats.snapshots import MAX_ARCHIVE_BYTES, MAX_BYTES
 from tidelane.model.errors import NotFound, Refused
 from tidelane.model.identity import Identity, Role
 from tidelane.model.specs.pool import PoolSpec
@@ -54,8 +54,8 @@ async def upload(server: Server, caller: Member, digest: Digest, request: Reques
     async for chunk in request.stream():
         body += chunk
         found.update(chunk)
-        if len(body) > LARGEST_ARCHIVE_BYTES:
-            raise Refused(f"the upload is above the limit of {LARGEST_BYTES >> 20}MiB.")
+        if len(body) > MAX_ARCHIVE_BYTES:
+            raise Refused(f"the upload is above the limit of {MAX_BYTES >> 20}MiB.")
     if not body or found.hexdigest() != digest:
         raise Refused("the upload does not match its digest. Send it again.")
     uploads, now_ns = Uploads(server.database), time.time_ns()

@@ -4,8 +4,8 @@ from collections import Counter, deque
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from tidelane.core.state.state import State
-from tidelane.core.status import status_of
+from tidelane.core.explain.status import status_of
+from tidelane.core.state.cluster_state import ClusterState
 from tidelane.model.changes import Change
 from tidelane.model.records import Allocation, Node, Workload
 from tidelane.model.states import Stage, WorkloadState
@@ -27,7 +27,7 @@ def words_of(workload: Workload) -> str:
 class Census:
     """A commit only notes what changed. The work is done later, outside the scheduler's step."""
 
-    def __init__(self, state: State, ended: Iterable[Workload]) -> None:
+    def __init__(self, state: ClusterState, ended: Iterable[Workload]) -> None:
         self.state = state
         self.entries: dict[str, Entry] = {}
         """Those that have not ended, in the order of submission."""
@@ -48,7 +48,7 @@ class Census:
                 self._stale[record.id] = None
                 if record.finished_ns and not (isinstance(before, Workload) and before.finished_ns):
                     self.ended.append(record)
-            elif isinstance(record, Node) and (room := self.state.rooms.get(record.id)):
+            elif isinstance(record, Node) and (room := self.state.node_infos.get(record.id)):
                 self._stale |= dict.fromkeys(a.workload for a in room.allocations.values())
 
     def catch_up(self) -> Iterator[None]:

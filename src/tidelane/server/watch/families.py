@@ -15,7 +15,7 @@ from prometheus_client.utils import floatToGoString
 from tidelane.server.watch.tallies import Distribution
 
 PREFIX = "tidelane_"
-MOST_VALUES = 100
+MAX_VALUES = 100
 OTHER = "(other)"
 """No name can have brackets, so this stands for no real queue or service."""
 _NAMED_BY_USERS = frozenset({"queue", "service", "pool", "model", "budget"})
@@ -77,7 +77,7 @@ class Families:
 
     def _admit(self, label: str, value: str) -> str:
         if label in _NAMED_BY_USERS and value not in (admitted := self._admitted[label]):
-            if len(admitted) >= MOST_VALUES:
+            if len(admitted) >= MAX_VALUES:
                 return OTHER
             admitted.add(value)
         return value

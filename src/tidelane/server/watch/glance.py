@@ -3,9 +3,9 @@
 import time
 from collections import Counter
 
-from tidelane.core.capacity.outlook import replicas_now
-from tidelane.core.state.state import State
-from tidelane.core.status import ready_replicas
+from tidelane.core.explain.status import ready_replicas
+from tidelane.core.services.targets import replicas_now
+from tidelane.core.state.cluster_state import ClusterState
 from tidelane.model.overview import Overview, ServiceGlance, Tide
 from tidelane.model.records import Workload
 from tidelane.server.billing import Billing
@@ -14,10 +14,10 @@ from tidelane.server.watch.history import Window
 from tidelane.server.watch.tallies import Traffic
 from tidelane.server.watch.watch import Watch
 
-MOST_SERVICES = 20
+MAX_SERVICES = 20
 
 
-def overview_of(watch: Watch, state: State) -> Overview:
+def overview_of(watch: Watch, state: ClusterState) -> Overview:
     nodes: Counter[str] = Counter()
     for (_, condition), count in watch.survey.nodes.items():
         nodes[condition] += count
@@ -29,7 +29,7 @@ def overview_of(watch: Watch, state: State) -> Overview:
         gpus=watch.survey.use,
         nodes=dict(nodes),
         workloads={name.value: len(ids) for name, ids in watch.census.by_state.items() if ids},
-        services=[_service(watch, state, service) for service in services[:MOST_SERVICES]],
+        services=[_service(watch, state, service) for service in services[:MAX_SERVICES]],
         handovers=list(reversed(watch.tallies.latest.values())),
     )
 
@@ -41,7 +41,7 @@ def tide_of(server: Context, window: Window | None) -> Tide:
     return watch.history.tide(window, now_s, server.part(Billing).currency, ahead)
 
 
-def _service(watch: Watch, state: State, service: Workload) -> ServiceGlance:
+def _service(watch: Watch, state: ClusterState, service: Workload) -> ServiceGlance:
     traffic = watch.tallies.traffic.get(service.id) or Traffic()
     latencies_us = sorted(traffic.latest_us)
     return ServiceGlance(

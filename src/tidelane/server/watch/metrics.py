@@ -7,11 +7,11 @@ from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
 
 import tidelane
-from tidelane.core.capacity.outlook import replicas_now
-from tidelane.core.fleet.power import draws
-from tidelane.core.fleet.status import pool_views
-from tidelane.core.quota.views import queue_views
-from tidelane.core.status import ready_replicas
+from tidelane.core.explain.pools import pool_views
+from tidelane.core.explain.power import draws
+from tidelane.core.explain.queues import queue_views
+from tidelane.core.explain.status import ready_replicas
+from tidelane.core.services.targets import replicas_now
 from tidelane.model.states import FINISHED, WorkloadState
 from tidelane.model.units import SECOND
 from tidelane.server.billing import Billing
@@ -121,7 +121,7 @@ class _Scrape(Collector):
             )
         ages_s = (
             ((request.queue,), (state.now - state.workloads[line[0][1]].submitted_ns) / SECOND)
-            for request, line in state.waiting.lines.items()
+            for request, line in state.pending.lines.items()
         )
         yield make.worst(
             "queue_oldest_job_age_seconds",

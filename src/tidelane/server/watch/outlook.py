@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tidelane.core.capacity.outlook import replicas_now
-from tidelane.core.state.state import State
+from tidelane.core.services.targets import replicas_now
+from tidelane.core.state.cluster_state import ClusterState
 from tidelane.forecast.forecaster import PER_DAY, STEP_NS, Forecaster
 from tidelane.forecast.seasonal import Seasons
 from tidelane.model.records import Workload
@@ -30,7 +30,7 @@ class Outlook:
         self._forecaster_of = forecaster_of
         self.by_service: dict[str, Expectation] = {}
 
-    def renew(self, state: State, now_ns: int) -> Iterator[None]:
+    def renew(self, state: ClusterState, now_ns: int) -> Iterator[None]:
         """Yields wherever it may be interrupted."""
         for ended in self.by_service.keys() - state.services.keys():
             del self.by_service[ended]
@@ -49,7 +49,7 @@ class Outlook:
             known = None if np.isnan(error) else error
             self.by_service[service.id] = Expectation(made_from, replicas, known)
 
-    def ahead(self, state: State, now_ns: int) -> list[tuple[float, float]]:
+    def ahead(self, state: ClusterState, now_ns: int) -> list[tuple[float, float]]:
         """Times and GPUs. A service that has no forecast yet counts with its present demand."""
         if not self.by_service:
             return []
@@ -62,7 +62,7 @@ class Outlook:
         return list(zip(times_s, gpus.round(2).tolist(), strict=True))
 
 
-def demand_gpus(state: State) -> float:
+def demand_gpus(state: ClusterState) -> float:
     services = (state.workloads[id_] for id_ in state.services)
     return sum(replicas_now(state, service) * _gpus_each(service) for service in services)
 

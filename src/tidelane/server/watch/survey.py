@@ -7,13 +7,13 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from tidelane.core.fleet.lending import NOT_LENT
-from tidelane.core.state.room import Room
-from tidelane.core.state.state import State
+from tidelane.core.provisioning.registration import NOT_LENT
+from tidelane.core.state.cluster_state import ClusterState
+from tidelane.core.state.node_info import NodeInfo
 from tidelane.model.overview import GpuUse
 from tidelane.model.records import Allocation
 from tidelane.model.reports import Load
-from tidelane.model.states import TERMS, Stage
+from tidelane.model.states import STAGE_RESOURCES, Stage
 from tidelane.model.units import SECOND, WHOLE_GPU
 from tidelane.server.views import node_state
 
@@ -89,16 +89,16 @@ class Surveyor:
         self._earlier: dict[str, _Pace] = {}
         self._since_ns = 0
 
-    def walk(self, state: State, survey: Survey) -> Iterator[None]:
+    def walk(self, state: ClusterState, survey: Survey) -> Iterator[None]:
         """Yields wherever it may be interrupted."""
         self._since_ns = self._since_ns or state.now
         self._earlier, self._paces = self._paces, {}
-        for name in list(state.rooms):
-            if (room := state.rooms.get(name)) and room.node.closed != NOT_LENT:
+        for name in list(state.node_infos):
+            if (room := state.node_infos.get(name)) and room.node.closed != NOT_LENT:
                 self._visit(state, room, survey)
                 yield
 
-    def _visit(self, state: State, room: Room, survey: Survey) -> None:
+    def _visit(self, state: ClusterState, room: NodeInfo, survey: Survey) -> None:
         node, hardware = room.node, room.node.hardware
         count = len(hardware.devices)
         replicas, jobs, serving, training = ([0.0] * count for _ in range(4))
@@ -108,7 +108,7 @@ class Surveyor:
                 survey.memory_mib.used += load.memory_mib
             is_replica = state.workloads[allocation.workload].is_service
             working = self._working(allocation, load, is_replica)
-            if allocation.devices and TERMS[allocation.stage].now.compute:
+            if allocation.devices and STAGE_RESOURCES[allocation.stage].now.compute:
                 card_mib = hardware.devices[allocation.devices[0]].memory_mib
                 share = allocation.shape.share_of(card_mib)[0] / WHOLE_GPU
                 booked, used = (replicas, serving) if is_replica else (jobs, training)

@@ -5,8 +5,8 @@ from collections import defaultdict, deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from tidelane.core.state.state import State
-from tidelane.model.changes import Happening, Notice
+from tidelane.core.state.cluster_state import ClusterState
+from tidelane.model.changes import EventReason, TimelineEvent
 from tidelane.model.events import DemandSeen
 from tidelane.model.overview import RUNGS, HandOver
 from tidelane.model.records import Workload
@@ -38,7 +38,11 @@ STEP_BOUNDS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1, 5)
 LATEST_HANDOVERS = 20
 LATEST_LATENCIES = 200
 ONE_SPELL_S = 60
-_RUNG_OF = {Happening.PAUSED: "pause", Happening.OFFLOADED: "offload", Happening.EVICTED: "evict"}
+_RUNG_OF = {
+    EventReason.PAUSED: "pause",
+    EventReason.OFFLOADED: "offload",
+    EventReason.EVICTED: "evict",
+}
 
 
 class Distribution:
@@ -82,12 +86,12 @@ class Tallies:
         self.busy_s = self.kept_training_s = 0.0
         self._open = Period()
 
-    def notice(self, state: State, notice: Notice) -> None:
+    def notice(self, state: ClusterState, notice: TimelineEvent) -> None:
         job = state.workloads.get(notice.workload)
         if job is None or job.is_service:
             return
         self._open.lost += notice.lost_gpu_ns / SECOND
-        if notice.event is Happening.STARTED and not job.attempt:
+        if notice.event is EventReason.STARTED and not job.attempt:
             self.waits[job.spec.queue].observe((notice.time_ns - job.submitted_ns) / SECOND)
         elif (rung := _RUNG_OF.get(notice.event)) and not job.held:
             took_s, lost_s = notice.took_ns / SECOND, notice.lost_gpu_ns / SECOND
@@ -126,7 +130,7 @@ class Tallies:
             for latency_us in demand.latencies_us:
                 traffic.latency.observe(latency_us / 1e6, weight)
 
-    def close(self, state: State, sample: Period, busy_s: float) -> None:
+    def close(self, state: ClusterState, sample: Period, busy_s: float) -> None:
         """Add to a sample what was counted since the last, and the sample to the totals."""
         sample.add(self._open)
         self._open = Period()

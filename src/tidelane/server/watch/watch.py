@@ -31,8 +31,8 @@ SLICE_S = 0.0003
 SHARE_OF_A_TURN = 0.1
 """Where others hold the loop for long, slices grow with them. Else the pass would never end."""
 SHARE_OF_CPU = 0.02
-SHORTEST_REST_S, LONGEST_REST_S = 1.0, 5.0
-LONGEST_SAMPLE_S = 60.0
+MIN_REST_S, MAX_REST_S = 1.0, 5.0
+MAX_SAMPLE_S = 60.0
 """A server that was frozen for longer does not know what the fleet did meanwhile."""
 SAVE_EVERY_S = 60.0
 
@@ -65,13 +65,11 @@ class Watch:
                     worked_s = await self.look()
                 except Exception:
                     log.exception("cannot survey the fleet")
-                    worked_s = LONGEST_REST_S
+                    worked_s = MAX_REST_S
                 if time.monotonic() - saved_s > SAVE_EVERY_S:
                     saved_s = time.monotonic()
                     self._save()
-                await asyncio.sleep(
-                    min(max(worked_s / SHARE_OF_CPU, SHORTEST_REST_S), LONGEST_REST_S)
-                )
+                await asyncio.sleep(min(max(worked_s / SHARE_OF_CPU, MIN_REST_S), MAX_REST_S))
         finally:
             self._save()
 
@@ -95,7 +93,7 @@ class Watch:
     def _sample(self) -> None:
         state, gpus = self._server.state, self.survey.gpus.values()
         before_s, self._sampled_s = self._sampled_s, time.monotonic()
-        seconds = min(self._sampled_s - before_s, LONGEST_SAMPLE_S)
+        seconds = min(self._sampled_s - before_s, MAX_SAMPLE_S)
         ahead = self.outlook.ahead(state, time.time_ns())
         rates: dict[str, Any] = vars(self.survey.use) | {
             "cost": sum(sums.hourly_cost for sums in gpus) / 3600,
@@ -125,7 +123,7 @@ class Watch:
             elif isinstance(event, DemandSeen):
                 self.tallies.demand(event)
         self.census.note(decision.changes)
-        for notice in decision.notices:
+        for notice in decision.timeline:
             self.tallies.notice(state, notice)
 
     def _paused(self, allocation: Allocation, count: int, took_s: float) -> None:

@@ -1,0 +1,80 @@
+"""What applying a whole folder means beyond its specs: what goes, and what work ends with it."""
+
+from tidelane.core.admission.declarations import undeclare
+from tidelane.core.lifecycle.completion import end
+from tidelane.core.state.cluster_state import ClusterState
+from tidelane.core.state.pools import Pools, declared_pool
+from tidelane.model.errors import Problem, Refused
+from tidelane.model.events import Apply
+from tidelane.model.fleet import Machine, MachineStage
+from tidelane.model.records import Declaration
+from tidelane.model.specs.base import Spec
+from tidelane.model.specs.pool import PoolSpec
+from tidelane.model.specs.queue import QueueSpec
+from tidelane.model.states import LEAVING, WorkloadState
+from tidelane.model.units import counted
+from tidelane.model.views import Applied
+
+
+def ended_by(state: ClusterState, spec: Spec) -> list[str]:
+    """The running work that declaring this would stop. Call it before, since it may refuse."""
+    if not isinstance(spec, PoolSpec):
+        return []
+    machines = state.part(Pools).machines_of(spec.name)
+    before = declared_pool(state, spec.name) or next((m.last_spec for m in machines), None)
+    for field, value in spec.anchors.items() if before and before.borrows and machines else ():
+        if before and value != before.anchors[field]:
+            message = (
+                f"the pool holds {counted(len(machines), 'node')} that this change would lose. "
+                'Apply it with "nodes: 0" first, or give the new pool another name.'
+            )
+            raise Refused(Problem(message, field))
+    return _work_on(state, above_limit(state, machines, spec.nodes.max))
+
+
+def above_limit(state: ClusterState, machines: list[Machine], most: int) -> list[Machine]:
+    """Those that go when a pool's limit is lowered: the emptiest."""
+    going = (MachineStage.CLOSING, MachineStage.RETURNING)
+    staying = [machine for machine in machines if machine.stage not in going]
+    staying.sort(
+        key=lambda m: len(state.node_infos[m.id].allocations) if m.id in state.node_infos else -1
+    )
+    return staying[: max(len(staying) - most, 0)]
+
+
+def remove_declaration(state: ClusterState, kind: str, name: str) -> Applied:
+    pool = declared_pool(state, name) if kind == "pool" else None
+    machines = state.part(Pools).machines_of(name) if pool and pool.borrows else []
+    undeclare(state, kind, name)
+    return Applied(kind, name, "deleted", ends=_work_on(state, machines))
+
+
+def prune(state: ClusterState, event: Apply) -> list[Applied]:
+    """Remove what the caller has applied before and leaves out now. An admin owns all the rest."""
+    kept = {f"{each.spec.type}/{each.spec.name}" for each in event.submissions}
+    results: dict[str, Applied] = {}
+    for id_ in list(state.workloads):
+        work = state.workloads[id_]
+        key = f"{work.spec.type}/{work.spec.name}"
+        if work.owner == event.owner and not (work.ad_hoc or work.outcome or key in kept):
+            gone = Applied(work.spec.type, work.spec.name, "deleted", work.array or id_)
+            results.setdefault(key, gone).ends.extend([work.name] if state.members(id_) else [])
+            end(state, work, WorkloadState.CANCELLED, "pruned")
+    unwanted = [d for d in state.declarations.values() if event.admin and d.id not in kept]
+    for declaration in sorted(unwanted, key=lambda d: (-_depth(state, d), d.id)):
+        spec = declaration.spec
+        results[declaration.id] = remove_declaration(state, spec.type, spec.name)
+    return list(results.values())
+
+
+def _depth(state: ClusterState, declaration: Declaration) -> int:
+    """A queue can go only after its children."""
+    spec = declaration.spec
+    parent = isinstance(spec, QueueSpec) and state.declarations.get(f"queue/{spec.parent}")
+    return 1 + _depth(state, parent) if parent else 0
+
+
+def _work_on(state: ClusterState, machines: list[Machine]) -> list[str]:
+    infos = (state.node_infos[machine.id] for machine in machines if machine.id in state.node_infos)
+    placed = (a for info in infos for a in info.allocations.values() if a.stage not in LEAVING)
+    return sorted({state.workloads[allocation.workload].name for allocation in placed})

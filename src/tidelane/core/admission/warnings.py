@@ -1,0 +1,72 @@
+"""What a spec may say, but is more likely a mistake."""
+
+import re
+from collections.abc import Iterator
+
+from tidelane.core.state.cluster_state import ClusterState
+from tidelane.core.state.queues import QueueTree
+from tidelane.core.state.resources import accepts
+from tidelane.model.servers import SLEEP_FLAGS, lacking
+from tidelane.model.shape import shape_of
+from tidelane.model.specs.base import Spec
+from tidelane.model.specs.node import NodeSpec
+from tidelane.model.specs.queue import ANY_MODEL, QueueSpec
+from tidelane.model.specs.workloads import JobSpec, WorkloadSpec
+from tidelane.model.units import format_milli
+
+
+def warnings_for(state: ClusterState, spec: Spec) -> list[str]:
+    """Asked once all the specs of a request are in place."""
+    if isinstance(spec, QueueSpec):
+        return [*_unknown_models(state, spec), *_guarantees_beyond_limits(state, spec)]
+    if isinstance(spec, NodeSpec):
+        return sorted(_contradictions(state, spec))[:1]
+    if isinstance(spec, WorkloadSpec) and spec.offload == "driver" and _has_several_gpus(spec):
+        return ['"offload: driver" moves only work on one GPU, so this will be evicted instead.']
+    if isinstance(spec, WorkloadSpec) and (flags := _missing_sleep_flags(spec)):
+        return [f'with "offload: {spec.offload}" {lacking(flags)}, or it cannot sleep.']
+    return []
+
+
+def _missing_sleep_flags(spec: WorkloadSpec) -> list[str]:
+    """Only where the command shows them. The node checks the server however it was started."""
+    line = (spec.run if isinstance(spec.run, str) else " ".join(spec.run or ())).replace("_", "-")
+    if not re.search(rf"\b{spec.offload}( serve|\.launch-server|\.entrypoints)", line):
+        return []
+    if "--config" in line or "$" in re.sub(r"\$\{?PORT\b", "", line):
+        return []
+    return [flag for flag in SLEEP_FLAGS.get(spec.offload, ()) if flag not in line]
+
+
+def _has_several_gpus(spec: WorkloadSpec) -> bool:
+    return shape_of(spec).gpus > 1 or (isinstance(spec, JobSpec) and spec.nodes.max > 1)
+
+
+def _unknown_models(state: ClusterState, spec: QueueSpec) -> Iterator[str]:
+    present = sorted(+state.capacity.gpus)
+    for model in dict.fromkeys((*spec.guarantee, *spec.limit)):
+        if present and model != ANY_MODEL and not any(accepts((model,), m) for m in present):
+            yield f"no node has a GPU of the model {model} now. There are: {', '.join(present)}."
+
+
+def _guarantees_beyond_limits(state: ClusterState, spec: QueueSpec) -> Iterator[str]:
+    for queue in state.part(QueueTree)[spec.name].path:
+        guarantees = {account.model: account.guarantee for account in queue.accounts}
+        guarantees[ANY_MODEL] = sum(guarantees.values())
+        for model, limit in queue.spec.limit.items():
+            if (milli := guarantees[model]) > limit:
+                kind = "GPUs" if model == ANY_MODEL else f"{model} GPUs"
+                yield (
+                    f"the queues below {queue.name} are guaranteed {format_milli(milli)} {kind}, "
+                    f"and its limit is {format_milli(limit)}. They cannot all be met at once."
+                )
+
+
+def _contradictions(state: ClusterState, spec: NodeSpec) -> Iterator[str]:
+    for name in state.nodes.keys() & spec.node_names():
+        gpu, found = spec.gpu, state.nodes[name].found.devices
+        if gpu and found and not (len(found) == gpu.count and accepts(gpu.models, found[0].model)):
+            yield (
+                f"the agent of {name} reports {found[0].model}:{len(found)}, "
+                'which counts instead of the "gpu" given here.'
+            )

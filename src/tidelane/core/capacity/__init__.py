@@ -1,1 +1,0 @@
-"""How many replicas each service gets."""

@@ -1,0 +1,1 @@
+"""The state in words and tables, for users. Nothing here changes it."""

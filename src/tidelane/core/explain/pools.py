@@ -1,0 +1,66 @@
+"""Pools and their machines, in plain words."""
+
+from tidelane.core.state.cluster_state import ClusterState
+from tidelane.core.state.pools import Pool, Pools
+from tidelane.model.amounts import MAX_SPAN
+from tidelane.model.fleet import Machine, MachineStage
+from tidelane.model.fleet_views import MachineView, PoolView
+from tidelane.model.records import Workload
+from tidelane.model.units import SECOND, roughly
+
+
+def pool_views(state: ClusterState) -> list[PoolView]:
+    fleet = state.part(Pools)
+    deleted = {m.pool: Pool(m.last_spec) for m in fleet.machines.values() if m.last_spec}
+    return [_view(state, fleet, pool) for _, pool in sorted((deleted | fleet.pools).items())]
+
+
+def awaited_node(state: ClusterState, workload: Workload) -> str:
+    """Why a pending workload waits, if that is for a pool's node; else empty."""
+    pool = state.part(Pools).awaited.get(workload.id)
+    return f"waits for a node that is on its way from the pool {pool}" if pool else ""
+
+
+def _view(state: ClusterState, fleet: Pools, pool: Pool) -> PoolView:
+    spec, machines = pool.spec, fleet.machines_of(pool.spec.name)
+    condition, reason = _condition(state, pool, machines)
+    if spec.name not in fleet.pools:
+        condition, reason = "deleting", "its nodes are being given back"
+    return PoolView(
+        name=spec.name,
+        provider=spec.provider,
+        state=condition,
+        reason=reason,
+        nodes=sum(info.open and info.node.pool == spec.name for info in state.node_infos.values()),
+        least=spec.nodes.min,
+        most=None if spec.nodes.max == MAX_SPAN else spec.nodes.max,
+        price=spec.price,
+        hourly_cost=sum(m.gpus * m.price_micro for m in machines if m.held) / 10**6,
+        machines=[_machine_view(machine) for machine in machines],
+    )
+
+
+def _condition(state: ClusterState, pool: Pool, machines: list[Machine]) -> tuple[str, str]:
+    if pool.failure or pool.trouble:
+        return "troubled", pool.failure or pool.trouble
+    if resting := [s for s in pool.backoffs.values() if s.until_ns > state.now]:
+        last = max(resting, key=lambda backoff: backoff.until_ns)
+        again = roughly(last.until_ns - state.now)
+        return "troubled", f"{last.reason.rstrip('.')}; it may be tried again in {again}"
+    if pool.offers is None and pool.spec.elastic:
+        return "connecting", "its provider has not answered yet"
+    return "ready", "at its limit" if len(machines) >= pool.spec.nodes.max else ""
+
+
+def _machine_view(machine: Machine) -> MachineView:
+    returning = machine.stage is MachineStage.RETURNING
+    return MachineView(
+        name=machine.id,
+        state="terminating" if returning else machine.stage.value,
+        reason=machine.note,
+        kind=machine.offer,
+        provider_id=machine.handle,
+        gpus=machine.gpus,
+        price=machine.price_micro / 10**6,
+        since=machine.since_ns / SECOND,
+    )

@@ -1,0 +1,79 @@
+"""A workload's state and the reason for it, in plain words."""
+
+from tidelane.core.explain.pending_reasons import PendingReasons
+from tidelane.core.explain.pools import awaited_node
+from tidelane.core.state.cluster_state import ClusterState
+from tidelane.model.records import Allocation, Workload
+from tidelane.model.states import LEAVING, Stage, WorkloadState
+from tidelane.model.units import roughly
+
+_STATES = {
+    Stage.NOMINATED: WorkloadState.PENDING,
+    Stage.STARTING: WorkloadState.STARTING,
+    Stage.RESTORING: WorkloadState.STARTING,
+    Stage.RUNNING: WorkloadState.RUNNING,
+    Stage.PAUSING: WorkloadState.RUNNING,
+    Stage.OFFLOADING: WorkloadState.RUNNING,
+    Stage.USER_PAUSED: WorkloadState.PAUSED,
+    Stage.PAUSED: WorkloadState.PAUSED,
+    Stage.UNPAUSE_PENDING: WorkloadState.PAUSED,
+    Stage.OFFLOADED: WorkloadState.OFFLOADED,
+    Stage.RESTORE_PENDING: WorkloadState.OFFLOADED,
+}
+
+
+def ready_replicas(state: ClusterState, service: str) -> list[Allocation]:
+    replicas = state.members(service)
+    return [r for r in replicas if r.stage is Stage.RUNNING and not state.nodes[r.node].silent]
+
+
+def status_of(state: ClusterState, workload: Workload) -> tuple[WorkloadState, str]:
+    if workload.outcome and workload.finished_ns is not None:
+        return workload.outcome, workload.note
+    members = state.members(workload.id)
+    if workload.is_service and workload.outcome is None:
+        return _service_status(state, workload, members)
+    if silent := [m.node for m in members if state.nodes[m.node].silent]:
+        reason = f"its node {silent[0]} is silent, and it may still run there"
+        ending = f"; it counts as {workload.outcome} once it has ended" if workload.outcome else ""
+        return WorkloadState.LOST, reason + ending
+    staying = [member for member in members if member.stage not in LEAVING]
+    if members and not staying:
+        return WorkloadState.STOPPING, members[0].cause
+    if not members:
+        return WorkloadState.PENDING, _why_pending(state, workload)
+    first = staying[0]
+    if first.stage is Stage.NOMINATED:
+        return WorkloadState.PENDING, f"other work is leaving {first.node} for it"
+    if first.stage is Stage.USER_PAUSED:
+        return WorkloadState.PAUSED, "paused by its owner; it keeps its GPUs"
+    if first.stage is Stage.RUNNING and (load := state.loads.get(first.id)) and load.paused:
+        return WorkloadState.PAUSED, "a replica on its GPU is answering requests"
+    return _STATES[first.stage], first.cause
+
+
+def _service_status(
+    state: ClusterState, service: Workload, replicas: list[Allocation]
+) -> tuple[WorkloadState, str]:
+    sleepless = (f"replica {r.rank} cannot sleep: {r.obstacle}" for r in replicas if r.obstacle)
+    trouble = service.note or state.obstacles.get(service.id, "") or next(sleepless, "")
+    if ready_replicas(state, service.id):
+        return WorkloadState.RUNNING, trouble
+    if any(_STATES.get(replica.stage) is WorkloadState.STARTING for replica in replicas):
+        return WorkloadState.STARTING, trouble
+    if any(replica.stage is Stage.NOMINATED for replica in replicas):
+        return WorkloadState.PENDING, "other work is making room for it"
+    if trouble:
+        return WorkloadState.PENDING, trouble
+    return WorkloadState.RUNNING, "idle; the next request starts a replica"
+
+
+def _why_pending(state: ClusterState, job: Workload) -> str:
+    if job.held:
+        return "paused by its owner"
+    if job.waits_for:
+        return f"waits for {state.workloads[job.waits_for[0].workload].name} to end"
+    if job.not_before_ns:
+        return f"{job.note}; trying again in {roughly(job.not_before_ns - state.now)}"
+    reason = awaited_node(state, job) or state.part(PendingReasons).of(job).reason
+    return f"{job.note}; {reason}" if job.note else reason

@@ -1,1 +1,0 @@
-"""Deciding when to get nodes and when to give them back."""

@@ -1,0 +1,180 @@
+"""What follows when an allocation is gone: its workload goes on, runs again or ends."""
+
+from msgspec.structs import replace
+
+from tidelane.core.lifecycle.array_throttle import is_on_array, leave_throttle, refill_throttle
+from tidelane.core.lifecycle.transitions import record_event, stop
+from tidelane.core.state.cluster_state import ClusterState
+from tidelane.model.changes import EventReason, TimelineEvent
+from tidelane.model.records import Allocation, Workload
+from tidelane.model.reports import Status
+from tidelane.model.specs.batch import REQUEUE_EXIT_CODE
+from tidelane.model.states import LEAVING, Stage, WorkloadState
+from tidelane.model.units import MILLISECOND, MINUTE
+
+LAUNCH_ATTEMPTS = 5
+FIRST_BACKOFF_NS = 500 * MILLISECOND
+MAX_BACKOFF_NS = 5 * MINUTE
+
+
+def end(state: ClusterState, workload: Workload, outcome: WorkloadState, note: str) -> None:
+    """Stop a workload for good. It finishes when its allocations are gone."""
+    if workload.outcome is None:
+        leave_throttle(state, workload)
+        state.put(replace(workload, outcome=outcome, note=note, not_before_ns=0, waits_for=()))
+        for member in state.members(workload.id):
+            stop(state, member, note)
+        if not state.members(workload.id):
+            _finish(state, state.workloads[workload.id])
+
+
+def released(
+    state: ClusterState, allocation: Allocation, status: Status | None, cause: str = ""
+) -> None:
+    """An allocation was seen to exit or, without a status, went with its node."""
+    state.drop(allocation)
+    state.loads.pop(allocation.id, None)
+    if cause:
+        allocation = replace(allocation, cause=cause)
+    # A job that was about to be evicted may still have finished by itself.
+    if status and allocation.stage in LEAVING and (status.stopped or status.exit_code != 0):
+        own_exit = None
+    elif status and status.stopped and not status.fault:
+        own_exit = None  # A lease ran out, or the machine shut down: no fault of the job's.
+        allocation = replace(allocation, cause=f"its node {allocation.node} stopped it")
+    else:
+        own_exit = status
+    workload = state.workloads[allocation.workload]
+    if workload.is_service:
+        _replica_gone(state, workload, allocation, own_exit)
+    else:
+        if status and workload.exit_code is None and workload.outcome:
+            workload = state.put(replace(workload, exit_code=status.exit_code))
+        _member_gone(state, workload, allocation, own_exit)
+
+
+def fail_replica(state: ClusterState, service: Workload, note: str) -> None:
+    backoff_ns = _backoff_ns(service.failures)
+    state.put(
+        replace(
+            service, failures=service.failures + 1, not_before_ns=state.now + backoff_ns, note=note
+        )
+    )
+
+
+def _replica_gone(
+    state: ClusterState, service: Workload, gone: Allocation, exited: Status | None
+) -> None:
+    if exited and service.outcome is None:
+        note = f"replica {gone.rank} {_describe(exited)}"
+        record_event(state, gone, EventReason.FAILED, note)
+        fail_replica(state, service, note)
+    elif gone.stage is not Stage.NOMINATED:
+        record_event(state, gone, EventReason.FINISHED, gone.cause, state.now - gone.since_ns)
+    if service.outcome and not state.members(service.id):
+        _finish(state, service)
+
+
+def _member_gone(
+    state: ClusterState, job: Workload, gone: Allocation, exited: Status | None
+) -> None:
+    others = state.members(job.id)
+    staying = [member for member in others if member.stage not in LEAVING]
+    if job.outcome is None:
+        if exited and (exited.exit_code != 0 or exited.fault):
+            job = state.put(_after_failure(state, job, exited))
+            for member in staying:
+                stop(state, member, job.note)
+        elif exited:
+            if not others:
+                job = replace(job, outcome=WorkloadState.SUCCEEDED, exit_code=0, note="")
+            elif job.id in state.elastic:
+                job = state.put(replace(job, finishing=True))
+        elif gone.rank and len(staying) >= job.job.nodes.min:
+            if gone.stage is not Stage.NOMINATED:
+                record_event(state, gone, EventReason.RESIZED, gone.cause)
+        else:
+            job = state.put(replace(job, note=gone.cause))
+            for member in staying:
+                stop(state, member, gone.cause)
+    if state.members(job.id):
+        return
+    if job.outcome:
+        _finish(state, replace(job, started_ns=gone.started_ns), gone)
+    elif gone.stage is not Stage.NOMINATED:
+        state.put(replace(job, attempt=job.attempt + 1, finishing=False))
+        lost_ns = 0 if _saved_on_the_way_out(gone) else state.now - gone.saved_ns
+        gpus = gone.size * len(gone.devices) * (gone.shape.milli or 1000)
+        event = EventReason.FAILED if job.not_before_ns else EventReason.EVICTED
+        record_event(
+            state, gone, event, job.note, state.now - gone.since_ns, lost_ns * gpus // 1000
+        )
+
+
+def _saved_on_the_way_out(allocation: Allocation) -> bool:
+    """Whether it saved a checkpoint after it was told to stop."""
+    return allocation.stage in LEAVING and allocation.saved_ns > allocation.since_ns
+
+
+def _after_failure(state: ClusterState, job: Workload, status: Status) -> Workload:
+    if job.job.slurm and status.exit_code == REQUEUE_EXIT_CODE:
+        not_before_ns = state.now + _backoff_ns(min(job.attempt, 4))
+        return replace(job, note="it asked to be requeued", not_before_ns=not_before_ns)
+    if status.launched:
+        job = replace(job, failures=job.failures + 1)
+        tries, again = job.failures, job.failures <= job.job.retries
+    else:
+        job = replace(job, failed_launches=job.failed_launches + 1)
+        tries, again = job.failed_launches, job.failed_launches < LAUNCH_ATTEMPTS
+    job = replace(job, note=_describe(status))
+    if again:
+        return replace(job, not_before_ns=state.now + _backoff_ns(tries - 1))
+    return replace(job, outcome=WorkloadState.FAILED, exit_code=status.exit_code)
+
+
+def _describe(status: Status) -> str:
+    if not status.launched:
+        return f"could not launch: {status.fault}"
+    return status.fault or f"exited with code {status.exit_code}"
+
+
+def _backoff_ns(earlier_failures: int) -> int:
+    return min(FIRST_BACKOFF_NS << min(earlier_failures, 16), MAX_BACKOFF_NS)
+
+
+def _finish(state: ClusterState, first: Workload, last: Allocation | None = None) -> None:
+    """Mark a workload finished, and settle the jobs that waited for it, however long the chain."""
+    if last:
+        refill_throttle(state, first)
+    finishing = [first]
+    for workload in finishing:
+        state.put(replace(workload, finished_ns=state.now, not_before_ns=0, waits_for=()))
+        state.obstacles.pop(workload.id, None)
+        failed = workload.outcome is WorkloadState.FAILED
+        event = EventReason.FAILED if failed else EventReason.FINISHED
+        gpus = {last.node: last.devices} if last and workload is first else {}
+        state.timeline.append(
+            TimelineEvent(state.now, event, workload.id, workload.name, gpus, workload.note)
+        )
+        for id_ in list(state.dependents[workload.id]):
+            dependent = state.put(settle_dependency(state.workloads[id_], workload))
+            if dependent.outcome:
+                finishing.append(dependent)
+
+
+def settle_dependency(waiter: Workload, finished: Workload) -> Workload:
+    """The waiter with one dependency less, or cancelled if it can never be met."""
+    succeeded = finished.outcome is WorkloadState.SUCCEEDED
+    needs = {d.needs for d in waiter.waits_for if d.workload == finished.id}
+    rest = tuple(d for d in waiter.waits_for if d.workload != finished.id)
+    if "failure" in needs and finished.array:
+        # An array has failed if any of its jobs has.
+        others = {d for d in rest if d.needs == "failure" and is_on_array(d, finished.array)}
+        if not succeeded:
+            rest = tuple(replace(d, needs="end") if d in others else d for d in rest)
+        elif others:
+            needs.remove("failure")
+    if ("failure" if succeeded else "success") in needs:
+        note = f"it depended on {finished.name}, which ended as {finished.outcome}"
+        return replace(waiter, outcome=WorkloadState.CANCELLED, note=note, waits_for=())
+    return replace(waiter, waits_for=rest)

@@ -1,0 +1,48 @@
+"""What happens when a wait runs out. A late rung falls to the next."""
+
+from msgspec.structs import replace
+
+from tidelane.core.lifecycle.binding import withdraw
+from tidelane.core.lifecycle.completion import end, fail_replica
+from tidelane.core.lifecycle.transitions import evict, stop, transition
+from tidelane.core.state.cluster_state import ClusterState
+from tidelane.model.records import Allocation, Workload
+from tidelane.model.states import (
+    LEAVING,
+    NOMINATED,
+    STAGE_RESOURCES,
+    STUCK_WITH,
+    Stage,
+    WorkloadState,
+)
+from tidelane.model.units import roughly
+
+
+def expire(state: ClusterState) -> None:
+    while record := state.pop_due():
+        if isinstance(record, Allocation):
+            _allocation_late(state, record)
+        elif isinstance(record, Workload) and record.finished_ns is None:
+            state.put(replace(record, not_before_ns=0))
+        else:
+            state.drop(record)
+
+
+def _allocation_late(state: ClusterState, allocation: Allocation) -> None:
+    workload = state.workloads[allocation.workload]
+    waited = roughly(state.now - allocation.since_ns)
+    if allocation.ends_ns <= state.now:
+        note = f"reached its time limit of {roughly(workload.job.max_duration or 0)}"
+        end(state, workload, WorkloadState.FAILED, note)
+    elif allocation.stage in NOMINATED:
+        withdraw(state, allocation)
+    elif allocation.stage in LEAVING:
+        transition(
+            state, allocation, STUCK_WITH[STAGE_RESOURCES[allocation.stage].now], allocation.cause
+        )
+    elif allocation.stage is Stage.STARTING and workload.is_service:
+        note = f"replica {allocation.rank} was not ready after {waited}"
+        stop(state, allocation, note)
+        fail_replica(state, workload, note)
+    else:
+        evict(state, allocation, f"still {allocation.stage} after {waited}")

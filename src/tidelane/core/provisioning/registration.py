@@ -1,0 +1,54 @@
+"""A node of a borrowing pool takes work only while its machine is held."""
+
+from msgspec.structs import replace
+
+from tidelane.core.state.cluster_state import ClusterState
+from tidelane.core.state.pools import Pools, declared_pool
+from tidelane.model.fleet import Machine, MachineStage
+from tidelane.model.records import Node
+from tidelane.model.specs.pool import PoolSpec
+from tidelane.model.units import MINUTE
+
+MAX_DOUBT_NS = 5 * MINUTE
+NOT_LENT = "not borrowed from its pool"
+GOING_BACK = "going back to its pool"
+
+
+def advance(state: ClusterState, machine: Machine, stage: MachineStage, note: str = "") -> Machine:
+    moved = replace(machine, stage=stage, since_ns=state.now, note=note, surplus_since_ns=None)
+    return state.put(moved)
+
+
+def pool_of_node(state: ClusterState, name: str, claimed: str) -> str:
+    """The records know better than an agent's word."""
+    if machine := state.table(Machine).get(name):
+        return machine.pool
+    return claimed or next((s.name for s in state.declared(PoolSpec) if name in s.bmc), "")
+
+
+def open_if_lent(state: ClusterState, node: Node) -> None:
+    """Call it whenever a node has joined or its loan has been seen."""
+    fleet, spec = state.part(Pools), declared_pool(state, node.pool)
+    machine = fleet.machines.get(node.id)
+    coming = machine and machine.stage in (MachineStage.REQUESTED, MachineStage.STARTING)
+    borrows = bool(spec and spec.borrows)
+    if (
+        machine
+        and coming
+        and not node.silent
+        and (machine.held or not (machine.standing and borrows))
+    ):
+        joined = replace(machine, held=True, gpus=len(node.hardware.devices))
+        if machine.stage is MachineStage.REQUESTED:  # The provider may not list it yet.
+            joined = replace(joined, unsure_until_ns=state.now + MAX_DOUBT_NS)
+        machine = advance(state, joined, MachineStage.JOINED)
+        if pool := fleet.pools.get(machine.pool):
+            pool.found[machine.offer] = node.found
+            pool.backoffs.pop(machine.id if machine.standing else machine.offer, None)
+    if machine and machine.stage in (MachineStage.CLOSING, MachineStage.RETURNING):
+        state.put(replace(node, closed=node.closed or GOING_BACK))
+    elif borrows and not (machine and machine.stage is MachineStage.JOINED):
+        if not node.closed or node.closed == GOING_BACK:
+            state.put(replace(node, closed=NOT_LENT, draining=False))
+    elif node.closed in (NOT_LENT, GOING_BACK):
+        state.put(replace(node, closed="", draining=False))

@@ -1,0 +1,48 @@
+"""Whether offline work should wait for a pool's node and not evict others."""
+
+from tidelane.core.provisioning.unschedulable import may_rent
+from tidelane.core.state.cluster_state import CYCLE_ALARM, ClusterState
+from tidelane.core.state.pools import Pool, Pools, expected
+from tidelane.core.state.resources import all_free, fits
+from tidelane.model.fleet import MachineStage
+from tidelane.model.records import Workload
+
+
+def rather_rents(state: ClusterState, workload: Workload, lost_gpu_ns: int) -> bool:
+    """Its victims would need a node as well, so the price is paid either way.
+
+    What differs is the work that they lose, against the time that it waits.
+    """
+    fleet = state.part(Pools)
+    if not fleet.pools or workload.spec.tier == "online" or workload.is_service:
+        return False
+    gpus = max(workload.shape.gpus, 1) * workload.job.nodes.min
+    for pool in fleet.pools.values():
+        # A node that is late is not waited for any longer.
+        until_ns = workload.submitted_ns + 2 * pool.spec.lead_time
+        worth_it = lost_gpu_ns > pool.spec.lead_time * gpus and state.now < until_ns
+        if worth_it and _could_house(state, fleet, pool, workload):
+            state.set_alarm(f"{CYCLE_ALARM}evict for {workload.id}", until_ns)
+            return True
+    return False
+
+
+def _could_house(state: ClusterState, fleet: Pools, pool: Pool, job: Workload) -> bool:
+    spec = pool.spec
+    if pool.failure or spec.online_only or spec.patience or not may_rent(state, job):
+        return False
+    machines = fleet.machines_of(spec.name)
+    coming = sum(m.stage in (MachineStage.REQUESTED, MachineStage.STARTING) for m in machines)
+    if len(machines) - coming + job.job.nodes.min > spec.nodes.max:
+        return False
+    for offer in pool.offers or ():
+        idle = [
+            n for n in offer.nodes or () if not (n in state.node_infos and state.node_infos[n].open)
+        ]
+        if (offer.nodes is None or idle) and pool.may_ask_for(offer, state.now):
+            hardware = expected(state, pool, offer, idle[0] if idle else "")
+            labels = {"pool": spec.name, **dict(hardware.labels)}
+            suits = all(labels.get(key) == value for key, value in job.shape.selector)
+            if suits and fits(all_free(hardware), hardware, job.shape):
+                return True
+    return False

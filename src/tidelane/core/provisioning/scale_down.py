@@ -1,0 +1,175 @@
+"""Which machines could go: the idle ones, and those whose work fits in room that stays."""
+
+from collections import defaultdict
+
+from msgspec.structs import replace
+
+from tidelane.core.provisioning.dry_run import DryRun
+from tidelane.core.provisioning.scale_up import ScaleUp
+from tidelane.core.state.cluster_state import ClusterState
+from tidelane.core.state.pools import Pool, Pools
+from tidelane.model.fleet import Machine, MachineStage
+from tidelane.model.records import Allocation
+from tidelane.model.states import LEAVING, STAGE_RESOURCES, Stage
+from tidelane.model.units import MINUTE, NEVER
+
+FRESH_CHECKPOINT_NS = 15 * MINUTE
+"""A job is moved only if it has saved this recently, since it may lose the work done since."""
+REPLICA_START_NS = 2 * MINUTE
+MAX_MISSES = 2
+
+
+def in_service(fleet: Pools, pool: Pool) -> list[Machine]:
+    going = (MachineStage.CLOSING, MachineStage.RETURNING)
+    return [m for m in fleet.machines_of(pool.spec.name) if m.stage not in going]
+
+
+def find_surplus(dry_run: DryRun, scale_up: ScaleUp) -> set[str]:
+    """Within a rehearsal that has seated all needs. It also tops up minimums and reserves."""
+    state, fleet, surplus = dry_run.state, dry_run.fleet, set[str]()
+    spare: dict[str, int] = {}
+    lacking: dict[str, int] = {}
+    occupied: list[Machine] = []
+    for name, pool in fleet.pools.items():
+        machines = in_service(fleet, pool)
+        held = len(machines) + sum(m.pool == name for m in scale_up.wanted.values())
+        # An own host that an admin has drained is being worked on, so its power is left alone.
+        machines = [m for m in machines if pool.spec.borrows or not _is_closed(state, m)]
+        idle = [m for m in machines if not _work_on(state, m)]
+        idle.sort(key=lambda m: (_is_closed(state, m), m.price_micro, not m.held, m.id))
+        ready = sum(not _is_closed(state, m) for m in idle)
+        kept = max(min(pool.spec.reserve, ready), pool.spec.nodes.min - (held - len(idle)))
+        lacking[name] = pool.spec.reserve - ready
+        surplus |= {m.id for m in idle[kept:]}
+        spare[name] = held - len(idle[kept:]) - pool.spec.nodes.min
+        # Work must not move into the reserve, or another node would be woken to refill it.
+        for machine in idle:
+            _shut(state, machine)
+        if pool.spec.price or not pool.spec.borrows:
+            occupied += [m for m in machines if m.held and not m.together and _work_on(state, m)]
+    misses, vacated = 0, list[Machine]()
+    occupied.sort(key=lambda m: (-m.price_micro, _since_ns(m), len(_work_on(state, m)), m.id))
+    for machine in occupied:
+        if spare[machine.pool] > 0 and all(_may_move(state, a) for a in _work_on(state, machine)):
+            mark = state.mark()
+            if _vacate(dry_run, machine, _work_on(state, machine)):
+                vacated.append(machine)
+                spare[machine.pool] -= 1
+            else:
+                state.roll_back(mark)
+                if (misses := misses + 1) == MAX_MISSES:
+                    break
+    for machine in reversed(vacated):
+        if lacking[machine.pool] > 0:  # The reserve would only wake it again.
+            lacking[machine.pool] -= 1
+        else:
+            surplus.add(machine.id)
+    for name, pool in fleet.pools.items():
+        scale_up.top_up(pool, max(-spare[name], lacking[name]))
+    return surplus
+
+
+def steadied(state: ClusterState, fleet: Pools, surplus: set[str]) -> set[str]:
+    """Which of several equal empty nodes a rehearsal fills is chance, and no reason to restart
+    an idle timer. So only their count is kept, and those that have been surplus longest stay so.
+    """
+    equals: dict[object, list[Machine]] = defaultdict(list)
+    for pool in fleet.pools.values():
+        for m in in_service(fleet, pool):
+            node = state.nodes.get(m.id)
+            if not (m.together or _work_on(state, m) or (m.held and _is_closed(state, m))):
+                kind = (node.hardware if node else m.id) if m.standing else m.offer
+                equals[m.pool, kind, node.expires_ns if node else NEVER].append(m)
+    for machines in equals.values():
+        count = sum(machine.id in surplus for machine in machines)
+        machines.sort(key=lambda m: (_since_ns(m), m.stage is MachineStage.JOINED, m.id))
+        surplus = surplus - {m.id for m in machines} | {m.id for m in machines[:count]}
+    return surplus
+
+
+def expiring(state: ClusterState, fleet: Pools) -> tuple[list[Machine], int]:
+    """The machines whose replicas need a new home by now, and when the next one's will."""
+    ending, next_ns = [], NEVER
+    for pool in fleet.pools.values():
+        ahead_ns = 2 * pool.spec.lead_time + REPLICA_START_NS
+        ahead_ns = min(ahead_ns, (pool.spec.max_duration or NEVER) // 2)
+        for machine in in_service(fleet, pool):
+            node = state.nodes.get(machine.id)
+            if node and node.expires_ns != NEVER and _replicas_on(state, machine):
+                if node.expires_ns - ahead_ns <= state.now:
+                    ending.append(machine)
+                else:
+                    next_ns = min(next_ns, node.expires_ns - ahead_ns)
+    return ending, next_ns
+
+
+def rehouse(dry_run: DryRun, machine: Machine) -> bool:
+    """Whether the machine's replicas would find room now on nodes that outlast it."""
+    state, mark = dry_run.state, dry_run.state.mark()
+    ends_ns = state.nodes[machine.id].expires_ns
+    for node in [n for n in state.nodes.values() if n.expires_ns <= ends_ns]:
+        state.put(replace(node, closed="expiring"))
+    replicas = _replicas_on(state, machine)
+    housed = all(dry_run.placement(state.workloads[replica.workload]) for replica in replicas)
+    state.roll_back(mark)
+    return housed
+
+
+def _vacate(dry_run: DryRun, machine: Machine, work: list[Allocation]) -> bool:
+    state = dry_run.state
+    _shut(state, machine)
+    for allocation in work:
+        state.drop(allocation)
+    work.sort(key=lambda allocation: -len(allocation.devices))
+    for allocation in work:
+        nodes = dry_run.placement(state.workloads[allocation.workload], preempting=False)
+        there = dry_run.fleet.machines.get(nodes[0]) if nodes else None
+        if not nodes or (there and (there.price_micro > machine.price_micro or not there.held)):
+            return False
+        if there is None and _is_new(state, nodes[0]):
+            return False
+    return True
+
+
+def _is_new(state: ClusterState, node: str) -> bool:
+    """Whether the node exists only in this rehearsal."""
+    pool = state.part(Pools).pools.get(state.nodes[node].pool)
+    return pool is not None and (pool.spec.borrows or node in pool.spec.bmc)
+
+
+def _may_move(state: ClusterState, allocation: Allocation) -> bool:
+    workload = state.workloads[allocation.workload]
+    if workload.is_service:
+        return True
+    saves = allocation.started_ns < allocation.saved_ns > state.now - FRESH_CHECKPOINT_NS
+    alone = allocation.size == 1 and allocation.stage is Stage.RUNNING
+    return saves and alone and workload.spec.preemption != "never"
+
+
+def _work_on(state: ClusterState, machine: Machine) -> list[Allocation]:
+    """A sleeping replica keeps no node: it is a spare, and can be started again."""
+    info = state.node_infos.get(machine.id)
+    return [
+        a
+        for a in (info.allocations.values() if info else ())
+        if a.stage not in LEAVING
+        if STAGE_RESOURCES[a.stage].planned.gpu_memory or not state.workloads[a.workload].is_service
+    ]
+
+
+def _replicas_on(state: ClusterState, machine: Machine) -> list[Allocation]:
+    return [a for a in _work_on(state, machine) if state.workloads[a.workload].is_service]
+
+
+def _since_ns(machine: Machine) -> int:
+    return NEVER if machine.surplus_since_ns is None else machine.surplus_since_ns
+
+
+def _is_closed(state: ClusterState, machine: Machine) -> bool:
+    info = state.node_infos.get(machine.id)
+    return info is not None and not info.open
+
+
+def _shut(state: ClusterState, machine: Machine) -> None:
+    if node := state.nodes.get(machine.id):
+        state.put(replace(node, closed=node.closed or "surplus"))

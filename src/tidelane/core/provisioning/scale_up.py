@@ -1,0 +1,183 @@
+"""Choosing what to get for work that finds no room: the cheapest, then the quickest."""
+
+from collections import Counter
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from tidelane.core.provisioning.dry_run import COMING, DryRun
+from tidelane.core.provisioning.registration import NOT_LENT
+from tidelane.core.provisioning.unschedulable import Need, may_rent
+from tidelane.core.scheduling.backfill import reserve
+from tidelane.core.state.pools import Pool, expected
+from tidelane.core.state.resources import all_free, fits
+from tidelane.model.fleet import Machine, Offer
+from tidelane.model.records import Workload
+from tidelane.model.units import NEVER
+
+MAX_TRIES = 8192
+
+
+class Source(NamedTuple):
+    pool: Pool
+    offer: Offer
+
+
+class ScaleUp:
+    def __init__(self, dry_run: DryRun) -> None:
+        self._dry_run, self._state, self._fleet = dry_run, dry_run.state, dry_run.fleet
+        self.wanted: dict[str, Machine] = {}
+        self.awaited: dict[str, str] = {}
+        self.again_ns = NEVER
+        """When some work's patience ends."""
+        self._held = Counter(machine.pool for machine in self._fleet.machines.values())
+        self._sources = [
+            Source(pool, offer)
+            for pool in self._fleet.pools.values()
+            for offer in pool.offers or ()
+            if pool.may_ask_for(offer, self._state.now)
+        ]
+
+    def has_room(self) -> bool:
+        return any(self._left(source.pool) > 0 for source in self._sources)
+
+    def provide(self, need: Need) -> None:
+        ranked: list[Source] | None = None
+        for workload in need.workloads:
+            if self._dry_run.tries > MAX_TRIES:
+                return
+            nodes = self._dry_run.placement(workload)
+            if not nodes and self.has_room():
+                ranked = self._ranked(workload) if ranked is None else ranked
+                nodes = next(filter(None, (self._get(s, workload) for s in ranked)), [])
+                nodes = nodes or self._get_mixed(ranked, workload)
+            if not nodes:
+                return
+            for node in nodes:
+                machine = self.wanted.get(node) or self._fleet.machines.get(node)
+                if machine and machine.stage in COMING:
+                    self.awaited[workload.id] = machine.pool
+
+    def top_up(self, pool: Pool, missing: int) -> None:
+        """Get nodes that no work has asked for: a pool's minimum and its reserve."""
+        for source in sorted(self._sources, key=lambda s: s.pool.price_micro(s.offer)):
+            while source.pool is pool and missing > 0 and (more := self._machines(source, 1)):
+                self._keep(more)
+                missing -= 1
+
+    def _ranked(self, workload: Workload) -> list[Source]:
+        """Online work takes the quickest source; offline work has time for the cheapest."""
+        online, ranked = workload.spec.tier == "online", []
+        size = 1 if workload.is_service else workload.job.nodes.min
+        for place, source in enumerate(self._sources):
+            pool, offer = source
+            hardware = expected(self._state, pool, offer, offer.nodes[0] if offer.nodes else "")
+            if not fits(all_free(hardware), hardware, workload.shape):
+                continue
+            price = pool.price_micro(offer)
+            if price and pool.spec.borrows and not may_rent(self._state, workload):
+                continue
+            if online or self._is_worth_it(pool, price, workload):
+                bill = price * max(len(hardware.devices), 1) * size
+                terms = (pool.spec.lead_time, bill) if online else (bill, pool.spec.lead_time)
+                ranked.append((terms, len(hardware.devices), place))
+        return [self._sources[place] for *_, place in sorted(ranked)]
+
+    def _is_worth_it(self, pool: Pool, price: int, workload: Workload) -> bool:
+        """Whether offline work should have a node from here, and not wait."""
+        if pool.spec.online_only:
+            return False
+        if (until_ns := workload.submitted_ns + pool.spec.patience) > self._state.now:
+            self.again_ns = min(self.again_ns, until_ns)
+            return False
+        if workload.is_service or not price:
+            return True
+        opening = reserve(self._state, workload)
+        return opening is None or opening.start_ns > self._state.now + pool.spec.lead_time
+
+    def _get(self, source: Source, workload: Workload) -> list[str]:
+        size = 1 if workload.is_service else workload.job.nodes.min
+        machines = self._machines(source, min(size, self._left(source.pool)))
+        # A gang may need fewer new nodes than it has members. The second pass asks for just those.
+        while machines:
+            mark = self._state.mark()
+            for machine in machines:
+                self._dry_run.pretend(*source, machine)
+            nodes = self._dry_run.placement(workload)
+            used = [machine for machine in machines if machine.id in nodes]
+            if used == machines:
+                self._keep(machines)
+                return nodes
+            self._state.roll_back(mark)
+            machines = [replace(machine, rank=rank) for rank, machine in enumerate(used)]
+        return []
+
+    def _get_mixed(self, ranked: list[Source], workload: Workload) -> list[str]:
+        """A gang on named nodes of several kinds. One label is enough to make two kinds differ."""
+        size = 1 if workload.is_service else workload.job.nodes.min
+        named = [s for s in ranked if s.offer.nodes and not s.offer.together] if size > 1 else []
+        if len(named) < 2:
+            return []
+        offered = [
+            (source, machine)
+            for source in named
+            for machine in self._machines(source, min(size, self._left(source.pool)))
+        ]
+        while offered:
+            mark = self._state.mark()
+            for source, machine in offered:
+                self._dry_run.pretend(*source, machine)
+            nodes = self._dry_run.placement(workload)
+            used = [(source, machine) for source, machine in offered if machine.id in nodes]
+            counts = Counter(machine.pool for _, machine in used)
+            if used == offered and all(counts[m.pool] <= self._left(s.pool) for s, m in used):
+                for _, machine in used:
+                    self._keep([machine])
+                return nodes
+            self._state.roll_back(mark)
+            offered = used if used != offered else []
+        return []
+
+    def _machines(self, source: Source, count: int) -> list[Machine]:
+        pool, offer = source
+        if not 0 < count <= self._left(pool):
+            return []
+        request = self._fleet.new_request()
+        if offer.nodes is None:
+            stem = f"{pool.spec.name[:40]}-{request}"
+            names = [stem] if count == 1 else [f"{stem}-{rank}" for rank in range(count)]
+        else:
+            names = []
+            for name in offer.nodes:
+                if self._is_to_be_had(pool, name):
+                    names.append(name)
+                    if len(names) == count:
+                        break
+        if not names:
+            return []
+        first = Machine(
+            names[0],
+            pool.spec.name,
+            request,
+            offer=offer.name,
+            since_ns=self._state.now,
+            gpus=len(expected(self._state, pool, offer, names[0]).devices),
+            price_micro=pool.price_micro(offer),
+            standing=offer.nodes is not None,
+            together=offer.together,
+        )
+        return [replace(first, id=name, rank=rank) for rank, name in enumerate(names)]
+
+    def _is_to_be_had(self, pool: Pool, name: str) -> bool:
+        if name in self.wanted or name in self._fleet.machines:
+            return False
+        node = self._state.nodes.get(name)
+        unused = node is None or node.closed == NOT_LENT or (node.silent and not node.closed)
+        return unused and not pool.resting(name, self._state.now)
+
+    def _keep(self, machines: list[Machine]) -> None:
+        self.wanted |= {machine.id: machine for machine in machines}
+        self._held[machines[0].pool] += len(machines)
+
+    def _left(self, pool: Pool) -> int:
+        return pool.spec.nodes.max - self._held[pool.spec.name]

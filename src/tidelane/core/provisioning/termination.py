@@ -1,0 +1,36 @@
+"""A machine's way out: closed to new work, emptied, given back, and seen gone."""
+
+from msgspec.structs import replace
+
+from tidelane.core.handlers.nodes import drain_node, remove_node
+from tidelane.core.provisioning.registration import GOING_BACK, advance, open_if_lent
+from tidelane.core.state.cluster_state import ClusterState
+from tidelane.model.fleet import Machine, MachineStage
+
+
+def close(state: ClusterState, machine: Machine, note: str, evict: bool = True) -> None:
+    """Without `evict` only its replicas move, and its jobs go on."""
+    if machine.stage is MachineStage.RETURNING:
+        return
+    if machine.stage is MachineStage.REQUESTED:
+        state.put(replace(machine, leave_by_ns=min(machine.leave_by_ns, state.now), note=note))
+    elif machine.stage is not MachineStage.CLOSING:
+        advance(state, machine, MachineStage.CLOSING, note)
+    if node := state.nodes.get(machine.id):
+        if evict and state.node_infos[node.id].allocations:
+            drain_node(state, node, note)
+        state.put(replace(node, closed=node.closed or GOING_BACK, draining=True))
+
+
+def forget(state: ClusterState, machine: Machine, note: str) -> None:
+    """The provider says that the machine is gone."""
+    info = state.node_infos.get(machine.id)
+    if info and info.allocations and not info.node.silent:
+        # Its agent still speaks, so its jobs may still run. The next survey comes back to it.
+        close(state, machine, note)
+        return
+    state.drop(machine)
+    if info and machine.standing and not info.node.silent:
+        open_if_lent(state, info.node)
+    elif info:
+        remove_node(state, machine.id, f"its node {machine.id} was {note}")

@@ -1,0 +1,1 @@
+"""The scheduling cycle: which job goes next, and what is reserved for one that cannot start."""

@@ -1,0 +1,1 @@
+"""The replica autoscaler: how many replicas each service gets, awake and asleep."""

@@ -1,0 +1,167 @@
+"""How many replicas a service should have awake, and how many in all."""
+
+from collections import deque
+from math import ceil
+
+from tidelane.core.dispatch import handle
+from tidelane.core.services.demand import DemandTracker
+from tidelane.core.services.replica_index import ReplicaIndex, ReplicaIndexes
+from tidelane.core.state.cluster_state import ClusterState
+from tidelane.model.forecasts import SAMPLE_NS, Forecast, Window
+from tidelane.model.records import Workload
+from tidelane.model.specs.workloads import ServiceSpec
+from tidelane.model.units import MINUTE, NEVER
+
+MAX_REST_NS = 5 * MINUTE
+"""How long after its last request a service that may scale to zero keeps a margin."""
+
+
+class Target:
+    """Up at once; down only when a replica has not been needed for its idle time-out."""
+
+    def __init__(self, service: str, index: ReplicaIndex) -> None:
+        self.index = index
+        self.forecast = Forecast(service)
+        self.awake = 0
+        self.total = 0
+        self.standby_limit = NEVER
+        """The size at which a replica was last refused its sleep."""
+        self.stocked_for = 0
+        """The total that standby replicas were last started for, since the last forecast."""
+        self.unmet = False
+        """Whether it waits for room, and so has to look again when anything changes."""
+        self.due_ns = NEVER
+        # After a restart the replicas that exist are the only memory of recent demand.
+        self._needed = index.awake.count + index.outgoing.count
+        self._fading: deque[tuple[int, int]] = deque()
+        """Earlier needs, highest first, and when each will have been idle long enough."""
+        self._busy_ns = -NEVER
+        self._worst = index.size
+        self._floors = (0.0, 0.0, 0.0, 0.0)
+        self._floors_until_ns = 0
+
+    def expect(self, forecast: Forecast) -> None:
+        expired = forecast.worst < self.forecast.worst
+        self._worst = max(_whole(forecast.worst), 0 if expired else self._worst)
+        self.forecast, self._floors_until_ns, self.stocked_for = forecast, 0, 0
+
+    def revise(self, now: int, spec: ServiceSpec, demand: float, rise: float) -> None:
+        forecast, index, most = self.forecast, self.index, spec.replicas.max
+        if now >= self._floors_until_ns:
+            self._find_floors(now)
+        floor_by_wake, booked_by_wake, floor_by_start, booked_by_start = self._floors
+        self.due_ns = self._floors_until_ns
+        by_wake = forecast.wake.above(demand, rise, floor_by_wake)
+        by_start = forecast.start.above(demand, rise, floor_by_start)
+        if demand:
+            self._busy_ns = NEVER
+        elif not spec.replicas.min:
+            self._busy_ns = min(self._busy_ns, now + MAX_REST_NS)
+            if now < self._busy_ns:
+                self.due_ns = min(self.due_ns, self._busy_ns)
+            else:
+                by_wake, by_start = floor_by_wake, floor_by_start
+        if rise and forecast.start.trend:
+            self.due_ns = min(self.due_ns, now + SAMPLE_NS)
+
+        needed = min(_whole(max(by_start, booked_by_start)), most)
+        if can_sleep(spec):
+            if index.size > self.standby_limit:
+                self.standby_limit = NEVER
+            # Sleepers cost no GPU time, so they cover the worst on record and not a quantile.
+            self._worst = max(self._worst, needed)
+            self.total = min(self._worst, most, self.standby_limit)
+            if needed <= self.standby_limit:
+                needed = min(_whole(max(by_wake, booked_by_wake)), most)
+        self.awake = min(max(self._hold(now, needed, spec.idle_timeout), spec.replicas.min), most)
+        self.total = max(self.total if can_sleep(spec) else 0, self.awake)
+
+    def _hold(self, now: int, needed: int, idle_ns: int) -> int:
+        fading = self._fading
+        if needed < self._needed:
+            fading.append((self._needed, now + idle_ns))
+        self._needed = needed
+        while fading and fading[-1][0] <= needed:
+            fading.pop()
+        while fading and fading[0][1] <= now:
+            fading.popleft()
+        if not fading:
+            return needed
+        self.due_ns = min(self.due_ns, fading[0][1])
+        return fading[0][0]
+
+    def _find_floors(self, now: int) -> None:
+        levels, until_ns = [], NEVER
+        for lead_ns in (self.index.wake_ns + SAMPLE_NS, self.index.start_ns + SAMPLE_NS):
+            for windows in (self.forecast.floors, self.forecast.booked):
+                levels.append(highest(windows, now, lead_ns))
+                edges = (ns for w in windows for ns in (w.from_ns - lead_ns, w.until_ns))
+                until_ns = min([until_ns, *(ns for ns in edges if ns > now)])
+        self._floors, self._floors_until_ns = (levels[0], levels[1], levels[2], levels[3]), until_ns
+
+
+class Targets:
+    def __init__(self, state: ClusterState) -> None:
+        self._state, self._demands, self._rosters = (
+            state,
+            state.part(DemandTracker),
+            state.part(ReplicaIndexes),
+        )
+        self.by_service: dict[str, Target] = {}
+
+    def __getitem__(self, service: str) -> Target:
+        if (plan := self.by_service.get(service)) is None:
+            plan = self.by_service[service] = Target(service, self._rosters[service])
+        return plan
+
+    def revised(self, service: Workload) -> Target:
+        state, spec, id_ = self._state, service.service, service.id
+        plan, demands = self[id_], self._demands
+        demand, rise = demands.requests(id_), demands.rise(id_)
+        plan.revise(state.now, spec, demand / spec.concurrency, rise / spec.concurrency)
+        state.set_alarm(f"scale {id_}", plan.due_ns)
+        return plan
+
+    def forget_ended(self) -> None:
+        for id_ in [id_ for id_ in self.by_service if id_ not in self._state.services]:
+            del self.by_service[id_], self._rosters.by_service[id_]
+            self._demands.forget(id_)
+            self._state.set_alarm(f"scale {id_}", NEVER)
+
+
+def can_sleep(spec: ServiceSpec) -> bool:
+    return spec.offload != "none" and bool(spec.gpu or spec.gpu_memory)
+
+
+def highest(windows: tuple[Window, ...], now: int, lead_ns: int) -> float:
+    """The most replicas that any window asks for, from now until so much later."""
+    return max((w.replicas for w in windows if w.from_ns - lead_ns <= now < w.until_ns), default=0)
+
+
+def replicas_now(state: ClusterState, service: Workload) -> float:
+    return state.part(DemandTracker).requests(service.id) / service.service.concurrency
+
+
+def replicas_ahead(state: ClusterState, service: Workload, lead_ns: int) -> int:
+    """What to have room for, where getting room takes that long. 0 is the plan as it stands."""
+    plan = state.part(Targets).by_service.get(service.id)
+    if plan is None:
+        return service.service.replicas.min
+    windows = plan.forecast.ceilings + plan.forecast.booked if lead_ns else ()
+    expected = _whole(highest(windows, state.now, lead_ns + plan.index.start_ns))
+    return min(max(plan.awake, expected), service.service.replicas.max)
+
+
+def replicas_in_all(state: ClusterState, service: Workload) -> int:
+    plan = state.part(Targets).by_service.get(service.id)
+    return plan.total if plan else service.service.replicas.min
+
+
+def _whole(replicas: float) -> int:
+    return ceil(replicas - 1e-6)
+
+
+@handle.register
+def _forecast(event: Forecast, state: ClusterState) -> None:
+    if event.service in state.services:
+        state.part(Targets)[event.service].expect(event)

@@ -1,0 +1,95 @@
+"""One node's allocations and what they leave free."""
+
+from functools import lru_cache
+
+from tidelane.core.state.resources import Free, all_free, book, least
+from tidelane.model.hardware import Matrix, Pairs
+from tidelane.model.records import Allocation, Node
+from tidelane.model.states import NOTHING, STAGE_RESOURCES, Held, StageResources
+
+
+class NodeInfo:
+    """Keeps two accounts, since a release counts only once it has been observed.
+
+    `now` is what is physically free. `planned` is what will be free when every order in force is
+    carried out. Work may start in what both leave, and may be promised what `planned` leaves.
+    """
+
+    __slots__ = (
+        "allocations", "borrowed", "closeness", "empty", "hot", "labels", "model", "node", "now",
+        "open", "planned",
+    )  # fmt: skip
+
+    def __init__(self, node: Node) -> None:
+        self.allocations: dict[str, Allocation] = {}
+        self.hot: frozenset[int] = frozenset()
+        """Devices that are measured to be busier than their bookings explain."""
+        self.describe(node)
+
+    def describe(self, node: Node) -> None:
+        hardware = node.hardware
+        self.node, self.open = node, not node.closed and not node.silent
+        self.labels = {"node": node.id, "pool": node.pool, **dict(hardware.labels)}
+        self.borrowed = bool(node.pool)
+        self.model = hardware.devices[0].model if hardware.devices else ""
+        self.closeness = _closeness(hardware.links, tuple(d.numa for d in hardware.devices))
+        self.now = self.planned = self.empty = all_free(hardware)
+        for allocation in self.allocations.values():
+            self._rebook(None, allocation)
+
+    @property
+    def free(self) -> Free:
+        return self.now if self.now is self.planned else least(self.now, self.planned)
+
+    def matches(self, selector: Pairs) -> bool:
+        return all(self.labels.get(label) == value for label, value in selector)
+
+    def swap(self, before: Allocation | None, after: Allocation | None) -> bool:
+        """Replace one allocation with another. Returns whether the free room changed."""
+        if after:
+            self.allocations[after.id] = after
+        elif before:
+            del self.allocations[before.id]
+        return self._rebook(before, after)
+
+    def _rebook(self, before: Allocation | None, after: Allocation | None) -> bool:
+        was = STAGE_RESOURCES[before.stage] if before else _ABSENT
+        will = STAGE_RESOURCES[after.stage] if after else _ABSENT
+        now, planned = self.now, self.planned
+        self.now = self._moved(now, before, was.now, after, will.now)
+        if now is planned and was.now is was.planned and will.now is will.planned:
+            self.planned = self.now
+        else:
+            self.planned = self._moved(planned, before, was.planned, after, will.planned)
+            if self.planned == self.now:
+                self.planned = self.now
+        return self.now is not now or self.planned is not planned
+
+    def _moved(
+        self, free: Free, before: Allocation | None, was: Held, after: Allocation | None, will: Held
+    ) -> Free:
+        if (
+            before
+            and after
+            and was is will
+            and before.pinned_mib == after.pinned_mib
+            and not (was.parking and before.state_mib != after.state_mib)
+        ):
+            return free
+        if before:
+            free = book(free, self.node.hardware, before, was, -1)
+        return book(free, self.node.hardware, after, will) if after else free
+
+
+_ABSENT = StageResources(NOTHING, NOTHING, None)
+
+
+@lru_cache(maxsize=256)
+def _closeness(links: Matrix, numa: tuple[int, ...]) -> Matrix:
+    """For each pair of devices, their link and then their NUMA node; empty if all are alike."""
+    matrix = tuple(
+        tuple(2 * (links[a][b] if links else 0) + (numa[a] == numa[b]) for b in range(len(numa)))
+        for a in range(len(numa))
+    )
+    values = {value for a, row in enumerate(matrix) for value in row[:a]}
+    return matrix if len(values) > 1 else ()

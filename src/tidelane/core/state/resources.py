@@ -1,0 +1,193 @@
+"""The free room of one node, as a value, and the arithmetic of booking it."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import NamedTuple
+
+from tidelane.model.hardware import Counts, Hardware, model_words
+from tidelane.model.records import Allocation
+from tidelane.model.shape import Shape, Sharing
+from tidelane.model.states import EVERYTHING, NOTHING, Held
+from tidelane.model.units import WHOLE_GPU
+
+RESERVE_PERCENT = 10
+"""Kept back from a default share of a card, for residues and small foreign processes."""
+MAX_RESIDUE_MIB = 3584
+"""What an offloaded PyTorch trainer leaves on an H100: its CUDA context and library buffers."""
+
+
+class Card(NamedTuple):
+    """What is free on one device, or what one allocation takes of it."""
+
+    job_milli: int
+    replica_milli: int
+    unclaimed_mib: int
+    """Counts default shares in full, so that only residues can move into the reserve."""
+    spare_mib: int
+    """Counts what may really be there: grants, residues and foreign processes."""
+    sleeper_mib: int
+    """Room for residues, so that any one sleeper can wake beside the others."""
+
+
+class Free(NamedTuple):
+    cards: tuple[Card, ...]
+    cpu_milli: int
+    memory_mib: int
+    resources: Counts
+
+
+UNUSABLE = Card(0, 0, 0, 0, 0)
+
+
+def residue_mib(card_mib: int) -> int:
+    return min(MAX_RESIDUE_MIB, card_mib * RESERVE_PERCENT // 200)
+
+
+def grant_mib(shape: Shape, card_mib: int) -> int:
+    """The memory that an allocation may really use on a card."""
+    claim = shape.share_of(card_mib)[1]
+    return claim if shape.gpu_memory_mib else claim - claim * RESERVE_PERCENT // 100
+
+
+@lru_cache(maxsize=1024)
+def all_free(hardware: Hardware) -> Free:
+    cards = tuple(
+        UNUSABLE
+        if device.fault
+        else Card(
+            WHOLE_GPU,
+            WHOLE_GPU,
+            device.memory_mib,
+            device.memory_mib - device.foreign_mib,
+            device.memory_mib * RESERVE_PERCENT // 100 + residue_mib(device.memory_mib),
+        )
+        for device in hardware.devices
+    )
+    return Free(cards, hardware.cpu_milli, hardware.memory_mib, hardware.resources)
+
+
+@lru_cache(maxsize=16_384)
+def need(shape: Shape, card_mib: int, hold: Held = EVERYTHING) -> Card:
+    milli, claim = shape.share_of(card_mib)
+    grant = grant_mib(shape, card_mib)
+    residue = min(grant, residue_mib(card_mib)) if hold.parking and not hold.gpu_memory else 0
+    return Card(
+        milli if hold.compute and shape.sharing is not Sharing.BURSTS else 0,
+        milli if hold.compute and shape.sharing is not Sharing.YIELDS else 0,
+        claim if hold.gpu_memory else 0,
+        grant if hold.gpu_memory else residue,
+        residue,
+    )
+
+
+@lru_cache(maxsize=16_384)
+def accepts(models: tuple[str, ...], model: str) -> bool:
+    """Whether a request for these models may have this one. A slice has to be asked for."""
+    words = model_words(model)
+    return not words.isdisjoint(models) if models else "MIG" not in words
+
+
+@lru_cache(maxsize=65_536)
+def _card_after(card: Card, shape: Shape, card_mib: int, hold: Held, times: int) -> Card:
+    """Equal results are one object, which makes them quick to compare and small to keep."""
+    taken = need(shape, card_mib, hold)
+    return Card(*(have - part * times for have, part in zip(card, taken, strict=True)))
+
+
+def take(
+    free: Free,
+    hardware: Hardware,
+    shape: Shape,
+    devices: tuple[int, ...],
+    hold: Held = EVERYTHING,
+    times: int = 1,
+    state_mib: int = 0,
+    pinned_mib: int = 0,
+) -> Free:
+    """What is left after booking; `times=-1` gives the booking back."""
+    if hold is NOTHING:
+        return free
+    cards, memory_mib, resources = list(free.cards), shape.memory_mib, free.resources
+    for index in devices:
+        card_mib = hardware.devices[index].memory_mib
+        cards[index] = _card_after(cards[index], shape, card_mib, hold, times)
+    if hold.parking:
+        grants = (grant_mib(shape, hardware.devices[index].memory_mib) for index in devices)
+        pinned_mib = max(pinned_mib, state_mib or sum(grants))
+    memory_mib += pinned_mib
+    if shape.resources:
+        wanted = dict(shape.resources)
+        resources = tuple((name, n - wanted.get(name, 0) * times) for name, n in resources)
+    cpu_milli = free.cpu_milli - shape.cpu_milli * times
+    return Free(tuple(cards), cpu_milli, free.memory_mib - memory_mib * times, resources)
+
+
+def book(
+    free: Free, hardware: Hardware, allocation: Allocation, hold: Held, times: int = 1
+) -> Free:
+    sizes = allocation.state_mib, allocation.pinned_mib
+    return take(free, hardware, allocation.shape, allocation.devices, hold, times, *sizes)
+
+
+def host_fits(free: Free, shape: Shape) -> bool:
+    if 0 < shape.cpu_milli > free.cpu_milli or 0 < shape.memory_mib > free.memory_mib:
+        return False
+    return not shape.resources or all(
+        dict(free.resources).get(name, 0) >= n for name, n in shape.resources
+    )
+
+
+@lru_cache(maxsize=16_384)
+def _needs(hardware: Hardware, shape: Shape) -> tuple[Card | None, ...]:
+    """What the shape would take of each device, or None where the device will not do."""
+    return tuple(
+        need(shape, d.memory_mib) if not d.fault and accepts(shape.models, d.model) else None
+        for d in hardware.devices
+    )
+
+
+def usable_devices(free: Free, hardware: Hardware, shape: Shape) -> list[int]:
+    """The devices that could each take one of the shape's GPUs."""
+    cards = free.cards
+    return [
+        index
+        for index, wanted in enumerate(_needs(hardware, shape))
+        if wanted
+        and (card := cards[index])[2] >= wanted[2]
+        and card[0] >= wanted[0] and card[1] >= wanted[1] and card[3] >= wanted[3]
+    ]  # fmt: skip
+
+
+def fits(free: Free, hardware: Hardware, shape: Shape) -> bool:
+    if not host_fits(free, shape):
+        return False
+    return not shape.gpus or len(usable_devices(free, hardware, shape)) >= shape.gpus
+
+
+def overdraws(before: Free, after: Free) -> bool:
+    """Whether a booking took something that was not there."""
+    if _sinks(before[1:3], after[1:3]):
+        return True
+    for was, now in zip(before.cards, after.cards, strict=True):
+        if was is not now and _sinks(was, now):
+            return True
+    return before.resources is not after.resources and _sinks(
+        [0, *(n for _, n in before.resources)], [0, *(n for _, n in after.resources)]
+    )
+
+
+def _sinks(was: Sequence[int], now: Sequence[int]) -> bool:
+    return min(now) < 0 and any(b < 0 and b < a for a, b in zip(was, now, strict=True))
+
+
+def least(a: Free, b: Free) -> Free:
+    if a == b:
+        return a
+    return Free(
+        tuple(
+            x if x == y else Card(*map(min, x, y)) for x, y in zip(a.cards, b.cards, strict=True)
+        ),
+        min(a.cpu_milli, b.cpu_milli),
+        min(a.memory_mib, b.memory_mib),
+        tuple(map(min, a.resources, b.resources)),
+    )

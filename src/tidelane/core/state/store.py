@@ -1,0 +1,145 @@
+"""Every record, with an undo log (try, mark, roll back) and the times at which something is due."""
+
+from abc import ABC, abstractmethod
+from collections import defaultdict
+from collections.abc import Callable
+from heapq import heappop, heappush
+from typing import Any, Self, TypeVar
+
+from tidelane.model.changes import Change, TimelineEvent
+from tidelane.model.records import Allocation, Declaration, Node, Record, Workload
+from tidelane.model.specs.base import Spec
+from tidelane.model.units import MINUTE, NEVER
+
+R = TypeVar("R", bound=Record)
+S = TypeVar("S", bound=Spec)
+T = TypeVar("T")
+Mark = tuple[int, int, bool]
+
+KEEP_FINISHED_NS = MINUTE
+"""After this a finished workload is found only in the store's archive."""
+
+
+def due_ns(record: Record) -> int:
+    """When a record next needs attention although nothing has happened."""
+    if isinstance(record, Allocation):
+        return min(record.deadline_ns, record.ends_ns)
+    if isinstance(record, Workload):
+        if record.finished_ns is not None:
+            return record.finished_ns + KEEP_FINISHED_NS
+        return record.not_before_ns or NEVER
+    return NEVER
+
+
+class StateStore(ABC):
+    """`put` and `drop` are the only ways to change a record, and they keep every index true."""
+
+    def __init__(self) -> None:
+        self.now = 0
+        self._tables: dict[type[Record], dict[str, Any]] = defaultdict(dict)
+        self.nodes = self.table(Node)
+        self.workloads = self.table(Workload)
+        self.allocations = self.table(Allocation)
+        self.declarations = self.table(Declaration)
+
+        self.swaps = 0
+        self.needs_scheduling = True
+        """Whether anything has changed since the last round that could let a waiting job start."""
+        self.watchers: list[Callable[[Record | None, Record | None], None]] = []
+        """Indexes kept elsewhere. Each sees every swap of records, roll-backs included."""
+        self._parts: dict[Callable[[Any], Any], Any] = {}
+
+        self.changes: list[Change] = []
+        self.timeline: list[TimelineEvent] = []
+        self._timers: list[tuple[int, bool, str]] = []
+        self._alarms: dict[str, int] = {}
+
+    def table(self, kind: type[R]) -> dict[str, R]:
+        return self._tables[kind]
+
+    def records(self) -> list[Record]:
+        return [record for table in self._tables.values() for record in table.values()]
+
+    def part(self, make: Callable[[Self], T]) -> T:
+        """The one instance of an index or memory that is kept elsewhere, made on first use."""
+        part: T | None = self._parts.get(make)
+        if part is None:
+            part = self._parts[make] = make(self)
+        return part
+
+    def declared(self, kind: type[S]) -> list[S]:
+        specs = (d.spec for d in self.declarations.values() if isinstance(d.spec, kind))
+        return sorted(specs, key=lambda spec: spec.name)
+
+    def put(self, record: R) -> R:
+        before = self._tables[type(record)].get(record.id)
+        if before != record:
+            self.changes.append(Change(before, record))
+            self._swap(before, record)
+        return record
+
+    def drop(self, record: Record) -> None:
+        before = self._tables[type(record)][record.id]
+        self.changes.append(Change(before, None))
+        self._swap(before, None)
+
+    def mark(self) -> Mark:
+        return len(self.changes), len(self.timeline), self.needs_scheduling
+
+    def roll_back(self, mark: Mark) -> None:
+        while len(self.changes) > mark[0]:
+            change = self.changes.pop()
+            self._swap(change.after, change.before)
+        del self.timeline[mark[1] :]
+        self.needs_scheduling = mark[2]
+
+    def set_alarm(self, purpose: str, at_ns: int) -> None:
+        """Ask for a step at a time. It replaces the last alarm of that purpose."""
+        if at_ns == NEVER:
+            self._alarms.pop(purpose, None)
+        else:
+            self._alarms[purpose] = at_ns
+
+    def pop_alarms(self) -> list[str]:
+        rung = [purpose for purpose, at_ns in self._alarms.items() if at_ns <= self.now]
+        for purpose in rung:
+            del self._alarms[purpose]
+        return rung
+
+    def next_due_ns(self) -> int:
+        timer_ns = self._timers[0][0] if self._next_timed() else NEVER
+        return min(timer_ns, min(self._alarms.values(), default=NEVER))
+
+    def pop_due(self) -> Record | None:
+        record = self._next_timed()
+        if record is None or self._timers[0][0] > self.now:
+            return None
+        heappop(self._timers)
+        return record
+
+    def _next_timed(self) -> Record | None:
+        while self._timers:
+            at_ns, is_allocation, id_ = self._timers[0]
+            record = (self.allocations if is_allocation else self.workloads).get(id_)
+            if record and due_ns(record) == at_ns:
+                return record
+            heappop(self._timers)
+        return None
+
+    def _swap(self, before: Any, after: Any) -> None:
+        record = after or before
+        kind = type(record)
+        self.swaps += 1
+        if after:
+            self._tables[kind][record.id] = after
+            at_ns = due_ns(after)
+            if at_ns != NEVER and not (before and due_ns(before) == at_ns):
+                heappush(self._timers, (at_ns, kind is Allocation, record.id))
+        else:
+            del self._tables[kind][record.id]
+        self._index(before, after)
+        for watcher in self.watchers:
+            watcher(before, after)
+
+    @abstractmethod
+    def _index(self, before: Any, after: Any) -> None: ...
