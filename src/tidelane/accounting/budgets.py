@@ -7,7 +7,7 @@ from typing import Protocol
 from tidelane.accounting.prices import Prices
 from tidelane.accounting.statements import GPU_HOUR, Amounts, Inquiry, tally
 from tidelane.accounting.timesheet import Timesheet
-from tidelane.core.state.cluster_state import ClusterState
+from tidelane.core.queries import ClusterState
 from tidelane.model.calendar import format_moment, period_around, zone_of
 from tidelane.model.events import Cancel, Event, SetAdmissionHolds
 from tidelane.model.records import AdmissionHold

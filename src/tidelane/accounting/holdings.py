@@ -6,14 +6,12 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from tidelane.accounting.timesheet import Account
-from tidelane.core.provisioning.registration import NOT_LENT
-from tidelane.core.state.cluster_state import ClusterState
-from tidelane.core.state.pools import declared_pool
+from tidelane.core.queries import ClusterState, declared_pool
 from tidelane.model.fleet import Machine
 from tidelane.model.records import Allocation
 from tidelane.model.shape import Sharing
 from tidelane.model.specs.money import MICRO
-from tidelane.model.states import STAGE_RESOURCES, Stage
+from tidelane.model.states import STAGE_RESOURCES, ClosedBy, Stage
 from tidelane.model.units import WHOLE_GPU
 
 UNKNOWN_MODEL = "GPU"
@@ -59,7 +57,7 @@ def picture_of(state: ClusterState, name: str, quoted: int | None) -> Picture:
         for a in state.node_infos[name].allocations.values()
         if STAGE_RESOURCES[a.stage].now.compute
     ]
-    if node.closed == NOT_LENT and not (held or paying):
+    if node.closed_by is ClosedBy.NOT_BORROWED and not (held or paying):
         return Picture()
 
     devices = node.hardware.devices

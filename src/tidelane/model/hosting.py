@@ -4,8 +4,8 @@ from msgspec.structs import replace
 
 from tidelane.model.events import Event
 from tidelane.model.hardware import Hardware
-
-HELD_BACK = "held back by its pool: "
+from tidelane.model.records import Node
+from tidelane.model.states import ClosedBy
 
 
 class NodeDescribed(Event, frozen=True):
@@ -27,3 +27,12 @@ class Disrupted(Event, frozen=True):
 def within(found: Hardware, left: Hardware) -> Hardware:
     """The agent knows the devices best, and the provider everything else."""
     return replace(left, devices=found.devices, links=found.links, emulated=found.emulated)
+
+
+def held_back(node: Node, obstacle: str) -> Node:
+    """The node with its provider's obstacle, or without one, unless something else closes it."""
+    if node.closed_by not in (ClosedBy.NOBODY, ClosedBy.PROVIDER):
+        return node
+    if obstacle:
+        return node.cordoned(ClosedBy.PROVIDER, obstacle)
+    return replace(node, closed="", closed_by=ClosedBy.NOBODY)

@@ -6,14 +6,22 @@ They are stored as they are declared here, so a new field needs a default.
 from typing import Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from tidelane.model.hardware import Hardware
 from tidelane.model.reports import Contact
 from tidelane.model.shape import Shape
 from tidelane.model.specs.base import Spec
 from tidelane.model.specs.workloads import JobSpec, ServiceSpec, WorkloadSpec
-from tidelane.model.states import Stage, WorkloadState
+from tidelane.model.states import ClosedBy, Stage, WorkloadState
 from tidelane.model.units import NEVER
+
+CLOSED_TEXTS = {
+    ClosedBy.DRAIN: "",
+    ClosedBy.NOT_BORROWED: "not borrowed from its pool",
+    ClosedBy.RETURNING: "going back to its pool",
+    ClosedBy.PROVIDER: "held back by its pool: ",
+}
 
 
 class Record(Struct, frozen=True, omit_defaults=True, tag=True, tag_field="record", gc=False):
@@ -33,13 +41,20 @@ class Node(Record, frozen=True):
     """When its loan ends."""
     silent_since_ns: int | None = None
     closed: str = ""
-    """Why it takes no new work; empty while it does."""
+    """Why it takes no new work, for people to read; empty while it does."""
     draining: bool = False
     """Whether the work on it is to leave as well."""
+    closed_by: ClosedBy = ClosedBy.NOBODY
 
     @property
     def silent(self) -> bool:
         return self.silent_since_ns is not None
+
+    def cordoned(self, by: ClosedBy, detail: str = "") -> "Node":
+        return replace(self, closed_by=by, closed=CLOSED_TEXTS[by] + detail)
+
+    def uncordoned(self) -> "Node":
+        return replace(self, closed_by=ClosedBy.NOBODY, closed="", draining=False)
 
 
 class Dependency(Struct, frozen=True):
@@ -133,6 +148,8 @@ class Allocation(Record, frozen=True):
     """Why it is in this stage."""
     pinned_mib: int = 0
     """Host memory that it keeps for offloads, even while it runs."""
+    preempted_by: str = ""
+    """The workload that it is making room for in this stage."""
     obstacle: str = ""
     """Why a replica cannot sleep, as its node has found."""
 

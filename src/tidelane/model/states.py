@@ -50,6 +50,18 @@ class Stage(StrEnum):
     STUCK_PAUSED = "stuck paused"
 
 
+class ClosedBy(StrEnum):
+    """What keeps new work off a node."""
+
+    NOBODY = ""
+    DRAIN = "drain"
+    NOT_BORROWED = "not borrowed"
+    """It belongs to a pool, and is not on loan now."""
+    RETURNING = "returning"
+    PROVIDER = "provider"
+    """The system that lends it can start nothing there."""
+
+
 class Goal(StrEnum):
     """What an agent is to make of an allocation."""
 

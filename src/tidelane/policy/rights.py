@@ -1,6 +1,6 @@
 """What a member may ask for: which queues, which tier and how high a priority."""
 
-from tidelane.core.state.cluster_state import ClusterState
+from tidelane.core.queries import ClusterState
 from tidelane.model.errors import Problem
 from tidelane.model.identity import Identity
 from tidelane.model.specs.access import GrantSpec

@@ -2,7 +2,7 @@
 
 from typing import Any, Protocol
 
-from tidelane.core.state.cluster_state import ClusterState
+from tidelane.core.queries import ClusterState
 from tidelane.model.changes import Decision
 from tidelane.model.events import Event
 from tidelane.model.hardware import Hardware

@@ -13,7 +13,7 @@ from importlib import resources
 from msgspec.structs import replace
 
 from tidelane.batch.plan import PLAN_VARIABLE, Plan, compressed, spread
-from tidelane.core.state.cluster_state import ClusterState
+from tidelane.core.queries import ClusterState
 from tidelane.model.protocol import Launch
 from tidelane.model.records import Allocation, Workload
 from tidelane.model.specs.batch import REQUEUE_EXIT_CODE

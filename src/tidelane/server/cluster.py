@@ -8,7 +8,7 @@ from collections.abc import Callable
 from sqlalchemy.exc import SQLAlchemyError
 
 from tidelane.core.engine import Engine
-from tidelane.core.state.cluster_state import ClusterState
+from tidelane.core.queries import ClusterState
 from tidelane.host.daemon import woken
 from tidelane.model.changes import Answer, Decision
 from tidelane.model.errors import TidelaneError, Unavailable

@@ -8,7 +8,7 @@ from typing import Annotated, Any, TypeVar, cast
 from fastapi import Depends
 from fastapi.requests import HTTPConnection
 
-from tidelane.core.state.cluster_state import ClusterState
+from tidelane.core.queries import ClusterState
 from tidelane.server.agents import Agents
 from tidelane.server.cluster import Cluster
 from tidelane.server.gateways import Gateways

@@ -5,7 +5,7 @@ from contextlib import suppress
 
 import aiohttp
 
-from tidelane.core.state.cluster_state import ClusterState
+from tidelane.core.queries import ClusterState
 from tidelane.host.listening import trusting
 from tidelane.model.protocol import ALLOCATION_HEADER, PROXY_KEY_HEADER
 from tidelane.model.records import Allocation

@@ -7,9 +7,7 @@ from math import ceil
 
 from sqlalchemy.exc import SQLAlchemyError
 
-from tidelane.core.services.demand import DemandTracker
-from tidelane.core.services.replica_index import ReplicaIndexes
-from tidelane.core.services.targets import can_sleep, replicas_ahead, replicas_in_all, replicas_now
+from tidelane.core.queries import can_sleep, replicas_now, replicas_wanted, scaling_of
 from tidelane.forecast.forecaster import NEW_NODE_NS, STEP_NS, Forecaster
 from tidelane.forecast.outline import Outline, outline
 from tidelane.forecast.track import CHUNK
@@ -58,19 +56,19 @@ class Forecasts:
             peaks = self.of(service).peaks.before(now_ns) / concurrency
             task = asyncio.create_task(asyncio.to_thread(outline, peaks, now_ns))
             self._outlines[service.id] = now_ns // STEP_NS, task
-        state = self._server.state
-        roster, demand = state.part(ReplicaIndexes)[service.id], replicas_now(state, service)
-        serving = min(ceil(demand), roster.awake.count)
+        engine = self._server.cluster.engine
+        scaling, demand = scaling_of(engine, service), replicas_now(engine.state, service)
+        serving = min(ceil(demand), scaling.awake)
         leads = [
             Lead(way, lead_ns / SECOND, replicas)
             for way, lead_ns, replicas in (
-                ("wake", roster.wake_ns, replicas_ahead(state, service, 0)),
-                ("cold start", roster.start_ns, replicas_in_all(state, service)),
-                ("new node", NEW_NODE_NS, replicas_ahead(state, service, NEW_NODE_NS)),
+                ("wake", scaling.wake_ns, replicas_wanted(engine, service)),
+                ("cold start", scaling.start_ns, scaling.wanted_in_all),
+                ("new node", NEW_NODE_NS, replicas_wanted(engine, service, NEW_NODE_NS)),
             )
             if way != "wake" or can_sleep(service.service)
         ]
-        counts = serving, roster.awake.count - serving, roster.size - roster.awake.count
+        counts = serving, scaling.awake - serving, scaling.asleep
         found = await asyncio.shield(self._outlines[service.id][1])
         trouble = self.troubles.get(service.id, "")
         return ForecastView(
@@ -97,10 +95,12 @@ class Forecasts:
             state, now_ns = self._server.state, time.time_ns()
             if id_ in state.services:
                 forecaster = self.of(service := state.workloads[id_])
-                forecaster.observe(now_ns, state.part(DemandTracker).requests(id_))
+                forecaster.observe(now_ns, state.demand.requests(id_))
                 if forecaster.due_ns <= now_ns:
-                    roster = state.part(ReplicaIndexes)[id_]
-                    forecast = forecaster.forecast(now_ns, service, roster.wake_ns, roster.start_ns)
+                    scaling = scaling_of(self._server.cluster.engine, service)
+                    forecast = forecaster.forecast(
+                        now_ns, service, scaling.wake_ns, scaling.start_ns
+                    )
                     self._server.cluster.post(forecast)
                     await asyncio.sleep(0.01)  # Others get their turn between two updates.
 
@@ -120,9 +120,7 @@ class Forecasts:
         for event in events:
             for demand in event.demands if isinstance(event, DemandSeen) else ():
                 if forecaster := self._by_service.get(demand.service):
-                    forecaster.observe(
-                        state.now, state.part(DemandTracker).requests(demand.service)
-                    )
+                    forecaster.observe(state.now, state.demand.requests(demand.service))
         for change in decision.changes:
             before, after = change.before, change.after
             spec = before.spec if isinstance(before, Workload) else None

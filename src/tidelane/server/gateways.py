@@ -2,8 +2,7 @@
 
 from itertools import count
 
-from tidelane.core.explain.status import ready_replicas
-from tidelane.core.state.cluster_state import ClusterState
+from tidelane.core.queries import ClusterState, ready_replicas
 from tidelane.host.daemon import race
 from tidelane.model.changes import Decision
 from tidelane.model.errors import Forbidden

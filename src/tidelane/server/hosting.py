@@ -4,7 +4,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from tidelane.core.state.cluster_state import ClusterState
+from tidelane.core.queries import ClusterState
 from tidelane.model.changes import Decision
 from tidelane.model.events import Event
 from tidelane.model.hosting import within

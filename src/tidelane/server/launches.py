@@ -3,9 +3,7 @@
 import shlex
 import zlib
 
-from tidelane.core.state.cluster_state import ClusterState
-from tidelane.core.state.pools import declared_pool
-from tidelane.core.state.resources import grant_mib
+from tidelane.core.queries import ClusterState, declared_pool, grant_mib
 from tidelane.model.protocol import Launch, Serving
 from tidelane.model.records import Allocation, Workload
 from tidelane.model.shape import Sharing

@@ -8,8 +8,7 @@ from functools import cache, partial
 from itertools import chain
 from typing import Any, Generic, TypeVar
 
-from tidelane.core.explain.status import status_of
-from tidelane.core.state.cluster_state import ClusterState
+from tidelane.core.queries import ClusterState, status_of
 from tidelane.formats.query import Term, Value
 from tidelane.model.errors import Refused, suggestion
 from tidelane.model.hardware import Device, model_words

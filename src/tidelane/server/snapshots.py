@@ -6,8 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tidelane.core.services.demand import DemandTracker
-from tidelane.core.services.replica_index import ReplicaIndexes
+from tidelane.core.queries import scaling_of
 from tidelane.forecast.forecaster import PER_DAY, STEP_NS
 from tidelane.model.forecasts import Snapshot
 from tidelane.model.records import Node, Workload
@@ -48,7 +47,7 @@ def snapshot_of(server: Context) -> Snapshot:
         spec = {k: v for k, v in workload.spec.written().items() if k in _SCHEDULED_BY}
         if workload.is_service:
             traffic[f"{workload.id}.csv"] = _last_day(server, workload, first_slot)
-            start_ns = state.part(ReplicaIndexes)[workload.id].start_ns
+            start_ns = scaling_of(server.cluster.engine, workload).start_ns
             facts = {"traffic": f"{workload.id}.csv", "start": format_duration(start_ns)}
         else:
             facts = _job_facts(server, workload)
@@ -88,7 +87,7 @@ def _job_facts(server: Context, job: Workload) -> dict[str, str]:
 def _last_day(server: Context, service: Workload, first_slot: int) -> list[tuple[float, float]]:
     """Requests in hand, with the last point at the same time for every service."""
     recorded = server.part(Forecasts).of(service).peaks.read(first_slot, PER_DAY)
-    recorded[-1] = np.fmax(recorded[-1], server.state.part(DemandTracker).requests(service.id))
+    recorded[-1] = np.fmax(recorded[-1], server.state.demand.requests(service.id))
     slots = np.flatnonzero(~np.isnan(recorded))
     points = [((WARM_UP_NS + int(n) * STEP_NS) / SECOND, float(recorded[n])) for n in slots]
     return [(0, points[0][1]), *points]

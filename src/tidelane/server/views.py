@@ -1,7 +1,6 @@
 """Records as users see them."""
 
-from tidelane.core.explain.status import ready_replicas, status_of
-from tidelane.core.state.cluster_state import ClusterState
+from tidelane.core.queries import ClusterState, ready_replicas, status_of
 from tidelane.model.changes import TimelineEvent
 from tidelane.model.records import Node, Workload
 from tidelane.model.states import STAGE_RESOURCES, Stage

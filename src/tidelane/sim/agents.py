@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from tidelane.core.state.resources import grant_mib
+from tidelane.core.queries import grant_mib
 from tidelane.model.records import Allocation
 from tidelane.model.reports import Status
 from tidelane.model.shape import Sharing

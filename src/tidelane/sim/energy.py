@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from tidelane.core.explain.power import draws
+from tidelane.core.queries import draws
 from tidelane.model.changes import Decision
 from tidelane.model.events import Event
 from tidelane.sim.simulation import Simulation

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from datetime import UTC, datetime
 
-from tidelane.core.services.replica_index import ReplicaIndexes
-from tidelane.core.state.cluster_state import ClusterState
+from tidelane.core.engine import Engine
+from tidelane.core.queries import scaling_of
 from tidelane.forecast.forecaster import Forecaster
 from tidelane.model.events import Event
 from tidelane.model.specs.simulation import SimulationSpec
@@ -24,10 +24,11 @@ class Forecasts:
         forecaster = self._by_service[serving.service.id] = Forecaster(self._epoch_ns)
         serving.observe, self.due_ns = forecaster.observe, 0
 
-    def renew(self, now_ns: int, state: ClusterState) -> None:
+    def renew(self, now_ns: int, engine: Engine) -> None:
+        state = engine.state
         self._by_service = {id_: f for id_, f in self._by_service.items() if id_ in state.services}
         for id_, forecaster in self._by_service.items():
             if forecaster.due_ns <= now_ns:
-                service, roster = state.workloads[id_], state.part(ReplicaIndexes)[id_]
-                self._post(forecaster.forecast(now_ns, service, roster.wake_ns, roster.start_ns))
+                scaling = scaling_of(engine, service := state.workloads[id_])
+                self._post(forecaster.forecast(now_ns, service, scaling.wake_ns, scaling.start_ns))
         self.due_ns = min((f.due_ns for f in self._by_service.values()), default=NEVER)

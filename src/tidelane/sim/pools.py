@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from msgspec.structs import replace
 
-from tidelane.core.state.pools import Pool, expected
+from tidelane.core.queries import Pool, expected
 from tidelane.model.changes import Decision
 from tidelane.model.errors import Problem, Refused
 from tidelane.model.events import Event, NodeJoined, NodeSilent

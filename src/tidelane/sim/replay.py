@@ -11,7 +11,7 @@ from typing import Any
 import msgspec
 
 from tidelane.core.engine import Engine
-from tidelane.core.state.cluster_state import ClusterState
+from tidelane.core.queries import ClusterState
 from tidelane.model.changes import Decision
 from tidelane.model.errors import Problem, Refused
 from tidelane.model.events import Event

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 
-from tidelane.core.admission.declarations import overlay
+from tidelane.core.queries import overlay
 from tidelane.formats.job_traces import read_job_trace
 from tidelane.formats.spec_files import Document, read_specs
 from tidelane.formats.traffic import Series, read_traffic

@@ -87,7 +87,7 @@ class Simulation:
             if at_ns >= gateway.next_ns:
                 gateway.tick()
             if at_ns >= self.forecasts.due_ns:
-                self.forecasts.renew(at_ns, self.engine.state)
+                self.forecasts.renew(at_ns, self.engine)
             if self._inbox or core_ns <= at_ns:
                 self._step()
                 core_ns = self.engine.next_step_ns

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from typing import Any, Generic, TypeVar
 
 import msgspec
+from msgspec.structs import replace
 
 from tidelane.model.changes import Change
 from tidelane.model.fleet import Machine
@@ -18,9 +19,16 @@ from tidelane.model.records import (
 )
 from tidelane.model.specs.base import Spec
 from tidelane.model.specs.parsing import parse_spec
+from tidelane.model.states import ClosedBy
 
 T = TypeVar("T")
 Stored = Node | Workload | Allocation | Declaration | AdmissionHold | Usage | Machine
+
+_CLOSED_IN_WORDS = {
+    "not borrowed from its pool": ClosedBy.NOT_BORROWED,
+    "going back to its pool": ClosedBy.RETURNING,
+    "held back by its pool": ClosedBy.PROVIDER,
+}
 
 
 class Batch(msgspec.Struct, omit_defaults=True):
@@ -42,6 +50,14 @@ def batch_of(changes: Iterable[Change]) -> Batch:
         [record for record in last.values() if record],
         [key for key, record in last.items() if record is None],
     )
+
+
+def upgraded(record: Record) -> Record:
+    """Fills in what a record of an earlier release says only in words."""
+    if isinstance(record, Node) and record.closed and not record.closed_by:
+        known = (by for words, by in _CLOSED_IN_WORDS.items() if record.closed.startswith(words))
+        return replace(record, closed_by=next(known, ClosedBy.DRAIN))
+    return record
 
 
 def _spec_out(value: object) -> object:

@@ -8,7 +8,7 @@ from sqlalchemy import Connection, Engine, delete, insert, select
 from tidelane.model.changes import Decision
 from tidelane.model.records import Record
 from tidelane.store.archive import archive_finished
-from tidelane.store.codec import Batch, Decoder, batch_of, encode, key_of
+from tidelane.store.codec import Batch, Decoder, batch_of, encode, key_of, upgraded
 from tidelane.store.schema import journal, snapshots
 
 Projection = Callable[[Connection, int, Decision], None]
@@ -41,7 +41,7 @@ class Journal:
             records.update((key_of(record), record) for record in batch.put)
             for key in batch.dropped:
                 records.pop(key, None)
-        return list(records.values())
+        return list(map(upgraded, records.values()))
 
     def commit(self, now_ns: int, decision: Decision) -> None:
         """When this returns, the decision is on disk and may be acted on."""

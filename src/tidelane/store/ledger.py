@@ -26,7 +26,7 @@ from tidelane.accounting.holdings import picture_of, quoted_price
 from tidelane.accounting.meter import Meter
 from tidelane.accounting.prices import Prices
 from tidelane.accounting.timesheet import Block, Interval, Timesheet
-from tidelane.core.state.cluster_state import ClusterState
+from tidelane.core.queries import ClusterState
 from tidelane.model.changes import Decision
 from tidelane.model.events import Measured
 from tidelane.model.fleet import Machine

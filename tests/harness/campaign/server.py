@@ -116,7 +116,7 @@ def _victims_make_room_for_somebody(state, decision):
         before, after = change.before, change.after
         was_running = isinstance(before, Allocation) and before.stage is Stage.RUNNING
         if was_running and after and after.stage is not Stage.RUNNING and _preempted(after):
-            claimant = after.cause.split()[-1]
+            claimant = after.preempted_by
             promised = state.nominated[claimant] or any(
                 member.stage is Stage.RESTORING and member.since_ns == state.now
                 for member in state.members(claimant)
@@ -125,5 +125,4 @@ def _victims_make_room_for_somebody(state, decision):
 
 
 def _preempted(allocation):
-    causes = ("paused for", "offloaded for", "evicted for", "gave a", "moved to make room")
-    return allocation.cause.startswith(causes)
+    return bool(allocation.preempted_by)

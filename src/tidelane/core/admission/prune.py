@@ -3,7 +3,7 @@
 from tidelane.core.admission.declarations import undeclare
 from tidelane.core.lifecycle.completion import end
 from tidelane.core.state.cluster_state import ClusterState
-from tidelane.core.state.pools import Pools, declared_pool
+from tidelane.core.state.pools import declared_pool
 from tidelane.model.errors import Problem, Refused
 from tidelane.model.events import Apply
 from tidelane.model.fleet import Machine, MachineStage
@@ -20,7 +20,7 @@ def ended_by(state: ClusterState, spec: Spec) -> list[str]:
     """The running work that declaring this would stop. Call it before, since it may refuse."""
     if not isinstance(spec, PoolSpec):
         return []
-    machines = state.part(Pools).machines_of(spec.name)
+    machines = state.pools.machines_of(spec.name)
     before = declared_pool(state, spec.name) or next((m.last_spec for m in machines), None)
     for field, value in spec.anchors.items() if before and before.borrows and machines else ():
         if before and value != before.anchors[field]:
@@ -44,7 +44,7 @@ def above_limit(state: ClusterState, machines: list[Machine], most: int) -> list
 
 def remove_declaration(state: ClusterState, kind: str, name: str) -> Applied:
     pool = declared_pool(state, name) if kind == "pool" else None
-    machines = state.part(Pools).machines_of(name) if pool and pool.borrows else []
+    machines = state.pools.machines_of(name) if pool and pool.borrows else []
     undeclare(state, kind, name)
     return Applied(kind, name, "deleted", ends=_work_on(state, machines))
 

@@ -1,7 +1,6 @@
 """Refusing work that its queue could never hold, and a guarantee that it could never use."""
 
 from tidelane.core.state.cluster_state import ClusterState
-from tidelane.core.state.queues import QueueTree
 from tidelane.core.state.resources import accepts
 from tidelane.model.errors import Problem, Refused
 from tidelane.model.shape import shape_of
@@ -23,7 +22,7 @@ def check_guarantee(spec: QueueSpec) -> None:
 
 
 def check_quota(state: ClusterState, spec: WorkloadSpec, admin: bool) -> None:
-    queue = state.part(QueueTree)[spec.queue]
+    queue = state.queues[spec.queue]
     if not queue.limited and (admin or spec.preemption != "never"):
         return
     shape = shape_of(spec)

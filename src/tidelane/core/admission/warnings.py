@@ -4,7 +4,6 @@ import re
 from collections.abc import Iterator
 
 from tidelane.core.state.cluster_state import ClusterState
-from tidelane.core.state.queues import QueueTree
 from tidelane.core.state.resources import accepts
 from tidelane.model.servers import SLEEP_FLAGS, lacking
 from tidelane.model.shape import shape_of
@@ -50,7 +49,7 @@ def _unknown_models(state: ClusterState, spec: QueueSpec) -> Iterator[str]:
 
 
 def _guarantees_beyond_limits(state: ClusterState, spec: QueueSpec) -> Iterator[str]:
-    for queue in state.part(QueueTree)[spec.name].path:
+    for queue in state.queues[spec.name].path:
         guarantees = {account.model: account.guarantee for account in queue.accounts}
         guarantees[ANY_MODEL] = sum(guarantees.values())
         for model, limit in queue.spec.limit.items():

@@ -4,15 +4,10 @@ from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
 from tidelane.core.placement.domains import by_domain
-from tidelane.core.placement.feasibility import Feasibility
-from tidelane.core.placement.index import NodeIndexes
 from tidelane.core.placement.scoring import NodeClass
 from tidelane.core.placement.search import feasible_nodes, needed_until_ns, selector_of
 from tidelane.core.quota.limits import admission_hold_on, gpu_milli, headroom_for, is_short_of_quota
-from tidelane.core.scheduling.quota_reservations import Earmarks
-from tidelane.core.scheduling.reservations import Fronts
 from tidelane.core.state.cluster_state import ClusterState
-from tidelane.core.state.queues import QueueTree
 from tidelane.core.state.resources import accepts, fits, usable_devices
 from tidelane.model.errors import suggestion
 from tidelane.model.records import Workload
@@ -58,7 +53,7 @@ def _no_such_node(state: ClusterState, workload: Workload) -> PendingReason | No
     if not state.node_infos:
         return PendingReason("no node has joined yet", ('Start one with "tidelane agent".',))
     shape, selector = workload.shape, selector_of(state, workload)
-    classes = state.part(NodeIndexes)[selector].classes()
+    classes = state.node_indexes[selector].classes()
     if not classes:
         wanted = ", ".join(f"{label}={value}" for label, value in selector)
         if closed := [info for info in state.node_infos.values() if info.matches(selector)]:
@@ -91,7 +86,7 @@ def _no_such_domain(state: ClusterState, workload: Workload) -> PendingReason | 
         known = [label for label, values in state.capacity.labels.items() if values]
         remedy = f"Change within, or label the nodes. {suggestion(within, known)}".strip()
         return PendingReason(f'no node has the label "{within}"', (remedy,))
-    if (most := state.part(Feasibility).widest(workload)) >= _members(workload):
+    if (most := state.feasibility.widest(workload)) >= _members(workload):
         return None
     nodes = f"{counted(_members(workload), 'node')} with {_needs(workload.shape)}"
     return PendingReason(
@@ -119,7 +114,7 @@ def _quota(state: ClusterState, workload: Workload) -> PendingReason | None:
                     f"Ask an admin to raise the limit of {account.queue}.",
                 ),
             )
-    queue = state.part(QueueTree)[workload.spec.queue]
+    queue = state.queues[workload.spec.queue]
     guarantee = format_milli(max(account.guarantee for account in queue.accounts))
     return PendingReason(
         f"work that is never preempted cannot borrow: queue {queue.name} holds "
@@ -129,7 +124,7 @@ def _quota(state: ClusterState, workload: Workload) -> PendingReason | None:
 
 
 def _earmarked(state: ClusterState, workload: Workload) -> PendingReason | None:
-    if (earmark := state.part(Earmarks).against(workload)) is None:
+    if (earmark := state.earmarks.against(workload)) is None:
         return None
     first, account = earmark
     return PendingReason(
@@ -160,7 +155,7 @@ def _no_room(state: ClusterState, workload: Workload) -> PendingReason | None:
         reason += {0: "is none", 1: "is 1"}.get(len(found), f"are {len(found)}")
         elastic = [f'Write "nodes: {len(found)}..{members}" to start smaller.'] if found else []
         return PendingReason(reason, (*remedies, *elastic))
-    classes = state.part(NodeIndexes)[selector_of(state, workload)].classes()
+    classes = state.node_indexes[selector_of(state, workload)].classes()
     usable = [(len(usable_devices(c.free, c.kind.hardware, shape)), c) for c in classes]
     if (most := max(count for count, _ in usable)) >= shape.gpus:
         return _host_is_full(shape, [each for count, each in usable if count >= shape.gpus])
@@ -194,7 +189,7 @@ def _host_is_full(shape: Shape, classes: list[NodeClass]) -> PendingReason:
 
 
 def _kept_for_another(state: ClusterState, workload: Workload) -> PendingReason:
-    kept = next(filter(None, (f.reservation for f in state.part(Fronts).before(workload))), None)
+    kept = next(filter(None, (f.reservation for f in state.fronts.before(workload))), None)
     if kept is None or kept.job.id == workload.id or state.is_placed(kept.job.id):
         return PendingReason("the free room is kept for work that is ahead of it")
     reason = f"the free room is kept for {kept.job.name}, which is ahead of it"

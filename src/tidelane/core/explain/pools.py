@@ -10,14 +10,14 @@ from tidelane.model.units import SECOND, roughly
 
 
 def pool_views(state: ClusterState) -> list[PoolView]:
-    fleet = state.part(Pools)
+    fleet = state.pools
     deleted = {m.pool: Pool(m.last_spec) for m in fleet.machines.values() if m.last_spec}
     return [_view(state, fleet, pool) for _, pool in sorted((deleted | fleet.pools).items())]
 
 
 def awaited_node(state: ClusterState, workload: Workload) -> str:
     """Why a pending workload waits, if that is for a pool's node; else empty."""
-    pool = state.part(Pools).awaited.get(workload.id)
+    pool = state.pools.awaited.get(workload.id)
     return f"waits for a node that is on its way from the pool {pool}" if pool else ""
 
 

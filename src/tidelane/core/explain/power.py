@@ -3,7 +3,6 @@
 from typing import Literal, NamedTuple
 
 from tidelane.core.state.cluster_state import ClusterState
-from tidelane.core.state.pools import Pools
 from tidelane.model.specs.node import NodeSpec, PowerFields
 from tidelane.model.states import STAGE_RESOURCES
 
@@ -44,7 +43,7 @@ def rating_of(state: ClusterState, node: str, pool: str) -> Rating | None:
 
 def draws(state: ClusterState) -> dict[str, Draw]:
     """Of every node that is heard from, and every own host whose power is managed."""
-    fleet = state.part(Pools)
+    fleet = state.pools
     found = {
         name: _draw_at_work(state, name) for name, node in state.nodes.items() if not node.silent
     }

@@ -4,14 +4,13 @@ from collections import Counter
 
 from tidelane.core.quota.fair_share import share_of
 from tidelane.core.state.cluster_state import ClusterState
-from tidelane.core.state.queues import QueueTree
 from tidelane.model.units import NEVER, WHOLE_GPU
 from tidelane.model.views import QueueView, QuotaView
 
 
 def queue_views(state: ClusterState) -> list[QueueView]:
     """Parents come before their children, and count what those hold and wait for."""
-    queues, waiting = state.part(QueueTree), Counter[str]()
+    queues, waiting = state.queues, Counter[str]()
     for request, line in state.pending.lines.items():
         waiting.update({queue.name: len(line) for queue in queues[request.queue].path})
     views = []

@@ -1,6 +1,5 @@
 """A workload's state and the reason for it, in plain words."""
 
-from tidelane.core.explain.pending_reasons import PendingReasons
 from tidelane.core.explain.pools import awaited_node
 from tidelane.core.state.cluster_state import ClusterState
 from tidelane.model.records import Allocation, Workload
@@ -75,5 +74,5 @@ def _why_pending(state: ClusterState, job: Workload) -> str:
         return f"waits for {state.workloads[job.waits_for[0].workload].name} to end"
     if job.not_before_ns:
         return f"{job.note}; trying again in {roughly(job.not_before_ns - state.now)}"
-    reason = awaited_node(state, job) or state.part(PendingReasons).of(job).reason
+    reason = awaited_node(state, job) or state.pending_reasons.of(job).reason
     return f"{job.note}; {reason}" if job.note else reason

@@ -3,13 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from tidelane.core.explain.pending_reasons import PendingReasons
 from tidelane.core.explain.pools import awaited_node
 from tidelane.core.explain.status import status_of
-from tidelane.core.placement.feasibility import Feasibility
 from tidelane.core.quota.limits import admission_hold_on, is_short_of_quota
 from tidelane.core.scheduling.backfill import reserve
-from tidelane.core.scheduling.quota_reservations import Earmarks
 from tidelane.core.state.cluster_state import ClusterState
 from tidelane.core.state.pending import priority_of
 from tidelane.model.records import Workload
@@ -22,14 +19,14 @@ def explain(state: ClusterState, workload: Workload) -> Explanation:
     condition, reason = status_of(state, workload)
     remedies, start_ns = list[str](), workload.not_before_ns or NEVER
     if workload.id in state.pending.key_by_id and not awaited_node(state, workload):
-        remedies += state.part(PendingReasons).of(workload).remedies
-        if state.part(Feasibility).has_nodes_for(workload):
+        remedies += state.pending_reasons.of(workload).remedies
+        if state.feasibility.has_nodes_for(workload):
             if ahead := _ahead_of(state, workload):
                 reason += f"; {counted(ahead, 'job')} ahead of it"
             else:
                 start_ns = _opening_ns(state, workload)
     elif workload.id in state.obstacles:
-        obstacle = state.part(PendingReasons).of(workload)
+        obstacle = state.pending_reasons.of(workload)
         reason, remedies = f"{reason}: {obstacle.reason}", list(obstacle.remedies)
     elif workload.held and not workload.outcome:
         remedies.append(f'Run "tidelane resume {workload.name}".')
@@ -56,9 +53,7 @@ def _ahead_of(state: ClusterState, job: Workload) -> int:
     """Jobs of a higher rank, and older ones of its own rank and queue, that could ever start."""
     rank, ahead = priority_of(job), 0
     for request, line in state.pending.lines.items():
-        if request.rank < rank or not state.part(Feasibility).has_nodes_for(
-            state.workloads[line[0][1]]
-        ):
+        if request.rank < rank or not state.feasibility.has_nodes_for(state.workloads[line[0][1]]):
             continue
         if request.rank > rank:
             ahead += len(line)
@@ -70,7 +65,7 @@ def _ahead_of(state: ClusterState, job: Workload) -> int:
 def _opening_ns(state: ClusterState, job: Workload) -> int:
     if admission_hold_on(state, job) or is_short_of_quota(state, job):
         return NEVER
-    if state.part(Earmarks).against(job):
+    if state.earmarks.against(job):
         return NEVER
     reservation = reserve(state, job)
     return reservation.start_ns if reservation and reservation.start_ns > state.now else NEVER

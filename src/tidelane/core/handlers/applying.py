@@ -9,7 +9,6 @@ from tidelane.core.admission.prune import ended_by, prune, remove_declaration
 from tidelane.core.admission.quota import check_guarantee, check_quota
 from tidelane.core.admission.validation import check_workload
 from tidelane.core.admission.warnings import warnings_for
-from tidelane.core.dispatch import handle
 from tidelane.core.lifecycle.completion import end
 from tidelane.core.lifecycle.submission import latest, submit, with_id
 from tidelane.core.state.cluster_state import ClusterState
@@ -30,8 +29,7 @@ _NEEDS_NO_NEW_REPLICAS = {
 }
 
 
-@handle.register
-def _apply(event: Apply, state: ClusterState) -> tuple[Applied, ...]:
+def on_apply(event: Apply, state: ClusterState) -> tuple[Applied, ...]:
     mark = state.mark()
     results: dict[int, Applied] = {}
     problems: list[Problem] = []
@@ -56,8 +54,7 @@ def _apply(event: Apply, state: ClusterState) -> tuple[Applied, ...]:
     return (*(results[document] for document in sorted(results)), *pruned)
 
 
-@handle.register
-def _undeclare(event: Undeclare, state: ClusterState) -> tuple[Applied, ...]:
+def on_undeclare(event: Undeclare, state: ClusterState) -> tuple[Applied, ...]:
     return (remove_declaration(state, event.type, event.name),)
 
 

@@ -3,21 +3,19 @@
 from msgspec.structs import replace
 
 from tidelane.core.admission.declarations import described, keeping_used_devices
-from tidelane.core.dispatch import handle
 from tidelane.core.lifecycle.binding import withdraw
 from tidelane.core.lifecycle.completion import released
 from tidelane.core.lifecycle.transitions import evict, stop
-from tidelane.core.provisioning.registration import GOING_BACK, NOT_LENT, open_if_lent, pool_of_node
+from tidelane.core.provisioning.registration import CLOSED_BY_POOL, open_if_lent, pool_of_node
 from tidelane.core.state.cluster_state import ClusterState
 from tidelane.core.state.pools import declared_pool, with_pool_facts
 from tidelane.model.errors import NotFound, Refused, suggestion
 from tidelane.model.events import Drain, NodeGone, NodeJoined, NodeSilent, Undrain
 from tidelane.model.records import Node
-from tidelane.model.states import LEAVING, NOMINATED
+from tidelane.model.states import LEAVING, NOMINATED, ClosedBy
 
 
-@handle.register
-def _joined(event: NodeJoined, state: ClusterState) -> None:
+def on_node_joined(event: NodeJoined, state: ClusterState) -> None:
     before = state.nodes.get(event.node)
     if before and before.contact.instance != event.contact.instance:
         if state.node_infos[event.node].allocations or not before.silent:
@@ -39,27 +37,26 @@ def _joined(event: NodeJoined, state: ClusterState) -> None:
         expires_ns=event.expires_ns,
     )
     if before:
-        node = replace(node, closed=before.closed, draining=before.draining)
+        node = replace(
+            node, closed=before.closed, closed_by=before.closed_by, draining=before.draining
+        )
     state.put(node)
     if pool:
         open_if_lent(state, node)
 
 
-@handle.register
-def _silent(event: NodeSilent, state: ClusterState) -> None:
+def on_node_silent(event: NodeSilent, state: ClusterState) -> None:
     if (node := state.nodes.get(event.node)) and not node.silent:
         state.put(replace(node, silent_since_ns=state.now))
         state.device_loads.pop(node.id, None)
         _withdraw_promises(state, node)
 
 
-@handle.register
-def _gone(event: NodeGone, state: ClusterState) -> None:
+def on_node_gone(event: NodeGone, state: ClusterState) -> None:
     remove_node(state, event.node, event.reason)
 
 
-@handle.register
-def _drain(event: Drain, state: ClusterState) -> None:
+def on_drain(event: Drain, state: ClusterState) -> None:
     node = _node(state, event.node)
     if event.force and node.silent:
         remove_node(state, node.id, f"its node {node.id} was declared dead")
@@ -67,17 +64,16 @@ def _drain(event: Drain, state: ClusterState) -> None:
         drain_node(state, node, event.reason)
 
 
-@handle.register
-def _undrain(event: Undrain, state: ClusterState) -> None:
+def on_undrain(event: Undrain, state: ClusterState) -> None:
     node = _node(state, event.node)
-    if node.closed in (NOT_LENT, GOING_BACK):
+    if node.closed_by in CLOSED_BY_POOL:
         raise Refused(f"{node.id} is not drained but {node.closed}. It opens when work needs it.")
-    open_if_lent(state, state.put(replace(node, closed="", draining=False)))
+    open_if_lent(state, state.put(node.uncordoned()))
 
 
 def drain_node(state: ClusterState, node: Node, reason: str) -> None:
     """Close a node and move its jobs off. Its replicas go once others have taken their place."""
-    state.put(replace(node, closed=reason, draining=True))
+    state.put(replace(node.cordoned(ClosedBy.DRAIN, reason), draining=True))
     _withdraw_promises(state, node)
     cause = f"its node {node.id} was {reason}"
     for allocation in list(state.node_infos[node.id].allocations.values()):

@@ -2,11 +2,9 @@
 
 from msgspec.structs import replace
 
-from tidelane.core.dispatch import handle
 from tidelane.core.lifecycle.completion import released
 from tidelane.core.lifecycle.transitions import evict, gang_of, record_event, transition
 from tidelane.core.state.cluster_state import ClusterState
-from tidelane.core.state.offload_times import OffloadTimes
 from tidelane.model.changes import EventReason
 from tidelane.model.events import Measured, Observed
 from tidelane.model.records import Allocation
@@ -23,16 +21,14 @@ _UNDER_WAY = frozenset({Stage.RESTORING, Stage.PAUSING, Stage.OFFLOADING})
 _NEWS = {Stage.PAUSED: EventReason.PAUSED, Stage.OFFLOADED: EventReason.OFFLOADED}
 
 
-@handle.register
-def _observed(event: Observed, state: ClusterState) -> None:
+def on_observed(event: Observed, state: ClusterState) -> None:
     for status in event.statuses:
         allocation = state.allocations.get(status.allocation)
         if allocation and allocation.node == event.node and allocation.stage is not Stage.NOMINATED:
             _take_in(state, allocation, status)
 
 
-@handle.register
-def _measured(event: Measured, state: ClusterState) -> None:
+def on_measured(event: Measured, state: ClusterState) -> None:
     if info := state.node_infos.get(event.node):
         state.device_loads[event.node] = event.devices
         state.loads.update(
@@ -54,7 +50,7 @@ def _take_in(state: ClusterState, allocation: Allocation, status: Status) -> Non
     if status.phase is Phase.RUNNING and (not booked or allocation.stage is Stage.RESTORING):
         facts = {"can_offload": status.can_offload, "state_mib": status.state_mib}
         allocation = state.put(replace(allocation, **facts, pinned_mib=status.pinned_mib))
-    state.part(OffloadTimes).take_in(allocation, status)
+    state.offload_times.take_in(allocation, status)
     if status.fault and allocation.stage in _UNDER_WAY:
         evict(state, allocation, f"{allocation.stage} failed: {status.fault}")
     elif status.fault and STAGE_RESOURCES[allocation.stage].goal is Goal.OFFLOAD:

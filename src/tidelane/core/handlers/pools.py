@@ -2,7 +2,6 @@
 
 from msgspec.structs import replace
 
-from tidelane.core.dispatch import handle
 from tidelane.core.provisioning.registration import advance, open_if_lent
 from tidelane.core.provisioning.termination import close, forget
 from tidelane.core.state.cluster_state import ClusterState
@@ -20,9 +19,8 @@ from tidelane.model.fleet import (
 )
 
 
-@handle.register
-def _surveyed(event: InventoryListed, state: ClusterState) -> None:
-    fleet, survey = state.part(Pools), event.survey
+def on_inventory_listed(event: InventoryListed, state: ClusterState) -> None:
+    fleet, survey = state.pools, event.survey
     pool = fleet.pools.get(event.pool)
     if pool:
         fleet.stale |= bool(pool.failure) or pool.offers != survey.offers
@@ -45,17 +43,15 @@ def _surveyed(event: InventoryListed, state: ClusterState) -> None:
             _take_in(state, fleet, fleet.pools[event.pool], loan, named.get(loan.machine))
 
 
-@handle.register
-def _failed(event: PoolFailed, state: ClusterState) -> None:
-    fleet = state.part(Pools)
+def on_pool_failed(event: PoolFailed, state: ClusterState) -> None:
+    fleet = state.pools
     if pool := fleet.pools.get(event.pool):
         fleet.stale |= not pool.failure
         pool.failure = event.reason
 
 
-@handle.register
-def _requested(event: Requested, state: ClusterState) -> None:
-    fleet = state.part(Pools)
+def on_requested(event: Requested, state: ClusterState) -> None:
+    fleet = state.pools
     for machine in (fleet.machines[id_] for id_ in event.machines if id_ in fleet.machines):
         machine = replace(machine, unsure_until_ns=state.now + event.unsure_for_ns)
         if machine.stage is not MachineStage.REQUESTED:
@@ -68,8 +64,7 @@ def _requested(event: Requested, state: ClusterState) -> None:
             advance(state, machine, MachineStage.STARTING, event.error)
 
 
-@handle.register
-def _return_failed(event: ReturnFailed, state: ClusterState) -> None:
+def on_return_failed(event: ReturnFailed, state: ClusterState) -> None:
     for id_ in event.machines:
         if machine := state.table(Machine).get(id_):
             state.put(replace(machine, note=event.error))

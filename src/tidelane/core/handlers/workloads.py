@@ -2,7 +2,6 @@
 
 from msgspec.structs import replace
 
-from tidelane.core.dispatch import handle
 from tidelane.core.lifecycle.binding import withdraw
 from tidelane.core.lifecycle.completion import end
 from tidelane.core.lifecycle.transitions import record_event, transition
@@ -14,14 +13,12 @@ from tidelane.model.records import AdmissionHold
 from tidelane.model.states import NOMINATED, Stage, WorkloadState
 
 
-@handle.register
-def _cancel(event: Cancel, state: ClusterState) -> None:
+def on_cancel(event: Cancel, state: ClusterState) -> None:
     if workload := state.workloads.get(event.workload):
         end(state, workload, WorkloadState.CANCELLED, event.reason)
 
 
-@handle.register
-def _set_held(event: SetHeld, state: ClusterState) -> None:
+def on_set_held(event: SetHeld, state: ClusterState) -> None:
     workload = state.workloads.get(event.workload)
     if workload is None or workload.outcome:
         raise Refused("it has ended, so it cannot be paused or resumed.")
@@ -40,8 +37,7 @@ def _set_held(event: SetHeld, state: ClusterState) -> None:
         record_event(state, moved[0], happening, "at its owner's request")
 
 
-@handle.register
-def _warn(event: Warn, state: ClusterState) -> None:
+def on_warn(event: Warn, state: ClusterState) -> None:
     running = [
         m for m in state.members(event.workload) if m.stage in (Stage.RUNNING, Stage.USER_PAUSED)
     ]
@@ -50,8 +46,7 @@ def _warn(event: Warn, state: ClusterState) -> None:
         record_event(state, warned[0], EventReason.WARNED, event.warning)
 
 
-@handle.register
-def _set_admission_holds(event: SetAdmissionHolds, state: ClusterState) -> None:
+def on_set_admission_holds(event: SetAdmissionHolds, state: ClusterState) -> None:
     for lifted in [e for e in state.table(AdmissionHold).values() if e not in event.holds]:
         state.drop(lifted)
     for hold in event.holds:

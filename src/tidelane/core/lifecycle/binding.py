@@ -5,7 +5,7 @@ from collections import Counter
 from tidelane.core.lifecycle.transitions import gang_of, record_event, transition
 from tidelane.core.state.cluster_state import ClusterState
 from tidelane.core.state.node_info import NodeInfo
-from tidelane.core.state.queues import QueueTree, QuotaAccount, gpus_of
+from tidelane.core.state.queues import QuotaAccount, gpus_of
 from tidelane.core.state.resources import Free, book, overdraws
 from tidelane.model.changes import EventReason
 from tidelane.model.records import Allocation
@@ -75,7 +75,7 @@ def _room_will_not_come(info: NodeInfo, allocation: Allocation) -> bool:
 
 def _limited(state: ClusterState, promised: list[Allocation]) -> Counter[QuotaAccount]:
     """What the members will take of each account that has a limit."""
-    queue = state.part(QueueTree)[state.workloads[promised[0].workload].spec.queue]
+    queue = state.queues[state.workloads[promised[0].workload].spec.queue]
     needs: Counter[QuotaAccount] = Counter()
     for model, milli in (gpus_of(state, member) for member in promised if queue.limited):
         needs.update({account: milli for account in queue.charged_for(model) if milli})

@@ -6,7 +6,6 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from tidelane.core.state.cluster_state import ClusterState
-from tidelane.core.state.offload_times import OffloadTimes
 from tidelane.core.state.resources import book, overdraws
 from tidelane.model.changes import EventReason, TimelineEvent
 from tidelane.model.records import Allocation, Workload
@@ -88,7 +87,14 @@ def transition(
         allocation = replace(allocation, ends_ns=state.now + allocation.left_ns, left_ns=NEVER)
     deadline_ns = min(by_ns, _deadline(state, workload, stage, allocation))
     return state.put(
-        replace(allocation, stage=stage, since_ns=state.now, deadline_ns=deadline_ns, cause=cause)
+        replace(
+            allocation,
+            stage=stage,
+            since_ns=state.now,
+            deadline_ns=deadline_ns,
+            cause=cause,
+            preempted_by="",
+        )
     )
 
 
@@ -133,7 +139,7 @@ def may_offload(state: ClusterState, unit: Sequence[Allocation]) -> bool:
 
 def offload_ns(state: ClusterState, allocation: Allocation) -> int:
     """How long it should take from the order to its memory being free."""
-    return state.part(OffloadTimes).offload_ns(allocation)
+    return state.offload_times.offload_ns(allocation)
 
 
 def record_event(

@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Hashable
 
-from tidelane.core.placement.index import NodeIndexes
 from tidelane.core.placement.search import selector_of
 from tidelane.core.state.cluster_state import ClusterState
 from tidelane.core.state.resources import fits
@@ -28,7 +27,7 @@ class Feasibility:
             self._node_changes, self._known = state.node_changes, {}
         selector = selector_of(state, job)
         if (key := (job.shape, selector, within)) not in self._known:
-            classes = state.part(NodeIndexes)[selector].classes()
+            classes = state.node_indexes[selector].classes()
             kinds = {each.kind for each in classes}
             able = {kind for kind in kinds if fits(kind.empty, kind.hardware, job.shape)}
             groups = [each.infos for each in classes if each.kind in able]

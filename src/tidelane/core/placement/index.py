@@ -8,7 +8,6 @@ from bisect import insort
 from collections.abc import Iterator
 from heapq import heappop, heappush
 
-from tidelane.core.placement.request_mix import RequestMix
 from tidelane.core.placement.scarcity import Scarcity
 from tidelane.core.placement.scoring import NodeClass, NodeKind, Score
 from tidelane.core.state.capacity import kind_of
@@ -39,7 +38,7 @@ class NodeIndex:
 
     def __init__(self, state: ClusterState, selector: Pairs) -> None:
         self._state, self._selector = state, selector
-        self._learning = state.part(RequestMix)
+        self._learning = state.request_mix
         self._waste = self._learning.waste()
         self.changed = dict.fromkeys(state.node_infos)
         self.free_milli = 0

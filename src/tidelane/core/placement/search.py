@@ -6,7 +6,6 @@ from itertools import islice
 from tidelane.core.lifecycle.transitions import Placement
 from tidelane.core.placement.devices import placement_on
 from tidelane.core.placement.domains import levels_for, tightest
-from tidelane.core.placement.index import NodeIndexes
 from tidelane.core.placement.scoring import Score, shares_with
 from tidelane.core.quota.limits import Headroom, headroom_for
 from tidelane.core.state.cluster_state import ClusterState
@@ -55,9 +54,7 @@ def feasible_nodes(
 ) -> Iterator[Found]:
     """Nodes on which one member could start now, best first."""
     until_ns = needed_until_ns(state, workload)
-    for alike, score in state.part(NodeIndexes)[selector_of(state, workload)].scores(
-        workload.shape
-    ):
+    for alike, score in state.node_indexes[selector_of(state, workload)].scores(workload.shape):
         kind = alike.kind
         if until_ns < kind.expires_ns and (not headroom or headroom.has(kind.model, score.milli)):
             for name, info in alike.infos.items():
@@ -110,7 +107,7 @@ def _one_seat(state: ClusterState, workload: Workload, infos: Iterator[Found]) -
 def _every_card_is_wanted(state: ClusterState) -> bool:
     lines = state.pending.lines.items() if state.services else ()
     wanted = sum(r.shape.gpus * r.shape.milli * r.nodes.min * len(line) for r, line in lines)
-    return wanted >= state.part(NodeIndexes)[()].free_milli > 0
+    return wanted >= state.node_indexes[()].free_milli > 0
 
 
 def _beside_a_replica(infos: Iterable[NodeInfo], shape: Shape) -> Placement | None:

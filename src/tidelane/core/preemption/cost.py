@@ -4,6 +4,8 @@ from collections.abc import Callable, Sequence
 from enum import IntEnum
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from tidelane.core.lifecycle.transitions import (
     evict,
     gang_of,
@@ -16,7 +18,7 @@ from tidelane.core.state.cluster_state import ClusterState
 from tidelane.core.state.node_info import NodeInfo
 from tidelane.core.state.pending import Priority, priority_of
 from tidelane.core.state.resources import Free, book
-from tidelane.model.records import Allocation
+from tidelane.model.records import Allocation, Workload
 from tidelane.model.states import LEAVING, NOTHING, PARKED, RESIDENT, STAGE_RESOURCES, Held, Stage
 from tidelane.model.units import MINUTE, SECOND, WHOLE_GPU
 
@@ -148,7 +150,7 @@ def cheapest(
     return min(fair, key=lambda plan: price(plan[0]), default=None)
 
 
-def displace(state: ClusterState, victim: Victim, for_whom: str, by_ns: int) -> None:
+def displace(state: ClusterState, victim: Victim, claimant: Workload, by_ns: int) -> None:
     """Order a victim to give way. A rung that is not done by `by_ns` falls to eviction."""
     allocation = state.allocations.get(victim.allocation.id)
     if allocation is None or allocation.stage in LEAVING:
@@ -160,14 +162,17 @@ def displace(state: ClusterState, victim: Victim, for_whom: str, by_ns: int) -> 
         victim.rung is Rung.SHRINK
         and len(unit) > state.workloads[allocation.workload].job.nodes.min
     ):
-        stop(state, allocation, f"gave a node to {for_whom}")
+        stop(state, allocation, f"gave a node to {claimant.name}")
     elif victim.rung is Rung.PAUSE:
         for member in unit:
-            transition(state, member, Stage.PAUSING, f"paused for {for_whom}", by_ns)
+            transition(state, member, Stage.PAUSING, f"paused for {claimant.name}", by_ns)
     elif victim.rung is Rung.OFFLOAD and may_offload(state, unit):
         for member in unit:
-            transition(state, member, Stage.OFFLOADING, f"offloaded for {for_whom}", by_ns)
+            transition(state, member, Stage.OFFLOADING, f"offloaded for {claimant.name}", by_ns)
     elif victim.rung is Rung.MOVE:
-        evict(state, allocation, f"moved to make room for {for_whom}")
+        evict(state, allocation, f"moved to make room for {claimant.name}")
     else:
-        evict(state, allocation, f"evicted for {for_whom}")
+        evict(state, allocation, f"evicted for {claimant.name}")
+    for member in unit:
+        if (after := state.allocations.get(member.id)) and after.stage is not member.stage:
+            state.put(replace(after, preempted_by=claimant.id))

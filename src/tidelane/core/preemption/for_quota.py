@@ -4,7 +4,7 @@ from itertools import islice
 
 from tidelane.core.preemption.cost import Victim, displace
 from tidelane.core.preemption.policy import PreemptionPolicy
-from tidelane.core.preemption.victim_index import VictimClass, VictimIndex
+from tidelane.core.preemption.victim_index import VictimClass
 from tidelane.core.quota.limits import Headroom, headroom_for
 from tidelane.core.state.queues import QuotaAccount, gpus_of
 from tidelane.model.records import Allocation
@@ -18,7 +18,7 @@ def may_shed(rights: PreemptionPolicy) -> bool:
         return False
     limited = {queue.name for queue in rights.queue.path if queue.spec.limit}
     limited.add(rights.queue.name)
-    parties = rights.state.part(VictimIndex).parties()
+    parties = rights.state.victim_index.parties()
     return any(rights.over_party(p) and _counts_in(rights, p, limited) for p in parties)
 
 
@@ -36,13 +36,13 @@ def shed(
             state.roll_back(mark)
             return None
         victim = min(options, key=lambda v: (v.rank, v.cost_ns / min(v.milli, excess)))
-        displace(state, victim, rights.claimant.name, state.now + rights.within_ns)
+        displace(state, victim, rights.claimant, state.now + rights.within_ns)
         victims.append(victim)
     return victims
 
 
 def _options(rights: PreemptionPolicy, account: QuotaAccount) -> list[Victim]:
-    infos = rights.state.part(VictimIndex).rooms_of(
+    infos = rights.state.victim_index.rooms_of(
         lambda party: rights.over_party(party) and _counts_in(rights, party, {account.queue})
     )
     return [

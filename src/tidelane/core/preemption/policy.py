@@ -9,7 +9,7 @@ from tidelane.core.quota.borrowing import borrowed, branches, is_owed
 from tidelane.core.quota.limits import gpu_milli
 from tidelane.core.state.cluster_state import ClusterState
 from tidelane.core.state.pending import Priority, priority_of
-from tidelane.core.state.queues import QueueTree, gpus_of
+from tidelane.core.state.queues import gpus_of
 from tidelane.model.records import Allocation, Workload
 from tidelane.model.units import NEVER
 
@@ -19,7 +19,7 @@ UNTOUCHED: Mapping[str, int] = {}
 
 def might_displace_anyone(state: ClusterState, rank: Priority) -> bool:
     lowest = state.lowest_priority
-    return lowest is not None and (lowest < rank or state.part(QueueTree).have_guarantees)
+    return lowest is not None and (lowest < rank or state.queues.have_guarantees)
 
 
 class PreemptionPolicy:
@@ -29,7 +29,7 @@ class PreemptionPolicy:
 
     def __init__(self, state: ClusterState, claimant: Workload) -> None:
         self.state, self.claimant, self.rank = state, claimant, priority_of(claimant)
-        self.queues = state.part(QueueTree)
+        self.queues = state.queues
         self.queue = self.queues[claimant.spec.queue]
         self.within_ns = claimant.service.deadline if claimant.is_service else NEVER
         self._known: dict[tuple[str, Priority, bool], bool] = {}

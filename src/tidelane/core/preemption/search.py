@@ -12,7 +12,6 @@ from tidelane.core.placement.search import feasible_nodes, needed_until_ns, sele
 from tidelane.core.preemption.cost import Price, Victim, cheapest, displace, price
 from tidelane.core.preemption.for_quota import may_shed, shed
 from tidelane.core.preemption.policy import PreemptionPolicy
-from tidelane.core.preemption.victim_index import VictimIndex
 from tidelane.core.quota.limits import gpu_milli, headroom_for, is_short_of_quota
 from tidelane.core.state.node_info import NodeInfo
 from tidelane.core.state.resources import Free, accepts, fits, host_fits
@@ -82,7 +81,7 @@ def plan_on(
 def displace_for(rights: PreemptionPolicy, victims: Sequence[Victim]) -> None:
     state = rights.state
     for victim in victims:
-        displace(state, victim, rights.claimant.name, state.now + rights.within_ns)
+        displace(state, victim, rights.claimant, state.now + rights.within_ns)
 
 
 def _cheapest_of(
@@ -132,7 +131,7 @@ def _candidates(
     ]
     held: Iterable[NodeInfo] = ()
     if rights.might_displace_anyone():
-        held = state.part(VictimIndex).prospects(workload.shape, selector, rights.over_party)
+        held = state.victim_index.prospects(workload.shape, selector, rights.over_party)
     seen = set(excluded)
     for info in chain(free, leaving, held):
         if info.node.id not in seen and until_ns < info.node.expires_ns:

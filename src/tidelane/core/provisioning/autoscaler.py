@@ -19,6 +19,7 @@ from tidelane.core.state.cluster_state import ClusterState
 from tidelane.core.state.pools import Pool, Pools
 from tidelane.model.fleet import MachineStage
 from tidelane.model.records import Allocation, Node
+from tidelane.model.states import ClosedBy
 from tidelane.model.units import MILLISECOND, NEVER, SECOND
 
 REVIEW_NS = 30 * SECOND
@@ -34,7 +35,7 @@ class Pace:
 
 
 def autoscale_pools(state: ClusterState) -> None:
-    fleet, pace = state.part(Pools), state.part(Pace)
+    fleet, pace = state.pools, state.pace
     if not any(pool.spec.elastic for pool in fleet.pools.values()):
         return
     if state.changes:
@@ -71,7 +72,7 @@ def _size(state: ClusterState, fleet: Pools) -> tuple[int, int]:
     dry_run.pretend_the_coming()
     ending, renewal_ns = expiring(state, fleet)
     for machine in ending:
-        state.put(replace(state.nodes[machine.id], closed="expiring"))
+        state.put(state.nodes[machine.id].cordoned(ClosedBy.RETURNING))
     if fleet.machines or scale_up.has_room():
         for need in needs(state, max(pool.spec.lead_time for pool in pools)):
             scale_up.provide(need)

@@ -35,7 +35,7 @@ class DryRun:
         expires_ns = NEVER if loan_ns is None else state.now + loan_ns
         node = state.nodes.get(machine.id)
         if node and not node.silent:
-            state.put(replace(node, closed="", draining=False))
+            state.put(node.uncordoned())
         elif not (node and state.node_infos[node.id].allocations):
             state.put(Node(machine.id, hardware, hardware, Contact(), machine.pool, expires_ns))
 

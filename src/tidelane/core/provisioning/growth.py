@@ -3,7 +3,7 @@
 from collections import defaultdict, deque
 from math import ceil
 
-from tidelane.core.services.targets import Targets, highest, replicas_ahead
+from tidelane.core.services.targets import highest, replicas_ahead
 from tidelane.core.state.cluster_state import ClusterState
 from tidelane.model.records import Workload
 from tidelane.model.units import MINUTE
@@ -24,7 +24,7 @@ class Growth:
 
     def replicas(self, service: Workload, lead_ns: int) -> int:
         state = self._state
-        plan, ceiling = state.part(Targets)[service.id], replicas_ahead(state, service, lead_ns)
+        plan, ceiling = state.targets[service.id], replicas_ahead(state, service, lead_ns)
         lead_ns += plan.index.start_ns
         certain = highest(plan.forecast.floors + plan.forecast.booked, state.now, lead_ns)
         growth = self._steepest(service.id, plan.awake, lead_ns)

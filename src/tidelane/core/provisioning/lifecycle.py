@@ -3,14 +3,14 @@
 from msgspec.structs import replace
 
 from tidelane.core.handlers.nodes import remove_node
-from tidelane.core.provisioning.registration import NOT_LENT, advance, open_if_lent
+from tidelane.core.provisioning.registration import advance, open_if_lent
 from tidelane.core.provisioning.termination import close
 from tidelane.core.state.cluster_state import ClusterState
 from tidelane.core.state.node_info import NodeInfo
 from tidelane.core.state.pools import Pool, Pools
 from tidelane.model.fleet import Machine, MachineStage
 from tidelane.model.specs.pool import PoolSpec
-from tidelane.model.states import Stage
+from tidelane.model.states import ClosedBy, Stage
 from tidelane.model.units import NEVER, SECOND, roughly
 
 EXIT_MARGIN_NS = 10 * SECOND
@@ -20,7 +20,7 @@ LEASE_NEWS_NS = 15 * SECOND
 
 
 def reconcile_machines(state: ClusterState) -> None:
-    fleet = state.part(Pools)
+    fleet = state.pools
     if fleet.redeclared:
         _follow_declarations(state, fleet)
     if fleet.pools or fleet.machines:
@@ -79,7 +79,7 @@ def _follow_declarations(state: ClusterState, fleet: Pools) -> None:
         if last and not last.borrows and not (pool and machine.id in last.bmc):
             state.drop(machine)  # An own host stays as it is when its BMC is no longer listed.
     for node in [node for node in state.nodes.values() if node.pool]:
-        if node.pool in fleet.pools or node.closed != NOT_LENT:
+        if node.pool in fleet.pools or node.closed_by is not ClosedBy.NOT_BORROWED:
             open_if_lent(state, node)
 
 
@@ -112,7 +112,8 @@ def _tend(state: ClusterState, fleet: Pools, id_: str) -> int:
             # Ending it is what makes it safe to run its jobs elsewhere.
             if (dead_ns := silent_ns + spec.start_timeout) > state.now:
                 return dead_ns
-            state.put(replace(info.node, closed=info.node.closed or NOT_LENT))
+            if not info.node.closed:
+                state.put(info.node.cordoned(ClosedBy.NOT_BORROWED))
             advance(state, machine, MachineStage.RETURNING, "silent for too long")
         return NEVER
     if info.node.expires_ns == NEVER:

@@ -3,15 +3,15 @@
 from msgspec.structs import replace
 
 from tidelane.core.state.cluster_state import ClusterState
-from tidelane.core.state.pools import Pools, declared_pool
+from tidelane.core.state.pools import declared_pool
 from tidelane.model.fleet import Machine, MachineStage
 from tidelane.model.records import Node
 from tidelane.model.specs.pool import PoolSpec
+from tidelane.model.states import ClosedBy
 from tidelane.model.units import MINUTE
 
 MAX_DOUBT_NS = 5 * MINUTE
-NOT_LENT = "not borrowed from its pool"
-GOING_BACK = "going back to its pool"
+CLOSED_BY_POOL = (ClosedBy.NOT_BORROWED, ClosedBy.RETURNING)
 
 
 def advance(state: ClusterState, machine: Machine, stage: MachineStage, note: str = "") -> Machine:
@@ -28,7 +28,7 @@ def pool_of_node(state: ClusterState, name: str, claimed: str) -> str:
 
 def open_if_lent(state: ClusterState, node: Node) -> None:
     """Call it whenever a node has joined or its loan has been seen."""
-    fleet, spec = state.part(Pools), declared_pool(state, node.pool)
+    fleet, spec = state.pools, declared_pool(state, node.pool)
     machine = fleet.machines.get(node.id)
     coming = machine and machine.stage in (MachineStage.REQUESTED, MachineStage.STARTING)
     borrows = bool(spec and spec.borrows)
@@ -46,9 +46,9 @@ def open_if_lent(state: ClusterState, node: Node) -> None:
             pool.found[machine.offer] = node.found
             pool.backoffs.pop(machine.id if machine.standing else machine.offer, None)
     if machine and machine.stage in (MachineStage.CLOSING, MachineStage.RETURNING):
-        state.put(replace(node, closed=node.closed or GOING_BACK))
+        state.put(node if node.closed else node.cordoned(ClosedBy.RETURNING))
     elif borrows and not (machine and machine.stage is MachineStage.JOINED):
-        if not node.closed or node.closed == GOING_BACK:
-            state.put(replace(node, closed=NOT_LENT, draining=False))
-    elif node.closed in (NOT_LENT, GOING_BACK):
-        state.put(replace(node, closed="", draining=False))
+        if node.closed_by in (ClosedBy.NOBODY, ClosedBy.RETURNING):
+            state.put(node.uncordoned().cordoned(ClosedBy.NOT_BORROWED))
+    elif node.closed_by in CLOSED_BY_POOL:
+        state.put(node.uncordoned())

@@ -13,7 +13,7 @@ def rather_rents(state: ClusterState, workload: Workload, lost_gpu_ns: int) -> b
 
     What differs is the work that they lose, against the time that it waits.
     """
-    fleet = state.part(Pools)
+    fleet = state.pools
     if not fleet.pools or workload.spec.tier == "online" or workload.is_service:
         return False
     gpus = max(workload.shape.gpus, 1) * workload.job.nodes.min

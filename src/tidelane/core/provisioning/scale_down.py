@@ -2,15 +2,13 @@
 
 from collections import defaultdict
 
-from msgspec.structs import replace
-
 from tidelane.core.provisioning.dry_run import DryRun
 from tidelane.core.provisioning.scale_up import ScaleUp
 from tidelane.core.state.cluster_state import ClusterState
 from tidelane.core.state.pools import Pool, Pools
 from tidelane.model.fleet import Machine, MachineStage
 from tidelane.model.records import Allocation
-from tidelane.model.states import LEAVING, STAGE_RESOURCES, Stage
+from tidelane.model.states import LEAVING, STAGE_RESOURCES, ClosedBy, Stage
 from tidelane.model.units import MINUTE, NEVER
 
 FRESH_CHECKPOINT_NS = 15 * MINUTE
@@ -108,7 +106,7 @@ def rehouse(dry_run: DryRun, machine: Machine) -> bool:
     state, mark = dry_run.state, dry_run.state.mark()
     ends_ns = state.nodes[machine.id].expires_ns
     for node in [n for n in state.nodes.values() if n.expires_ns <= ends_ns]:
-        state.put(replace(node, closed="expiring"))
+        state.put(node.cordoned(ClosedBy.RETURNING))
     replicas = _replicas_on(state, machine)
     housed = all(dry_run.placement(state.workloads[replica.workload]) for replica in replicas)
     state.roll_back(mark)
@@ -133,7 +131,7 @@ def _vacate(dry_run: DryRun, machine: Machine, work: list[Allocation]) -> bool:
 
 def _is_new(state: ClusterState, node: str) -> bool:
     """Whether the node exists only in this rehearsal."""
-    pool = state.part(Pools).pools.get(state.nodes[node].pool)
+    pool = state.pools.pools.get(state.nodes[node].pool)
     return pool is not None and (pool.spec.borrows or node in pool.spec.bmc)
 
 
@@ -172,4 +170,4 @@ def _is_closed(state: ClusterState, machine: Machine) -> bool:
 
 def _shut(state: ClusterState, machine: Machine) -> None:
     if node := state.nodes.get(machine.id):
-        state.put(replace(node, closed=node.closed or "surplus"))
+        state.put(node if node.closed else node.cordoned(ClosedBy.RETURNING))

@@ -6,13 +6,13 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from tidelane.core.provisioning.dry_run import COMING, DryRun
-from tidelane.core.provisioning.registration import NOT_LENT
 from tidelane.core.provisioning.unschedulable import Need, may_rent
 from tidelane.core.scheduling.backfill import reserve
 from tidelane.core.state.pools import Pool, expected
 from tidelane.core.state.resources import all_free, fits
 from tidelane.model.fleet import Machine, Offer
 from tidelane.model.records import Workload
+from tidelane.model.states import ClosedBy
 from tidelane.model.units import NEVER
 
 MAX_TRIES = 8192
@@ -172,7 +172,11 @@ class ScaleUp:
         if name in self.wanted or name in self._fleet.machines:
             return False
         node = self._state.nodes.get(name)
-        unused = node is None or node.closed == NOT_LENT or (node.silent and not node.closed)
+        unused = (
+            node is None
+            or node.closed_by is ClosedBy.NOT_BORROWED
+            or (node.silent and not node.closed)
+        )
         return unused and not pool.resting(name, self._state.now)
 
     def _keep(self, machines: list[Machine]) -> None:

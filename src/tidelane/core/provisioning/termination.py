@@ -3,9 +3,10 @@
 from msgspec.structs import replace
 
 from tidelane.core.handlers.nodes import drain_node, remove_node
-from tidelane.core.provisioning.registration import GOING_BACK, advance, open_if_lent
+from tidelane.core.provisioning.registration import advance, open_if_lent
 from tidelane.core.state.cluster_state import ClusterState
 from tidelane.model.fleet import Machine, MachineStage
+from tidelane.model.states import ClosedBy
 
 
 def close(state: ClusterState, machine: Machine, note: str, evict: bool = True) -> None:
@@ -19,7 +20,8 @@ def close(state: ClusterState, machine: Machine, note: str, evict: bool = True) 
     if node := state.nodes.get(machine.id):
         if evict and state.node_infos[node.id].allocations:
             drain_node(state, node, note)
-        state.put(replace(node, closed=node.closed or GOING_BACK, draining=True))
+        closed = node if node.closed else node.cordoned(ClosedBy.RETURNING)
+        state.put(replace(closed, draining=True))
 
 
 def forget(state: ClusterState, machine: Machine, note: str) -> None:

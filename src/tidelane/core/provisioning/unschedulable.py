@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from tidelane.core.provisioning.growth import Growth
 from tidelane.core.state.cluster_state import ClusterState
 from tidelane.core.state.pending import priority_of
 from tidelane.model.records import AdmissionHold, Workload
@@ -43,7 +42,7 @@ def may_rent(state: ClusterState, workload: Workload) -> bool:
 
 
 def _missing_replicas(state: ClusterState, ahead_ns: int) -> Iterator[list[Workload]]:
-    (growth := state.part(Growth)).forget_ended()
+    (growth := state.growth).forget_ended()
     for service in (state.workloads[id_] for id_ in state.services):
         present = sum(
             STAGE_RESOURCES[replica.stage].planned.compute and state.node_infos[replica.node].open

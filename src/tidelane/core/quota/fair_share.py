@@ -1,7 +1,7 @@
 """Dominant-resource fair share, over what a queue holds and what it has held."""
 
 from tidelane.core.state.cluster_state import ClusterState
-from tidelane.core.state.queues import Queue, QueueTree
+from tidelane.core.state.queues import Queue
 from tidelane.model.records import Usage
 from tidelane.model.units import MINUTE, WHOLE_GPU
 
@@ -23,7 +23,7 @@ def share_of(state: ClusterState, queue: Queue) -> float:
 
 def save_usage(state: ClusterState) -> None:
     """Journal past use now and then, so that a restart does not wipe the slate."""
-    queues, saved = state.part(QueueTree).all(), state.table(Usage)
+    queues, saved = state.queues.all(), state.table(Usage)
     if len(queues) > 1:
         for queue in queues:
             last = saved.get(queue.name)

@@ -1,7 +1,7 @@
 """How much more a workload's queue may take."""
 
 from tidelane.core.state.cluster_state import ClusterState
-from tidelane.core.state.queues import Queue, QueueTree, QuotaAccount
+from tidelane.core.state.queues import Queue, QuotaAccount
 from tidelane.core.state.resources import accepts
 from tidelane.model.records import AdmissionHold, Workload
 from tidelane.model.units import NEVER, WHOLE_GPU
@@ -68,7 +68,7 @@ def only_guaranteed(workload: Workload) -> bool:
 
 def headroom_for(state: ClusterState, workload: Workload, planned: bool = False) -> Headroom | None:
     """None if nothing limits it. With `planned`, what others are leaving counts as left."""
-    queue, guaranteed = state.part(QueueTree)[workload.spec.queue], only_guaranteed(workload)
+    queue, guaranteed = state.queues[workload.spec.queue], only_guaranteed(workload)
     return Headroom(queue, planned, guaranteed) if queue.limited or guaranteed else None
 
 
@@ -77,7 +77,7 @@ def admission_hold_on(
 ) -> AdmissionHold | None:
     for hold in state.table(AdmissionHold).values():
         if hold.bars == bars and hold.owner in ("", workload.owner):
-            path = state.part(QueueTree)[workload.spec.queue].path
+            path = state.queues[workload.spec.queue].path
             if not hold.queue or any(queue.name == hold.queue for queue in path):
                 return hold
     return None

@@ -16,7 +16,6 @@ from tidelane.core.preemption.search import (
 )
 from tidelane.core.provisioning.rent_or_preempt import rather_rents
 from tidelane.core.quota.limits import admission_hold_on
-from tidelane.core.scheduling.quota_reservations import Earmarks
 from tidelane.core.state.cluster_state import ClusterState
 from tidelane.core.state.node_info import NodeInfo
 from tidelane.core.state.resources import Free, book, overdraws, take
@@ -29,7 +28,7 @@ def start(
     state: ClusterState, workload: Workload, ranks: Sequence[int], excluded: Collection[str] = ()
 ) -> bool:
     """Seat these members of a gang, or this one replica. Nothing changes unless all fit."""
-    if admission_hold_on(state, workload) or state.part(Earmarks).against(workload):
+    if admission_hold_on(state, workload) or state.earmarks.against(workload):
         return False
     if placements := find_placements(state, workload, len(ranks), excluded):
         allocate(state, workload, ranks, placements, Stage.STARTING)

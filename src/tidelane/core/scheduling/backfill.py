@@ -7,11 +7,9 @@ from typing import NamedTuple
 from tidelane.core.placement.domains import by_domain
 from tidelane.core.placement.search import selector_of, suits
 from tidelane.core.preemption.policy import Seniority
-from tidelane.core.preemption.victim_index import VictimIndex
 from tidelane.core.state.cluster_state import ClusterState
 from tidelane.core.state.node_info import NodeInfo
 from tidelane.core.state.pending import priority_of
-from tidelane.core.state.queues import QueueTree
 from tidelane.core.state.resources import book, fits
 from tidelane.model.records import Workload
 from tidelane.model.states import LEAVING, STAGE_RESOURCES
@@ -41,7 +39,7 @@ def gives_way(state: ClusterState, other: Workload, job: Workload) -> bool:
     """Whether `job` could displace `other` once the rest of its room is there."""
     if other.spec.preemption == "never":
         return False
-    if other.spec.queue != job.spec.queue and state.part(QueueTree).have_guarantees:
+    if other.spec.queue != job.spec.queue and state.queues.have_guarantees:
         return False
     return priority_of(other) < priority_of(job) or Seniority(state, job).lets_pass(other)
 
@@ -52,7 +50,7 @@ def reserve(state: ClusterState, job: Workload, kept: Collection[str] = ()) -> R
     Nodes that are `kept` already win ties, since a reservation that wanders never fills.
     """
     count, within = job.job.nodes.min, job.job.within
-    emptiest = state.part(VictimIndex).emptiest(job.shape, selector_of(state, job))
+    emptiest = state.victim_index.emptiest(job.shape, selector_of(state, job))
     infos = chain(
         (state.node_infos[name] for name in sorted(kept) if name in state.node_infos),
         (info for info in emptiest if info.node.id not in kept),

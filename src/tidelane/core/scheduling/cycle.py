@@ -4,8 +4,6 @@ from collections.abc import Collection
 from itertools import count
 
 from tidelane.core.lifecycle.transitions import allocate
-from tidelane.core.placement.feasibility import Feasibility
-from tidelane.core.placement.index import NodeIndexes
 from tidelane.core.placement.search import find_placements
 from tidelane.core.preemption.policy import (
     Levelling,
@@ -18,14 +16,13 @@ from tidelane.core.quota.limits import admission_hold_on, is_short_of_quota
 from tidelane.core.scheduling.attempt import recall, start_by
 from tidelane.core.scheduling.backfill import PATIENCE_NS
 from tidelane.core.scheduling.lookahead import secure
-from tidelane.core.scheduling.migration import Migrations, defragment, move_job
+from tidelane.core.scheduling.migration import defragment, move_job
 from tidelane.core.scheduling.order import JobOrder
-from tidelane.core.scheduling.quota_reservations import Earmarks, is_behind_a_leaver
-from tidelane.core.scheduling.reservations import RETRY_NS, Front, Fronts
-from tidelane.core.scheduling.suspended import SuspendedJobs, is_long_parked, parked_members
+from tidelane.core.scheduling.quota_reservations import is_behind_a_leaver
+from tidelane.core.scheduling.reservations import RETRY_NS, Front
+from tidelane.core.scheduling.suspended import is_long_parked, parked_members
 from tidelane.core.state.cluster_state import CYCLE_ALARM, ClusterState
 from tidelane.core.state.pending import priority_of
-from tidelane.core.state.queues import QueueTree
 from tidelane.core.state.resources import fits
 from tidelane.core.state.store import Mark
 from tidelane.model.records import Allocation, Workload
@@ -45,9 +42,7 @@ def schedule_jobs(state: ClusterState) -> None:
         Cycle(state).run()
         state.pending.untried.clear()
         # A queue that has just passed its guarantee has become open to claims that failed.
-        state.needs_scheduling = (
-            len(state.changes) > changes and state.part(QueueTree).have_guarantees
-        )
+        state.needs_scheduling = len(state.changes) > changes and state.queues.have_guarantees
         if state.changes:
             save_usage(state)
     state.secured.clear()
@@ -56,13 +51,13 @@ def schedule_jobs(state: ClusterState) -> None:
 class Cycle:
     def __init__(self, state: ClusterState) -> None:
         self._state = state
-        self._fronts, self._moves = state.part(Fronts), state.part(Migrations)
-        self._indexes, self._quotas = state.part(NodeIndexes), state.part(QueueTree).bind_anyone
-        self._earmarks = state.part(Earmarks)
+        self._fronts, self._moves = state.fronts, state.migrations
+        self._indexes, self._quotas = state.node_indexes, state.queues.bind_anyone
+        self._earmarks = state.earmarks
         self._kept: frozenset[str] = frozenset()
 
     def run(self) -> None:
-        state, parked, moved = self._state, self._state.part(SuspendedJobs), False
+        state, parked, moved = self._state, self._state.suspended_jobs, False
         everyone = state.needs_scheduling
         self._moves.complete()
         self._earmarks.refresh(everyone)
@@ -115,9 +110,7 @@ class Cycle:
         if not self._earmarks.against(first):
             if self._start(first):
                 return True
-            if (front := self._fronts.place_for(first)) and state.part(Feasibility).has_nodes_for(
-                first
-            ):
+            if (front := self._fronts.place_for(first)) and state.feasibility.has_nodes_for(first):
                 if not front.blocked and self._push(first, front):
                     return True
                 front.blocked.append(first)
@@ -172,7 +165,7 @@ class Cycle:
         state = self._state
         changed = (change.record for change in state.changes[mark[0] :])
         victims = (r for r in changed if isinstance(r, Allocation) and r.workload != job.id)
-        if state.part(QueueTree).have_guarantees and any(victims) and not secure(state, job):
+        if state.queues.have_guarantees and any(victims) and not secure(state, job):
             state.roll_back(mark)
             return False
         return True

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from tidelane.core.lifecycle.transitions import stop
 from tidelane.core.placement.search import feasible_nodes, find_placements
-from tidelane.core.scheduling.migration import Migrations, move_job
+from tidelane.core.scheduling.migration import move_job
 from tidelane.core.state.cluster_state import ClusterState
 from tidelane.core.state.node_info import NodeInfo
 from tidelane.model.records import Allocation
@@ -28,7 +28,7 @@ class Strain:
 
 
 def deschedule(state: ClusterState) -> None:
-    strain = state.part(Strain)
+    strain = state.strain
     if strain.node_changes != state.node_changes:
         strain.node_changes = state.node_changes
         if strain.faulty != list(state.faulty):
@@ -94,11 +94,11 @@ def _move_off(state: ClusterState, allocation: Allocation, cause: str, urgent: b
     if workload.is_service:
         if urgent and find_placements(state, workload, 1):
             stop(state, allocation, cause)
-    elif state.part(Migrations).may_move(workload):
+    elif state.migrations.may_move(workload):
         # Packing would seat it beside another neighbour, so there has to be a card with none.
         best = next(feasible_nodes(state, workload, ()), None)
         if urgent or (best and not best[1].shared and _is_quiet(state, best[0], best[1].card)):
-            move_job(state, workload, f"moved because {cause}", state.part(Migrations).kept_nodes())
+            move_job(state, workload, f"moved because {cause}", state.migrations.kept_nodes())
 
 
 def _is_quiet(state: ClusterState, info: NodeInfo, card: object) -> bool:

@@ -7,17 +7,15 @@ from itertools import islice
 from msgspec.structs import replace
 
 from tidelane.core.lifecycle.transitions import Placement, allocate, evict
-from tidelane.core.placement.index import NodeIndexes
 from tidelane.core.placement.search import feasible_nodes, find_placements
 from tidelane.core.preemption.cost import Rung, Victim
 from tidelane.core.preemption.policy import UNTOUCHED, PreemptionPolicy
 from tidelane.core.preemption.search import make_room
-from tidelane.core.preemption.victim_index import VictimClass, VictimIndex
+from tidelane.core.preemption.victim_index import VictimClass
 from tidelane.core.quota.limits import admission_hold_on, gpu_milli
 from tidelane.core.scheduling.attempt import start_in
 from tidelane.core.scheduling.lookahead import secure
 from tidelane.core.state.cluster_state import ClusterState
-from tidelane.core.state.queues import QueueTree
 from tidelane.model.records import Allocation, Workload
 from tidelane.model.states import STUCK_WITH, Stage
 from tidelane.model.units import HOUR, NEVER
@@ -54,7 +52,7 @@ class Migrations:
         recent = self._recent.get(queue, {})
         for id_ in [id_ for id_, at_ns in recent.items() if at_ns + HOUR <= self._state.now]:
             del recent[id_]
-        return self._state.part(QueueTree)[queue].spec.moves_per_hour - len(recent)
+        return self._state.queues[queue].spec.moves_per_hour - len(recent)
 
     def may_move(self, job: Workload) -> bool:
         queue = job.spec.queue
@@ -78,16 +76,14 @@ def move_job(
     state: ClusterState, job: Workload, cause: str, excluded: Collection[str], counted: bool = True
 ) -> bool:
     """Move a job if it fits elsewhere as things are."""
-    if not state.part(NodeIndexes)[job.shape.selector].holds(job.shape) or admission_hold_on(
-        state, job
-    ):
+    if not state.node_indexes[job.shape.selector].holds(job.shape) or admission_hold_on(state, job):
         return False
     mark = state.mark()
     evict(state, state.members(job.id)[0], cause)
     if (placements := _seats_elsewhere(state, [job], excluded)) is None:
         state.roll_back(mark)
         return False
-    state.part(Migrations).begin(job, placements[0], counted)
+    state.migrations.begin(job, placements[0], counted)
     return True
 
 
@@ -109,8 +105,8 @@ class Rearranging(PreemptionPolicy):
             and (other.spec.tier == "online", other.spec.priority) <= self.rank
             and allocation.stage is Stage.RUNNING
             and other.job.nodes.max == 1
-            and state.part(Migrations).may_move(other)
-            and state.part(NodeIndexes)[other.shape.selector].holds(other.shape)
+            and state.migrations.may_move(other)
+            and state.node_indexes[other.shape.selector].holds(other.shape)
             and not admission_hold_on(state, other)
         )
         return NEVER if movable else 0
@@ -121,20 +117,18 @@ class Rearranging(PreemptionPolicy):
     def overreaches(self, victims: Sequence[Victim]) -> bool:
         jobs = (self.state.workloads[victim.allocation.workload] for victim in victims)
         by_queue = Counter(job.spec.queue for job in jobs)
-        return any(n > self.state.part(Migrations).left_for(queue) for queue, n in by_queue.items())
+        return any(n > self.state.migrations.left_for(queue) for queue, n in by_queue.items())
 
 
 def defragment(state: ClusterState, job: Workload, excluded: Collection[str]) -> bool:
     """Start a job for which enough GPUs are free, but not together."""
-    index = state.part(NodeIndexes)[()]
+    index = state.node_indexes[()]
     index.refresh()
     if not 0 < gpu_milli(job) <= index.free_milli:
         return False
     rights, count, mark = Rearranging(state, job), job.job.nodes.min, state.mark()
-    queues = {
-        party.queue for party in state.part(VictimIndex).parties() if rights.over_party(party)
-    }
-    budget = sum(max(state.part(Migrations).left_for(queue), 0) for queue in queues)
+    queues = {party.queue for party in state.victim_index.parties() if rights.over_party(party)}
+    budget = sum(max(state.migrations.left_for(queue), 0) for queue in queues)
     if count - len(list(islice(feasible_nodes(state, job, excluded), count))) > budget:
         return False
     tried = set(excluded)
@@ -151,7 +145,7 @@ def defragment(state: ClusterState, job: Workload, excluded: Collection[str]) ->
         )
         if homes is not None and secure(state, job):
             for other, placements in zip(moved, homes, strict=True):
-                state.part(Migrations).begin(other, placements)
+                state.migrations.begin(other, placements)
             return True
         tried.update(victim.allocation.node for victim in outcome.victims)
         state.roll_back(mark)

@@ -11,7 +11,6 @@ from heapq import heapify, heappop, heappush
 from tidelane.core.quota.fair_share import share_of
 from tidelane.core.quota.limits import gpu_milli
 from tidelane.core.state.cluster_state import ClusterState
-from tidelane.core.state.queues import QueueTree
 from tidelane.model.records import Workload
 
 Turn = tuple[bool, int, int, int, Workload]
@@ -24,7 +23,7 @@ class JobOrder:
     def __init__(
         self, state: ClusterState, waiting: Iterable[Workload], parked: Iterable[Workload]
     ):
-        self._state, self._queues = state, state.part(QueueTree)
+        self._state, self._queues = state, state.queues
         self._by_queue: dict[str, list[Turn]] = {}
         self._standings: dict[str, Standing] = {}
         self._shares: dict[str, float] = {}

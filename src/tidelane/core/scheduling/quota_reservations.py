@@ -3,13 +3,12 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from tidelane.core.placement.feasibility import Feasibility
 from tidelane.core.quota.borrowing import branches, is_owed
 from tidelane.core.quota.limits import admission_hold_on, gpu_milli
 from tidelane.core.scheduling.backfill import PATIENCE_NS, gives_way
 from tidelane.core.state.cluster_state import ClusterState
 from tidelane.core.state.pending import Priority, SchedulingKey, priority_of
-from tidelane.core.state.queues import QueueTree, QuotaAccount, gpus_of
+from tidelane.core.state.queues import QuotaAccount, gpus_of
 from tidelane.core.state.resources import accepts
 from tidelane.model.records import Allocation, Workload
 from tidelane.model.states import STAGE_RESOURCES, Stage
@@ -31,7 +30,7 @@ class Earmarks:
 
     def refresh(self, everyone: bool) -> None:
         """Find each queue's first job, among all lines or else among those with a newcomer."""
-        state, queues, waiting = self._state, self._state.part(QueueTree), self._state.pending
+        state, queues, waiting = self._state, self._state.queues, self._state.pending
         requests: Iterable[SchedulingKey] = waiting.untried
         if everyone or any(job.id not in waiting.key_by_id for job in self._firsts.values()):
             self._firsts, requests = {}, waiting.lines if queues.bind_anyone else ()
@@ -41,7 +40,7 @@ class Earmarks:
                 job, first = state.workloads[line[0][1]], self._firsts.get(request.queue)
                 if first and _standing(first) >= _standing(job):
                     continue
-                if not admission_hold_on(state, job) and state.part(Feasibility).has_nodes_for(job):
+                if not admission_hold_on(state, job) and state.feasibility.has_nodes_for(job):
                     self._firsts[request.queue] = job
 
     def against(self, job: Workload) -> Earmark | None:
@@ -67,7 +66,7 @@ class Earmarks:
 
     def _limits_on(self, job: Workload) -> list[QuotaAccount]:
         """The limits that it counts in, whichever model it gets."""
-        path = self._state.part(QueueTree)[job.spec.queue].path
+        path = self._state.queues[job.spec.queue].path
         limits = [a for queue in path for a in queue.accounts if a.limit != NEVER]
         return [account for account in limits if all(map(account.covers, self._models(job)))]
 
@@ -79,7 +78,7 @@ class Earmarks:
         return held + gpu_milli(first) <= account.limit
 
     def _lets_pass(self, earmark: Earmark, job: Workload) -> bool:
-        state, first, queues = self._state, earmark.job, self._state.part(QueueTree)
+        state, first, queues = self._state, earmark.job, self._state.queues
         if priority_of(job) < priority_of(first) and gives_way(state, job, first):
             return True
         own, _ = branches(queues[job.spec.queue], queues[first.spec.queue])
@@ -109,7 +108,7 @@ class Earmarks:
     def _charge(self, account: QuotaAccount, allocation: Allocation) -> int:
         state = self._state
         model, milli = gpus_of(state, allocation)
-        queue = state.part(QueueTree)[state.workloads[allocation.workload].spec.queue]
+        queue = state.queues[state.workloads[allocation.workload].spec.queue]
         counts = STAGE_RESOURCES[allocation.stage].planned.compute and account in queue.charged_for(
             model
         )
@@ -118,7 +117,7 @@ class Earmarks:
 
 def is_behind_a_leaver(state: ClusterState, job: Workload) -> bool:
     """Whether a job that is stopping will soon wait ahead of it, for the quota that it leaves."""
-    if not state.part(QueueTree)[job.spec.queue].limited:
+    if not state.queues[job.spec.queue].limited:
         return False
     moving = (a for info in state.in_transit.values() for a in info.allocations.values())
     leavers = (state.workloads[a.workload] for a in moving if a.stage is Stage.STOPPING)

@@ -2,7 +2,6 @@
 
 from tidelane.core.state.cluster_state import CYCLE_ALARM, ClusterState
 from tidelane.core.state.node_info import NodeInfo
-from tidelane.core.state.queues import QueueTree
 from tidelane.model.records import Allocation, Workload
 from tidelane.model.shape import Shape, Sharing
 from tidelane.model.states import STAGE_RESOURCES, SUSPENDED
@@ -25,7 +24,7 @@ class SuspendedJobs:
         state = self._state
         if not state.suspended.groups:
             return []
-        if state.part(QueueTree).bind_anyone:
+        if state.queues.bind_anyone:
             return self._whole(list(state.suspended.groups))
         infos = (state.node_infos[name] for name in self._changed if name in state.node_infos)
         here = (id_ for info in infos for id_ in _not_shut_out(state, info))

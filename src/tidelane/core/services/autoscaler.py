@@ -5,11 +5,10 @@ from itertools import count
 
 from tidelane.core.lifecycle.transitions import stop
 from tidelane.core.scheduling.attempt import start
-from tidelane.core.services.leftover_memory import Crowding
 from tidelane.core.services.replica_index import ReplicaIndex
 from tidelane.core.services.sleep import rest, stock, wake
 from tidelane.core.services.spread import bare_domains, spread_minimum
-from tidelane.core.services.targets import Target, Targets, can_sleep
+from tidelane.core.services.targets import Target, can_sleep
 from tidelane.core.state.cluster_state import ClusterState
 from tidelane.core.state.pending import priority_of
 from tidelane.model.records import Workload
@@ -18,7 +17,7 @@ from tidelane.model.units import counted
 
 
 def scale_services(state: ClusterState) -> None:
-    plans = state.part(Targets)
+    plans = state.targets
     services = [state.workloads[id_] for id_ in state.services]
     if len(services) > 1:
         services.sort(key=lambda service: (priority_of(service), -service.number), reverse=True)
@@ -31,7 +30,7 @@ def scale_services(state: ClusterState) -> None:
             _scale(state, state.workloads[service.id], plan)
             plan.index.changed = False
     if services and state.suspended.groups:
-        state.part(Crowding).clear()
+        state.crowding.clear()
     if len(plans.by_service) > len(services):
         plans.forget_ended()
 

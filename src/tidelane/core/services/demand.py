@@ -2,9 +2,7 @@
 
 from collections import deque
 
-from tidelane.core.dispatch import handle
 from tidelane.core.state.cluster_state import ClusterState
-from tidelane.model.events import DemandSeen
 from tidelane.model.forecasts import SAMPLE_NS
 
 
@@ -36,8 +34,3 @@ class DemandTracker:
 
     def forget(self, service: str) -> None:
         self._recent.pop(service, None)
-
-
-@handle.register
-def _seen(event: DemandSeen, state: ClusterState) -> None:
-    state.part(DemandTracker).report(event.source, {d.service: d.peak for d in event.demands})

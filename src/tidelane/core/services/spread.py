@@ -37,7 +37,7 @@ def bare_domains(
 ) -> list[set[str]]:
     """The nodes of each domain that has no replica awake, while another has one to spare."""
     label = service.service.spread
-    if len(domains := state.part(Domains)[label]) < 2:
+    if len(domains := state.domains[label]) < 2:
         return []
     # Counted as in `spread_minimum`, or a replica would be started here only to be rested there.
     served = {_domain(state, node, label) for node in index.awake.on}
@@ -50,7 +50,7 @@ def spread_minimum(
 ) -> set[str]:
     """One replica of each domain, which is not to be rested. Those that are ready come first."""
     label = service.service.spread
-    if len(state.part(Domains)[label]) < 2:
+    if len(state.domains[label]) < 2:
         return set()
     firsts: dict[str, str] = {}
     for replica in sorted(index.awake.all(), key=lambda r: (r.stage is not Stage.RUNNING, r.rank)):
@@ -63,7 +63,7 @@ def evenly(
 ) -> Iterator[Placement]:
     """These seats, best first, but always from a domain that has the fewest replicas by then."""
     label = service.service.spread
-    if len(state.part(Domains)[label]) < 2:
+    if len(state.domains[label]) < 2:
         yield from placements
         return
     counts = Counter(

@@ -3,9 +3,7 @@
 from collections import deque
 from math import ceil
 
-from tidelane.core.dispatch import handle
-from tidelane.core.services.demand import DemandTracker
-from tidelane.core.services.replica_index import ReplicaIndex, ReplicaIndexes
+from tidelane.core.services.replica_index import ReplicaIndex
 from tidelane.core.state.cluster_state import ClusterState
 from tidelane.model.forecasts import SAMPLE_NS, Forecast, Window
 from tidelane.model.records import Workload
@@ -104,8 +102,8 @@ class Targets:
     def __init__(self, state: ClusterState) -> None:
         self._state, self._demands, self._rosters = (
             state,
-            state.part(DemandTracker),
-            state.part(ReplicaIndexes),
+            state.demand,
+            state.replica_indexes,
         )
         self.by_service: dict[str, Target] = {}
 
@@ -139,12 +137,12 @@ def highest(windows: tuple[Window, ...], now: int, lead_ns: int) -> float:
 
 
 def replicas_now(state: ClusterState, service: Workload) -> float:
-    return state.part(DemandTracker).requests(service.id) / service.service.concurrency
+    return state.demand.requests(service.id) / service.service.concurrency
 
 
 def replicas_ahead(state: ClusterState, service: Workload, lead_ns: int) -> int:
     """What to have room for, where getting room takes that long. 0 is the plan as it stands."""
-    plan = state.part(Targets).by_service.get(service.id)
+    plan = state.targets.by_service.get(service.id)
     if plan is None:
         return service.service.replicas.min
     windows = plan.forecast.ceilings + plan.forecast.booked if lead_ns else ()
@@ -153,15 +151,9 @@ def replicas_ahead(state: ClusterState, service: Workload, lead_ns: int) -> int:
 
 
 def replicas_in_all(state: ClusterState, service: Workload) -> int:
-    plan = state.part(Targets).by_service.get(service.id)
+    plan = state.targets.by_service.get(service.id)
     return plan.total if plan else service.service.replicas.min
 
 
 def _whole(replicas: float) -> int:
     return ceil(replicas - 1e-6)
-
-
-@handle.register
-def _forecast(event: Forecast, state: ClusterState) -> None:
-    if event.service in state.services:
-        state.part(Targets)[event.service].expect(event)

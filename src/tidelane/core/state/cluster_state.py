@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable
 from itertools import permutations
 from operator import attrgetter, gt
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tidelane.core.state.capacity import ClusterCapacity
 from tidelane.core.state.grouping import Grouping
@@ -15,6 +15,28 @@ from tidelane.model.records import Allocation, Node, Record, Workload
 from tidelane.model.reports import DeviceLoad, Load
 from tidelane.model.states import NOMINATED, STAGE_RESOURCES, SUSPENDED, Stage
 from tidelane.model.units import NEVER
+
+if TYPE_CHECKING:
+    from tidelane.core.explain.pending_reasons import PendingReasons
+    from tidelane.core.placement.feasibility import Feasibility
+    from tidelane.core.placement.index import NodeIndexes
+    from tidelane.core.placement.request_mix import RequestMix
+    from tidelane.core.preemption.victim_index import VictimIndex
+    from tidelane.core.provisioning.autoscaler import Pace
+    from tidelane.core.provisioning.growth import Growth
+    from tidelane.core.scheduling.descheduler import Strain
+    from tidelane.core.scheduling.migration import Migrations
+    from tidelane.core.scheduling.quota_reservations import Earmarks
+    from tidelane.core.scheduling.reservations import Fronts
+    from tidelane.core.scheduling.suspended import SuspendedJobs
+    from tidelane.core.services.demand import DemandTracker
+    from tidelane.core.services.leftover_memory import Crowding
+    from tidelane.core.services.replica_index import ReplicaIndexes
+    from tidelane.core.services.spread import Domains
+    from tidelane.core.services.targets import Targets
+    from tidelane.core.state.offload_times import OffloadTimes
+    from tidelane.core.state.pools import Pools
+    from tidelane.core.state.queues import QueueTree
 
 _RANK = attrgetter("rank")
 
@@ -35,6 +57,28 @@ _RELEASES = frozenset(
 
 
 class ClusterState(StateStore):
+    # The engine builds these, in this order.
+    queues: "QueueTree"
+    pools: "Pools"
+    offload_times: "OffloadTimes"
+    demand: "DemandTracker"
+    request_mix: "RequestMix"
+    node_indexes: "NodeIndexes"
+    feasibility: "Feasibility"
+    victim_index: "VictimIndex"
+    fronts: "Fronts"
+    earmarks: "Earmarks"
+    migrations: "Migrations"
+    suspended_jobs: "SuspendedJobs"
+    strain: "Strain"
+    replica_indexes: "ReplicaIndexes"
+    domains: "Domains"
+    targets: "Targets"
+    crowding: "Crowding"
+    growth: "Growth"
+    pace: "Pace"
+    pending_reasons: "PendingReasons"
+
     def __init__(self, records: Iterable[Record] = ()) -> None:
         super().__init__()
         self.node_infos: dict[str, NodeInfo] = {}

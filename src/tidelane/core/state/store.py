@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable
 from heapq import heappop, heappush
-from typing import Any, Self, TypeVar
+from typing import Any, TypeVar
 
 from tidelane.model.changes import Change, TimelineEvent
 from tidelane.model.records import Allocation, Declaration, Node, Record, Workload
@@ -13,7 +13,6 @@ from tidelane.model.units import MINUTE, NEVER
 
 R = TypeVar("R", bound=Record)
 S = TypeVar("S", bound=Spec)
-T = TypeVar("T")
 Mark = tuple[int, int, bool]
 
 KEEP_FINISHED_NS = MINUTE
@@ -47,7 +46,6 @@ class StateStore(ABC):
         """Whether anything has changed since the last round that could let a waiting job start."""
         self.watchers: list[Callable[[Record | None, Record | None], None]] = []
         """Indexes kept elsewhere. Each sees every swap of records, roll-backs included."""
-        self._parts: dict[Callable[[Any], Any], Any] = {}
 
         self.changes: list[Change] = []
         self.timeline: list[TimelineEvent] = []
@@ -59,13 +57,6 @@ class StateStore(ABC):
 
     def records(self) -> list[Record]:
         return [record for table in self._tables.values() for record in table.values()]
-
-    def part(self, make: Callable[[Self], T]) -> T:
-        """The one instance of an index or memory that is kept elsewhere, made on first use."""
-        part: T | None = self._parts.get(make)
-        if part is None:
-            part = self._parts[make] = make(self)
-        return part
 
     def declared(self, kind: type[S]) -> list[S]:
         specs = (d.spec for d in self.declarations.values() if isinstance(d.spec, kind))

@@ -19,7 +19,7 @@ from tidelane.pools.kubernetes.api import Api, ApiError
 from tidelane.pools.kubernetes.view import HOLDER_TEMPLATE, View
 
 if TYPE_CHECKING:
-    from tidelane.core.state.cluster_state import ClusterState
+    from tidelane.core.queries import ClusterState
 
 log = logging.getLogger(__name__)
 

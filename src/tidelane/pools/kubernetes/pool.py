@@ -13,7 +13,7 @@ from tidelane.model.changes import Decision
 from tidelane.model.errors import TidelaneError
 from tidelane.model.fleet import Inventory, Machine, MachineStage, Offer
 from tidelane.model.hardware import Device, Hardware
-from tidelane.model.hosting import HELD_BACK, NodeDescribed, within
+from tidelane.model.hosting import NodeDescribed, held_back, within
 from tidelane.model.identity import Identity
 from tidelane.model.records import Node
 from tidelane.model.specs.pool import PoolSpec
@@ -149,9 +149,7 @@ class KubernetesPool:
         if machine and machine.stage is MachineStage.JOINED:
             unheld = "" if self._view.is_held(node.id) else "its holder pod is gone"
             obstacle = self._view.why_closed(self._view.nodes[node.id]) or unheld
-        ours = not node.closed or node.closed.startswith(HELD_BACK)
-        outdated = ours and node.closed.removeprefix(HELD_BACK) != obstacle
-        if outdated or within(node.found, left) != node.found:
+        if held_back(node, obstacle) != node or within(node.found, left) != node.found:
             self._scheduler.post(NodeDescribed(node.id, left, obstacle))
 
     def _node_changed(self, name: str) -> None:

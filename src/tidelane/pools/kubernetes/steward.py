@@ -9,7 +9,7 @@ import time
 from collections.abc import Awaitable, Iterable
 from functools import partial
 
-from tidelane.core.explain.status import status_of
+from tidelane.core.queries import status_of
 from tidelane.model.changes import Decision
 from tidelane.model.errors import Refused
 from tidelane.model.events import Cancel, Observed

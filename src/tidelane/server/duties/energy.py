@@ -7,7 +7,7 @@ from operator import add
 
 from sqlalchemy.exc import SQLAlchemyError
 
-from tidelane.core.explain.power import draws
+from tidelane.core.queries import draws
 from tidelane.model.errors import TidelaneError
 from tidelane.model.units import HOUR, MINUTE, SECOND
 from tidelane.server.context import Context

@@ -3,7 +3,7 @@
 import asyncio
 from functools import partial
 
-from tidelane.core.state.pools import Pools, declared_pool
+from tidelane.core.queries import declared_pool
 from tidelane.host.daemon import woken
 from tidelane.model.changes import Decision
 from tidelane.model.events import Event
@@ -41,7 +41,7 @@ class Drivers:
                 state = self._context.state
                 self._running = {k: v for k, v in self._running.items() if not v[0].done()}
                 names = {spec.name for spec in state.declared(PoolSpec) if spec.elastic}
-                names |= set(state.part(Pools).by_pool.groups)
+                names |= set(state.pools.by_pool.groups)
                 for name in names - self._running.keys():
                     self._start(name)
                 await woken(self._changed, 5)
@@ -63,7 +63,7 @@ class Drivers:
 
     def _records(self, name: str) -> tuple[PoolSpec | None, list[Machine]]:
         state = self._context.state
-        machines, spec = state.part(Pools).machines_of(name), declared_pool(state, name)
+        machines, spec = state.pools.machines_of(name), declared_pool(state, name)
         if not (spec and spec.elastic):
             spec = next((m.last_spec for m in machines if m.last_spec), None)
         return spec, machines

@@ -6,7 +6,7 @@ from urllib.parse import quote
 
 from msgspec.structs import replace
 
-from tidelane.core.state.cluster_state import ClusterState
+from tidelane.core.queries import ClusterState
 from tidelane.model.identity import WHOLE_PATH
 from tidelane.model.protocol import Launch
 from tidelane.model.records import Allocation

@@ -8,9 +8,7 @@ from typing import Annotated, Literal
 import msgspec
 from fastapi import APIRouter, Query, Response
 
-from tidelane.core.explain.pools import pool_views
-from tidelane.core.explain.why import explain
-from tidelane.core.state.queues import QueueTree
+from tidelane.core.queries import explain, pool_views, queues_below
 from tidelane.model.errors import NotFound
 from tidelane.model.identity import Role
 from tidelane.model.records import Workload
@@ -140,9 +138,7 @@ def _page(server: Context, show: Shown, text: str, queue: str, page: int) -> obj
             entries = chain(*(reversed(census.by_state[each].items()) for each in _STATES[show]))
         found = (w for id_, e in entries if needle in e.words and (w := state.workloads.get(id_)))
     if queue:
-        below = {
-            q.name for q in state.part(QueueTree).all() if any(p.name == queue for p in q.path)
-        }
+        below = queues_below(state, queue)
         found = (workload for workload in found if workload.spec.queue in below)
     rows = list(islice(found, page * PAGE, (page + 1) * PAGE + 1))
     counts = {

@@ -8,7 +8,7 @@ import aiohttp
 import msgspec
 from fastapi import APIRouter, Request, WebSocket, WebSocketDisconnect
 
-from tidelane.core.explain.status import status_of
+from tidelane.core.queries import status_of
 from tidelane.host.daemon import race
 from tidelane.model.errors import Refused, TidelaneError, Unavailable
 from tidelane.model.identity import LINK_PARAMETER, WHOLE_PATH, Identity, Role, digest, link_for

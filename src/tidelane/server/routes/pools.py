@@ -3,8 +3,7 @@
 from fastapi import APIRouter
 from pydantic import BaseModel
 
-from tidelane.core.explain.pools import pool_views
-from tidelane.core.state.pools import declared_pool
+from tidelane.core.queries import declared_pool, pool_views
 from tidelane.model.errors import Refused
 from tidelane.model.fleet_views import PoolView
 from tidelane.model.specs.fields import Name

@@ -2,7 +2,7 @@
 
 from fastapi import APIRouter
 
-from tidelane.core.explain.queues import queue_views
+from tidelane.core.queries import queue_views
 from tidelane.model.views import QueueView
 from tidelane.server.auth import Viewer
 from tidelane.server.context import Server

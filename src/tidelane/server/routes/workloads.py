@@ -9,7 +9,7 @@ from typing import Annotated
 from fastapi import APIRouter, Query
 from fastapi.responses import StreamingResponse
 
-from tidelane.core.explain.why import explain, explain_array
+from tidelane.core.queries import explain, explain_array
 from tidelane.model.changes import Decision
 from tidelane.model.events import Cancel, Event, SetHeld
 from tidelane.model.identity import Identity

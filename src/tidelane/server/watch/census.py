@@ -4,8 +4,7 @@ from collections import Counter, deque
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from tidelane.core.explain.status import status_of
-from tidelane.core.state.cluster_state import ClusterState
+from tidelane.core.queries import ClusterState, status_of
 from tidelane.model.changes import Change
 from tidelane.model.records import Allocation, Node, Workload
 from tidelane.model.states import Stage, WorkloadState

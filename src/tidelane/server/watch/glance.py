@@ -3,9 +3,7 @@
 import time
 from collections import Counter
 
-from tidelane.core.explain.status import ready_replicas
-from tidelane.core.services.targets import replicas_now
-from tidelane.core.state.cluster_state import ClusterState
+from tidelane.core.queries import ClusterState, ready_replicas, replicas_now
 from tidelane.model.overview import Overview, ServiceGlance, Tide
 from tidelane.model.records import Workload
 from tidelane.server.billing import Billing

@@ -7,11 +7,7 @@ from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
 
 import tidelane
-from tidelane.core.explain.pools import pool_views
-from tidelane.core.explain.power import draws
-from tidelane.core.explain.queues import queue_views
-from tidelane.core.explain.status import ready_replicas
-from tidelane.core.services.targets import replicas_now
+from tidelane.core.queries import draws, pool_views, queue_views, ready_replicas, replicas_now
 from tidelane.model.states import FINISHED, WorkloadState
 from tidelane.model.units import SECOND
 from tidelane.server.billing import Billing

@@ -5,8 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tidelane.core.services.targets import replicas_now
-from tidelane.core.state.cluster_state import ClusterState
+from tidelane.core.queries import ClusterState, replicas_now
 from tidelane.forecast.forecaster import PER_DAY, STEP_NS, Forecaster
 from tidelane.forecast.seasonal import Seasons
 from tidelane.model.records import Workload

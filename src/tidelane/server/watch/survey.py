@@ -7,13 +7,11 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from tidelane.core.provisioning.registration import NOT_LENT
-from tidelane.core.state.cluster_state import ClusterState
-from tidelane.core.state.node_info import NodeInfo
+from tidelane.core.queries import ClusterState, NodeInfo
 from tidelane.model.overview import GpuUse
 from tidelane.model.records import Allocation
 from tidelane.model.reports import Load
-from tidelane.model.states import STAGE_RESOURCES, Stage
+from tidelane.model.states import STAGE_RESOURCES, ClosedBy, Stage
 from tidelane.model.units import SECOND, WHOLE_GPU
 from tidelane.server.views import node_state
 
@@ -94,7 +92,9 @@ class Surveyor:
         self._since_ns = self._since_ns or state.now
         self._earlier, self._paces = self._paces, {}
         for name in list(state.node_infos):
-            if (room := state.node_infos.get(name)) and room.node.closed != NOT_LENT:
+            if (
+                room := state.node_infos.get(name)
+            ) and room.node.closed_by is not ClosedBy.NOT_BORROWED:
                 self._visit(state, room, survey)
                 yield
 

@@ -5,7 +5,7 @@ from collections import defaultdict, deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from tidelane.core.state.cluster_state import ClusterState
+from tidelane.core.queries import ClusterState
 from tidelane.model.changes import EventReason, TimelineEvent
 from tidelane.model.events import DemandSeen
 from tidelane.model.overview import RUNGS, HandOver

@@ -1,0 +1,60 @@
+"""Every kind of event, and its handler. A handler that raises `TidelaneError` is rolled back."""
+
+from collections.abc import Callable
+from typing import Any
+
+from tidelane.core.handlers import (
+    applying,
+    hosting,
+    nodes,
+    observations,
+    pools,
+    services,
+    workloads,
+)
+from tidelane.core.state.cluster_state import ClusterState
+from tidelane.model.changes import Answer
+from tidelane.model.events import (
+    Apply,
+    Cancel,
+    DemandSeen,
+    Drain,
+    Event,
+    Measured,
+    NodeGone,
+    NodeJoined,
+    NodeSilent,
+    Observed,
+    SetAdmissionHolds,
+    SetHeld,
+    Undeclare,
+    Undrain,
+    Warn,
+)
+from tidelane.model.fleet import InventoryListed, PoolFailed, Requested, ReturnFailed
+from tidelane.model.forecasts import Forecast
+from tidelane.model.hosting import Disrupted, NodeDescribed
+
+HANDLERS: dict[type[Event], Callable[[Any, ClusterState], Answer]] = {
+    Apply: applying.on_apply,
+    Undeclare: applying.on_undeclare,
+    NodeDescribed: hosting.on_node_described,
+    Disrupted: hosting.on_disrupted,
+    NodeJoined: nodes.on_node_joined,
+    NodeSilent: nodes.on_node_silent,
+    NodeGone: nodes.on_node_gone,
+    Drain: nodes.on_drain,
+    Undrain: nodes.on_undrain,
+    Observed: observations.on_observed,
+    Measured: observations.on_measured,
+    InventoryListed: pools.on_inventory_listed,
+    PoolFailed: pools.on_pool_failed,
+    Requested: pools.on_requested,
+    ReturnFailed: pools.on_return_failed,
+    DemandSeen: services.on_demand_seen,
+    Forecast: services.on_forecast,
+    Cancel: workloads.on_cancel,
+    SetHeld: workloads.on_set_held,
+    Warn: workloads.on_warn,
+    SetAdmissionHolds: workloads.on_set_admission_holds,
+}
