@@ -22,10 +22,10 @@ from harness.installation import H100, POOL_LABEL, Installation, pod
 from harness.kubernetes import GPU, Kubernetes
 from harness.live import Live, until
 from tidelane.model.protocol import AGENT_PATH
-from tidelane.pools.kubernetes.access import find_access
-from tidelane.pools.kubernetes.api import Api
-from tidelane.pools.kubernetes.mirror import Mirror
-from tidelane.pools.kubernetes.objects import Pod, pods_in
+from tidelane.pools.kubernetes.client.api import Api
+from tidelane.pools.kubernetes.client.informer import Informer
+from tidelane.pools.kubernetes.client.kubeconfig import find_access
+from tidelane.pools.kubernetes.client.objects import Pod, pods_in
 
 NODES = int(sys.argv[1]) if sys.argv[1:] else 1000
 PODS, CREATORS = 2 * NODES, 16
@@ -73,7 +73,7 @@ async def bind(kubernetes: Kubernetes, namespace: str, queue: str | None) -> tup
         for number in numbers:
             await api.call("POST", pods_in(namespace), pod(f"pod-{number}", queue=queue))
 
-    mirror = Mirror(api, Pod, pods_in(namespace), changed, {"fieldSelector": "spec.nodeName!="})
+    mirror = Informer(api, Pod, pods_in(namespace), changed, {"fieldSelector": "spec.nodeName!="})
     following = asyncio.create_task(mirror.follow())
     await mirror.listed.wait()
     began = time.monotonic()

@@ -16,10 +16,10 @@ from harness.installation import Installation, pod
 from harness.kubernetes import BUSYBOX, Kubernetes
 from harness.live import Live, until
 from tidelane.agent.reflex import QUIET_S
-from tidelane.pools.kubernetes.access import find_access
-from tidelane.pools.kubernetes.api import Api
-from tidelane.pools.kubernetes.mirror import Mirror
-from tidelane.pools.kubernetes.objects import Pod, pods_in
+from tidelane.pools.kubernetes.client.api import Api
+from tidelane.pools.kubernetes.client.informer import Informer
+from tidelane.pools.kubernetes.client.kubeconfig import find_access
+from tidelane.pools.kubernetes.client.objects import Pod, pods_in
 
 PREEMPTIONS = int(sys.argv[1]) if sys.argv[1:] else 10
 REQUESTS = 20 * PREEMPTIONS
@@ -44,7 +44,7 @@ async def preemptions(kubernetes: Kubernetes) -> list[float]:
         await asyncio.wait_for(running[name].wait(), 60)
         return time.monotonic() - began
 
-    following = asyncio.create_task(Mirror(api, Pod, pods_in("default"), changed).follow())
+    following = asyncio.create_task(Informer(api, Pod, pods_in("default"), changed).follow())
     times = []
     for number in range(PREEMPTIONS):
         await start(f"trainer-{number}", TRAINER)

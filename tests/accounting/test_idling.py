@@ -7,7 +7,7 @@ from harness.core import Cluster, job, node
 from tidelane.model.events import Measured
 from tidelane.model.reports import Load
 from tidelane.model.units import parse_duration
-from tidelane.server.duties import interactive
+from tidelane.server.controllers import interactive
 
 
 @pytest.fixture

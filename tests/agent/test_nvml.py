@@ -8,8 +8,8 @@ import pytest
 
 from harness.cards import FAKE_NVML, Cards
 from tidelane.agent.devices import Declared, find_devices, visibility
-from tidelane.agent.gauges import Gauges
 from tidelane.agent.reflex import Reflex
+from tidelane.agent.sampler import Sampler
 from tidelane.model.hardware import Device, Hardware, Link
 from tidelane.model.reports import Status
 from tidelane.model.states import Phase
@@ -100,30 +100,30 @@ def test_a_card_is_faulty_for_its_own_errors_and_not_for_a_programs(machine, fac
 def test_time_power_and_energy_are_split_between_those_who_share_a_card(machine):
     use = {"processes": {ME: 3000, PARENT: 1000}, "busy": {ME: 20, PARENT: 60}}
     cards, nvml = machine({**use, "power_mw": 400_000, "energy_mj": 5_000_000})
-    gauges = Gauges(nvml, {"a": task("a", ME), "b": task("b", PARENT)}, Reflex())
-    gauges.take_in(nvml.read())
-    before = gauges.heartbeat().loads
+    sampler = Sampler(nvml, {"a": task("a", ME), "b": task("b", PARENT)}, Reflex())
+    sampler.take_in(nvml.read())
+    before = sampler.heartbeat().loads
 
     cards.change(0, energy_mj=5_400_000)
-    gauges.take_in(nvml.read())
+    sampler.take_in(nvml.read())
 
-    a, b = gauges.heartbeat().loads
+    a, b = sampler.heartbeat().loads
     assert (a.gpu_milli, a.gpu_memory_mib, a.power_mw) == (200, 3000, 100_000)
     assert (b.gpu_milli, b.gpu_memory_mib, b.power_mw) == (600, 1000, 300_000)
     assert b.energy_mj - before[1].energy_mj == 300_000
     assert a.memory_mib > 0
-    assert gauges.hardware().devices[0].foreign_mib == 0
+    assert sampler.hardware().devices[0].foreign_mib == 0
 
 
 def test_foreign_use_counts_once_it_has_been_seen_twice(machine):
     cards, nvml = machine({"processes": {ME: 3000}})
-    gauges = Gauges(nvml, {"a": task("a", ME)}, Reflex())
+    sampler = Sampler(nvml, {"a": task("a", ME)}, Reflex())
     seen = []
 
     for foreign_mib in (0, 2048, 0, 2048, 2048, 0, 0):
         cards.change(0, processes={ME: 3000, PARENT: foreign_mib})
-        gauges.take_in(nvml.read())
-        seen.append(gauges.hardware().devices[0].foreign_mib)
+        sampler.take_in(nvml.read())
+        seen.append(sampler.hardware().devices[0].foreign_mib)
 
     assert seen == [0, 0, 0, 0, 2048, 2048, 0]
 

@@ -6,24 +6,24 @@ from unittest.mock import Mock
 import pytest
 
 from tidelane.agent import reflex
-from tidelane.agent.brake import Brake
 from tidelane.agent.control import Control
+from tidelane.agent.freezer import Freezer
 
 
 def holds_during_a_request(boundary_s, paused, timers):
     """Whether the gang is frozen at first and after each timer, and the timers' delays."""
 
     async def request():
-        loop, brake = asyncio.get_running_loop(), Brake(Mock(freeze=list))
+        loop, freezer = asyncio.get_running_loop(), Freezer(Mock(freeze=list))
         control = Mock(Control, pauses_together=True, boundary_s=boundary_s, all_paused=paused)
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(loop, "call_later", call_later := Mock())
-            reflex.Yielder([0], brake, control).pause()
-            frozen, delays = [bool(brake.holders)], []
+            reflex.Yielder([0], freezer, control).pause()
+            frozen, delays = [bool(freezer.holders)], []
             for _ in range(timers):
                 delay_s, callback, *arguments = call_later.call_args.args
                 callback(*arguments)
-                frozen.append(bool(brake.holders))
+                frozen.append(bool(freezer.holders))
                 delays.append(delay_s)
         return frozen, delays
 

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from harness.live import until
-from tidelane.agent import tree
+from tidelane.agent import process_tree
 from tidelane.agent.termination import Termination
 
 SAVER = """
@@ -62,7 +62,7 @@ def stop(tmp_path):
                 start_new_session=True,
             )
         until(lambda: len(list(tmp_path.glob("ready-*"))) == ready)
-        pids.extend(tree.descendants(root.pid))
+        pids.extend(process_tree.descendants(root.pid))
         termination = Termination(root.pid)
         until(lambda: termination.advance() or not any(map(is_alive, pids)))
         root.wait()
@@ -70,11 +70,11 @@ def stop(tmp_path):
 
     yield run
     for pid in filter(is_alive, pids):
-        tree.signal_one(pid, signal.SIGKILL)
+        process_tree.signal_one(pid, signal.SIGKILL)
 
 
 def is_alive(pid):
-    return tree.stat_fields(pid)[0] not in b"ZX"
+    return process_tree.stat_fields(pid)[0] not in b"ZX"
 
 
 @pytest.mark.parametrize("kind", ["loader", "plain"])

@@ -95,7 +95,7 @@ def test_policies_work_on_a_python_without_memfd_such_as_condas(live):
 
 
 def test_it_notices_a_policy_engine_that_loads_but_cannot_run(live):
-    dying = "import os, sys; 'tidelane.policy.judge' in sys.orig_argv and os._exit(1)"
+    dying = "import os, sys; 'tidelane.policy.cel_worker' in sys.orig_argv and os._exit(1)"
 
     results = doctor(live, "--only=policies", env=starting_python_with(live, dying))
 

@@ -4,7 +4,7 @@ import tarfile
 
 import pytest
 
-from tidelane.formats import snapshots
+from tidelane.formats import workdir_archive
 from tidelane.model.errors import Refused, TidelaneError
 
 
@@ -25,17 +25,17 @@ def test_ignore_files_are_honoured_at_every_level(tmp_path):
     work = tree(tmp_path, files) / "job"
     (work / "a.py").chmod(0o700)
 
-    snapshots.unpack(snapshots.pack(work), copy := tmp_path / "copy")
+    workdir_archive.unpack(workdir_archive.pack(work), copy := tmp_path / "copy")
 
     assert sorted(os.listdir(copy)) == [".tidelaneignore", "a.py", "seed.pt"]
     assert os.access(copy / "a.py", os.X_OK)
 
 
 def test_the_same_files_give_the_same_bytes(tmp_path):
-    first = snapshots.pack(tree(tmp_path, {"a": "text"}))
+    first = workdir_archive.pack(tree(tmp_path, {"a": "text"}))
     os.utime(tmp_path / "a", (0, 0))
 
-    assert snapshots.pack(tmp_path) == first
+    assert workdir_archive.pack(tmp_path) == first
 
 
 def test_a_folder_above_the_limit_is_refused_before_it_is_read(tmp_path):
@@ -43,7 +43,7 @@ def test_a_folder_above_the_limit_is_refused_before_it_is_read(tmp_path):
         file.truncate(1 << 34)
 
     with pytest.raises(Refused, match=r"reached at weights.*tidelaneignore"):
-        snapshots.pack(tmp_path)
+        workdir_archive.pack(tmp_path)
 
 
 @pytest.mark.parametrize("name", ["../outside", "link/outside"])
@@ -55,6 +55,6 @@ def test_nothing_is_unpacked_outside_the_folder(tmp_path, name):
         archive.addfile(tarfile.TarInfo(name), io.BytesIO())
 
     with pytest.raises(TidelaneError, match="cannot unpack"):
-        snapshots.unpack(packed.getvalue(), tmp_path / "copy")
+        workdir_archive.unpack(packed.getvalue(), tmp_path / "copy")
 
     assert not (tmp_path / "outside").exists()

@@ -3,7 +3,7 @@
 from datetime import UTC
 
 from harness.core import Cluster
-from tidelane.accounting.budgets import Reckoner, budgets_of, consequences
+from tidelane.accounting.budgets import BudgetCalculator, budgets_of, consequences
 from tidelane.accounting.statements import Inquiry, statement
 from tidelane.core.engine import Engine
 from tidelane.model import events
@@ -33,7 +33,7 @@ class Billed(Cluster):
 
     def _open(self):
         self.journal, self.ledger = Journal(self.database), Ledger(self.database)
-        self.reckoner = Reckoner()
+        self.reckoner = BudgetCalculator()
         self.journal.projections.append(
             lambda connection, _, decision: self.ledger.project(connection, self.state, decision)
         )

@@ -31,13 +31,13 @@ class Cloud(Cluster):
         self.offers[spec["name"]] = offers or (Offer("plain"),)
         self.loans.setdefault(spec["name"], {})
         self.submit(spec)
-        self.survey()
+        self.list_instances()
 
     def machines(self, *stages):
         found = self.state.table(Machine).values()
         return sorted((m for m in found if not stages or m.stage in stages), key=lambda m: m.id)
 
-    def survey(self):
+    def list_instances(self):
         self.send(
             *(
                 InventoryListed(name, Inventory(offers, tuple(self.loans[name].values())), self.now)
@@ -50,7 +50,7 @@ class Cloud(Cluster):
         for machine in self.machines("requested"):
             self.loans[machine.pool][machine.id] = Instance(machine.id, InstanceState.HELD)
             self.send(Requested(machine.pool, (machine.id,), MINUTE))
-        self.survey()
+        self.list_instances()
 
     def boot(self, gpus=8, loan_ns=None):
         self.grant()
@@ -67,7 +67,7 @@ class Cloud(Cluster):
     def vanish(self, machine):
         self.loans[machine.pool].pop(machine.id, None)
         self.send(NodeSilent(machine.id))
-        self.survey()
+        self.list_instances()
 
     def view(self, name):
         return next(view for view in pool_views(self.state) if view.name == name)

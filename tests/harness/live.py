@@ -154,11 +154,11 @@ class Live:
     def close(self):
         for name in list(self.processes):
             self.kill(name)
-        # Work outlives its agent by design, so end what this cluster's keepers still hold.
+        # Work outlives its agent by design, so end what this cluster's shims still hold.
         for note in self.folder.glob("**/tasks/*/keeper.json"):
             with suppress(psutil.Error, OSError, TidelaneError):
-                keeper = psutil.Process(json.loads(note.read_text())["pid"])
-                if "tidelane.agent.keeper" in keeper.cmdline():
-                    for process in keeper.children(recursive=True):
+                shim = psutil.Process(json.loads(note.read_text())["pid"])
+                if "tidelane.agent.shim" in shim.cmdline():
+                    for process in shim.children(recursive=True):
                         process.send_signal(signal.SIGKILL)
-                    keeper.wait(2)
+                    shim.wait(2)

@@ -43,7 +43,7 @@ class TwoSites:
             caller.join()
 
     def kill_the_busy_one(self):
-        """The agent, its keepers and its replica, as if the power had gone."""
+        """The agent, its shims and its replica, as if the power had gone."""
         agent = psutil.Process(self.live.processes["east"].pid)
         family = agent.children(recursive=True)
         self.live.kill("east")

@@ -34,13 +34,13 @@ class CloudInstance:
 
 
 class Provider:
-    settle_s, survey_every_s = 120, 10
+    settle_s, list_every_s = 120, 10
 
     def __init__(self, storm, name, most):
         self.storm, self.name, self.max, self.instances = storm, name, most, {}
         self.offers = (Offer("a", together=storm.random.random() < 0.3), Offer("b"))
 
-    async def survey(self, _):
+    async def list_instances(self, _):
         if self.storm.strikes(0.15):
             raise TidelaneError("throttled")
         listed = {k: i for k, i in self.instances.items() if i.listed_ns <= self.storm.cloud.now}
@@ -64,7 +64,7 @@ class Provider:
         if storm.strikes(0.15):
             raise TidelaneError("failed after creating it")
 
-    async def give_back(self, machines):
+    async def terminate(self, machines):
         self.storm.may_crash()
         if self.storm.strikes(0.5):
             raise TidelaneError("cannot terminate")

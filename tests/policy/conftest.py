@@ -5,7 +5,7 @@ import pytest
 from tidelane.formats.yaml_tree import read_trees
 from tidelane.model.identity import Identity, Role
 from tidelane.model.specs.parsing import parse_spec
-from tidelane.policy.gate import Case, Gate
+from tidelane.policy.admission import Case, PolicyAdmission
 from tidelane.policy.presets import presets_for
 from tidelane.policy.reading import rules_of
 
@@ -38,5 +38,5 @@ class Rulebook:
 
 @pytest.fixture(scope="package")
 def rulebook():
-    gate = Gate()
+    gate = PolicyAdmission()
     return lambda *policies: Rulebook(gate, policies)

@@ -8,11 +8,11 @@ import pytest
 from harness.installation import pod
 from tidelane.model.errors import Refused
 from tidelane.model.specs.parsing import parse_spec
-from tidelane.pools.kubernetes import manifests
-from tidelane.pools.kubernetes.admission import Admission
-from tidelane.pools.kubernetes.adoption import job_for
+from tidelane.pools.kubernetes.admission.mutation import Admission
 from tidelane.pools.kubernetes.annotations import adopted_uids
-from tidelane.pools.kubernetes.objects import Node, Pod
+from tidelane.pools.kubernetes.client.objects import Node, Pod
+from tidelane.pools.kubernetes.controller import manifests
+from tidelane.pools.kubernetes.controller.adoption import job_for
 
 PRODUCT = "nvidia.com/gpu.product"
 NODES = {

@@ -9,11 +9,11 @@ import pytest
 
 from tidelane.model.errors import Refused, TidelaneError
 from tidelane.model.specs.parsing import parse_spec
-from tidelane.pools.kubernetes.access import find_access
-from tidelane.pools.kubernetes.facts import devices_of
-from tidelane.pools.kubernetes.logs import Tail
-from tidelane.pools.kubernetes.objects import Node, Pod, milli
-from tidelane.pools.kubernetes.processes import find_cgroup, pids_in
+from tidelane.pools.kubernetes.client.kubeconfig import find_access
+from tidelane.pools.kubernetes.client.objects import Node, Pod, milli
+from tidelane.pools.kubernetes.controller.node_capacity import devices_of
+from tidelane.pools.kubernetes.node.logs import Tail
+from tidelane.pools.kubernetes.node.processes import find_cgroup, pids_in
 
 
 def kubeconfig(folder, user):

@@ -9,10 +9,10 @@ from tidelane.model.hardware import Hardware
 from tidelane.model.identity import Identity, Role
 from tidelane.model.protocol import Heartbeat, Hello, Report
 from tidelane.model.reports import Contact
-from tidelane.server import agents
 from tidelane.server.cluster import Cluster
-from tidelane.server.logs import Logs
-from tidelane.server.peer import Peer
+from tidelane.server.links import agents
+from tidelane.server.links.logs import Logs
+from tidelane.server.links.peer import Peer
 from tidelane.store.database import open_database
 from tidelane.store.journal import Journal
 

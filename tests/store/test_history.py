@@ -1,7 +1,7 @@
 import pytest
 from sqlalchemy import func, select
 
-from tidelane.server.watch.history import RINGS, History
+from tidelane.server.monitoring.history import RINGS, History
 from tidelane.store.history import Period, history
 
 HOUR, DAY = 3600, 86_400

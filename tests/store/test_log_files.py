@@ -3,7 +3,7 @@ import os
 import pytest
 
 from tidelane.agent import output
-from tidelane.server.duties.retention import sweep
+from tidelane.server.controllers.retention import sweep
 from tidelane.store import log_files
 from tidelane.store.log_files import LogFile
 

@@ -54,7 +54,7 @@ class Budget:
 
 
 @dataclass(frozen=True)
-class Standing:
+class BudgetStatus:
     budget: Budget
     start_ns: int
     end_ns: int
@@ -105,14 +105,14 @@ def with_queues_below(state: ClusterState, queue: str) -> frozenset[str]:
     return frozenset(below)
 
 
-class Reckoner:
+class BudgetCalculator:
     """Remembers the sums of all but the last hours, so that asking often costs little."""
 
     def __init__(self) -> None:
         self._sums: dict[tuple[int, int], Spending] = {}
         self._prices = Prices()
 
-    def standings(self, budgets: Sequence[Budget], books: Books) -> list[Standing]:
+    def standings(self, budgets: Sequence[Budget], books: Books) -> list[BudgetStatus]:
         now_ns = books.now_ns
         # Refunds for pauses reach back a little, so only what is older than that stands still.
         still_ns = (now_ns - HOUR // 2) // HOUR * HOUR
@@ -139,11 +139,11 @@ class Reckoner:
             pace, per_ns = (pace, per_ns) if pace else (spent, now_ns - start_ns)
             runs_out_ns = now_ns - (spent - budget.limit) * per_ns // pace if pace else NEVER
             currency = books.prices.currency
-            standings.append(Standing(budget, start_ns, end_ns, spent, runs_out_ns, currency))
+            standings.append(BudgetStatus(budget, start_ns, end_ns, spent, runs_out_ns, currency))
         return standings
 
 
-def consequences(standings: Sequence[Standing], state: ClusterState) -> list[Event]:
+def consequences(standings: Sequence[BudgetStatus], state: ClusterState) -> list[Event]:
     """What the core must be told so that every spent budget has its effect, and no other."""
     spent = [standing for standing in standings if standing.exhausted]
     holds = tuple(hold for standing in spent for hold in _holds(standing))
@@ -163,7 +163,7 @@ def consequences(standings: Sequence[Standing], state: ClusterState) -> list[Eve
     return events
 
 
-def _holds(standing: Standing) -> Iterator[AdmissionHold]:
+def _holds(standing: BudgetStatus) -> Iterator[AdmissionHold]:
     spec, reason = standing.budget.spec, _reason(standing)
     for queue in sorted(standing.budget.queues or [""]):
         if spec.action != "warn":
@@ -176,7 +176,7 @@ def _holds(standing: Standing) -> Iterator[AdmissionHold]:
             )
 
 
-def _reason(standing: Standing) -> str:
+def _reason(standing: BudgetStatus) -> str:
     return f"budget {standing.budget.spec.name} is spent until {standing.view.period_end[:10]}"
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from msgspec import Struct
 from msgspec.structs import replace
 
-from tidelane.accounting.holdings import Holding, Picture
+from tidelane.accounting.attribution import Holding, Picture
 from tidelane.accounting.timesheet import Interval
 
 

@@ -11,7 +11,7 @@ _STRANGERS = range(1_900_000_000, 2_100_000_000)
 """Above the ids of users, of subordinate ranges and of systemd's containers."""
 
 
-class Account(NamedTuple):
+class UnixAccount(NamedTuple):
     name: str
     uid: int
     gid: int
@@ -30,7 +30,7 @@ class Account(NamedTuple):
         )
 
 
-def account_of(owner: str) -> Account | None:
+def account_of(owner: str) -> UnixAccount | None:
     """None where the job runs as the agent itself. An owner unknown here gets an id of its own."""
     if os.geteuid() != 0 or owner == "root":
         return None
@@ -41,7 +41,7 @@ def account_of(owner: str) -> Account | None:
     if user is None or user.pw_uid == 0:
         draw = int.from_bytes(hashlib.sha256(owner.encode()).digest()[:8])
         uid = _STRANGERS[draw % len(_STRANGERS)]
-        return Account(owner, uid, uid, (uid,), None)
+        return UnixAccount(owner, uid, uid, (uid,), None)
     groups = tuple(os.getgrouplist(owner, user.pw_gid))
     home = user.pw_dir if os.path.isdir(user.pw_dir) else None
-    return Account(owner, user.pw_uid, user.pw_gid, groups, home)
+    return UnixAccount(owner, user.pw_uid, user.pw_gid, groups, home)

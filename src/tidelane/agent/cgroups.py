@@ -1,4 +1,4 @@
-"""Holding a job to the CPU and memory that it booked. Keepers import this, so it stays light."""
+"""Holding a job to the CPU and memory that it booked. Shims import this, so it stays light."""
 
 import os
 from contextlib import suppress

@@ -1,7 +1,7 @@
 """`TIDELANE_CHECKPOINT_DIR`, the folder that a job keeps over its restarts.
 
 It lies in places that the job's owner controls, so it is made and tidied with the owner's rights
-and never with root's. Keepers import this, so it stays light.
+and never with root's. Shims import this, so it stays light.
 """
 
 import os

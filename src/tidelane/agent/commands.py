@@ -1,4 +1,4 @@
-"""A launch as its keeper needs it: where, as whom, within what limits, and in what container."""
+"""A launch as its shim needs it: where, as whom, within what limits, and in what container."""
 
 import asyncio
 import os
@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from tidelane.agent import cgroups, checkpoints, containers, scratch
-from tidelane.agent.accounts import Account, account_of
+from tidelane.agent.accounts import UnixAccount, account_of
 from tidelane.client.transport import Transport
-from tidelane.formats.snapshots import unpack
+from tidelane.formats.workdir_archive import unpack
 from tidelane.host.home import find_access
 from tidelane.model.errors import TidelaneError
 from tidelane.model.protocol import Launch
@@ -79,7 +79,7 @@ async def command_for(
     return command | {"argv": launch.command, "env": {**base_env, **env}, "cwd": workdir or home}
 
 
-def _checkpoint_places(launch: Launch, account: Account | None) -> list[str]:
+def _checkpoint_places(launch: Launch, account: UnixAccount | None) -> list[str]:
     """From the one that other nodes most likely see, to one that any user can write.
 
     The workdir is not among them, since a job may need it to be empty or clean.
@@ -97,7 +97,7 @@ def _offloads(launch: Launch) -> bool:
     return bool(launch.spec.get("offload", "none") != "none")
 
 
-def _fetch(folder: Path, own: Path, launch: Launch, account: Account | None) -> str:
+def _fetch(folder: Path, own: Path, launch: Launch, account: UnixAccount | None) -> str:
     server = Transport(find_access(), timeout_s=120)
     try:
         packed = server.call("GET", f"/uploads/of/{folder.name}", bytes)

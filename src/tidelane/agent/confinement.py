@@ -1,4 +1,4 @@
-"""The keeper's side of users, limits and containers: starting within them, and clearing up."""
+"""The shim's side of users, limits and containers: starting within them, and clearing up."""
 
 import json
 import os

@@ -1,6 +1,6 @@
 """Jobs with an `image`, through the command line that Podman and Docker share.
 
-The keeper runs the engine's client. Pauses and stops go to the processes below the container's
+The shim runs the engine's client. Pauses and stops go to the processes below the container's
 init, so that they cost what they cost for any process and never wait for the engine.
 """
 
@@ -13,7 +13,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from subprocess import DEVNULL, PIPE
 
-from tidelane.agent.accounts import Account
+from tidelane.agent.accounts import UnixAccount
 from tidelane.host.home import write_private
 from tidelane.model.errors import TidelaneError
 from tidelane.model.protocol import Launch
@@ -40,7 +40,7 @@ def run_command(
     launch: Launch,
     env: Mapping[str, str],
     *,
-    account: Account | None,
+    account: UnixAccount | None,
     own_folders: list[str],
     workdir: str | None,
     memory_mib: int,
@@ -151,7 +151,7 @@ def _write_env(folder: Path, env: Mapping[str, str]) -> Path:
     return path
 
 
-def _mount(volume: Volume, owner: str, account: Account | None) -> str:
+def _mount(volume: Volume, owner: str, account: UnixAccount | None) -> str:
     source = volume.source
     if not volume.on_host:
         source = f"tidelane-{owner.encode().hex()}-{source}"

@@ -6,8 +6,8 @@ from contextlib import suppress
 
 import aiohttp
 
-from tidelane.agent.brake import Brake
 from tidelane.agent.control import Control
+from tidelane.agent.freezer import Freezer
 from tidelane.agent.offload import Failed, Mover
 from tidelane.agent.offload.attached import Attached
 from tidelane.agent.offload.driver import Driver, EmulatedDriver
@@ -37,12 +37,12 @@ class Ladder:
     ) -> None:
         self._id, self._launch = assignment.allocation, assignment.launch
         self._replica, self._control, self._reflex = replica, control, reflex
-        self._brake, self._attached = Brake(running), Attached(control)
+        self._freezer, self._attached = Freezer(running), Attached(control)
         self._prepared = False
         self.mover: Mover = self._attached
         match self._launch.spec.get("offload"):
             case "driver" if hardware.emulated:
-                self.mover = EmulatedDriver(self._brake, self._launch, hardware)
+                self.mover = EmulatedDriver(self._freezer, self._launch, hardware)
             case "driver":
                 self.mover = Driver(running, self._launch, hardware)
             case "vllm" | "sglang" if replica:
@@ -50,13 +50,13 @@ class Ladder:
 
     async def run(self, room: Callable[[], Awaitable[None]] | None) -> None:
         """`room` is given if it is offloaded, and returns when its memory can be had."""
-        self._brake.release(_HOLDER)
+        self._freezer.release(_HOLDER)
         if room:
             await room()
             await self.mover.back()
         self._control.order(Goal.RUN)
         if self._launch.yields:
-            self._reflex.enlist(self._id, self._launch.devices, self._brake, self._control)
+            self._reflex.register(self._id, self._launch.devices, self._freezer, self._control)
         if not self._prepared:
             self._prepared = True
             await self.mover.prepare()
@@ -69,8 +69,8 @@ class Ladder:
             self._set_free()
             with suppress(TimeoutError, Failed):
                 return await asyncio.wait_for(self._attached.reach(Goal.PAUSE), GANG_PAUSE_S)
-        self._brake.apply(_HOLDER)
-        return await self._brake.stopped()
+        self._freezer.apply(_HOLDER)
+        return await self._freezer.stopped()
 
     async def offload(self) -> None:
         if self._replica and not await self._replica.hush():
@@ -80,5 +80,5 @@ class Ladder:
 
     def _set_free(self) -> None:
         """A stopped process reaches no step boundary, and the driver waits on it for ever."""
-        self._reflex.excuse(self._id)
-        self._brake.release(_HOLDER)
+        self._reflex.exempt(self._id)
+        self._freezer.release(_HOLDER)

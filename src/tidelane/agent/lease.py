@@ -1,7 +1,7 @@
 """A pool's lease: once it runs out the server starts the node's jobs elsewhere, so they end here.
 
-The deadline is kept in a file, so that keepers enforce it even if the agent is dead or frozen.
-Keepers import this module, so it must stay light.
+The deadline is kept in a file, so that shims enforce it even if the agent is dead or frozen.
+Shims import this module, so it must stay light.
 """
 
 import os

@@ -11,9 +11,9 @@ from urllib.parse import urlsplit
 import msgspec
 
 from tidelane.agent.devices import find_devices, visibility
-from tidelane.agent.joining import redeem
 from tidelane.agent.processes import Processes
 from tidelane.agent.proxy import Proxy
+from tidelane.agent.registration import redeem
 from tidelane.agent.runtime import Runtime
 from tidelane.agent.tasks import Tasks
 from tidelane.agent.uplink import Uplink, keep_to_lease

@@ -1,4 +1,4 @@
-"""The runtime for processes and containers: the agent's side of a keeper."""
+"""The runtime for processes and containers: the agent's side of a shim."""
 
 import asyncio
 import os
@@ -12,7 +12,7 @@ from pathlib import Path
 
 import msgspec
 
-from tidelane.agent import confinement, containers, keeper, scratch, tree
+from tidelane.agent import confinement, containers, process_tree, scratch, shim
 from tidelane.agent.accounts import account_of
 from tidelane.agent.commands import command_for
 from tidelane.agent.runtime import Ending
@@ -27,25 +27,25 @@ _ENTERED_FILE = "entered"
 class Process:
     host = LOOPBACK
 
-    def __init__(self, folder: Path, connection: socket.socket, keeper_pid: int) -> None:
-        self._folder, self._connection, self._keeper_pid = folder, connection, keeper_pid
+    def __init__(self, folder: Path, connection: socket.socket, shim_pid: int) -> None:
+        self._folder, self._connection, self._shim_pid = folder, connection, shim_pid
 
     def pids(self) -> list[int]:
-        return tree.descendants(self._keeper_pid)
+        return process_tree.descendants(self._shim_pid)
 
     def freeze(self) -> list[int]:
-        return tree.signal_descendants(self._keeper_pid, signal.SIGSTOP)
+        return process_tree.signal_descendants(self._shim_pid, signal.SIGSTOP)
 
     def thaw(self) -> None:
-        tree.signal_descendants(self._keeper_pid, signal.SIGCONT)
+        process_tree.signal_descendants(self._shim_pid, signal.SIGCONT)
 
     def stop(self) -> None:
         with suppress(OSError):
-            self._connection.send(keeper.STOP)
+            self._connection.send(shim.STOP)
 
     def enter(self, descriptors: list[int]) -> None:
-        """Have the keeper start one more process in the job, as `visit.begin` describes."""
-        socket.send_fds(self._connection, [keeper.ENTER], descriptors)
+        """Have the shim start one more process in the job, as `visit.begin` describes."""
+        socket.send_fds(self._connection, [shim.ENTER], descriptors)
 
     async def ending(self) -> Ending:
         with self._connection:
@@ -56,13 +56,13 @@ class Process:
 class Container(Process):
     """Its processes are those below its init, which is known once the engine has started it."""
 
-    def __init__(self, folder: Path, connection: socket.socket, keeper_pid: int) -> None:
-        super().__init__(folder, connection, keeper_pid)
+    def __init__(self, folder: Path, connection: socket.socket, shim_pid: int) -> None:
+        super().__init__(folder, connection, shim_pid)
         self._init_pid, self._frozen = confinement.guest_of(str(folder)), False
         self._entered = (folder / _ENTERED_FILE).exists()
 
     def pids(self) -> list[int]:
-        return tree.descendants(self._init_pid) + self._visitors() if self._init_pid else []
+        return process_tree.descendants(self._init_pid) + self._visitors() if self._init_pid else []
 
     def freeze(self) -> list[int]:
         self._frozen = True
@@ -80,20 +80,20 @@ class Container(Process):
     def _signal(self, number: int) -> list[int]:
         if not self._init_pid:
             return []
-        return tree.signal_descendants(self._init_pid, number) + self._visitors(number)
+        return process_tree.signal_descendants(self._init_pid, number) + self._visitors(number)
 
     def _visitors(self, number: int = 0) -> list[int]:
         """What Podman's `exec` starts is in the container, but not below its init."""
         found: list[int] = []
         if self._entered and (inside := _namespace_of(self._init_pid)):
-            own = {self._init_pid, *tree.descendants(self._init_pid)}
+            own = {self._init_pid, *process_tree.descendants(self._init_pid)}
 
             def visit(pid: int) -> None:
                 if pid not in own and _namespace_of(pid) == inside:
-                    tree.signal_one(pid, number)
+                    process_tree.signal_one(pid, number)
                     found.append(pid)
 
-            tree.descendants(self._keeper_pid, visit)
+            process_tree.descendants(self._shim_pid, visit)
         return found
 
     async def ending(self) -> Ending:
@@ -136,17 +136,17 @@ class Processes:
             return Ending(launched=False, fault=str(error))
         if "removal" in command:
             (folder / confinement.GUEST_FILE).touch()
-        (folder / keeper.COMMAND_FILE).write_bytes(msgspec.json.encode(command))
+        (folder / shim.COMMAND_FILE).write_bytes(msgspec.json.encode(command))
         if self._forker and self._forker.poll() is not None:
             self._start_forker()
-        # The socket listens before the keeper exists. So for an agent that restarts at any
-        # moment, a refused connection proves that no keeper is there and that none will come.
+        # The socket listens before the shim exists. So for an agent that restarts at any
+        # moment, a refused connection proves that no shim is there and that none will come.
         with socket.socket(socket.AF_UNIX) as listener, _socket_path(folder) as path:
             Path(path).unlink(missing_ok=True)
             listener.bind(path)
             listener.listen()
             socket.send_fds(self._requests, [os.fsencode(folder)], [listener.fileno()])
-        return await self.adopt(folder) or Ending(launched=False, fault="its keeper did not start")
+        return await self.adopt(folder) or Ending(launched=False, fault="its shim did not start")
 
     async def adopt(self, folder: Path) -> Process | Ending | None:
         connection = socket.socket(socket.AF_UNIX)
@@ -157,13 +157,13 @@ class Processes:
                 kind = Container if (folder / confinement.GUEST_FILE).exists() else Process
                 return kind(folder, connection, int(greeting))
         connection.close()
-        return await _ending(folder) if (folder / keeper.KEEPER_FILE).exists() else None
+        return await _ending(folder) if (folder / shim.SHIM_FILE).exists() else None
 
     def _start_forker(self) -> None:
         self._requests, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         with theirs:
             self._forker = subprocess.Popen(
-                [sys.executable, "-P", "-m", keeper.__name__, str(theirs.fileno())],
+                [sys.executable, "-P", "-m", shim.__name__, str(theirs.fileno())],
                 pass_fds=[theirs.fileno()],
                 env=self.base_env,
                 stdin=subprocess.DEVNULL,
@@ -197,15 +197,15 @@ async def _receive(connection: socket.socket) -> bytes:
 
 async def _ending(folder: Path) -> Ending:
     with suppress(OSError, msgspec.DecodeError):
-        return msgspec.json.decode((folder / keeper.EXIT_FILE).read_bytes(), type=Ending)
+        return msgspec.json.decode((folder / shim.EXIT_FILE).read_bytes(), type=Ending)
     with suppress(OSError, msgspec.DecodeError, KeyError):
-        facts = msgspec.json.decode((folder / keeper.KEEPER_FILE).read_bytes())
+        facts = msgspec.json.decode((folder / shim.SHIM_FILE).read_bytes())
         # Its time of birth tells the job from a later process with the same number.
-        if int(tree.stat_fields(facts["child"])[19]) == facts["child_born"]:
-            for pid in (facts["child"], *tree.descendants(facts["child"]), -facts["child"]):
-                tree.signal_one(pid, signal.SIGKILL)
+        if int(process_tree.stat_fields(facts["child"])[19]) == facts["child_born"]:
+            for pid in (facts["child"], *process_tree.descendants(facts["child"]), -facts["child"]):
+                process_tree.signal_one(pid, signal.SIGKILL)
     await asyncio.to_thread(_clear_up, folder)
-    return Ending(fault="its keeper was killed, or its node restarted")
+    return Ending(fault="its shim was killed, or its node restarted")
 
 
 def _clear_up(folder: Path) -> None:

@@ -7,8 +7,8 @@ from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 
-from tidelane.agent.brake import Brake
 from tidelane.agent.control import Control
+from tidelane.agent.freezer import Freezer
 
 QUIET_S = 0.02
 """Longer than the gap between back-to-back requests, and shorter than a training step."""
@@ -24,7 +24,7 @@ _HOLDER = "reflex"
 @dataclass
 class Yielder:
     devices: Sequence[int]
-    brake: Brake
+    freezer: Freezer
     control: Control | None = None
     pauses: int = 0
     stopping_ns: int = 0
@@ -49,7 +49,7 @@ class Yielder:
             return False
         self.paused_since_ns = time.monotonic_ns()
         self.pauses += 1
-        self.brake.apply(_HOLDER)
+        self.freezer.apply(_HOLDER)
         if self.control and self.control.pauses_together:
             frozen_s = max(MAX_GANG_FREEZE_S, self.control.boundary_s)
             self.thawing = asyncio.get_running_loop().call_later(
@@ -64,18 +64,18 @@ class Yielder:
             self.thawing = None
         if self.control:
             self.control.yield_to_replica(False)
-        self.brake.release(_HOLDER)
+        self.freezer.release(_HOLDER)
 
     def _pause_at_boundary(self, control: Control) -> None:
         control.yield_to_replica(True)
-        self.brake.release(_HOLDER)
+        self.freezer.release(_HOLDER)
         self.thawing = asyncio.get_running_loop().call_later(
             control.boundary_s + GANG_PATIENCE_S, self._freeze_if_late, control
         )
 
     def _freeze_if_late(self, control: Control) -> None:
         if not control.all_paused:
-            self.brake.apply(_HOLDER)
+            self.freezer.apply(_HOLDER)
 
 
 class Reflex:
@@ -83,23 +83,27 @@ class Reflex:
         self.yielders: dict[str, Yielder] = {}
         self._requests: Counter[int] = Counter()
 
-    def enlist(
-        self, allocation: str, devices: Sequence[int], brake: Brake, control: Control | None = None
+    def register(
+        self,
+        allocation: str,
+        devices: Sequence[int],
+        freezer: Freezer,
+        control: Control | None = None,
     ) -> None:
-        yielder = self.yielders.setdefault(allocation, Yielder(devices, brake, control))
+        yielder = self.yielders.setdefault(allocation, Yielder(devices, freezer, control))
         yielder.excused = False
         if self._busy(yielder):
             yielder.pause()
 
-    def excuse(self, allocation: str) -> None:
+    def exempt(self, allocation: str) -> None:
         if yielder := self.yielders.get(allocation):
             if yielder.resuming:
                 yielder.resuming.cancel()
             yielder.resume()
             yielder.excused = True
 
-    def discharge(self, allocation: str) -> None:
-        self.excuse(allocation)
+    def unregister(self, allocation: str) -> None:
+        self.exempt(allocation)
         self.yielders.pop(allocation, None)
 
     @asynccontextmanager
@@ -111,7 +115,7 @@ class Reflex:
             sharing = self._on(devices)
             newly = [yielder for yielder in sharing if yielder.pause()]
             for yielder in sharing:
-                await yielder.brake.stopped()
+                await yielder.freezer.stopped()
             for yielder in newly:
                 yielder.stopping_ns += time.monotonic_ns() - began_ns
             yield

@@ -1,4 +1,4 @@
-"""A job's own folder, which goes when the job ends. Keepers import this, so it stays light.
+"""A job's own folder, which goes when the job ends. Shims import this, so it stays light.
 
 The agent's state folder is closed to other users, so theirs lies outside it, behind a link.
 """

@@ -15,8 +15,8 @@ import msgspec
 from aiohttp import WSMsgType, web
 
 from tidelane.agent import containers
-from tidelane.agent.keeper import LOG_FILE
 from tidelane.agent.processes import Container, Process
+from tidelane.agent.shim import LOG_FILE
 from tidelane.agent.task import Task
 from tidelane.host.daemon import race
 from tidelane.model.errors import TidelaneError

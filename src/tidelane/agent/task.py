@@ -19,11 +19,11 @@ from tidelane.agent.memory_limits import framework_env
 from tidelane.agent.offload import Failed
 from tidelane.agent.offload.servers import SERVERS
 from tidelane.agent.plugin.host import Plugin
+from tidelane.agent.process_tree import signal_one
 from tidelane.agent.profiling import Profiling
 from tidelane.agent.reflex import Reflex
 from tidelane.agent.replica import Replica
 from tidelane.agent.runtime import Ending, Running, Runtime
-from tidelane.agent.tree import signal_one
 from tidelane.host.daemon import race, woken
 from tidelane.host.home import write_private
 from tidelane.host.listening import free_port
@@ -38,7 +38,7 @@ MEMO_FILE = "task.json"
 PLUGIN_POLL_S = 0.1
 
 
-class Memo(msgspec.Struct):
+class TaskRecord(msgspec.Struct):
     """What the next agent needs to take a task over, even while the server is away."""
 
     assignment: Assignment
@@ -57,7 +57,7 @@ class Awaited(Protocol):
 
 
 @dataclass(frozen=True)
-class Surroundings:
+class NodeContext:
     runtime: Runtime
     reflex: Reflex
     session: aiohttp.ClientSession
@@ -69,7 +69,7 @@ class Surroundings:
 
 
 class Task:
-    def __init__(self, node: Surroundings, folder: Path, memo: Memo) -> None:
+    def __init__(self, node: NodeContext, folder: Path, memo: TaskRecord) -> None:
         self._node, self.folder, self._memo = node, folder, memo
         self.id = memo.assignment.allocation
         self.status = Status(self.id, Phase.STARTING)
@@ -143,7 +143,7 @@ class Task:
         else:
             self.running = begun
             await race(self._await_ending(begun), self._obey(begun))
-            self._node.reflex.discharge(self.id)
+            self._node.reflex.unregister(self.id)
             self.running = self.replica = self._ladder = None
         self._control.close()
         assert self._ending
@@ -215,7 +215,7 @@ class Task:
         await race(self._follow_orders(self._ladder), self._await_stop(), *watches)
         if self.replica and not self._fault:
             await self.replica.drain()
-        node.reflex.discharge(self.id)
+        node.reflex.unregister(self.id)
         self._control.announce_stop()
         running.stop()
         await asyncio.Event().wait()

@@ -10,13 +10,13 @@ import aiohttp
 import msgspec
 
 from tidelane.agent.devices import Devices
-from tidelane.agent.gauges import Gauges
 from tidelane.agent.guard import Guard
-from tidelane.agent.keeper import KEEPER_FILE
 from tidelane.agent.profiling import Profiling
 from tidelane.agent.reflex import Reflex
 from tidelane.agent.runtime import Runtime
-from tidelane.agent.task import MEMO_FILE, Memo, Surroundings, Task
+from tidelane.agent.sampler import Sampler
+from tidelane.agent.shim import SHIM_FILE
+from tidelane.agent.task import MEMO_FILE, NodeContext, Task, TaskRecord
 from tidelane.model.protocol import Launch, Orders
 from tidelane.model.states import Phase
 
@@ -35,29 +35,31 @@ class Tasks:
         self.by_id: dict[str, Task] = {}
         self.unreported: dict[str, Task] = {}
         self.news = asyncio.Event()
-        self.gauges = Gauges(devices, self.by_id, self.reflex)
+        self.sampler = Sampler(devices, self.by_id, self.reflex)
         guard = Guard(devices, self.by_id)
         self._profiling = Profiling(devices, self.reflex)
-        self._surroundings = Surroundings(
+        self._surroundings = NodeContext(
             runtime,
             self.reflex,
             session,
             device_env,
             self._changed,
-            self.gauges.hardware,
+            self.sampler.hardware,
             guard.room_for,
             self._profiling,
         )
         self._wanted: set[str] | None = None
-        self._running = {asyncio.create_task(self.gauges.run()), asyncio.create_task(guard.run())}
+        self._running = {asyncio.create_task(self.sampler.run()), asyncio.create_task(guard.run())}
         folder.mkdir(exist_ok=True)
 
     def adopt(self) -> None:
         """Take over what an earlier agent started. The rest waits for new orders."""
         for folder in sorted(self.folder.iterdir()):
             with suppress(OSError, msgspec.DecodeError):
-                if (folder / KEEPER_FILE).exists():
-                    self._begin(msgspec.json.decode((folder / MEMO_FILE).read_bytes(), type=Memo))
+                if (folder / SHIM_FILE).exists():
+                    self._begin(
+                        msgspec.json.decode((folder / MEMO_FILE).read_bytes(), type=TaskRecord)
+                    )
 
     def follow(self, orders: Orders) -> None:
         self._profiling.hardware = orders.hardware or self._profiling.hardware
@@ -66,7 +68,7 @@ class Tasks:
             if task := self.by_id.get(assignment.allocation):
                 task.assign(assignment)
             else:
-                self._begin(Memo(assignment))
+                self._begin(TaskRecord(assignment))
         for task in self.by_id.values():
             if task.id not in self._wanted:
                 task.abandon()
@@ -81,7 +83,7 @@ class Tasks:
         del self.by_id[task.id]
         await asyncio.to_thread(shutil.rmtree, task.folder, ignore_errors=True)
 
-    def _begin(self, memo: Memo) -> None:
+    def _begin(self, memo: TaskRecord) -> None:
         task = Task(self._surroundings, self.folder / memo.assignment.allocation, memo)
         self.by_id[task.id] = task
         self._running.add(running := asyncio.create_task(task.run()))

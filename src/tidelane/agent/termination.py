@@ -2,7 +2,7 @@
 
 A process with a handler for SIGTERM may save. It gets the signal at once, and so does every process
 that it does not need. Those that it needs get theirs when it has ended: its workers, the readers of
-its output, and the shells and launchers above it. Keepers import this, so it stays light.
+its output, and the shells and launchers above it. Shims import this, so it stays light.
 """
 
 import os
@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import NamedTuple
 
-from tidelane.agent.tree import read_proc, signal_descendants, signal_one, stat_fields
+from tidelane.agent.process_tree import read_proc, signal_descendants, signal_one, stat_fields
 
 POLL_S = 0.005
 _DRAIN_S = 0.25

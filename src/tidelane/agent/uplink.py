@@ -5,8 +5,8 @@ import os
 from collections.abc import Callable
 
 from tidelane.agent import lease
-from tidelane.agent.keeper import LOG_FILE
 from tidelane.agent.output import next_chunk
+from tidelane.agent.shim import LOG_FILE
 from tidelane.agent.task import Task
 from tidelane.agent.tasks import Tasks
 from tidelane.client.link import Link
@@ -28,7 +28,7 @@ class Uplink:
         """Jobs that ended by themselves, whose exit is told once their log is complete."""
 
     async def talk(self, hello: Hello) -> None:
-        await self._link.send(hello := await self._tasks.gauges.renewed(hello))
+        await self._link.send(hello := await self._tasks.sampler.renewed(hello))
         self._tasks.unreported.update(self._tasks.by_id)
         await race(self._listen(), self._report(), self._beat(hello), self._ship_logs())
 
@@ -69,9 +69,9 @@ class Uplink:
 
     async def _beat(self, hello: Hello) -> None:
         while True:
-            if (renewed := await self._tasks.gauges.renewed(hello)) != hello:
+            if (renewed := await self._tasks.sampler.renewed(hello)) != hello:
                 await self._link.send(hello := renewed)
-            await self._link.send(self._tasks.gauges.heartbeat())
+            await self._link.send(self._tasks.sampler.heartbeat())
             await asyncio.sleep(HEARTBEAT_S)
 
     async def _ship_logs(self) -> None:
@@ -104,7 +104,7 @@ class Uplink:
 
 
 async def keep_to_lease(tasks: Tasks) -> None:
-    """For work that has no keeper, such as pods."""
+    """For work that has no shim, such as pods."""
     while True:
         await asyncio.sleep(lease.LOOK_EVERY_S)
         if lease.has_lapsed(str(tasks.folder.parent)):

@@ -14,7 +14,7 @@ from tidelane.batch import link
 from tidelane.batch.link import Link, in_background
 from tidelane.batch.plan import FOLDER_VARIABLE, VERDICT_S, Plan, compressed
 from tidelane.batch.srun_options import ignored_in, read_options, request_of
-from tidelane.batch.steps import Seat, take_seats
+from tidelane.batch.steps import TaskPlacement, take_seats
 from tidelane.batch.streams import file_name, open_output
 from tidelane.batch.tasks import CHUNK_BYTES
 
@@ -30,7 +30,7 @@ class Step:
         self._codes: list[int] = []
         self._cut_short = False
 
-    def run(self, command: list[str], number: int, seats: list[Seat]) -> int:
+    def run(self, command: list[str], number: int, seats: list[TaskPlacement]) -> int:
         base, options = self._plan.env, self._options
         # Only what the script changed travels, so each task keeps its own node's NODE_RANK.
         changed = {name: value for name, value in os.environ.items() if base.get(name) != value}
@@ -71,7 +71,7 @@ class Step:
             reader.join()
         return max(self._codes)
 
-    def _step_variables(self, number: int, seats: list[Seat]) -> dict[str, str]:
+    def _step_variables(self, number: int, seats: list[TaskPlacement]) -> dict[str, str]:
         ranks = sorted({seat.rank for seat in seats})
         counts = compressed([sum(seat.rank == rank for seat in seats) for rank in ranks])
         values = {
@@ -98,7 +98,9 @@ class Step:
                 sinks[stream] = self._files[name]
         return sinks
 
-    def _read(self, node: Link, seat: Seat, sinks: dict[str, BinaryIO], label: str) -> None:
+    def _read(
+        self, node: Link, seat: TaskPlacement, sinks: dict[str, BinaryIO], label: str
+    ) -> None:
         """Output goes on in whole lines, so that the tasks' lines do not run into each other."""
         partial = dict.fromkeys(sinks, b"")
         raw = not label and ("unbuffered" in self._options or len(self._links) == 1)
@@ -153,7 +155,7 @@ class Step:
         for node in self._links:
             node.tell()
 
-    def _lost(self, seat: Seat) -> int:
+    def _lost(self, seat: TaskPlacement) -> int:
         """Failing at once would fail the script, where a lost node should only requeue it."""
         if not self._stopping.is_set():
             print(

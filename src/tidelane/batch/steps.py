@@ -12,7 +12,7 @@ from typing import NamedTuple
 from tidelane.batch.plan import Plan, spread
 
 
-class Seat(NamedTuple):
+class TaskPlacement(NamedTuple):
     """The place of one task."""
 
     rank: int
@@ -37,7 +37,7 @@ class Request:
     overlap: bool = False
 
 
-def take_seats(folder: str, plan: Plan, request: Request) -> tuple[int, list[Seat]]:
+def take_seats(folder: str, plan: Plan, request: Request) -> tuple[int, list[TaskPlacement]]:
     """The step's number and its seats, once other steps have left the GPUs that it needs.
 
     Raises `ValueError` if the job is too small for it.
@@ -48,7 +48,7 @@ def take_seats(folder: str, plan: Plan, request: Request) -> tuple[int, list[Sea
             file.seek(0)
             number, steps = json.loads(file.read() or "[0, []]")
             steps = [step for step in steps if os.path.exists(f"/proc/{step[0]}")]
-            taken = [Seat(*seat) for _, seats in steps for seat in seats]
+            taken = [TaskPlacement(*seat) for _, seats in steps for seat in seats]
             if seats := _seats(plan, request, [] if request.overlap else taken):
                 booked = [] if request.overlap else [(os.getpid(), seats)]
                 file.truncate(0)
@@ -57,7 +57,7 @@ def take_seats(folder: str, plan: Plan, request: Request) -> tuple[int, list[Sea
         time.sleep(0.1)
 
 
-def _seats(plan: Plan, request: Request, taken: list[Seat]) -> list[Seat]:
+def _seats(plan: Plan, request: Request, taken: list[TaskPlacement]) -> list[TaskPlacement]:
     counts = _counts(plan, request)
     ranks = [rank for rank in range(len(plan.nodes)) if rank not in request.barred]
     ranks.sort(key=lambda r: (r not in request.wanted, sum(seat.rank == r for seat in taken)))
@@ -81,7 +81,7 @@ def _seats(plan: Plan, request: Request, taken: list[Seat]) -> list[Seat]:
             gpus = None if need is None else free[:need]
             if per_task and request.bind_gpus:
                 gpus = free[local * per_task :][:per_task]
-            seats.append(Seat(rank, local, gpus))
+            seats.append(TaskPlacement(rank, local, gpus))
     return seats
 
 

@@ -31,7 +31,7 @@ def with_snapshots(
             if not (needed and os.path.isdir(workdir)):
                 continue
         if workdir not in digests:
-            from tidelane.formats.snapshots import pack
+            from tidelane.formats.workdir_archive import pack
 
             try:
                 packed = pack(Path(workdir), leaving_out=home())

@@ -8,7 +8,7 @@ from typing import TextIO
 
 from tidelane.client.api import Client
 from tidelane.host.home import Access
-from tidelane.host.trio import Trio
+from tidelane.host.supervisor import Supervisor
 from tidelane.model.errors import TidelaneError
 
 END_WITHIN_S = 60
@@ -22,17 +22,17 @@ def private_cluster(folder: Path, emulate_gpus: str | None, log: TextIO) -> Iter
     os.environ.pop("TIDELANE_DATABASE", None)
     os.environ.pop("TIDELANE_TICKET", None)
     agent = ["--name=demo", *([f"--emulate-gpus={emulate_gpus}"] if emulate_gpus else [])]
-    trio = Trio(["--port=0"], ["--port=0"], agent, output=log)
+    supervisor = Supervisor(["--port=0"], ["--port=0"], agent, output=log)
     try:
-        if trio.start():
+        if supervisor.start():
             raise TidelaneError(f"the cluster did not start: {Path(log.name).read_text()}")
         try:
-            yield trio.access
+            yield supervisor.access
         finally:
             with suppress(TidelaneError, TimeoutError):
-                end_all(Client(trio.access.url, trio.access.token))
+                end_all(Client(supervisor.access.url, supervisor.access.token))
     finally:
-        trio.stop()
+        supervisor.stop()
 
 
 def end_all(client: Client) -> None:

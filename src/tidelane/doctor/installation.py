@@ -28,7 +28,7 @@ def install(context: Context) -> None:
 
 
 def policies(context: Context) -> None:
-    _load("tidelane.policy.judge", "The policy engine")
+    _load("tidelane.policy.cel_worker", "The policy engine")
     rule = Rule("doctor", "workload", checks=(Check(Expression("1 + 1 == 3")),))
     try:
         findings = Sandbox().ask("checks", [rule], {"workload": {}}).findings

@@ -7,7 +7,7 @@ from functools import partial
 
 from tidelane.client.link import Link, stay_linked
 from tidelane.gateway import relay
-from tidelane.gateway.front import Front
+from tidelane.gateway.router import Router
 from tidelane.host.daemon import race, woken
 from tidelane.host.listening import Listening, trusting
 from tidelane.model.protocol import (
@@ -27,31 +27,31 @@ async def serve(listening: Listening) -> None:
     url = listening.url(listener)
     ca_file = os.environ.get("TIDELANE_CA_FILE")
     async with relay.upstream_session(trusting(ca_file) if ca_file else True) as session:
-        front = Front(session)
-        async with relay.serving(front.handle, listener, tls):
+        router = Router(session)
+        async with relay.serving(router.handle, listener, tls):
             gc.freeze()
-            await stay_linked(GATEWAY_PATH, ToGateway, partial(_talk, front, url))
+            await stay_linked(GATEWAY_PATH, ToGateway, partial(_talk, router, url))
 
 
-async def _talk(front: Front, url: str, link: Link) -> None:
+async def _talk(router: Router, url: str, link: Link) -> None:
     await link.send(GatewayHello(url))
-    await race(_follow_routes(front, url, link), _report_demand(front, link))
+    await race(_follow_routes(router, url, link), _report_demand(router, link))
 
 
-async def _follow_routes(front: Front, url: str, link: Link) -> None:
+async def _follow_routes(router: Router, url: str, link: Link) -> None:
     async for message in link:
         if isinstance(message, Routes):
-            if not front.routed.is_set():
+            if not router.routed.is_set():
                 print(f"Gateway ready at {url}", flush=True)
-            front.reroute(message)
+            router.reroute(message)
 
 
-async def _report_demand(front: Front, link: Link) -> None:
+async def _report_demand(router: Router, link: Link) -> None:
     last = None
     while True:
-        demands = [lane.take_demand() for lane in front.lanes.values()]
+        demands = [balancer.take_demand() for balancer in router.balancers.values()]
         traffic = Traffic(tuple(demand for demand in demands if demand.peak))
         if traffic.demands or traffic != last:
             await link.send(last := traffic)
         await asyncio.sleep(MIN_GAP_S)
-        await woken(front.demand_rose, HEARTBEAT_S)
+        await woken(router.demand_rose, HEARTBEAT_S)

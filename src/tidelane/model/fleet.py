@@ -109,7 +109,7 @@ class Inventory(Struct, frozen=True, omit_defaults=True):
 
 class InventoryListed(Event, frozen=True):
     pool: str
-    survey: Inventory
+    inventory: Inventory
     began_ns: int
 
 

@@ -55,7 +55,7 @@ class _Process:
         with theirs:
             descriptors = (theirs.fileno(), self.progress)
             child = subprocess.Popen(
-                [sys.executable, "-P", "-m", "tidelane.policy.judge", *map(str, descriptors)],
+                [sys.executable, "-P", "-m", "tidelane.policy.cel_worker", *map(str, descriptors)],
                 pass_fds=descriptors,
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,

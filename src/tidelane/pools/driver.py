@@ -20,7 +20,7 @@ from tidelane.model.fleet import (
 from tidelane.model.specs.pool import PoolSpec
 from tidelane.model.tickets import without_tickets
 from tidelane.model.units import SECOND
-from tidelane.pools.provider import Declined, Provider, Site, open_provider
+from tidelane.pools.provider import Declined, Provider, ProviderContext, open_provider
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +37,7 @@ class Driver:
 
     def __init__(
         self,
-        site: Site,
+        site: ProviderContext,
         wake: asyncio.Event,
         records: Callable[[], tuple[PoolSpec | None, list[Machine]]],
         tell: Callable[[Event], Awaitable[object]],
@@ -70,7 +70,7 @@ class Driver:
         try:
             async with asyncio.timeout(CALL_TIMEOUT_S):
                 provider = await self._provider(spec)
-                survey = await provider.survey(self._records()[1])
+                inventory = await provider.list_instances(self._records()[1])
         except Exception as error:
             await self._tell(PoolFailed(spec.name, reason := _reason(spec, error)))
             for request, machines in self._by_request(MachineStage.REQUESTED).items():
@@ -79,7 +79,7 @@ class Driver:
             return AFTER_FAILURE_S
         if self._records()[0] != spec:
             return 0
-        await self._tell(InventoryListed(spec.name, survey, began_ns))
+        await self._tell(InventoryListed(spec.name, inventory, began_ns))
         calls = [
             self._request(spec, provider, m)
             for m in self._by_request(MachineStage.REQUESTED).values()
@@ -87,7 +87,7 @@ class Driver:
         returning = self._by_request(MachineStage.RETURNING)
         self._returned_s = {k: at_s for k, at_s in self._returned_s.items() if k in returning}
         calls += [
-            self._give_back(spec, provider, machines)
+            self._terminate(spec, provider, machines)
             for request, machines in returning.items()
             if time.monotonic() - self._returned_s.get(request, -AFTER_FAILURE_S) >= AFTER_FAILURE_S
         ]
@@ -95,7 +95,7 @@ class Driver:
             if isinstance(outcome, BaseException):
                 raise outcome
         settled = all(m.stage is MachineStage.JOINED for m in self._records()[1])
-        every_s = provider.survey_every_s
+        every_s = provider.list_every_s
         return 0 if calls else every_s if settled else min(every_s, WHILE_CHANGING_S)
 
     async def _request(self, spec: PoolSpec, provider: Provider, machines: list[Machine]) -> None:
@@ -111,10 +111,10 @@ class Driver:
         await self._tell(Requested(spec.name, _ids(machines), unsure_ns, error, declined))
         self._attempted.discard(request)
 
-    async def _give_back(self, spec: PoolSpec, provider: Provider, machines: list[Machine]) -> None:
+    async def _terminate(self, spec: PoolSpec, provider: Provider, machines: list[Machine]) -> None:
         try:
             async with self._calls, asyncio.timeout(CALL_TIMEOUT_S):
-                await provider.give_back(machines)
+                await provider.terminate(machines)
         except Exception as error:
             await self._tell(ReturnFailed(spec.name, _ids(machines), _reason(spec, error)))
         finally:

@@ -21,7 +21,7 @@ class Declined(TidelaneError):
 
 
 @dataclass(frozen=True)
-class Site:
+class ProviderContext:
     """What a provider may know of the server."""
 
     cluster: str
@@ -45,22 +45,22 @@ class Provider(Protocol):
 
     settle_s: float
     """How long after a request its machines may still be missing from a survey."""
-    survey_every_s: float
+    list_every_s: float
 
-    async def survey(self, machines: Sequence[Machine]) -> Inventory:
+    async def list_instances(self, machines: Sequence[Machine]) -> Inventory:
         """What could be had, and what is held. It never runs beside the other calls."""
 
     async def request(self, machines: Sequence[Machine]) -> None:
         """Ask for one request's machines, all or none. It is never called twice for them."""
 
-    async def give_back(self, machines: Sequence[Machine]) -> None:
+    async def terminate(self, machines: Sequence[Machine]) -> None:
         """Called again and again until a survey shows them gone."""
 
     async def close(self) -> None:
         """Let go of connections. Loans stay as they are."""
 
 
-def open_provider(spec: PoolSpec, site: Site) -> Provider:
+def open_provider(spec: PoolSpec, site: ProviderContext) -> Provider:
     try:
         module = import_module(f"tidelane.pools.{spec.provider}")
     except ModuleNotFoundError as error:

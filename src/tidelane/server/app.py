@@ -17,9 +17,9 @@ from tidelane.formats.yaml_tree import DEEPEST
 from tidelane.model import errors
 from tidelane.model.specs.parsing import cause_in_words
 from tidelane.server import routes
-from tidelane.server.auth import Viewer
+from tidelane.server.auth.rate_limits import Limits, requests_per_s
+from tidelane.server.auth.roles import Viewer
 from tidelane.server.context import Context
-from tidelane.server.limits import Limits, requests_per_s
 from tidelane.store.database import cause_of
 
 _STATUS: dict[type[Exception], int] = {

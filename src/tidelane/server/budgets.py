@@ -10,7 +10,7 @@ from typing import Any
 import aiohttp
 from sqlalchemy.exc import SQLAlchemyError
 
-from tidelane.accounting.budgets import Reckoner, Standing, budgets_of, consequences
+from tidelane.accounting.budgets import BudgetCalculator, BudgetStatus, budgets_of, consequences
 from tidelane.host.daemon import race, woken
 from tidelane.model.changes import Decision
 from tidelane.model.errors import TidelaneError
@@ -20,10 +20,10 @@ from tidelane.model.records import Declaration
 from tidelane.model.specs.money import BudgetSpec
 from tidelane.model.team_views import BudgetView
 from tidelane.model.units import DAY, SECOND
-from tidelane.server.audit import note
+from tidelane.server.auth.audit import note
 from tidelane.server.billing import Billing
 from tidelane.server.context import Context
-from tidelane.server.vault import Vault
+from tidelane.server.launch.secrets import Vault
 from tidelane.store.alerts import Alerts
 from tidelane.store.database import cause_of
 
@@ -37,7 +37,7 @@ GIVE_UP_AFTER_NS = DAY
 class Budgets:
     def __init__(self, server: Context) -> None:
         self._server, self._billing = server, server.part(Billing)
-        self._reckoner, self._alerts = Reckoner(), Alerts(server.database)
+        self._reckoner, self._alerts = BudgetCalculator(), Alerts(server.database)
         self._turn = asyncio.Lock()
         self._declared, self._alerted = asyncio.Event(), asyncio.Event()
         self.views: list[BudgetView] = []
@@ -49,7 +49,7 @@ class Budgets:
     async def reckon(self) -> float:
         """Returns how soon to do it again."""
         async with self._turn:
-            budgets, standings = budgets_of(self._server.state), list[Standing]()
+            budgets, standings = budgets_of(self._server.state), list[BudgetStatus]()
             if budgets:
                 books = self._billing.snapshot()
                 standings = await asyncio.to_thread(self._reckoner.standings, budgets, books)
@@ -63,7 +63,7 @@ class Budgets:
         turns_ns = [s.end_ns if s.exhausted else min(s.runs_out_ns, s.end_ns) for s in standings]
         return min([RECKON_EVERY_S, *((at_ns - time.time_ns()) / SECOND for at_ns in turns_ns)])
 
-    def _warn(self, standing: Standing) -> None:
+    def _warn(self, standing: BudgetStatus) -> None:
         """Once for each threshold in a period, and anew if the limit is changed."""
         view, percent = standing.view, standing.percent_passed
         id_ = f"{view.name} {view.period_start} {view.limit} {view.unit} {percent}"

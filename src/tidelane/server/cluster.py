@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 
 MAX_SLEEP_S = 60.0
 AFTER_FAILURE_S = 1.0
-MENTION_WITHIN_S = 0.05
+BATCH_WITHIN_S = 0.05
 
 Listener = Callable[[list[Event], Decision], None]
 
@@ -56,10 +56,10 @@ class Cluster:
         self._inbox.append((event, None))
         self._wake.set()
 
-    def mention(self, event: Event) -> None:
+    def post_batched(self, event: Event) -> None:
         """For news that can wait for the next step, so that heartbeats do not each cause one."""
         if not self._inbox:
-            asyncio.get_running_loop().call_later(MENTION_WITHIN_S, self._wake.set)
+            asyncio.get_running_loop().call_later(BATCH_WITHIN_S, self._wake.set)
         self._inbox.append((event, None))
 
     async def ask(self, event: Event) -> list[Applied]:

@@ -9,11 +9,11 @@ from fastapi import Depends
 from fastapi.requests import HTTPConnection
 
 from tidelane.core.queries import ClusterState
-from tidelane.server.agents import Agents
 from tidelane.server.cluster import Cluster
-from tidelane.server.gateways import Gateways
-from tidelane.server.leader import Leader
-from tidelane.server.logs import Logs
+from tidelane.server.ha.leader import Leader
+from tidelane.server.links.agents import Agents
+from tidelane.server.links.gateways import Gateways
+from tidelane.server.links.logs import Logs
 from tidelane.store.archive import Archive
 from tidelane.store.journal import Journal
 from tidelane.store.tokens import Tokens

@@ -13,7 +13,7 @@ from tidelane.model.protocol import Hello, Launch
 from tidelane.model.records import Allocation
 from tidelane.pools.hosting import Host
 from tidelane.server.context import Context
-from tidelane.server.intake import take_in
+from tidelane.server.submission import take_in
 
 
 class Hosting:

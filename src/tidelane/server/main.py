@@ -18,12 +18,12 @@ from tidelane.host.home import Access, claim, default_database, home, saved_acce
 from tidelane.host.listening import Listening
 from tidelane.model.errors import Unavailable
 from tidelane.model.identity import Role
-from tidelane.server import duties, routes
+from tidelane.server import controllers, routes
 from tidelane.server.app import make_app
 from tidelane.server.context import Context
-from tidelane.server.duties import begin_duties
-from tidelane.server.leader import Leader
-from tidelane.server.standby import Standby
+from tidelane.server.controllers import begin_duties
+from tidelane.server.ha.leader import Leader
+from tidelane.server.ha.standby import Standby
 from tidelane.store.database import connect, explained
 from tidelane.store.leadership import Term
 from tidelane.store.migrations import bring_up_to_date
@@ -54,7 +54,7 @@ class _Server:
 
     async def run(self) -> None:
         # A standby imports all that a leader needs, so that taking over is quick.
-        for package in (duties, routes):
+        for package in (controllers, routes):
             for module in pkgutil.iter_modules(package.__path__):
                 import_module(f"{package.__name__}.{module.name}")
         epoch = self._standby.join()

@@ -227,10 +227,10 @@ def _models(devices: Iterable[Device]) -> set[str]:
 
 def _present(state: ClusterState, node: Node, index: int | None = None) -> list[Workload]:
     """The workloads on a node, or with memory on one of its GPUs."""
-    room = state.node_infos.get(node.id)
+    info = state.node_infos.get(node.id)
     ids = {
         a.workload: None
-        for a in (room.allocations.values() if room else ())
+        for a in (info.allocations.values() if info else ())
         if index is None or (index in a.devices and STAGE_RESOURCES[a.stage].now.gpu_memory)
     }
     return [state.workloads[id_] for id_ in ids]

@@ -14,7 +14,7 @@ from tidelane.model.views import (
     WorkloadView,
 )
 from tidelane.server.context import Context
-from tidelane.server.gateways import is_routed, prefix_of
+from tidelane.server.links.gateways import is_routed, prefix_of
 
 MAX_TIMELINE = 200
 
@@ -79,8 +79,8 @@ def node_state(node: Node) -> tuple[str, str]:
 
 
 def node_view(state: ClusterState, name: str) -> NodeView:
-    room = state.node_infos[name]
-    node, hardware = room.node, room.node.hardware
+    info = state.node_infos[name]
+    node, hardware = info.node, info.node.hardware
     condition, reason = node_state(node)
     return NodeView(
         name=name,
@@ -90,20 +90,20 @@ def node_view(state: ClusterState, name: str) -> NodeView:
         pool=node.pool,
         gpus=[_gpu_view(state, name, index) for index in range(len(hardware.devices))],
         cpu=hardware.cpu_milli / 1000,
-        cpu_booked=(hardware.cpu_milli - room.now.cpu_milli) / 1000,
+        cpu_booked=(hardware.cpu_milli - info.now.cpu_milli) / 1000,
         memory_mib=hardware.memory_mib,
-        memory_booked_mib=hardware.memory_mib - room.now.memory_mib,
+        memory_booked_mib=hardware.memory_mib - info.now.memory_mib,
         labels=dict(hardware.labels),
         resources=dict(hardware.resources),
     )
 
 
 def _gpu_view(state: ClusterState, node: str, index: int) -> GpuView:
-    room = state.node_infos[node]
-    device = room.node.hardware.devices[index]
+    info = state.node_infos[node]
+    device = info.node.hardware.devices[index]
     holders = [
         a
-        for a in room.allocations.values()
+        for a in info.allocations.values()
         if index in a.devices and STAGE_RESOURCES[a.stage].now.gpu_memory
     ]
     workloads = [state.workloads[holder.workload] for holder in holders]

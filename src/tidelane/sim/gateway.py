@@ -74,6 +74,6 @@ class Gateway:
 
 
 def _counted(serving: Serving, replicas: float) -> float:
-    if serving.chance:
-        return serving.chance.peak(replicas * serving.concurrency, TICK_NS)
+    if serving.noise:
+        return serving.noise.peak(replicas * serving.concurrency, TICK_NS)
     return ceil(replicas * RESOLUTION - 1e-9) * serving.concurrency / RESOLUTION

@@ -68,7 +68,7 @@ class Result(Struct):
 
 
 def result_of(simulation: Simulation, mode: str) -> Result:
-    shop, services = simulation.workshop, simulation.gateway.services
+    shop, services = simulation.jobs, simulation.gateway.services
     for job in shop.jobs:
         job.close()
     end_s = simulation.end_ns / SECOND
@@ -143,11 +143,11 @@ def _timeline(simulation: Simulation, edges_s: Floats) -> Timeline:
         demand += wanted * service.gpus_each
         unserved += short * service.gpus_each
         ready += service.ready.sums(edges_s) * service.gpus_each
-    for tally in simulation.workshop.kept.values():
+    for tally in simulation.jobs.kept.values():
         training += tally.sums(edges_s)
     capacity = simulation.machines.gpus.sums(edges_s)
     allocated = simulation.agents.allocated.sums(edges_s)
-    lost = simulation.workshop.lost.sums(edges_s)
+    lost = simulation.jobs.lost.sums(edges_s)
     series = (capacity, allocated, demand, ready, demand - unserved, training, lost)
     means = ((sums / np.diff(edges_s)).round(3).tolist() for sums in series)
     return Timeline(edges_s[:-1].round(3).tolist(), *means)

@@ -10,7 +10,7 @@ from tidelane.model.specs.simulation import Costs, ServiceSimulation
 from tidelane.model.specs.workloads import ServiceSpec
 from tidelane.model.units import SECOND
 from tidelane.sim.agents import Task
-from tidelane.sim.chance import Chance
+from tidelane.sim.arrival_noise import ArrivalNoise
 from tidelane.sim.clock import Clock
 from tidelane.sim.scenario import Traffic
 from tidelane.sim.tally import Floats, Tally
@@ -48,7 +48,9 @@ class Serving:
         self.offload: str = service.spec.offload
         self.service, self.concurrency = service, service.service.concurrency
         self.times_s, self.demand = curve
-        self.chance = Chance(facts.request, costs.pause, service.number) if facts.request else None
+        self.noise = (
+            ArrivalNoise(facts.request, costs.pause, service.number) if facts.request else None
+        )
         self.gpus_each = 0.0
         self.observe: Callable[[int, float], None] = lambda *_: None
         """Is given each sample of its requests in hand."""
@@ -76,7 +78,7 @@ class Serving:
         """The part of the time that a replica keeps a job on its GPUs from running."""
         ahead = bisect_left(self._replicas, replica.allocation.rank, key=_rank)
         load = min(max(demand - ahead, 0), 1) if replica.working else 0
-        return 1 - (1 - load) * self.chance.usable(load * self.concurrency) if self.chance else load
+        return 1 - (1 - load) * self.noise.usable(load * self.concurrency) if self.noise else load
 
     def sums(self, edges_s: Floats) -> tuple[Floats, Floats]:
         """Replica-seconds of demand between each edge and the next, and those left unserved."""

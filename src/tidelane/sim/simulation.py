@@ -21,7 +21,7 @@ from tidelane.sim.gateway import Gateway
 from tidelane.sim.machines import Machines
 from tidelane.sim.scenario import Scenario
 from tidelane.sim.serving import Serving, demand_curve
-from tidelane.sim.training import Training, Workshop
+from tidelane.sim.training import Jobs, Training
 
 Listener = Callable[[list[Event], Decision], None]
 QUIET_NS = DAY
@@ -34,7 +34,7 @@ class Simulation:
         self.engine, self.clock = Engine(), Clock()
         self.agents = Agents(self.clock, scenario.settings.costs, self.observe)
         self.machines = Machines(self.clock, self.agents, self.post)
-        self.workshop = Workshop(self.clock, self.agents)
+        self.jobs = Jobs(self.clock, self.agents)
         self.gateway = Gateway(self.clock, self.agents, self.post)
         self.forecasts = Forecasts(scenario.settings, self.post)
         self.listeners: list[Listener] = []
@@ -82,7 +82,7 @@ class Simulation:
             if at_ns > (stop_ns := min(until_ns, end_ns or NEVER)) or at_ns == NEVER:
                 clock.advance(stop_ns)
                 return stop_ns != end_ns
-            self.workshop.checkpoints.advance(at_ns)
+            self.jobs.checkpoints.advance(at_ns)
             clock.advance(at_ns)
             if at_ns >= gateway.next_ns:
                 gateway.tick()
@@ -155,7 +155,7 @@ class Simulation:
         workload, settings = self.engine.state.workloads[id_], self.scenario.settings
         facts = self._arrivals[workload.array or id_].facts
         if isinstance(facts, JobSimulation):
-            self._programs[id_] = Training(self.workshop, workload, facts)
+            self._programs[id_] = Training(self.jobs, workload, facts)
         else:
             traffic = self.scenario.traffic.get(workload.name)
             curve = demand_curve(workload.service, traffic, settings.until)

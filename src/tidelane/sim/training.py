@@ -14,7 +14,7 @@ Size = tuple[bool, float]
 """Whether a job spans nodes, and its GPUs in all."""
 
 
-class Workshop:
+class Jobs:
     """What all the jobs of a run have in common."""
 
     def __init__(self, clock: Clock, agents: Agents) -> None:
@@ -29,7 +29,7 @@ class Workshop:
 class Training:
     wake_ns = 0
 
-    def __init__(self, shop: Workshop, job: Workload, facts: JobSimulation) -> None:
+    def __init__(self, shop: Jobs, job: Workload, facts: JobSimulation) -> None:
         self.start_ns, self.state_mib = facts.start, facts.state
         self.offload: str = job.spec.offload
         self.submitted_ns = job.submitted_ns

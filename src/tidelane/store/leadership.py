@@ -35,7 +35,7 @@ class Deposed(Unavailable):
         super().__init__("this server no longer leads: another has taken over its database.")
 
 
-class Seat(NamedTuple):
+class LeaderRecord(NamedTuple):
     epoch: int
     beat: int
     """Counts up while the leader lives. Each standby times it, so no two clocks need agree."""
@@ -44,12 +44,12 @@ class Seat(NamedTuple):
     url: str
 
 
-def read_seat(database: Engine) -> Seat:
+def read_seat(database: Engine) -> LeaderRecord:
     with database.connect() as connection:
-        return Seat(*connection.execute(select(leader)).one())
+        return LeaderRecord(*connection.execute(select(leader)).one())
 
 
-def take_seat(database: Engine, seen: Seat, holder: str, url: str) -> int | None:
+def take_seat(database: Engine, seen: LeaderRecord, holder: str, url: str) -> int | None:
     """The new epoch, or None if the row is no longer as it was seen."""
     with database.begin() as connection:
         if database.dialect.name == "postgresql":

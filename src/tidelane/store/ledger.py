@@ -22,7 +22,7 @@ from sqlalchemy import (
     update,
 )
 
-from tidelane.accounting.holdings import picture_of, quoted_price
+from tidelane.accounting.attribution import picture_of, quoted_price
 from tidelane.accounting.meter import Meter
 from tidelane.accounting.prices import Prices
 from tidelane.accounting.timesheet import Block, Interval, Timesheet

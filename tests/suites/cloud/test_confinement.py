@@ -137,7 +137,7 @@ def test_a_container_cannot_mount_what_its_owner_could_not_reach(host):
     client.cancel("peek")
 
 
-def test_a_container_is_paused_adopted_thawed_by_its_keeper_and_stopped_with_grace(host):
+def test_a_container_is_paused_adopted_thawed_by_its_shim_and_stopped_with_grace(host):
     host.submit("train", SPIN.format("one"), image=IMAGE, gpu=2)
     until(lambda: "up" in host.log("train"), 90)
     shell = shell_of("# one")

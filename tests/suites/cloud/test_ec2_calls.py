@@ -10,8 +10,8 @@ from tidelane.model.errors import TidelaneError
 from tidelane.model.fleet import Machine
 from tidelane.model.specs.parsing import parse_spec
 from tidelane.pools.ec2 import open_pool
-from tidelane.pools.ec2.account import Account, Launch
-from tidelane.pools.provider import Declined, Site
+from tidelane.pools.ec2.client import Ec2Client, Launch
+from tidelane.pools.provider import Declined, ProviderContext
 
 pytestmark = pytest.mark.timeout(600)
 
@@ -23,7 +23,7 @@ OFFER = "g5.xlarge/on-demand"
 @pytest.fixture
 def account(front, monkeypatch):
     monkeypatch.setattr("botocore.endpoint.time", type("", (), {"sleep": lambda _: None}))
-    return lambda url="https://head:7420", **fields: Account(
+    return lambda url="https://head:7420", **fields: Ec2Client(
         SPEC | fields, secrets.token_hex(4), url
     )
 
@@ -33,7 +33,9 @@ def launches(*names):
 
 
 def test_gpu_facts_come_from_the_instance_type_and_spot_comes_first(account):
-    offers = account(instance_type=["p4d.24xlarge", "g5.xlarge"], spot="prefer").survey().offers
+    offers = (
+        account(instance_type=["p4d.24xlarge", "g5.xlarge"], spot="prefer").list_instances().offers
+    )
 
     assert [offer.name.split("/")[1] for offer in offers] == ["spot"] * 2 + ["on-demand"] * 2
     devices = offers[0].hardware.devices
@@ -46,7 +48,7 @@ def test_every_page_is_read_through_throttling(account, front):
     front.page_size = 5
     front.failures["DescribeInstances"] = [(503, "RequestLimitExceeded")] * 2
 
-    assert {loan.machine for loan in aws.survey().loans} == set("abcdefg")
+    assert {loan.machine for loan in aws.list_instances().loans} == set("abcdefg")
     assert any("NextToken" in call for call in front.calls)
 
 
@@ -85,18 +87,18 @@ def test_a_launch_that_may_have_worked_is_not_called_declined(account, front):
 
 
 def test_a_server_without_tls_gets_no_instance(account):
-    survey = account(url="http://head:7420").survey()
+    inventory = account(url="http://head:7420").list_instances()
 
-    assert not survey.offers
-    assert "only over TLS" in survey.trouble
+    assert not inventory.offers
+    assert "only over TLS" in inventory.trouble
 
 
 def test_an_instance_that_a_stale_read_misses_is_not_taken_for_gone(front, tmp_path):
     async def look():
-        site = Site("c", "https://head:7420", tmp_path, str, lambda: None)
+        site = ProviderContext("c", "https://head:7420", tmp_path, str, lambda: None)
         provider = open_pool(parse_spec(SPEC), site)
         try:
-            return await provider.survey([Machine("a", "burst", seen=True)])
+            return await provider.list_instances([Machine("a", "burst", seen=True)])
         finally:
             await provider.close()
 

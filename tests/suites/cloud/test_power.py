@@ -45,7 +45,7 @@ def survey(spec):
     async def look():
         hosts = Hosts(parse_spec(spec))
         try:
-            return await hosts.survey([])
+            return await hosts.list_instances([])
         finally:
             await hosts.close()
 

@@ -6,7 +6,7 @@ from harness.kubernetes_calls import ApiError
 from harness.live import until
 from tidelane.model.identity import Identity, Role
 from tidelane.model.specs.parsing import parse_spec
-from tidelane.policy.gate import Case, Gate
+from tidelane.policy.admission import Case, PolicyAdmission
 from tidelane.policy.reading import rules_of
 from tidelane.policy.subjects import NAMESPACE_LABEL, pod_of
 
@@ -121,7 +121,7 @@ def refusal_by(kubernetes, pod):
 
 @pytest.fixture(scope="module")
 def gate():
-    return Gate()
+    return PolicyAdmission()
 
 
 @pytest.fixture(scope="module", autouse=True)

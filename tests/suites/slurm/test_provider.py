@@ -14,10 +14,10 @@ from tidelane.model.hardware import Hardware
 from tidelane.model.specs.parsing import parse_spec
 from tidelane.model.tickets import Ticket
 from tidelane.model.units import SECOND
-from tidelane.pools.provider import Declined, Site
-from tidelane.pools.slurm import briefing as briefings
+from tidelane.pools.provider import Declined, ProviderContext
 from tidelane.pools.slurm import login, open_pool
-from tidelane.pools.slurm.briefing import Briefing, batch_script
+from tidelane.pools.slurm import pilot_config as briefings
+from tidelane.pools.slurm.pilot_config import PilotConfig, batch_script
 
 
 @pytest.fixture
@@ -26,16 +26,16 @@ def pool(slurm, tmp_path, monkeypatch):
 
     def opened(cluster="ours", **fields):
         spec = {"type": "pool", "name": "hpc", "provider": "slurm", "sbatch_options": "--hold"}
-        site = Site(cluster, "", tmp_path, ticket=str, wake=list)
+        site = ProviderContext(cluster, "", tmp_path, ticket=str, wake=list)
         provider = open_pool(parse_spec(spec | fields), site)
-        asyncio.run(provider.survey([]))
+        asyncio.run(provider.list_instances([]))
         return provider
 
     return opened
 
 
 def loans(provider):
-    return [loan for loan in asyncio.run(provider.survey([])).loans if loan.state != "gone"]
+    return [loan for loan in asyncio.run(provider.list_instances([])).loans if loan.state != "gone"]
 
 
 def test_a_pilot_whose_sbatch_never_answered_is_found_and_only_ours_is(pool, tmp_path, monkeypatch):
@@ -53,7 +53,7 @@ def test_a_pilot_whose_sbatch_never_answered_is_found_and_only_ours_is(pool, tmp
     assert not isinstance(failure.value, Declined)
     found = loans(ours)
     assert [loan.machine for loan in found] == ["gang-0", "gang-1"]
-    asyncio.run(ours.give_back([Machine(x.machine, "hpc", handle=x.handle) for x in found]))
+    asyncio.run(ours.terminate([Machine(x.machine, "hpc", handle=x.handle) for x in found]))
     assert (len(loans(ours)), len(loans(theirs))) == (0, 1)
 
 
@@ -61,13 +61,13 @@ def test_a_pool_that_names_no_gpu_offers_whole_nodes_and_the_network(slurm, pool
     (tmp_path / "blocks.conf").write_text("BlockName=b1 Nodes=n[1-2]\nBlockName=b2 Nodes=n[3-4]\n")
     tree, blocks = pool(), pool(topology=str(tmp_path / "blocks.conf"))
 
-    anywhere, close = asyncio.run(tree.survey([])).offers
+    anywhere, close = asyncio.run(tree.list_instances([])).offers
     asyncio.run(tree.request([Machine("node", "hpc", offer=close.name)]))
 
     assert [device.model for device in anywhere.hardware.devices] == ["H100"] * 8
     assert (anywhere.alike, close.alike) == ((), ("leaf", "spine"))
     assert "Switches=1@" in slurm.run("scontrol", "show", "job", loans(tree)[0].handle).stdout
-    assert asyncio.run(blocks.survey([])).offers[1].alike == ("block",)
+    assert asyncio.run(blocks.list_instances([])).offers[1].alike == ("block",)
 
 
 def test_setup_has_the_sites_modules_and_the_python_may_lie_at_home(slurm, tmp_path, monkeypatch):
@@ -75,7 +75,7 @@ def test_setup_has_the_sites_modules_and_the_python_may_lie_at_home(slurm, tmp_p
     (tmp_path / "my python").write_text('#!/bin/sh\necho "$LOADED"')
     (tmp_path / "my python").chmod(0o755)
     monkeypatch.setattr(briefings, "PROFILE", tmp_path / "profile")
-    briefing = Briefing((), Hardware(cpu_milli=1000), False, None, alone_ns=SECOND)
+    briefing = PilotConfig((), Hardware(cpu_milli=1000), False, None, alone_ns=SECOND)
     script = batch_script(briefing, "module load cuda", "~/my python")
 
     slurm.run("sbatch", f"-o{tmp_path}/log", f"--export=ALL,HOME={tmp_path}", input=script)
@@ -88,7 +88,7 @@ def test_an_idle_pilot_leaves_when_its_server_is_gone_for_good(slurm, tmp_path):
     with socket.socket() as deaf:
         deaf.bind(("127.0.0.1", 0))
         ticket = Ticket(f"http://127.0.0.1:{deaf.getsockname()[1]}", "node", "token").written()
-        briefing = Briefing((ticket,), Hardware(cpu_milli=1000), False, None, alone_ns=SECOND)
+        briefing = PilotConfig((ticket,), Hardware(cpu_milli=1000), False, None, alone_ns=SECOND)
 
         slurm.run("sbatch", f"-o{tmp_path}/log", input=batch_script(briefing, "", sys.executable))
 

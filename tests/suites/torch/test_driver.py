@@ -83,4 +83,4 @@ def test_a_call_that_hangs_is_ended_at_the_services_deadline(node):
 
     assert "still offloading after" in eviction(node)
     agent = psutil.Process(node.processes["a"].pid)
-    until(lambda: len(agent.children()) == 1)  # The one that forks keepers.
+    until(lambda: len(agent.children()) == 1)  # The one that forks shims.

@@ -6,7 +6,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from tidelane.agent.brake import Brake
+from tidelane.agent.freezer import Freezer
 from tidelane.agent.offload import Failed, Outlook, cuda_checkpoint
 from tidelane.agent.runtime import Running
 from tidelane.model.hardware import Hardware, model_words
@@ -74,8 +74,8 @@ class Driver:
 class EmulatedDriver:
     """An emulated GPU holds nothing to move, and all that a program would notice is the stop."""
 
-    def __init__(self, brake: Brake, launch: Launch, hardware: Hardware) -> None:
-        self._brake, self._obstacle = brake, obstacle(launch, hardware)
+    def __init__(self, freezer: Freezer, launch: Launch, hardware: Hardware) -> None:
+        self._freezer, self._obstacle = freezer, obstacle(launch, hardware)
 
     def outlook(self) -> Outlook:
         return Outlook(can_offload=not self._obstacle, state_mib=1)
@@ -84,11 +84,11 @@ class EmulatedDriver:
         pass
 
     async def out(self) -> None:
-        self._brake.apply(_HOLDER)
-        await self._brake.stopped()
+        self._freezer.apply(_HOLDER)
+        await self._freezer.stopped()
 
     async def back(self) -> None:
-        self._brake.release(_HOLDER)
+        self._freezer.release(_HOLDER)
 
 
 def _has_cuda(pid: int) -> bool:

@@ -50,17 +50,17 @@ def up(
 ) -> None:
     """Run a server, a gateway (on the next port) and this machine's agent, in the foreground."""
     from tidelane.agent.devices import find_devices
-    from tidelane.host.trio import Trio
+    from tidelane.host.supervisor import Supervisor
 
     find_devices(emulate_gpus, no_gpus)
     door = _flags(listen=listen, tls_cert=tls_cert, tls_key=tls_key)
-    trio = Trio(
+    supervisor = Supervisor(
         server=[*door, *_flags(port=port, advertise_url=advertise_url)],
         gateway=[*door, *_flags(port=port and port + 1)],
         agent=_flags(name=name, emulate_gpus=emulate_gpus) + ["--no-gpus"] * no_gpus,
         server_env={"TIDELANE_DATABASE": database} if database else {},
     )
-    raise typer.Exit(trio.run_in_foreground())
+    raise typer.Exit(supervisor.run_in_foreground())
 
 
 @commands.command(rich_help_panel=PANEL)
@@ -123,8 +123,8 @@ def agent(
     tls_key: Key = None,
 ) -> None:
     """Run this machine's jobs and replicas. Gateways reach the replicas at its port."""
-    from tidelane.agent.joining import address_toward
     from tidelane.agent.main import AgentOptions, serve
+    from tidelane.agent.registration import address_toward
     from tidelane.formats.text import read_text
     from tidelane.host.daemon import run_daemon
     from tidelane.model.tickets import Ticket

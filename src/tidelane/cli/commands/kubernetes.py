@@ -27,9 +27,9 @@ def join(
 ) -> None:
     """Trade this pod's identity for the token of an agent or a gateway, and save it."""
     from tidelane.host.daemon import run_daemon
-    from tidelane.pools.kubernetes import joining
+    from tidelane.pools.kubernetes import token_exchange
 
-    run_daemon(joining.join(url.rstrip("/"), pool, token_file))
+    run_daemon(token_exchange.join(url.rstrip("/"), pool, token_file))
 
 
 @kubernetes.command()
@@ -49,8 +49,8 @@ def agent(
     from tidelane.agent.main import AgentOptions
     from tidelane.host.daemon import run_daemon
     from tidelane.host.home import home
-    from tidelane.pools.kubernetes.agent import serve_pods
-    from tidelane.pools.kubernetes.runtime import Place
+    from tidelane.pools.kubernetes.node.daemonset import serve_pods
+    from tidelane.pools.kubernetes.node.runtime import Place
 
     listening = Listening(port, listen, advertise_url)
     options = AgentOptions(node_prefix + node, listening, emulate_gpus, pool=pool)
@@ -61,9 +61,9 @@ def agent(
 @kubernetes.command()
 def guard() -> None:
     """Let paused pods go on if this node's agent dies."""
-    from tidelane.pools.kubernetes import agent
+    from tidelane.pools.kubernetes.node import daemonset
 
-    agent.guard()
+    daemonset.guard()
 
 
 @kubernetes.command()
@@ -79,8 +79,8 @@ def webhook(
 ) -> None:
     """Put pods that name a queue behind Tidelane's scheduling gate."""
     from tidelane.host.daemon import run_daemon
-    from tidelane.pools.kubernetes.admission import Admission
-    from tidelane.pools.kubernetes.webhook import serve
+    from tidelane.pools.kubernetes.admission.mutation import Admission
+    from tidelane.pools.kubernetes.admission.webhook import serve
 
     admission = Admission(runtime_class, str(agent_home / "controls"))
     run_daemon(serve(Listening(port, listen, None, tls_cert, tls_key), admission))
@@ -96,14 +96,14 @@ def release(
     import asyncio
 
     from tidelane.model.units import counted
-    from tidelane.pools.kubernetes import release
-    from tidelane.pools.kubernetes.access import find_access
-    from tidelane.pools.kubernetes.api import Api
+    from tidelane.pools.kubernetes.client.api import Api
+    from tidelane.pools.kubernetes.client.kubeconfig import find_access
+    from tidelane.pools.kubernetes.controller import uninstall
 
     async def main() -> int:
         api = Api(find_access())
         try:
-            return await release.release(api, pool, namespace, timeout)
+            return await uninstall.release(api, pool, namespace, timeout)
         finally:
             await api.close()
 

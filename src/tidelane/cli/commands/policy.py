@@ -71,7 +71,7 @@ def _check_here(specs: list["Spec"]) -> "PolicyCheck":
     from tidelane.model.identity import Identity, Role
     from tidelane.model.specs.governance import PresetSpec
     from tidelane.model.specs.workloads import WorkloadSpec
-    from tidelane.policy.gate import Case, Gate
+    from tidelane.policy.admission import Case, PolicyAdmission
     from tidelane.policy.presets import presets_for
 
     caller = Identity(unix_user(), Role.MEMBER)
@@ -79,7 +79,7 @@ def _check_here(specs: list["Spec"]) -> "PolicyCheck":
         Case(caller, s, document=i) for i, s in enumerate(specs) if isinstance(s, WorkloadSpec)
     ]
     sizes = presets_for((spec for spec in specs if isinstance(spec, PresetSpec)), fleet=())
-    return Gate().trial(specs, [], cases, sizes)
+    return PolicyAdmission().trial(specs, [], cases, sizes)
 
 
 def _show(result: "PolicyCheck", places: list[str]) -> None:

@@ -86,11 +86,11 @@ def schema(as_json: AsJson = False) -> None:
 def validate(files: Files, as_json: AsJson = False) -> None:
     """Check spec files. It needs no server."""
     from tidelane.formats.spec_files import located, read_specs
-    from tidelane.policy.gate import Gate
+    from tidelane.policy.admission import PolicyAdmission
 
     documents = read_specs(files)
     try:
-        Gate().vet([document.spec for document in documents], applied=[])
+        PolicyAdmission().vet([document.spec for document in documents], applied=[])
     except Refused as refusal:
         raise located(refusal, documents) from None
     specs = [document.spec.written() for document in documents]

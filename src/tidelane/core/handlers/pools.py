@@ -20,13 +20,13 @@ from tidelane.model.fleet import (
 
 
 def on_inventory_listed(event: InventoryListed, state: ClusterState) -> None:
-    fleet, survey = state.pools, event.survey
+    fleet, inventory = state.pools, event.inventory
     pool = fleet.pools.get(event.pool)
     if pool:
-        fleet.stale |= bool(pool.failure) or pool.offers != survey.offers
-        pool.offers, pool.failure, pool.trouble = survey.offers, "", survey.trouble
-        pool.off = frozenset(x.machine for x in survey.loans if x.state is InstanceState.GONE)
-    loans = {loan.machine: loan for loan in survey.loans}
+        fleet.stale |= bool(pool.failure) or pool.offers != inventory.offers
+        pool.offers, pool.failure, pool.trouble = inventory.offers, "", inventory.trouble
+        pool.off = frozenset(x.machine for x in inventory.loans if x.state is InstanceState.GONE)
+    loans = {loan.machine: loan for loan in inventory.loans}
     for machine in fleet.machines_of(event.pool):
         loan = loans.get(machine.id)
         if loan and loan.state is not InstanceState.GONE:
@@ -37,8 +37,8 @@ def on_inventory_listed(event: InventoryListed, state: ClusterState) -> None:
                 earlier = "" if loan and loan.note else machine.note
                 pool.back_off(machine, state.now, earlier or f"{machine.id} was {note}")
             forget(state, machine, note)
-    named = {node: offer for offer in survey.offers for node in offer.nodes or ()}
-    for loan in survey.loans if pool else ():
+    named = {node: offer for offer in inventory.offers for node in offer.nodes or ()}
+    for loan in inventory.loans if pool else ():
         if loan.machine not in fleet.machines and loan.state not in _NO_CLAIM:
             _take_in(state, fleet, fleet.pools[event.pool], loan, named.get(loan.machine))
 

@@ -7,10 +7,10 @@ from importlib.util import find_spec
 
 from tidelane.model.fleet import Instance, InstanceState, Inventory, Machine
 from tidelane.model.specs.pool import PoolSpec
-from tidelane.pools.apart import Apart
 from tidelane.pools.boot import boot_script
-from tidelane.pools.ec2.account import Account, Launch
-from tidelane.pools.provider import Site
+from tidelane.pools.ec2.client import Ec2Client, Launch
+from tidelane.pools.provider import ProviderContext
+from tidelane.pools.subprocess_proxy import SubprocessProxy
 
 SETTLE_S = 120.0
 """EC2's reads are eventually consistent: an instance can be missing from them for a while."""
@@ -18,17 +18,17 @@ SETTLE_S = 120.0
 
 class Ec2:
     settle_s = SETTLE_S
-    survey_every_s = 10.0  # A spot notice comes two minutes ahead.
+    list_every_s = 10.0  # A spot notice comes two minutes ahead.
 
-    def __init__(self, spec: PoolSpec, site: Site) -> None:
+    def __init__(self, spec: PoolSpec, site: ProviderContext) -> None:
         self._spec, self._site = spec, site
-        self._account = Apart(partial(Account, spec.written(), site.cluster, site.url))
+        self._account = SubprocessProxy(partial(Ec2Client, spec.written(), site.cluster, site.url))
         self._last = Inventory()
         self._missing_since_s: dict[str, float] = {}
 
-    async def survey(self, machines: Sequence[Machine]) -> Inventory:
-        self._last = survey = await self._account.call(Account.survey)
-        shown, now_s = {loan.machine for loan in survey.loans}, time.monotonic()
+    async def list_instances(self, machines: Sequence[Machine]) -> Inventory:
+        self._last = inventory = await self._account.call(Ec2Client.list_instances)
+        shown, now_s = {loan.machine for loan in inventory.loans}, time.monotonic()
         # An instance that has ended is listed as terminated for an hour, so one that is simply
         # not listed has more likely been read from a stale copy.
         self._missing_since_s = {
@@ -37,24 +37,24 @@ class Ec2:
             if m.seen and m.id not in shown
         }
         doubtful = [id_ for id_, at_s in self._missing_since_s.items() if now_s - at_s < SETTLE_S]
-        loans = survey.loans + tuple(Instance(id_, InstanceState.UNKNOWN) for id_ in doubtful)
-        return Inventory(survey.offers, loans, survey.trouble)
+        loans = inventory.loans + tuple(Instance(id_, InstanceState.UNKNOWN) for id_ in doubtful)
+        return Inventory(inventory.offers, loans, inventory.trouble)
 
     async def request(self, machines: Sequence[Machine]) -> None:
         offer = next((o for o in self._last.offers if o.name == machines[0].offer), None)
         launches = [
             Launch(m.id, boot_script(self._spec, offer, self._site.ticket(m.id))) for m in machines
         ]
-        await self._account.call(Account.launch, machines[0].offer, launches)
+        await self._account.call(Ec2Client.launch, machines[0].offer, launches)
 
-    async def give_back(self, machines: Sequence[Machine]) -> None:
-        await self._account.call(Account.terminate, {m.id: m.handle for m in machines})
+    async def terminate(self, machines: Sequence[Machine]) -> None:
+        await self._account.call(Ec2Client.terminate, {m.id: m.handle for m in machines})
 
     async def close(self) -> None:
         self._account.close()
 
 
-def open_pool(spec: PoolSpec, site: Site) -> Ec2:
+def open_pool(spec: PoolSpec, site: ProviderContext) -> Ec2:
     if not find_spec("boto3"):
         raise ModuleNotFoundError(name="boto3")
     return Ec2(spec, site)

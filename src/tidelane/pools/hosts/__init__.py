@@ -12,7 +12,7 @@ from tidelane.model.fleet import Instance, InstanceState, Inventory, Machine, Of
 from tidelane.model.specs.pool import PoolSpec
 from tidelane.pools.hosts.ipmi import Ipmi
 from tidelane.pools.hosts.redfish import Redfish
-from tidelane.pools.provider import Site
+from tidelane.pools.provider import ProviderContext
 
 ANSWER_WITHIN_S = 15.0
 BMCS_AT_ONCE = 32
@@ -31,7 +31,7 @@ class Bmc(Protocol):
 
 class Hosts:
     settle_s = 60.0
-    survey_every_s = 30.0
+    list_every_s = 30.0
 
     def __init__(self, spec: PoolSpec) -> None:
         self._spec = spec
@@ -41,7 +41,7 @@ class Hosts:
         self._first_asked_s: dict[str, float] = {}
         self._last_asked_s: dict[str, float] = {}
 
-    async def survey(self, machines: Sequence[Machine]) -> Inventory:
+    async def list_instances(self, machines: Sequence[Machine]) -> Inventory:
         password = self._password()
         loans = await asyncio.gather(*(self._look(node, password) for node in self._spec.bmc))
         for asked in (self._first_asked_s, self._last_asked_s):
@@ -64,7 +64,7 @@ class Hosts:
             if not await bmc.is_on(address, password):
                 await bmc.power_on(address, password)
 
-    async def give_back(self, machines: Sequence[Machine]) -> None:
+    async def terminate(self, machines: Sequence[Machine]) -> None:
         request, now_s = machines[0].request, time.monotonic()
         if now_s - self._last_asked_s.get(request, -ASK_AGAIN_S) < ASK_AGAIN_S:
             return
@@ -108,5 +108,5 @@ class Hosts:
             raise TidelaneError(f"bmc_password_file, on the server: {refusal}") from None
 
 
-def open_pool(spec: PoolSpec, _: Site) -> Hosts:
+def open_pool(spec: PoolSpec, _: ProviderContext) -> Hosts:
     return Hosts(spec)

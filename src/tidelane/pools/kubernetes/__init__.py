@@ -4,11 +4,11 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from tidelane.model.specs.pool import PoolSpec
-    from tidelane.pools.provider import Provider, Site
+    from tidelane.pools.provider import Provider, ProviderContext
 
 
-def open_pool(spec: "PoolSpec", site: "Site") -> "Provider":
+def open_pool(spec: "PoolSpec", site: "ProviderContext") -> "Provider":
     # Imported late, since the webhook and the agent need none of the server's side.
-    from tidelane.pools.kubernetes.pool import KubernetesPool
+    from tidelane.pools.kubernetes.controller.provider import KubernetesPool
 
     return KubernetesPool(spec, site)

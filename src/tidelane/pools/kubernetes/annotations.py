@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 from tidelane.model.errors import Problem, Refused
 from tidelane.model.specs.parsing import parse_spec
 from tidelane.model.specs.workloads import JobSpec
-from tidelane.pools.kubernetes import marks
+from tidelane.pools.kubernetes import label_keys
 
 MAX_GANG = 2048
-_GPU = marks.PREFIX + "gpu"
+_GPU = label_keys.PREFIX + "gpu"
 
 
 class Gang(NamedTuple):
@@ -23,7 +23,9 @@ class Gang(NamedTuple):
 
 def read_settings(annotations: dict[str, str], gpus: int) -> JobSpec:
     """The annotations as a job. `gpus` is what the pod's containers asked Kubernetes for."""
-    given = ((name, annotations[k]) for k, name in marks.SPEC_FIELDS.items() if k in annotations)
+    given = (
+        (name, annotations[k]) for k, name in label_keys.SPEC_FIELDS.items() if k in annotations
+    )
     return _job_of(tuple(given), gpus)
 
 
@@ -36,7 +38,7 @@ def _job_of(given: tuple[tuple[str, str], ...], gpus: int) -> JobSpec:
     try:
         job = parse_spec({"type": "job", "name": "pod", "gpu": gpus or None, **fields})
     except Refused as refusal:
-        keys = {name: key for key, name in marks.SPEC_FIELDS.items()}
+        keys = {name: key for key, name in label_keys.SPEC_FIELDS.items()}
         problems = (Problem(p.message, keys.get(p.field, p.field)) for p in refusal.problems)
         raise Refused(*problems) from None
     assert isinstance(job, JobSpec)
@@ -47,17 +49,21 @@ def _job_of(given: tuple[tuple[str, str], ...], gpus: int) -> JobSpec:
 
 
 def read_gang(annotations: dict[str, str]) -> Gang | None:
-    if not annotations.keys() & {marks.GANG, marks.GANG_SIZE, marks.PODS_PER_NODE}:
+    if not annotations.keys() & {label_keys.GANG, label_keys.GANG_SIZE, label_keys.PODS_PER_NODE}:
         return None
-    if not (annotations.get(marks.GANG) and marks.GANG_SIZE in annotations):
-        raise Refused(f"a gang needs both {marks.GANG}, its name, and {marks.GANG_SIZE}. Add them.")
-    size, per_node = (_count(annotations, key) for key in (marks.GANG_SIZE, marks.PODS_PER_NODE))
-    return Gang(annotations[marks.GANG], size, per_node)
+    if not (annotations.get(label_keys.GANG) and label_keys.GANG_SIZE in annotations):
+        raise Refused(
+            f"a gang needs both {label_keys.GANG}, its name, and {label_keys.GANG_SIZE}. Add them."
+        )
+    size, per_node = (
+        _count(annotations, key) for key in (label_keys.GANG_SIZE, label_keys.PODS_PER_NODE)
+    )
+    return Gang(annotations[label_keys.GANG], size, per_node)
 
 
 def adopted_uids(owner: str, labels: Mapping[str, str], pool: str) -> list[str]:
     """The pods that a workload stands for; none for an ordinary one, whatever its labels."""
-    listed = labels.get(marks.PODS) if owner.endswith(f"@{pool}") else None
+    listed = labels.get(label_keys.PODS) if owner.endswith(f"@{pool}") else None
     return listed.split(",") if listed else []
 
 

@@ -20,10 +20,10 @@ from urllib.parse import urlsplit
 
 import msgspec
 
-from tidelane.agent.joining import address_toward
 from tidelane.agent.main import AgentOptions, serve
+from tidelane.agent.process_tree import signal_descendants, signal_one
 from tidelane.agent.processes import Processes
-from tidelane.agent.tree import signal_descendants, signal_one
+from tidelane.agent.registration import address_toward
 from tidelane.formats.slurm_topology import parse_topology
 from tidelane.formats.slurm_units import parse_time
 from tidelane.host.daemon import race, run_daemon
@@ -31,7 +31,7 @@ from tidelane.host.listening import Listening
 from tidelane.model.errors import TidelaneError
 from tidelane.model.tickets import Ticket
 from tidelane.model.units import NEVER, SECOND
-from tidelane.pools.slurm.briefing import Briefing
+from tidelane.pools.slurm.pilot_config import PilotConfig
 from tidelane.pools.slurm.tenancy import Tenancy
 
 log = logging.getLogger("tidelane.pilot")
@@ -45,9 +45,9 @@ _OF_THE_PILOT = re.compile(r"(SLURMD?|SRUN|SBATCH|PMIX?)_.*|GPU_DEVICE_ORDINAL|Z
 
 
 def main() -> int:
-    briefing = msgspec.json.decode(sys.stdin.buffer.readline(), type=Briefing)
+    config = msgspec.json.decode(sys.stdin.buffer.readline(), type=PilotConfig)
     granted = [gpu for gpu in os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",") if gpu]
-    options = _agent_options(briefing, granted)
+    options = _agent_options(config, granted)
     for name in [name for name in os.environ if _OF_THE_PILOT.fullmatch(name)]:
         del os.environ[name]
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
@@ -56,7 +56,7 @@ def main() -> int:
         try:
             for _ in range(MAX_CRASHES):
                 if (agent := os.fork()) == 0:
-                    os._exit(_be_agent(options, briefing, granted))
+                    os._exit(_be_agent(options, config, granted))
                 signal.signal(signal.SIGTERM, lambda *_, pid=agent: signal_one(pid, signal.SIGTERM))
                 while (reaped := os.wait())[0] != agent:
                     pass
@@ -71,19 +71,19 @@ def main() -> int:
                     os.wait()
 
 
-def _agent_options(briefing: Briefing, granted: list[str]) -> AgentOptions:
-    ticket = Ticket.parse(briefing.tickets[int(os.environ["SLURM_NODEID"])])
-    asked, node, job = briefing.hardware, os.environ["SLURMD_NODENAME"], os.environ["SLURM_JOB_ID"]
+def _agent_options(config: PilotConfig, granted: list[str]) -> AgentOptions:
+    ticket = Ticket.parse(config.tickets[int(os.environ["SLURM_NODEID"])])
+    asked, node, job = config.hardware, os.environ["SLURMD_NODENAME"], os.environ["SLURM_JOB_ID"]
     labels = {"slurm-node": node, "slurm-job": job}
     with suppress(TidelaneError):
-        topology = briefing.topology or _ask_slurm("scontrol", "show", "topology")
+        topology = config.topology or _ask_slurm("scontrol", "show", "topology")
         labels |= parse_topology(topology, "topology").get(node, {})
-    left = [briefing.limit_ns]
+    left = [config.limit_ns]
     with suppress(ValueError):  # It reads UNLIMITED, or the controller is away.
         left.append(parse_time(_ask_slurm("squeue", "--noheader", f"--job={job}", "--format=%L")))
     if asked.devices and not granted:
         raise TidelaneError("Slurm set no CUDA_VISIBLE_DEVICES, so its grant of GPUs is unknown.")
-    card = asked.devices[0] if asked.devices and briefing.emulate_gpus else None
+    card = asked.devices[0] if asked.devices and config.emulate_gpus else None
     return AgentOptions(
         name=ticket.node,
         listening=Listening(host=address_toward(ticket.url)),
@@ -104,14 +104,14 @@ def _ask_slurm(*command: str) -> str:
     return ""
 
 
-def _be_agent(options: AgentOptions, briefing: Briefing, granted: list[str]) -> int:
+def _be_agent(options: AgentOptions, config: PilotConfig, granted: list[str]) -> int:
     async def work() -> None:
         assert options.ticket
         tenancy = Tenancy(Processes(), granted if options.emulate_gpus else ())
         asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, tenancy.recall)
         # Not through the loop, which might deliver a job's end first.
         signal.signal(signal.SIGCONT, lambda *_: tenancy.forewarn())
-        alone = _until_forsaken(tenancy, options.ticket.url, briefing.alone_ns / SECOND)
+        alone = _until_forsaken(tenancy, options.ticket.url, config.alone_ns / SECOND)
         await race(serve(options, tenancy), _until_vacated(tenancy), alone)
 
     signal.signal(signal.SIGTERM, signal.SIG_DFL)

@@ -18,10 +18,10 @@ from tidelane.model.errors import TidelaneError
 from tidelane.model.fleet import Instance, InstanceState, Inventory, Machine, MachineStage, Offer
 from tidelane.model.specs.pool import PoolSpec
 from tidelane.model.units import MINUTE
-from tidelane.pools.provider import Declined, Site
-from tidelane.pools.slurm.briefing import Briefing, batch_script
+from tidelane.pools.provider import Declined, ProviderContext
 from tidelane.pools.slurm.login import Failed, Login
 from tidelane.pools.slurm.partition import SINFO, Ask, ask_for, kinds_in
+from tidelane.pools.slurm.pilot_config import PilotConfig, batch_script
 
 ANYWHERE, ONE_LEAF, ONE_BLOCK = "pilot", "pilot under one switch", "pilot in one block"
 REMOTE_FOLDER = ".local/state/tidelane/pilots"
@@ -43,9 +43,9 @@ _UNSURE = re.compile(r"timed out|zero bytes|(send|receive|shutdown) failure|conn
 
 class SlurmPool:
     settle_s = 60.0
-    survey_every_s = 10.0
+    list_every_s = 10.0
 
-    def __init__(self, spec: PoolSpec, site: Site) -> None:
+    def __init__(self, spec: PoolSpec, site: ProviderContext) -> None:
         self._spec, self._site, self._login = spec, site, Login(spec.ssh)
         self._job_name, self._tag = f"tidelane-{spec.name}", f"tidelane:{site.cluster}:"
         self._folder = REMOTE_FOLDER if spec.ssh else str(site.folder)
@@ -55,7 +55,7 @@ class SlurmPool:
         self._relearn_s = 0.0
         self._last: tuple[float, Sequence[Machine], Inventory] | None = None
 
-    async def survey(self, machines: Sequence[Machine]) -> Inventory:
+    async def list_instances(self, machines: Sequence[Machine]) -> Inventory:
         if self._last and self._is_long_wait(machines, *self._last[:2]):
             return self._last[2]
         queue = await self._login.run(
@@ -65,15 +65,15 @@ class SlurmPool:
         if time.monotonic() >= self._relearn_s:
             await self._learn()
         held = {machine.id for machine in machines if machine.held}
-        survey = Inventory(self._offers, tuple(self._loans(queue, held)), self._trouble)
-        self._last = time.monotonic(), machines, survey
-        return survey
+        inventory = Inventory(self._offers, tuple(self._loans(queue, held)), self._trouble)
+        self._last = time.monotonic(), machines, inventory
+        return inventory
 
     async def request(self, machines: Sequence[Machine]) -> None:
         spec, names = self._spec, [machine.id for machine in machines]
         if not self._ask:
             raise Declined(self._trouble)
-        briefing = Briefing(
+        config = PilotConfig(
             tickets=tuple(map(self._site.ticket, names)),
             hardware=self._ask.hardware,
             emulate_gpus=spec.emulate_gpus,
@@ -97,13 +97,13 @@ class SlurmPool:
         python = spec.python or ("python3" if spec.ssh else sys.executable)
         try:
             await self._login.submit(
-                self._folder, options, batch_script(briefing, spec.setup, python)
+                self._folder, options, batch_script(config, spec.setup, python)
             )
         except Failed as failure:
             refused = "sbatch: " in str(failure) and not _UNSURE.search(str(failure))
             raise (Declined if refused else TidelaneError)(str(failure)) from None
 
-    async def give_back(self, machines: Sequence[Machine]) -> None:
+    async def terminate(self, machines: Sequence[Machine]) -> None:
         if jobs := sorted({machine.handle for machine in machines if machine.handle}):
             await self._login.run("scancel", "--quiet", f"--name={self._job_name}", *jobs)
 
@@ -120,7 +120,7 @@ class SlurmPool:
             m.stage is MachineStage.STARTING and m.seen and m.since_ns < long_ago_ns
             for m in changing
         )
-        fresh = machines == before and time.monotonic() - asked_s < self.survey_every_s
+        fresh = machines == before and time.monotonic() - asked_s < self.list_every_s
         return bool(changing) and waiting and fresh
 
     async def _learn(self) -> None:

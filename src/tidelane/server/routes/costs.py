@@ -17,7 +17,7 @@ from tidelane.model.errors import Problem, Refused
 from tidelane.model.specs.money import MICRO
 from tidelane.model.team_views import BudgetView, PriceView, Statement
 from tidelane.model.units import NEVER, SECOND
-from tidelane.server.auth import Viewer
+from tidelane.server.auth.roles import Viewer
 from tidelane.server.billing import Billing
 from tidelane.server.budgets import Budgets
 from tidelane.server.context import Server

@@ -13,12 +13,12 @@ from tidelane.model.errors import NotFound
 from tidelane.model.identity import Role
 from tidelane.model.records import Workload
 from tidelane.model.states import WorkloadState
-from tidelane.server.auth import Viewer, owns
+from tidelane.server.auth.roles import Viewer, owns
 from tidelane.server.context import Context, Server
+from tidelane.server.monitoring.monitor import Monitor
+from tidelane.server.monitoring.workload_index import words_of
 from tidelane.server.names import resolve, telling
 from tidelane.server.views import node_view, timeline_of, workload_view
-from tidelane.server.watch.census import words_of
-from tidelane.server.watch.watch import Watch
 from tidelane.web import STATIC
 
 router = APIRouter(include_in_schema=False)
@@ -71,9 +71,9 @@ async def asset(name: str) -> Response:
 
 @router.get("/dashboard/map")
 async def fleet_map(server: Server, _: Viewer) -> Response:
-    watch = server.part(Watch)
+    watch = server.part(Monitor)
     body = watch.answer(
-        "map", lambda: {"nodes": watch.survey.map, "pools": pool_views(server.state)}
+        "map", lambda: {"nodes": watch.sample.map, "pools": pool_views(server.state)}
     )
     return Response(body, media_type="application/json")
 
@@ -98,7 +98,7 @@ async def page_of_workloads(
     page: Annotated[int, Query(ge=0, le=10**6)] = 0,
 ) -> Response:
     asked = show, text, queue, page
-    body = server.part(Watch).answer(asked, lambda: _page(server, *asked))
+    body = server.part(Monitor).answer(asked, lambda: _page(server, *asked))
     return Response(body, media_type="application/json")
 
 
@@ -121,33 +121,44 @@ async def one_workload(server: Server, caller: Viewer, name: str) -> Response:
 
 
 def _page(server: Context, show: Shown, text: str, queue: str, page: int) -> object:
-    state, census, needle = server.state, server.part(Watch).census, text.strip().lower()
+    state, workload_index, needle = (
+        server.state,
+        server.part(Monitor).workload_index,
+        text.strip().lower(),
+    )
     found: Iterable[Workload]
     if show == "ended":
-        found = (w for w in reversed(census.ended) if needle in words_of(w))
+        found = (w for w in reversed(workload_index.ended) if needle in words_of(w))
     else:
         if show == "active":
             services = [
-                (id_, census.entries[id_]) for id_ in state.services if id_ in census.entries
+                (id_, workload_index.entries[id_])
+                for id_ in state.services
+                if id_ in workload_index.entries
             ]
             jobs = (
-                item for item in reversed(census.entries.items()) if item[0] not in state.services
+                item
+                for item in reversed(workload_index.entries.items())
+                if item[0] not in state.services
             )
             entries = chain(services, jobs)
         else:
-            entries = chain(*(reversed(census.by_state[each].items()) for each in _STATES[show]))
+            entries = chain(
+                *(reversed(workload_index.by_state[each].items()) for each in _STATES[show])
+            )
         found = (w for id_, e in entries if needle in e.words and (w := state.workloads.get(id_)))
     if queue:
         below = queues_below(state, queue)
         found = (workload for workload in found if workload.spec.queue in below)
     rows = list(islice(found, page * PAGE, (page + 1) * PAGE + 1))
     counts = {
-        name: sum(len(census.by_state[s]) for s in states) for name, states in _STATES.items()
+        name: sum(len(workload_index.by_state[s]) for s in states)
+        for name, states in _STATES.items()
     }
     return {
         "rows": [workload_view(server, workload) for workload in rows[:PAGE]],
         "more": len(rows) > PAGE,
-        "counts": {"active": len(census.entries), **counts},
+        "counts": {"active": len(workload_index.entries), **counts},
     }
 
 

@@ -9,9 +9,9 @@ from tidelane.model.calendar import parse_moment, period_around
 from tidelane.model.errors import Refused
 from tidelane.model.fleet_views import EnergyView
 from tidelane.model.units import NEVER
-from tidelane.server.auth import Viewer
+from tidelane.server.auth.roles import Viewer
 from tidelane.server.context import Server
-from tidelane.server.duties.energy import Meter
+from tidelane.server.controllers.energy import Meter
 
 router = APIRouter(prefix="/api/v1", tags=["accounting"])
 

@@ -12,11 +12,11 @@ from tidelane.model.forecasts import ForecastView, Snapshot
 from tidelane.model.identity import Identity
 from tidelane.model.records import Workload
 from tidelane.model.units import SECOND
-from tidelane.server.auth import Admin, Member, Viewer, check_owns
+from tidelane.server.auth.roles import Admin, Member, Viewer, check_owns
 from tidelane.server.context import Context, Server
 from tidelane.server.forecasts import Forecasts
 from tidelane.server.names import resolve, telling
-from tidelane.server.snapshots import snapshot_of
+from tidelane.server.scenario_export import snapshot_of
 
 router = APIRouter(prefix="/api/v1", tags=["forecasts"])
 

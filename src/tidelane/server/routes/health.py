@@ -6,7 +6,7 @@ A standby answers the probes by itself, so these are the leader's answers.
 from fastapi import APIRouter, Response
 
 from tidelane.model.errors import Unavailable
-from tidelane.server.auth import Viewer
+from tidelane.server.auth.roles import Viewer
 from tidelane.server.context import Server
 
 router = APIRouter(tags=["health"])
@@ -29,6 +29,6 @@ async def readiness(server: Server) -> dict[str, str]:
 @router.get("/metrics", response_class=Response)
 async def metrics(server: Server, _: Viewer) -> Response:
     """Prometheus's text format."""
-    from tidelane.server.watch.metrics import exposition
+    from tidelane.server.monitoring.metrics import exposition
 
     return Response(exposition(server), media_type="text/plain; version=0.0.4; charset=utf-8")

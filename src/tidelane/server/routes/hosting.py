@@ -6,7 +6,7 @@ from fastapi import APIRouter, Header
 
 from tidelane.model.errors import Unauthenticated, Unavailable
 from tidelane.model.identity import bearer_token
-from tidelane.server.audit import note
+from tidelane.server.auth.audit import note
 from tidelane.server.context import Server
 from tidelane.server.hosting import Hosting
 

@@ -15,11 +15,11 @@ from tidelane.model.identity import LINK_PARAMETER, WHOLE_PATH, Identity, Role, 
 from tidelane.model.records import Allocation, Workload
 from tidelane.model.shell import SHELL_DOOR, Exit
 from tidelane.model.states import Stage
-from tidelane.server.audit import audited, note
-from tidelane.server.auth import Member, Needs, check_owns, identify, token_of
+from tidelane.server.auth.audit import audited, note
+from tidelane.server.auth.roles import Member, Needs, check_owns, identify, token_of
 from tidelane.server.context import Context, Server
-from tidelane.server.doors import door_of
-from tidelane.server.gateways import endpoint_of, prefix_of
+from tidelane.server.links.gateways import endpoint_of, prefix_of
+from tidelane.server.links.node_client import door_of
 from tidelane.server.names import resolve, telling
 
 router = APIRouter(prefix="/api/v1/workloads", tags=["workloads"])

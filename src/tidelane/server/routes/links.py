@@ -7,9 +7,9 @@ orders would stop that agent's new jobs, so it checks that it still leads before
 from fastapi import APIRouter, WebSocket
 
 from tidelane.model.protocol import AGENT_PATH, GATEWAY_PATH, FromAgent, FromGateway
-from tidelane.server.auth import identify
+from tidelane.server.auth.roles import identify
 from tidelane.server.context import Server
-from tidelane.server.peer import Peer
+from tidelane.server.links.peer import Peer
 
 router = APIRouter()
 

@@ -4,8 +4,8 @@ from fastapi import APIRouter
 
 from tidelane.model.events import Drain, Undrain
 from tidelane.model.views import NodeView
-from tidelane.server.audit import carry_out
-from tidelane.server.auth import Admin, Viewer
+from tidelane.server.auth.audit import carry_out
+from tidelane.server.auth.roles import Admin, Viewer
 from tidelane.server.context import Server
 from tidelane.server.views import node_view
 

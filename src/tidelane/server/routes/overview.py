@@ -3,11 +3,11 @@
 from fastapi import APIRouter, Response
 
 from tidelane.model.overview import Overview, Tide
-from tidelane.server.auth import Viewer
+from tidelane.server.auth.roles import Viewer
 from tidelane.server.context import Server
-from tidelane.server.watch.glance import overview_of, tide_of
-from tidelane.server.watch.history import Window
-from tidelane.server.watch.watch import Watch
+from tidelane.server.monitoring.history import Window
+from tidelane.server.monitoring.monitor import Monitor
+from tidelane.server.monitoring.overview import overview_of, tide_of
 
 router = APIRouter(prefix="/api/v1", tags=["overview"])
 
@@ -15,7 +15,7 @@ router = APIRouter(prefix="/api/v1", tags=["overview"])
 @router.get("/overview", response_model=Overview)
 async def overview(server: Server, _: Viewer) -> Response:
     """What GPUs, nodes, services and jobs are doing. It is up to five seconds old."""
-    watch = server.part(Watch)
+    watch = server.part(Monitor)
     body = watch.answer("overview", lambda: overview_of(watch, server.state))
     return Response(body, media_type="application/json")
 
@@ -23,6 +23,6 @@ async def overview(server: Server, _: Viewer) -> Response:
 @router.get("/history", response_model=Tide)
 async def history(server: Server, _: Viewer, window: Window | None = None) -> Response:
     """GPUs serving, training and idle over time, and what lending them has brought in."""
-    watch = server.part(Watch)
+    watch = server.part(Monitor)
     body = watch.answer(("history", window), lambda: tide_of(server, window))
     return Response(body, media_type="application/json")

@@ -11,11 +11,11 @@ from tidelane.model.specs.governance import PolicySpec
 from tidelane.model.specs.parsing import parse_spec
 from tidelane.model.specs.workloads import WorkloadSpec
 from tidelane.model.team_views import PolicyCheck
-from tidelane.policy.gate import Case, Gate
-from tidelane.server.audit import note
-from tidelane.server.auth import Member, Viewer, owns
+from tidelane.policy.admission import Case, PolicyAdmission
+from tidelane.server.admission import SpecAdmission
+from tidelane.server.auth.audit import note
+from tidelane.server.auth.roles import Member, Viewer, owns
 from tidelane.server.context import Context, Server
-from tidelane.server.vetting import Vetting
 
 router = APIRouter(prefix="/api/v1", tags=["policy"])
 
@@ -31,7 +31,7 @@ class _Trials:
     """Their own process, one at a time, so that a long trial holds up no submission."""
 
     def __init__(self, _: Context) -> None:
-        self.gate, self.turn = Gate(), asyncio.Lock()
+        self.gate, self.turn = PolicyAdmission(), asyncio.Lock()
 
 
 @router.post("/policy/check")
@@ -56,7 +56,7 @@ async def check_policy(server: Server, caller: Member, body: CheckRequest) -> Po
             for w in active.values()
             if owns(caller, w)
         )
-    applied, presets = server.state.declared(PolicySpec), server.part(Vetting).presets(specs)
+    applied, presets = server.state.declared(PolicySpec), server.part(SpecAdmission).presets(specs)
     trials = server.part(_Trials)
     async with trials.turn:
         return await asyncio.to_thread(trials.gate.trial, specs, applied, cases, presets)
@@ -65,4 +65,4 @@ async def check_policy(server: Server, caller: Member, body: CheckRequest) -> Po
 @router.get("/presets")
 async def presets(server: Server, _: Viewer) -> list[dict[str, Any]]:
     """The built-in sizes as they are on this fleet, and the applied ones."""
-    return [preset.written() for preset in server.part(Vetting).presets().values()]
+    return [preset.written() for preset in server.part(SpecAdmission).presets().values()]

@@ -8,9 +8,9 @@ from tidelane.model.errors import Refused
 from tidelane.model.fleet_views import PoolView
 from tidelane.model.specs.fields import Name
 from tidelane.model.units import HOUR
-from tidelane.server.auth import Admin, Viewer
+from tidelane.server.auth.roles import Admin, Viewer
+from tidelane.server.auth.tickets import issue_ticket
 from tidelane.server.context import Server
-from tidelane.server.tickets import issue_ticket
 
 router = APIRouter(prefix="/api/v1", tags=["pools"])
 

@@ -4,7 +4,7 @@ from fastapi import APIRouter
 
 from tidelane.core.queries import queue_views
 from tidelane.model.views import QueueView
-from tidelane.server.auth import Viewer
+from tidelane.server.auth.roles import Viewer
 from tidelane.server.context import Server
 
 router = APIRouter(prefix="/api/v1/queues", tags=["queues"])

@@ -9,7 +9,7 @@ from fastapi import APIRouter, Query
 from tidelane.accounting.rightsizing import advise
 from tidelane.model.team_views import Advice
 from tidelane.model.units import SECOND
-from tidelane.server.auth import Viewer
+from tidelane.server.auth.roles import Viewer
 from tidelane.server.context import Server
 from tidelane.server.measuring import Measuring
 from tidelane.store.uses import read_uses

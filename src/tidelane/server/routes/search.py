@@ -8,7 +8,7 @@ from fastapi import APIRouter, Query
 from tidelane.formats.query import parse_query
 from tidelane.model.states import FINISHED
 from tidelane.model.team_views import Hit, Hits
-from tidelane.server.auth import Viewer
+from tidelane.server.auth.roles import Viewer
 from tidelane.server.context import Server
 from tidelane.server.search import kinds_of, tests_of
 

@@ -8,10 +8,10 @@ from tidelane.model.errors import Forbidden
 from tidelane.model.identity import Identity
 from tidelane.model.specs.fields import Name, Text
 from tidelane.model.team_views import SecretView
-from tidelane.server.audit import note_in
-from tidelane.server.auth import Member
+from tidelane.server.auth.audit import note_in
+from tidelane.server.auth.roles import Member
 from tidelane.server.context import Server
-from tidelane.server.vault import Vault
+from tidelane.server.launch.secrets import Vault
 
 router = APIRouter(prefix="/api/v1/secrets", tags=["identity"])
 

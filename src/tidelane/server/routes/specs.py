@@ -12,11 +12,11 @@ from tidelane.model.identity import Identity
 from tidelane.model.records import Workload
 from tidelane.model.specs.parsing import SPEC_TYPES
 from tidelane.model.views import Applied, WorkloadView
-from tidelane.server.audit import audited, carry_out
-from tidelane.server.auth import Member, Viewer, check_owns
+from tidelane.server.auth.audit import audited, carry_out
+from tidelane.server.auth.roles import Member, Viewer, check_owns
 from tidelane.server.context import Context, Server
-from tidelane.server.intake import take_in
 from tidelane.server.names import by_id, resolve
+from tidelane.server.submission import take_in
 from tidelane.server.views import workload_view
 
 router = APIRouter(prefix="/api/v1", tags=["specs"])

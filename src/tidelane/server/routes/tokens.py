@@ -11,9 +11,9 @@ from tidelane.model.identity import GROUP_MARK, PEOPLE, Identity, Role
 from tidelane.model.specs.fields import Name, Nanoseconds, Texts
 from tidelane.model.team_views import AuditEntry, Caller, NewToken, TokenView
 from tidelane.model.units import DAY, NEVER, SECOND
-from tidelane.policy.rights import open_queues
-from tidelane.server.audit import note_in
-from tidelane.server.auth import Admin, Joiner, OpenSockets, Viewer, token_of
+from tidelane.policy.permissions import open_queues
+from tidelane.server.auth.audit import note_in
+from tidelane.server.auth.roles import Admin, Joiner, OpenSockets, Viewer, token_of
 from tidelane.server.context import Context, Server
 from tidelane.store.audit import read_entries
 from tidelane.store.tokens import JOIN_LIFETIME_NS, Token, Witness

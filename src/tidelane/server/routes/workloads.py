@@ -15,8 +15,8 @@ from tidelane.model.events import Cancel, Event, SetHeld
 from tidelane.model.identity import Identity
 from tidelane.model.records import Workload
 from tidelane.model.views import Explanation, WorkloadDetail, WorkloadView
-from tidelane.server.audit import carry_out
-from tidelane.server.auth import Member, Viewer, check_owns, owns
+from tidelane.server.auth.audit import carry_out
+from tidelane.server.auth.roles import Member, Viewer, check_owns, owns
 from tidelane.server.context import Context, Server
 from tidelane.server.names import by_id, resolve, telling
 from tidelane.server.views import workload_detail, workload_view

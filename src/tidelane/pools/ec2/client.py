@@ -1,0 +1,242 @@
+"""The blocking calls to EC2. They run apart from the server."""
+
+import hashlib
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from ipaddress import ip_address
+from typing import Any, NamedTuple
+from urllib.parse import urlsplit
+
+from tidelane.model.errors import TidelaneError
+from tidelane.model.fleet import Instance, InstanceState, Inventory
+from tidelane.model.specs.pool import PoolSpec
+from tidelane.model.units import GIB
+from tidelane.pools.ec2 import inventory
+from tidelane.pools.provider import Declined
+
+MAX_BOOT_BYTES = 16 * 1024
+PAGE = 1000
+
+_TRY_ANOTHER_ZONE = (
+    "InsufficientInstanceCapacity",
+    "InsufficientCapacity",
+    "InsufficientFreeAddressesInSubnet",
+    "SpotMaxPriceTooLow",
+    "Unsupported",
+)
+_NOTICES = ["marked-for-termination", "marked-for-stop", "marked-for-hibernation"]
+
+
+class Launch(NamedTuple):
+    node: str
+    boot_script: str
+
+
+class Failure(TidelaneError):
+    code = ""
+    certain = False
+    """EC2 answered the first attempt with a refusal, so nothing was done."""
+
+
+class Ec2Client:
+    def __init__(self, written: Mapping[str, Any], cluster: str, server_url: str) -> None:
+        import boto3
+        from botocore.config import Config
+
+        self._spec = spec = PoolSpec.model_validate(written)
+        self._tags = {inventory.CLUSTER_TAG: cluster, inventory.POOL_TAG: spec.name}
+        self._server_url = server_url
+        self._types: dict[str, Mapping[str, Any] | None] = {}
+        self._instances: dict[str, list[str]] = {}
+        self._places: list[dict[str, Any]] = [{"SubnetId": subnet} for subnet in spec.subnets]
+        self._places = self._places or [{"Placement": {"AvailabilityZone": z}} for z in spec.zones]
+        # The standard mode backs off from throttling, which the default mode does less well.
+        retries = {"mode": "standard", "total_max_attempts": 4}
+        config = Config(retries=retries, connect_timeout=5, read_timeout=20)
+        with _in_words():
+            session = boto3.Session(profile_name=spec.profile, region_name=spec.region)
+            # A client that was made without credentials would never look for them again.
+            if session.get_credentials() is None:
+                raise Failure(
+                    "the server has no AWS credentials. Give it an instance role, or set "
+                    "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or name a profile."
+                )
+            self._ec2 = session.client("ec2", config=config)
+
+    def list_instances(self) -> Inventory:
+        region = self._ec2.meta.region_name
+        with _in_words():
+            types = {name: self._type(name) for name in self._spec.instance_type}
+            loans = self._loans()
+        if trouble := self._why_none_could_join():
+            return Inventory((), loans, trouble)
+        if unknown := [name for name, facts in types.items() if not facts]:
+            trouble = f"{region} has no instance type {', '.join(unknown)}. Correct instance_type."
+        offers = inventory.offers_of(self._spec, region, filter(None, types.values()))
+        return Inventory(tuple(offers), loans, trouble)
+
+    def launch(self, offer: str, launches: Sequence[Launch]) -> None:
+        """All in one zone. Each instance is a call of its own, since each has its own ticket."""
+        if any(len(each.boot_script.encode()) > MAX_BOOT_BYTES for each in launches):
+            raise Declined("its boot data is above EC2's limit of 16KiB. Shorten setup.")
+        try:
+            common = self._settings(offer)
+        except Failure as failure:
+            raise Declined(str(failure)) from None
+        for place in list(self._places) or [{}]:
+            started: dict[str, str] = {}
+            try:
+                for each in launches:
+                    started[each.node] = self._run(each, common | place)
+            except Failure as failure:
+                short = failure.code in _TRY_ANOTHER_ZONE
+                if short and place:
+                    self._places.remove(place)
+                    self._places.append(place)
+                if started:
+                    self.terminate(started)
+                if started or not (short or failure.certain):
+                    raise
+                if not short:
+                    raise Declined(str(failure)) from None
+            else:
+                return
+        raise Declined(f"EC2 has no capacity for {offer} in any of its zones")
+
+    def terminate(self, handles: Mapping[str, str]) -> None:
+        """One at a time, since one id that EC2 does not know yet would fail them all."""
+        ids = {id_ for node, known in handles.items() for id_ in self._instances.get(node, [known])}
+        for id_ in sorted(filter(None, ids)):
+            try:
+                with _in_words():
+                    self._ec2.terminate_instances(InstanceIds=[id_])
+            except Failure as failure:
+                if failure.code != "InvalidInstanceID.NotFound":
+                    raise
+
+    def _type(self, name: str) -> Mapping[str, Any] | None:
+        if name not in self._types:
+            try:
+                with _in_words():
+                    found = self._ec2.describe_instance_types(InstanceTypes=[name])["InstanceTypes"]
+            except Failure as failure:
+                if not failure.code.startswith(("InvalidInstanceType", "InvalidParameterValue")):
+                    raise
+                found = []
+            self._types[name] = found[0] if found else None
+        return self._types[name]
+
+    def _loans(self) -> tuple[Instance, ...]:
+        ours = [{"Name": f"tag:{key}", "Values": [value]} for key, value in self._tags.items()]
+        instances = [
+            instance
+            for reservation in self._all("describe_instances", "Reservations", ours)
+            for instance in reservation["Instances"]
+        ]
+        under_notice: set[str] = set()
+        if any(instance.get("InstanceLifecycle") == inventory.SPOT for instance in instances):
+            marked = [{"Name": "status-code", "Values": _NOTICES}]
+            requests = self._all("describe_spot_instance_requests", "SpotInstanceRequests", marked)
+            under_notice = {request.get("InstanceId", "") for request in requests}
+        loans: dict[str, Instance] = {}
+        self._instances = defaultdict(list)
+        for loan in (inventory.loan_of(instance, under_notice) for instance in instances):
+            if loan.state is not InstanceState.GONE:
+                self._instances[loan.machine].append(loan.handle)
+            if loan.state is not InstanceState.GONE or loan.machine not in loans:
+                loans[loan.machine] = loan
+        return tuple(loans.values())
+
+    def _all(self, call: str, key: str, filters: list[Any]) -> Iterator[Mapping[str, Any]]:
+        paginator = self._ec2.get_paginator(call)
+        for page in paginator.paginate(Filters=filters, PaginationConfig={"PageSize": PAGE}):
+            yield from page[key]
+
+    def _settings(self, offer: str) -> dict[str, Any]:
+        spec, (instance_type, _, market) = self._spec, offer.rpartition("/")
+        spot = {"SpotInstanceType": "one-time", "InstanceInterruptionBehavior": "terminate"}
+        settings = {
+            "ImageId": spec.image,
+            "InstanceType": instance_type,
+            "InstanceInitiatedShutdownBehavior": "terminate",
+            "MetadataOptions": {"HttpTokens": "required"},
+            "KeyName": spec.key_name,
+            "SecurityGroupIds": list(spec.security_groups),
+            "IamInstanceProfile": spec.instance_profile and {"Name": spec.instance_profile},
+            "InstanceMarketOptions": market == inventory.SPOT
+            and {"MarketType": "spot", "SpotOptions": spot},
+            "BlockDeviceMappings": spec.disk and [self._root_volume(spec.disk)],
+        }
+        return {name: value for name, value in settings.items() if value}
+
+    def _root_volume(self, size_mib: int) -> dict[str, Any]:
+        with _in_words():
+            images = self._ec2.describe_images(ImageIds=[self._spec.image])["Images"]
+        if not images:
+            raise Failure(f"there is no image {self._spec.image}. Correct image.")
+        volume = {"VolumeSize": -(-size_mib // GIB), "DeleteOnTermination": True}
+        return {"DeviceName": images[0]["RootDeviceName"], "Ebs": volume}
+
+    def _run(self, launch: Launch, settings: Mapping[str, Any]) -> str:
+        named = {
+            "Name": launch.node,
+            **self._spec.tags,
+            **self._tags,
+            inventory.NODE_TAG: launch.node,
+        }
+        tags = [{"Key": key, "Value": value} for key, value in named.items()]
+        # EC2 takes a token again only with the same parameters, so each zone gets its own.
+        token = hashlib.sha256(repr((named, settings)).encode()).hexdigest()
+        with _in_words():
+            answer = self._ec2.run_instances(
+                MinCount=1,
+                MaxCount=1,
+                ClientToken=token,
+                UserData=launch.boot_script,
+                TagSpecifications=[
+                    {"ResourceType": r, "Tags": tags} for r in ("instance", "volume")
+                ],
+                **settings,
+            )
+        return str(answer["Instances"][0]["InstanceId"])
+
+    def _why_none_could_join(self) -> str:
+        if _is_local(self._server_url):
+            if not _is_local(self._ec2.meta.endpoint_url) and not self._spec.emulate_gpus:
+                return (
+                    f"instances cannot reach the server at {self._server_url}. "
+                    "Start it with --listen, --advertise-url and --tls-cert."
+                )
+        elif not self._server_url.startswith("https:"):
+            return "instances join only over TLS. Start the server with --tls-cert and --tls-key."
+        return ""
+
+
+def _is_local(url: str) -> bool:
+    host = urlsplit(url).hostname or ""
+    try:
+        return ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+@contextmanager
+def _in_words() -> Iterator[None]:
+    from botocore import exceptions
+
+    try:
+        yield
+    except exceptions.ClientError as error:
+        detail, facts = error.response.get("Error", {}), error.response.get("ResponseMetadata", {})
+        message = str(detail.get("Message", "")).partition(" Encoded authorization")[0]
+        failure = Failure(f"EC2 refused {error.operation_name}: {detail.get('Code')}: {message}")
+        failure.code = str(detail.get("Code"))
+        failure.certain = facts.get("HTTPStatusCode", 500) < 500 and not facts.get("RetryAttempts")
+        raise failure from None
+    except exceptions.NoRegionError:
+        raise Failure('it has no region. Add one, like "region: us-east-1".') from None
+    except exceptions.CredentialRetrievalError:  # Its text is a helper's output, secrets and all.
+        raise Failure("the server could not fetch its AWS credentials.") from None
+    except exceptions.BotoCoreError as error:
+        raise Failure(f"cannot use EC2: {error}") from None

@@ -1,0 +1,1 @@
+"""The admission webhook, which gates labelled pods."""

@@ -1,0 +1,245 @@
+"""What the webhook makes of a labelled pod, or of the controller that will make such pods."""
+
+from copy import deepcopy
+from dataclasses import dataclass
+from typing import Any
+
+from tidelane.model.errors import Refused
+from tidelane.model.specs.workloads import JobSpec
+from tidelane.pools.kubernetes import label_keys, pod_patches
+from tidelane.pools.kubernetes.annotations import read_gang, read_settings
+from tidelane.pools.kubernetes.client.objects import Json, mebibytes, milli
+
+_IGNORE_EVICTIONS = {
+    "action": "Ignore",
+    "onPodConditions": [{"type": "DisruptionTarget", "status": "True"}],
+}
+
+
+@dataclass(frozen=True)
+class Admission:
+    runtime_class: str = ""
+    """For clusters where the NVIDIA runtime is not the default."""
+    controls: str = pod_patches.CONTROLS
+
+    def admit(self, kind: str, given: Json, earlier: Json | None) -> Json:
+        """The object as it should be stored. Raises `Refused`."""
+        if kind == "Pod":
+            _check_marks(given, earlier)
+            if label_keys.QUEUE not in _marks(given, "labels"):
+                return given
+            return (
+                _applied_again(deepcopy(given), earlier)
+                if earlier
+                else self._gated(deepcopy(given))
+            )
+        if kind == "CronJob":
+            return _handed_to_jobs(deepcopy(given), earlier or {})
+        return _handed_down(kind, deepcopy(given), earlier or {})
+
+    def _gated(self, pod: Json) -> Json:
+        spec, annotations = pod["spec"], _marks(pod, "annotations")
+        pod["metadata"]["annotations"] = annotations
+        if spec.get("nodeName"):
+            raise Refused(
+                "spec.nodeName: Tidelane chooses the node. Remove it, or select the node with "
+                '"nodeSelector: {kubernetes.io/hostname: NAME}".'
+            )
+        counts = {container["name"]: _take_gpus(container) for container in spec["containers"]}
+        if not any(counts.values()) and _asks_by_annotation(annotations):
+            counts[spec["containers"][0]["name"]] = 1
+        counts = {name: count for name, count in counts.items() if count}
+        annotations[label_keys.TAKEN] = ",".join(
+            f"{name}={count}" for name, count in counts.items()
+        )
+        _choose_preemption(spec, annotations)
+        job = read_settings(annotations, sum(counts.values()))
+        read_gang(annotations)
+
+        users = [container for container in spec["containers"] if container["name"] in counts]
+        for container in spec["containers"]:
+            name = container["name"]
+            own = label_keys.DEVICES if len(counts) == 1 else label_keys.devices_of(name)
+            pod_patches.show_devices(container, own if name in counts else None)
+        for container in spec.get("initContainers", ()):
+            if (count := _take_gpus(container)) > (job.gpu.count if job.gpu else 0):
+                raise Refused(
+                    f"init container {container['name']}: it shares the GPUs of the pod's other "
+                    f"containers, and they ask for fewer than its {count}. Ask for them there too."
+                )
+            pod_patches.show_devices(container, label_keys.DEVICES if count else None)
+        if job.offload != "none" and job.gpu:
+            _make_room_to_offload(spec, "spec.resources", job, job.gpu.count)
+            for container in users:
+                gpus = job.gpu.count if len(users) == 1 else counts[container["name"]]
+                _make_room_to_offload(container, f"container {container['name']}", job, gpus)
+        if job.offload == "vmm":
+            for container in users:
+                pod_patches.set_variable(container, "TIDELANE_OFFLOAD", {"value": "vmm"})
+        if job.offload in ("torch", "vmm"):
+            pod_patches.mount_control(pod, users, self.controls)
+        if self.runtime_class and users:
+            spec.setdefault("runtimeClassName", self.runtime_class)
+        spec.setdefault("schedulingGates", []).append({"name": label_keys.GATE})
+        return pod
+
+
+def _marks(item: Json, kind: str) -> dict[str, str]:
+    return item.get("metadata", {}).get(kind) or {}
+
+
+def _check_marks(pod: Json, earlier: Json | None) -> None:
+    for kind in ("labels", "annotations"):
+        old, new = _marks(earlier or {}, kind), _marks(pod, kind)
+        for key in sorted(old.keys() | new.keys()):
+            if old.get(key) == new.get(key):
+                continue
+            if key.startswith(label_keys.PREFIX) and key != label_keys.QUEUE and kind == "labels":
+                raise Refused(
+                    f"metadata.labels: {key} is not yours to set. Only {label_keys.QUEUE} is a "
+                    "label; settings are annotations."
+                )
+            if label_keys.is_reserved(key):
+                raise Refused(
+                    f"metadata.{kind}: {key} is not yours to set. Remove it, or use one of: "
+                    f"{', '.join(sorted(label_keys.SETTINGS))}."
+                )
+            if earlier and key.startswith(label_keys.PREFIX):
+                raise Refused(f"metadata.{kind}: {key} cannot change. Make a new pod.")
+    gate = {"name": label_keys.GATE}
+    was_gated = bool(earlier and gate in earlier["spec"].get("schedulingGates", ()))
+    if was_gated != (gate in pod["spec"].get("schedulingGates", ())):
+        raise Refused(
+            f"spec.schedulingGates: only Tidelane sets and lifts {label_keys.GATE}. "
+            '"kubectl describe pod" says why a pod waits.'
+        )
+
+
+def _applied_again(pod: Json, earlier: Json) -> Json:
+    """`kubectl apply` puts back what was changed at admission, and resources may not change."""
+    if label_keys.TAKEN not in _marks(earlier, "annotations"):
+        return pod
+    taken, spec, before = (
+        _marks(earlier, "annotations")[label_keys.TAKEN],
+        pod["spec"],
+        earlier["spec"],
+    )
+    asked = {container["name"]: _take_gpus(container) for container in spec["containers"]}
+    if any(count and f"{name}={count}" not in taken.split(",") for name, count in asked.items()):
+        raise Refused(f"spec.containers: a pod's {label_keys.GPU} cannot change. Make a new pod.")
+    for container in spec.get("initContainers", ()):
+        _take_gpus(container)
+    if _marks(pod, "annotations").get(label_keys.PREFIX + "offload", "none") != "none":
+        for new, old in zip(
+            (spec, *spec["containers"]), (before, *before["containers"]), strict=False
+        ):
+            if grown := old.get("resources", {}).get("limits", {}).get("memory"):
+                new.setdefault("resources", {}).setdefault("limits", {})["memory"] = grown
+    return pod
+
+
+def _copy_marks(owner: Json, earlier: Json, template: Json) -> None:
+    """A controller's label and annotations go to its template, and leave it when they leave."""
+    metadata = template.setdefault("metadata", {})
+    for part in ("labels", "annotations"):
+        own, before = (_for_pods(each, part) for each in (owner, earlier))
+        if own or before:
+            kept = _marks(template, part).items() - before.items()
+            metadata[part] = dict(sorted(kept)) | own
+
+
+def _handed_to_jobs(owner: Json, earlier: Json) -> Json:
+    _copy_marks(owner, earlier, job := owner["spec"]["jobTemplate"])
+    _handed_down("Job", deepcopy(job), {})  # Only to refuse now what each Job would be refused for.
+    return owner
+
+
+def _handed_down(kind: str, owner: Json, earlier: Json) -> Json:
+    spec = owner["spec"]
+    _copy_marks(owner, earlier, spec["template"])
+    if label_keys.QUEUE not in _marks(spec["template"], "labels"):
+        return owner
+    if label_keys.GANG in _marks(spec["template"], "annotations"):
+        _prepare_gang(kind, spec)
+    if kind == "Job":
+        _spare_retries(spec)
+    # A pod that is refused later shows only in its controller's events, so refuse it now.
+    Admission().admit("Pod", spec["template"], None)
+    return owner
+
+
+def _for_pods(owner: Json, part: str) -> dict[str, str]:
+    """Misspelt ones too, which are then refused as they are on a pod."""
+    return {
+        key: text for key, text in _marks(owner, part).items() if key.startswith(label_keys.PREFIX)
+    }
+
+
+def _prepare_gang(kind: str, spec: Json) -> None:
+    """A gang that its controller would never complete would stay gated for good."""
+    annotations = _marks(spec["template"], "annotations")
+    if kind == "Job" and label_keys.GANG_SIZE not in annotations:
+        at_once = spec.get("parallelism", 1)
+        in_all = spec.get("completions") or at_once
+        if 0 < at_once < in_all and in_all % at_once:
+            raise Refused(
+                f"spec.completions: the last {in_all % at_once} would wait for a gang of "
+                f"{at_once} for ever. Make it a multiple of spec.parallelism."
+            )
+        annotations[label_keys.GANG_SIZE] = str(min(at_once, in_all))
+    if kind == "StatefulSet" and spec.get("podManagementPolicy") != "Parallel":
+        raise Refused(
+            "spec.podManagementPolicy: the first pod would wait for its gang, and the others for "
+            'the first pod. Write "Parallel".'
+        )
+
+
+def _spare_retries(job: Json) -> None:
+    """Kubernetes allows a failure policy only for pods that are not restarted in place."""
+    if job["template"]["spec"].get("restartPolicy") == "Never":
+        rules: list[Any] = job.setdefault("podFailurePolicy", {}).setdefault("rules", [])
+        conditions = (c for rule in rules for c in rule.get("onPodConditions") or ())
+        if not any(condition["type"] == "DisruptionTarget" for condition in conditions):
+            rules.insert(0, _IGNORE_EVICTIONS)
+        job["podReplacementPolicy"] = "Failed"  # The only one that goes with a failure policy.
+
+
+def _take_gpus(container: Json) -> int:
+    """The holder has the node's GPUs, so a pod that asked for some could never be bound."""
+    resources = container.get("resources", {})
+    asked = [resources.get(kind, {}).pop(label_keys.GPU, "0") for kind in ("requests", "limits")]
+    count, part = divmod(max(milli(amount) for amount in asked), 1000)
+    if part:
+        raise Refused(
+            f"container {container['name']}: {label_keys.GPU} counts whole GPUs. For part of one, "
+            f'remove it and write the annotation "{label_keys.PREFIX}gpu: 0.5".'
+        )
+    return count
+
+
+def _asks_by_annotation(annotations: dict[str, str]) -> bool:
+    return any(label_keys.PREFIX + name in annotations for name in ("gpu", "gpu-memory"))
+
+
+def _choose_preemption(spec: Json, annotations: dict[str, str]) -> None:
+    """A paused container fails its probes, and the kubelet kills it."""
+    key = label_keys.PREFIX + "preemption"
+    for container in (*spec["containers"], *spec.get("initContainers", ())):
+        probe = next((p for p in ("livenessProbe", "startupProbe") if p in container), None)
+        if probe and annotations.setdefault(key, "evict") == "suspend":
+            raise Refused(
+                f"container {container['name']}: its {probe} would kill it while it is paused. "
+                f'Remove the probe, or write "{key}: evict".'
+            )
+
+
+def _make_room_to_offload(limited: Json, place: str, job: JobSpec, gpus: int) -> None:
+    limits = limited.get("resources", {}).get("limits", {})
+    if "memory" not in limits:
+        return
+    if job.gpu_memory is None:
+        raise Refused(
+            f"{place}: its memory limit needs room for the GPU state that "
+            f'it offloads. Say how much that is with "{label_keys.PREFIX}gpu-memory: 40GiB".'
+        )
+    limits["memory"] = f"{mebibytes(milli(limits['memory'])) + gpus * job.gpu_memory}Mi"

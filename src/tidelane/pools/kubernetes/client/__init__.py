@@ -1,0 +1,1 @@
+"""A small Kubernetes client: calls, an informer, a work queue, and the fields that are read."""

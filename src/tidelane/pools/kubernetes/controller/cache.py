@@ -1,0 +1,183 @@
+"""One pool's picture of its cluster: mirrors of four collections, and indexes over them."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any, Generic, TypeVar
+
+from tidelane.pools.kubernetes import label_keys
+from tidelane.pools.kubernetes.client.api import Api
+from tidelane.pools.kubernetes.client.informer import Informer
+from tidelane.pools.kubernetes.client.objects import (
+    NAMESPACES,
+    NODES,
+    PODS,
+    Json,
+    Node,
+    Object,
+    Pod,
+    PodTemplate,
+)
+from tidelane.pools.kubernetes.controller.node_capacity import why_closed
+
+T = TypeVar("T", bound=Object)
+HOLDER_TEMPLATE, WORK_TEMPLATE = "holder", "work"
+
+
+class Index(Generic[T]):
+    """Objects by a key. Those whose key is empty are left out."""
+
+    def __init__(self, key_of: Callable[[T], str]) -> None:
+        self._key_of = key_of
+        self.groups: dict[str, dict[str, T]] = defaultdict(dict)
+
+    def __getitem__(self, key: str) -> list[T]:
+        return list(self.groups[key].values()) if key in self.groups else []
+
+    def swap(self, before: T | None, after: T | None) -> set[str]:
+        """Returns the keys that it touched."""
+        old, new = (self._key_of(item) if item else "" for item in (before, after))
+        if before and old:
+            del self.groups[old][before.uid]
+            if not self.groups[old]:
+                del self.groups[old]
+        if after and new:
+            self.groups[new][after.uid] = after
+        return {old, new} - {""}
+
+
+class ClusterCache:
+    """Nodes go by Tidelane's names for them, which have the pool's prefix."""
+
+    def __init__(self, api: Api, pool: str, namespace: str, prefix: str) -> None:
+        self.pool, self.namespace, self.prefix = pool, namespace, prefix
+        self.on_node: Callable[[str], None] = lambda _: None
+        self.on_pod: Callable[[Pod], None] = lambda _: None
+        self.nodes: dict[str, Node] = {}
+        self.offered: dict[str, Node] = {}
+        """Those that have opted in."""
+        self.namespaces: set[str] = set()
+        """Likewise."""
+        self.templates: dict[str, PodTemplate] = {}
+        self.holders = Index(self._held_node)
+        self.strangers = Index(self._strangers_node)
+        """Live pods that Tidelane did not place, by node."""
+        self.pinned = Index(self._pinned_node)
+        """Live pods that have been given devices, by node."""
+        self.of_workload = Index[Pod](lambda pod: pod.workload)
+        self.pods = Informer(api, Pod, PODS, self._pod_changed)
+        labelled = {"labelSelector": f"{label_keys.POOL}={pool}"}
+        self.opted_in = Informer(api, Object, NAMESPACES, self._namespace_changed, labelled)
+        templates = f"{NAMESPACES}/{namespace}/podtemplates"
+        self.informers: list[Informer[Any]] = [
+            self.pods,
+            # All nodes, so that losing the label can be told from being deleted.
+            Informer(api, Node, NODES, self._node_changed),
+            self.opted_in,
+            Informer(api, PodTemplate, templates, self._template_changed),
+        ]
+
+    @property
+    def fault(self) -> str:
+        return next((informer.fault for informer in self.informers if informer.fault), "")
+
+    @property
+    def tolerations(self) -> list[Json]:
+        """The holder's, which every pod on a borrowed node is given."""
+        holder = self.templates.get(HOLDER_TEMPLATE)
+        return list(holder.template["spec"].get("tolerations", ())) if holder else []
+
+    def why_closed(self, node: Node) -> str:
+        return why_closed(node, self.tolerations) if self.is_offered(node) else "not in its pool"
+
+    def is_offered(self, node: Node) -> bool:
+        return node.metadata.labels.get(label_keys.POOL) == self.pool
+
+    def usable(self) -> dict[str, Node]:
+        """The nodes that are held, or could be."""
+        return {
+            name: node
+            for name, node in self.offered.items()
+            if node.gpus and not (self.why_closed(node) or self.rival(name))
+        }
+
+    def is_held(self, node: str) -> bool:
+        return any(
+            holder.spec.node_name and not (holder.terminating or holder.finished)
+            for holder in self.holders[node]
+        )
+
+    def rival(self, node: str) -> Pod | None:
+        """A pod to which Kubernetes has given some of the node's GPUs."""
+        return next(
+            (pod for pod in self.strangers[node] if pod.requests().get(label_keys.GPU)), None
+        )
+
+    def occupants(self, node: str) -> list[Pod]:
+        return [pod for pod in self.pinned[node] if self.is_ours(pod)]
+
+    def is_made(self, pod: Pod) -> bool:
+        """Whether it is the pod of a Tidelane spec."""
+        return self._bears(pod, label_keys.MADE_BY)
+
+    def node_of(self, pod: Pod) -> str:
+        return self.prefix + pod.spec.node_name
+
+    def is_ours(self, pod: Pod) -> bool:
+        """Only where the webhook guards them do a pod's marks prove anything."""
+        return self.is_made(pod) or pod.metadata.namespace in self.namespaces
+
+    def _bears(self, pod: Pod, label: str) -> bool:
+        metadata = pod.metadata
+        return metadata.namespace == self.namespace and metadata.labels.get(label) == self.pool
+
+    def _held_node(self, pod: Pod) -> str:
+        return (
+            pod.metadata.annotations.get(label_keys.NODE, "")
+            if self._bears(pod, label_keys.HOLDER)
+            else ""
+        )
+
+    def _strangers_node(self, pod: Pod) -> str:
+        ours = pod.allocation or self._held_node(pod)
+        return "" if ours or pod.finished or not pod.spec.node_name else self.node_of(pod)
+
+    def _pinned_node(self, pod: Pod) -> str:
+        live = pod.allocation and not (pod.finished or pod.gated)
+        return pod.metadata.annotations.get(label_keys.NODE, "") if live else ""
+
+    def _pod_changed(self, before: Pod | None, after: Pod | None) -> None:
+        self.pinned.swap(before, after)
+        self.of_workload.swap(before, after)
+        for node in self.holders.swap(before, after) | self.strangers.swap(before, after):
+            self.on_node(node)
+        if pod := after or before:
+            self.on_pod(pod)
+
+    def _node_changed(self, before: Node | None, after: Node | None) -> None:
+        node = after or before
+        assert node
+        name = self.prefix + node.name
+        self.nodes.pop(name, None)
+        self.offered.pop(name, None)
+        if after:
+            self.nodes[name] = after
+            if self.is_offered(after):
+                self.offered[name] = after
+        self.on_node(name)
+
+    def _namespace_changed(self, before: Object | None, after: Object | None) -> None:
+        if after and not before:
+            self.namespaces.add(after.name)
+            for pod in list(self.pods.by_uid.values()):
+                if pod.metadata.namespace == after.name:
+                    self.on_pod(pod)
+        elif before and not after:
+            self.namespaces.discard(before.name)
+
+    def _template_changed(self, before: PodTemplate | None, after: PodTemplate | None) -> None:
+        if after:
+            self.templates[after.name] = after
+        elif before:
+            self.templates.pop(before.name, None)
+        for node in self.nodes:
+            self.on_node(node)

@@ -1,0 +1,75 @@
+"""Holder pods. One asks Kubernetes for all of a node's GPUs, so that nothing else is given any."""
+
+from copy import deepcopy
+
+from tidelane.model.fleet import Instance, InstanceState, Machine, MachineStage
+from tidelane.pools.kubernetes import label_keys
+from tidelane.pools.kubernetes.client.api import Api
+from tidelane.pools.kubernetes.client.objects import pods_in
+from tidelane.pools.kubernetes.controller.cache import HOLDER_TEMPLATE, ClusterCache
+from tidelane.pools.kubernetes.pod_patches import affinity_for
+
+
+class Holders:
+    def __init__(self, api: Api, cache: ClusterCache) -> None:
+        self._api, self._cache = api, cache
+
+    async def create(self, name: str) -> None:
+        cache, node = self._cache, self._cache.nodes[name]
+        pod = deepcopy(cache.templates[HOLDER_TEMPLATE].template)
+        metadata, spec = pod.setdefault("metadata", {}), pod["spec"]
+        metadata["generateName"] = f"holder-{node.name[:40]}-"
+        metadata.setdefault("labels", {})[label_keys.HOLDER] = cache.pool
+        metadata.setdefault("annotations", {})[label_keys.NODE] = name
+        spec["affinity"] = affinity_for(node.name, {})
+        resources = spec["containers"][0].setdefault("resources", {})
+        resources.setdefault("limits", {})[label_keys.GPU] = str(node.gpus)
+        cache.pods.note(await self._api.call("POST", pods_in(cache.namespace), pod))
+
+    async def release(self, name: str) -> None:
+        """Not while a pod still uses its GPUs, as one that a disruption budget protects may."""
+        gone = name not in self._cache.nodes
+        if gone or not self._cache.occupants(name):
+            for holder in self._cache.holders[name]:
+                await self._api.delete(holder.path, holder.uid, at_once=gone)
+
+    async def upkeep(self, name: str, machine: Machine | None) -> None:
+        """Replace a holder that was deleted or has failed, before another pod takes its place."""
+        if name not in self._cache.nodes:
+            await self.release(name)
+            return
+        holders = [holder for holder in self._cache.holders[name] if not holder.terminating]
+        good = sorted((h for h in holders if not h.finished), key=lambda h: not h.spec.node_name)
+        needed = machine and machine.held and machine.stage is not MachineStage.RETURNING
+        if needed and not good and not self._obstacle(name):
+            await self.create(name)
+        for holder in holders:
+            if holder not in good[:1]:
+                await self._api.delete(holder.path, holder.uid)
+
+    def loan(self, name: str, machine: Machine | None) -> Instance | None:
+        cache, holders = self._cache, self._cache.holders[name]
+        if name not in cache.nodes:
+            return Instance(name, InstanceState.GONE, note="deleted from Kubernetes")
+        if name not in cache.offered:
+            ending = holders or cache.occupants(name)
+            return (
+                Instance(name, InstanceState.ENDING, note="taken out of its pool")
+                if ending
+                else None
+            )
+        if cache.is_held(name):
+            return Instance(name, InstanceState.HELD)
+        wanted = machine and machine.stage is not MachineStage.RETURNING
+        if not (holders or cache.occupants(name) or (machine and wanted and machine.held)):
+            return None
+        if (obstacle := self._obstacle(name)) or not wanted:
+            return Instance(name, InstanceState.ENDING, note=obstacle)
+        return Instance(
+            name, InstanceState.PENDING, note=holders[0].unschedulable if holders else ""
+        )
+
+    def _obstacle(self, name: str) -> str:
+        if rival := self._cache.rival(name):
+            return f"given to the pod {rival.metadata.namespace}/{rival.name}"
+        return self._cache.why_closed(self._cache.nodes[name])

@@ -1,0 +1,162 @@
+"""The provider: which nodes could be borrowed, which are held, and what is left of each."""
+
+import asyncio
+import zlib
+from collections import defaultdict
+from collections.abc import Sequence
+
+import msgspec
+from msgspec.structs import replace
+
+from tidelane.host.daemon import race
+from tidelane.model.changes import Decision
+from tidelane.model.errors import TidelaneError
+from tidelane.model.fleet import Inventory, Machine, MachineStage, Offer
+from tidelane.model.hardware import Device, Hardware
+from tidelane.model.hosting import NodeDescribed, held_back, within
+from tidelane.model.identity import Identity
+from tidelane.model.records import Node
+from tidelane.model.specs.pool import PoolSpec
+from tidelane.pools.kubernetes import label_keys
+from tidelane.pools.kubernetes.client.api import CALL_TIMEOUT_S, Api, ApiError
+from tidelane.pools.kubernetes.client.kubeconfig import find_access
+from tidelane.pools.kubernetes.client.objects import Pod
+from tidelane.pools.kubernetes.controller.cache import HOLDER_TEMPLATE, WORK_TEMPLATE, ClusterCache
+from tidelane.pools.kubernetes.controller.events import PendingEvents
+from tidelane.pools.kubernetes.controller.gated_pods import GatedPods
+from tidelane.pools.kubernetes.controller.holders import Holders
+from tidelane.pools.kubernetes.controller.node_capacity import hardware_of
+from tidelane.pools.kubernetes.controller.pod_reconciler import PodReconciler
+from tidelane.pools.kubernetes.token_exchange import identify
+from tidelane.pools.provider import Declined, ProviderContext
+
+REST_PER_NODE_S = 1e-4
+"""A survey looks at every node, so in a large cluster surveys are further apart."""
+
+
+class KubernetesPool:
+    settle_s = 2 * CALL_TIMEOUT_S
+    list_every_s = 10.0
+
+    def __init__(self, spec: PoolSpec, site: ProviderContext) -> None:
+        assert site.scheduler
+        self._spec, self._wake, self._scheduler = spec, site.wake, site.scheduler
+        self._api = api = Api(find_access(spec.kubeconfig, spec.context))
+        self._cache = cache = ClusterCache(api, spec.name, spec.namespace, spec.node_prefix)
+        self._holders = Holders(api, cache)
+        self._reasons = PendingEvents(api)
+        self._reconciler = PodReconciler(api, cache, site.scheduler, self._reasons)
+        self._intake = GatedPods(api, cache, site.scheduler, self._reconciler, self._reasons)
+        self._left: dict[str, Hardware] = {}
+        cache.on_node, cache.on_pod = self._node_changed, self._pod_changed
+        site.scheduler.hosts[spec.name] = self
+        following = (informer.follow() for informer in cache.informers)
+        self._task = asyncio.create_task(race(*following, self._run_work()))
+
+    async def list_instances(self, machines: Sequence[Machine]) -> Inventory:
+        cache = self._cache
+        await asyncio.sleep(len(cache.offered) * REST_PER_NODE_S)
+        await self._check()
+        by_name = {machine.id: machine for machine in machines}
+        names, trouble = sorted(by_name.keys() | cache.holders.groups.keys()), ""
+        for name in names:
+            try:
+                await self._holders.upkeep(name, by_name.get(name))
+            except ApiError as error:
+                trouble = f"cannot keep a holder on {name}: {error}"
+                break
+        for node in self._scheduler.state.nodes.values():
+            if node.pool == cache.pool:
+                self._describe(node, by_name.get(node.id))
+        loans = (self._holders.loan(name, by_name.get(name)) for name in names)
+        if not (offers := self._offers()):
+            trouble = f"no ready node labelled {label_keys.POOL}={cache.pool} has all its GPUs free"
+        return Inventory(offers, tuple(filter(None, loans)), trouble)
+
+    async def request(self, machines: Sequence[Machine]) -> None:
+        if gone := [machine.id for machine in machines if machine.id not in self._cache.nodes]:
+            raise Declined(f"{gone[0]} was deleted from Kubernetes")
+        for machine in machines:
+            try:
+                await self._holders.create(machine.id)
+            except ApiError as error:
+                if error.passing or machine is not machines[0]:
+                    raise
+                raise Declined(f"Kubernetes refused a holder pod: {error}") from None
+
+    async def terminate(self, machines: Sequence[Machine]) -> None:
+        for machine in machines:
+            await self._holders.release(machine.id)
+
+    async def close(self) -> None:
+        self._scheduler.hosts.pop(self._spec.name, None)
+        self._task.cancel()
+        await asyncio.gather(self._task, return_exceptions=True)
+        await self._api.close()
+
+    def committed(self, decision: Decision) -> None:
+        self._reconciler.committed(decision)
+        self._intake.committed(decision)
+
+    def left_of(self, node: str) -> Hardware | None:
+        cache = self._cache
+        if node not in self._left and node in cache.nodes and cache.pods.listed.is_set():
+            left = hardware_of(cache.nodes[node], cache.strangers[node])
+            labels = dict(left.labels) | self._spec.labels
+            self._left[node] = replace(left, labels=tuple(sorted(labels.items())))
+        return self._left.get(node)
+
+    async def vouch(self, credential: str) -> Identity:
+        return await identify(self._api, self._cache, self._scheduler.state, credential)
+
+    async def _run_work(self) -> None:
+        for informer in self._cache.informers:
+            await informer.listed.wait()
+        await race(self._reconciler.run(), self._intake.run(), self._reasons.run())
+
+    async def _check(self) -> None:
+        cache = self._cache
+        while not (cache.fault or all(informer.listed.is_set() for informer in cache.informers)):
+            await asyncio.sleep(0.01)
+        if self._task.done():
+            self._task.result()
+        if cache.fault:
+            raise TidelaneError(cache.fault)
+        if not cache.templates.keys() >= {HOLDER_TEMPLATE, WORK_TEMPLATE}:
+            raise TidelaneError(
+                f"the namespace {cache.namespace} lacks Tidelane's pod templates. Install the Helm "
+                'chart in this cluster, or set "namespace" to its workNamespace.'
+            )
+
+    def _offers(self) -> tuple[Offer, ...]:
+        cache, joined = self._cache, self._scheduler.state.nodes
+        kinds: dict[Hardware, list[str]] = defaultdict(list)
+        for name in sorted(cache.usable()):
+            left = self.left_of(name) or Hardware()
+            if not left.devices and name in joined:
+                found = joined[name].found.devices
+                left = replace(left, devices=tuple(Device(d.model, d.memory_mib) for d in found))
+            kinds[left].append(name)
+        return tuple(
+            Offer(f"{zlib.crc32(msgspec.msgpack.encode(kind)):08x}", kind, nodes=tuple(names))
+            for kind, names in kinds.items()
+        )
+
+    def _describe(self, node: Node, machine: Machine | None) -> None:
+        if not (left := self.left_of(node.id)):
+            return
+        obstacle = ""
+        if machine and machine.stage is MachineStage.JOINED:
+            unheld = "" if self._cache.is_held(node.id) else "its holder pod is gone"
+            obstacle = self._cache.why_closed(self._cache.nodes[node.id]) or unheld
+        if held_back(node, obstacle) != node or within(node.found, left) != node.found:
+            self._scheduler.post(NodeDescribed(node.id, left, obstacle))
+
+    def _node_changed(self, name: str) -> None:
+        if self._left.pop(name, None) or name in self._cache.offered or self._cache.holders[name]:
+            self._reconciler.node_changed(name)
+            self._wake()
+
+    def _pod_changed(self, pod: Pod) -> None:
+        self._reconciler.pod_changed(pod)
+        self._intake.pod_changed(pod)

@@ -1,0 +1,50 @@
+"""The two containers of the DaemonSet: the agent, and the guard that outlasts it."""
+
+import fcntl
+import signal
+import time
+from pathlib import Path
+from typing import IO
+
+from tidelane.agent.main import AgentOptions, serve
+from tidelane.host.daemon import race
+from tidelane.host.home import home
+from tidelane.pools.kubernetes.client.api import Api
+from tidelane.pools.kubernetes.client.kubeconfig import find_access
+from tidelane.pools.kubernetes.node.processes import signal_all
+from tidelane.pools.kubernetes.node.runtime import Place, Pods, read_note
+
+GUARD_REST_S = 0.2
+
+
+async def serve_pods(options: AgentOptions, place: Place) -> None:
+    api = Api(find_access())
+    try:
+        with _reflex_lock() as lock:
+            fcntl.flock(lock, fcntl.LOCK_SH)
+            pods = Pods(api, place)
+            await race(pods.informer.follow(), serve(options, pods))
+    finally:
+        await api.close()
+
+
+def guard() -> None:
+    """Let every pod go on whenever no agent is alive.
+
+    A plain process has its shim for this. Whatever an agent in a container starts dies with it,
+    so the guard is a container of its own.
+    """
+    with _reflex_lock() as lock:
+        print("Guard ready", flush=True)
+        while True:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            for folder in home().glob("agents/*/tasks/*"):
+                if note := read_note(folder):
+                    signal_all(note.cgroups.values(), signal.SIGCONT)
+            fcntl.flock(lock, fcntl.LOCK_UN)
+            time.sleep(GUARD_REST_S)
+
+
+def _reflex_lock() -> IO[bytes]:
+    home().mkdir(mode=0o700, parents=True, exist_ok=True)
+    return Path(home(), "reflex.lock").open("ab")

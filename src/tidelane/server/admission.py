@@ -1,0 +1,139 @@
+"""All that stands between a spec that parses and the core: presets, rules, rights and secrets."""
+
+import asyncio
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from datetime import UTC
+from typing import Any
+
+from tidelane.model.calendar import parse_moment
+from tidelane.model.errors import Problem, Refused
+from tidelane.model.identity import Identity
+from tidelane.model.specs.access import GrantSpec
+from tidelane.model.specs.base import Spec
+from tidelane.model.specs.governance import PolicySpec, PresetSpec
+from tidelane.model.specs.money import BudgetSpec, PriceSpec
+from tidelane.model.specs.workloads import WorkloadSpec
+from tidelane.policy.admission import Case, PolicyAdmission, in_force
+from tidelane.policy.permissions import overreach
+from tidelane.policy.presets import presets_for
+from tidelane.policy.reading import rules_of
+from tidelane.policy.rules import Finding, Rule
+from tidelane.policy.sandbox import CutOff
+from tidelane.server.context import Context
+from tidelane.server.launch.secrets import Vault
+
+
+@dataclass
+class Admitted:
+    spec: Spec
+    """As it is to be applied."""
+    warnings: list[str] = field(default_factory=list)
+    findings: list[Finding] = field(default_factory=list)
+
+
+class SpecAdmission:
+    def __init__(self, server: Context) -> None:
+        self._server, self._gate, self._vault = server, PolicyAdmission(), server.part(Vault)
+        self._policies: list[PolicySpec] = []
+        self._rules: list[Rule] = []
+
+    def presets(self, also: Sequence[Spec] = ()) -> dict[str, PresetSpec]:
+        state = self._server.state
+        own = [*state.declared(PresetSpec), *(s for s in also if isinstance(s, PresetSpec))]
+        return presets_for(own, (node.hardware for node in state.nodes.values()))
+
+    async def vet(
+        self, caller: Identity, specs: Sequence[Spec], pods: Sequence[Mapping[str, Any]]
+    ) -> list[Admitted]:
+        """A request's own policies and presets already hold for its workloads."""
+        vetted, applied = list(map(Admitted, specs)), self._server.state.declared(PolicySpec)
+        if any(isinstance(spec, PolicySpec) for spec in specs):
+            for place, texts in (await asyncio.to_thread(self._gate.vet, specs, applied)).items():
+                vetted[place].warnings += texts
+        if (policies := in_force(applied, specs)) != self._policies:
+            self._policies, self._rules = policies, rules_of(policies)
+        rules, problems = self._rules, list[Problem]()
+        sizes = any(rule.defaults for rule in rules) or any(getattr(s, "preset", 0) for s in specs)
+        presets = self.presets(specs) if sizes else {}
+        for place, each in enumerate(vetted):
+            try:
+                if isinstance(each.spec, WorkloadSpec):
+                    case = Case(caller, each.spec, pods[place] if pods else None, place)
+                    await self._vet_workload(each, case, rules, presets)
+                else:
+                    self._vet_declaration(each, caller, specs)
+            except Refused as refusal:
+                problems += (replace(problem, document=place) for problem in refusal.problems)
+                if isinstance(refusal, CutOff):
+                    break
+        if problems:
+            raise Refused(*problems)
+        return vetted
+
+    async def _vet_workload(
+        self, vetted: Admitted, case: Case, rules: list[Rule], presets: dict[str, PresetSpec]
+    ) -> None:
+        if rules:
+            spec, findings = await asyncio.to_thread(self._gate.review, case, rules, presets)
+        else:
+            spec, findings = self._gate.review(case, rules, presets)
+        # A tier or a priority that a policy filled in is an admin's own doing.
+        filled = {f for f in ("tier", "priority") if getattr(spec, f) != getattr(case.spec, f)}
+        problems = [
+            p for p in overreach(self._server.state, case.owner, spec) if p.field not in filled
+        ]
+        secrets = {f"secrets.{variable}": name for variable, name in spec.secrets.items()}
+        problems += self._vault.missing(case.owner.user, secrets)
+        problems += (Problem(_worded(f)) for f in findings if f.action == "refuse")
+        if problems:
+            raise Refused(*problems)
+        vetted.spec, vetted.findings = spec, findings
+        vetted.warnings += (_worded(f) for f in findings if f.action == "warn")
+
+    def _vet_declaration(self, vetted: Admitted, caller: Identity, specs: Sequence[Spec]) -> None:
+        def there_is(kind: str, name: str | None) -> bool:
+            return (
+                name is None
+                or (kind, name) == ("queue", "default")
+                or f"{kind}/{name}" in self._server.state.declarations
+                or any((other.type, other.name) == (kind, name) for other in specs)
+            )
+
+        spec = vetted.spec
+        if isinstance(spec, PriceSpec):
+            vetted.warnings += self._vet_price(spec, specs)
+            if not there_is("pool", spec.pool):
+                vetted.warnings.append(f'there is no pool "{spec.pool}", so it prices nothing yet.')
+        elif isinstance(spec, GrantSpec) and not there_is("queue", spec.queue):
+            vetted.warnings.append(f'there is no queue "{spec.queue}", so it grants nothing yet.')
+        elif isinstance(spec, BudgetSpec):
+            if not there_is("queue", spec.queue):
+                raise Refused(
+                    Problem(f'there is no queue "{spec.queue}". Apply it first.', "queue")
+                )
+            secrets = {"webhook_secret": spec.webhook_secret} if spec.webhook_secret else {}
+            if missing := self._vault.missing(caller.user, secrets):
+                raise Refused(*missing)
+
+    def _vet_price(self, spec: PriceSpec, specs: Sequence[Spec]) -> list[str]:
+        applied = {price.name: price for price in self._server.state.declared(PriceSpec)}
+        together = applied | {s.name: s for s in specs if isinstance(s, PriceSpec)}
+        for other in together.values() if spec.currency else ():
+            if other.currency not in (None, spec.currency):
+                message = f"price {other.name} is in {other.currency}. Use one currency for all."
+                raise Refused(Problem(message, "currency"))
+        # Editing only the amount in a file that has a `since` is the easy way to rewrite history.
+        before = applied.get(spec.name, spec)
+        edited = before.price != spec.price and before.since == spec.since
+        if edited and spec.since and parse_moment(spec.since, UTC) < time.time_ns():
+            return [
+                f"it changes statements back to {spec.since}. To keep them, apply the old price "
+                'again, and then this one with a later "since".'
+            ]
+        return []
+
+
+def _worded(finding: Finding) -> str:
+    return f"policy {finding.policy}: {finding.message}"

@@ -1,0 +1,98 @@
+"""Every route names the roles that may call it, by taking one of the identities below."""
+
+from collections.abc import AsyncIterator
+from contextlib import suppress
+from typing import Annotated
+from weakref import WeakSet
+
+from fastapi import Depends, WebSocket, WebSocketDisconnect
+from fastapi.requests import HTTPConnection
+from starlette.status import WS_1008_POLICY_VIOLATION
+
+from tidelane.model.errors import Forbidden, Unauthenticated
+from tidelane.model.identity import PEOPLE, Identity, Role, bearer_token
+from tidelane.model.records import Workload
+from tidelane.server.auth.audit import audited
+from tidelane.server.context import Context
+
+
+def token_of(connection: HTTPConnection) -> str:
+    return bearer_token(connection.headers.get("authorization", ""))
+
+
+class OpenSockets:
+    """A WebSocket shows its token only once, and must not outlive it."""
+
+    def __init__(self, server: Context) -> None:
+        self._tokens = server.tokens
+        self.sockets: WeakSet[WebSocket] = WeakSet()
+
+    async def close_lapsed(self) -> None:
+        for socket in list(self.sockets):
+            if self._tokens.identify(token_of(socket)) is None:
+                self.sockets.discard(socket)
+                with suppress(RuntimeError, WebSocketDisconnect):
+                    await socket.close(WS_1008_POLICY_VIOLATION, "the token is no longer valid.")
+
+
+async def identify(connection: HTTPConnection) -> Identity:
+    context: Context = connection.app.state.context
+    caller = await _holder(context, token_of(connection))
+    if isinstance(connection, WebSocket):
+        context.part(OpenSockets).sockets.add(connection)
+    return caller
+
+
+async def _holder(context: Context, token: str) -> Identity:
+    if not token:
+        raise Unauthenticated('there is no token. Send "Authorization: Bearer TOKEN".')
+    known = context.tokens.find(token)
+    if known and known.expired:
+        raise Unauthenticated(
+            "the token has expired. Ask an admin for a new one, or sign in again."
+        )
+    if known:
+        return known.identity
+    if token.count(".") == 2:
+        from tidelane.server.auth.oidc import Providers
+
+        return await context.part(Providers).identify(token)
+    raise Unauthenticated("the token is not known to this server. Ask an admin for a new one.")
+
+
+class Needs:
+    """Checks the caller's role, and sees to it that a change reaches the audit log."""
+
+    def __init__(self, *roles: Role) -> None:
+        self.roles = roles
+
+    async def __call__(self, connection: HTTPConnection) -> AsyncIterator[Identity]:
+        caller = await identify(connection)
+        if connection.scope.get("method", "GET") in ("GET", "HEAD"):
+            yield self.checked(caller)
+            return
+        action = connection.scope["endpoint"].__name__.replace("_", " ")
+        target = connection.scope["path"].removeprefix("/api/v1/")
+        with audited(connection.app.state.context, caller, action, target):
+            yield self.checked(caller)
+
+    def checked(self, caller: Identity) -> Identity:
+        if caller.role not in self.roles:
+            raise Forbidden(f"this needs the role {self.roles[0]}, and yours is {caller.role}.")
+        return caller
+
+
+# With the scope of the function, the audit entry is written before the answer goes out.
+Viewer = Annotated[Identity, Depends(Needs(*PEOPLE), scope="function")]
+Member = Annotated[Identity, Depends(Needs(Role.MEMBER, Role.ADMIN), scope="function")]
+Admin = Annotated[Identity, Depends(Needs(Role.ADMIN), scope="function")]
+Joiner = Annotated[Identity, Depends(Needs(Role.JOIN), scope="function")]
+
+
+def owns(caller: Identity, workload: Workload) -> bool:
+    return caller.admin or caller.user == workload.owner
+
+
+def check_owns(caller: Identity, workload: Workload) -> None:
+    if not owns(caller, workload):
+        raise Forbidden(f"{workload.name} belongs to {workload.owner}. Ask them, or an admin.")

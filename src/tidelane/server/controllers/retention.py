@@ -1,0 +1,51 @@
+"""Removing the logs of workloads that ended long ago, or the oldest when there are too many."""
+
+import asyncio
+import os
+import shutil
+import time
+from collections.abc import Callable, Container
+from contextlib import suppress
+from pathlib import Path
+
+from tidelane.model.errors import Refused
+from tidelane.model.units import parse_duration, parse_size
+from tidelane.server.context import Context
+from tidelane.server.controllers import Controller
+
+SWEEP_EVERY_S = 600.0
+
+
+def begin(context: Context) -> Controller:
+    keep_ns = _setting("TIDELANE_KEEP_LOGS", "30d", parse_duration)
+    most_mib = _setting("TIDELANE_LOGS_SIZE", "50GiB", parse_size)
+    return _keep_sweeping(context, keep_ns, most_mib << 20)
+
+
+def _setting(name: str, default: str, parse: Callable[[str], int]) -> int:
+    try:
+        return parse(os.environ.get(name) or default)
+    except ValueError as error:
+        raise Refused(f"{name}: {error}") from None
+
+
+async def _keep_sweeping(context: Context, keep_ns: int, most_bytes: int) -> None:
+    while True:
+        await asyncio.sleep(SWEEP_EVERY_S)
+        live, before_ns = context.state.workloads, time.time_ns() - keep_ns
+        await asyncio.to_thread(sweep, context.logs.folder, live, before_ns, most_bytes)
+
+
+def sweep(folder: Path, live: Container[str], before_ns: int, most_bytes: int) -> None:
+    found = []
+    for logs in folder.glob("*"):
+        with suppress(OSError):
+            files = [file.stat() for file in logs.glob("*.log*")]
+            if files:  # Whatever else shares the folder is not ours to remove.
+                written_ns = max(file.st_mtime_ns for file in files)
+                found.append((written_ns, sum(file.st_size for file in files), logs.name))
+    total = sum(size for _, size, _ in found)
+    for written_ns, size, workload in sorted(found):
+        if workload not in live and (written_ns < before_ns or total > most_bytes):
+            shutil.rmtree(folder / workload, ignore_errors=True)
+            total -= size

@@ -1,0 +1,1 @@
+"""High availability: one server leads, and the others stand by."""

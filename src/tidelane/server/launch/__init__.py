@@ -1,0 +1,1 @@
+"""Turning an allocation into the command and environment that its agent starts."""

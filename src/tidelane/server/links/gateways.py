@@ -1,0 +1,111 @@
+"""Links to gateways: they get routes, and report demand."""
+
+from itertools import count
+
+from tidelane.core.queries import ClusterState, ready_replicas
+from tidelane.host.daemon import race
+from tidelane.model.changes import Decision
+from tidelane.model.errors import Forbidden
+from tidelane.model.events import DemandSeen, Event
+from tidelane.model.identity import PEOPLE, Identity, Role, digest
+from tidelane.model.protocol import Endpoint, GatewayHello, Pass, Route, Routes, Traffic
+from tidelane.model.records import Allocation, Node, Workload
+from tidelane.model.states import STAGE_RESOURCES
+from tidelane.server.cluster import Cluster
+from tidelane.server.links.peer import Peer
+from tidelane.store.tokens import Token, Tokens
+
+
+def is_routed(workload: Workload) -> bool:
+    return workload.finished_ns is None and (workload.is_service or bool(workload.job.port))
+
+
+def prefix_of(workload: Workload) -> str:
+    """A user may have many jobs of one name, but only one service."""
+    return f"/{workload.owner}/{workload.name if workload.is_service else workload.id}"
+
+
+def endpoint_of(state: ClusterState, allocation: Allocation) -> Endpoint:
+    contact = state.nodes[allocation.node].contact
+    return Endpoint(allocation.id, contact.proxy_url, digest(contact.proxy_key))
+
+
+def _pass_of(token: Token) -> Pass:
+    """A viewer's names no user, so that it opens no job's port: that is as good as a shell."""
+    holder = token.identity
+    return Pass("" if holder.role is Role.VIEWER else holder.user, holder.admin, token.expires_ns)
+
+
+class Gateways:
+    def __init__(self, cluster: Cluster, tokens: Tokens) -> None:
+        self._cluster, self._tokens = cluster, tokens
+        self._urls: dict[Peer, str] = {}
+        self._numbers = count()
+        workloads = cluster.state.workloads.values()
+        self._jobs_with_ports = {w.id for w in workloads if not w.is_service and is_routed(w)}
+        self.url: str | None = None
+        """That of the gateway which has been linked longest, or else of the last one seen."""
+        cluster.listeners.append(self._committed)
+
+    def refresh(self) -> None:
+        for peer in self._urls:
+            peer.stale.set()
+
+    async def talk(self, peer: Peer, caller: Identity) -> None:
+        hello = await peer.receive()
+        if not (isinstance(hello, GatewayHello) and caller.role in (Role.ADMIN, Role.GATEWAY)):
+            raise Forbidden("a gateway needs a token with the role gateway or admin.")
+        self._urls[peer] = hello.url
+        self.url = next(iter(self._urls.values()))
+        source = f"gateway {next(self._numbers)}"
+        try:
+            await race(peer.keep_told(self._routes), self._listen(peer, source))
+        finally:
+            del self._urls[peer]
+            self.url = next(iter(self._urls.values()), self.url)
+            self._cluster.post(DemandSeen(source, ()))
+
+    async def _listen(self, peer: Peer, source: str) -> None:
+        while True:
+            if isinstance(message := await peer.receive(), Traffic):
+                self._cluster.post(DemandSeen(source, message.demands))
+
+    def _routes(self) -> Routes:
+        state = self._cluster.state
+        passes = {
+            key: _pass_of(token)
+            for key, token in (self._tokens.by_digest | self._tokens.vouched).items()
+            if token.identity.role in PEOPLE
+        }
+        services = (self._route(state.workloads[id_]) for id_ in state.services)
+        ports = (self._port(state.workloads[id_]) for id_ in self._jobs_with_ports)
+        return Routes((*services, *ports), passes)
+
+    def _port(self, job: Workload) -> Route:
+        state = self._cluster.state
+        first = [m for m in state.members(job.id)[:1] if STAGE_RESOURCES[m.stage].goal]
+        endpoints = tuple(endpoint_of(state, member) for member in first)
+        return Route(job.id, prefix_of(job), endpoints, 1, 0, only_for=(job.owner,))
+
+    def _route(self, workload: Workload) -> Route:
+        state, spec = self._cluster.state, workload.service
+        replicas = sorted(ready_replicas(state, workload.id), key=lambda r: (-r.version, r.rank))
+        endpoints = tuple(endpoint_of(state, replica) for replica in replicas)
+        prefix = prefix_of(workload)
+        return Route(
+            workload.id, prefix, endpoints, spec.concurrency, spec.queue_timeout, spec.auth
+        )
+
+    def _committed(self, _: list[Event], decision: Decision) -> None:
+        services, jobs, stale = self._cluster.state.services, self._jobs_with_ports, False
+        for change in decision.changes:
+            match change.record:
+                case Node() | Workload(is_service=True):
+                    stale = True
+                case Workload() as job if job.job.port:
+                    (jobs.add if is_routed(job) else jobs.discard)(job.id)
+                    stale = True
+                case Allocation(workload=id_) if id_ in services or id_ in jobs:
+                    stale = True
+        if stale:
+            self.refresh()

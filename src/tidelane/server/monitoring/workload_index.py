@@ -1,0 +1,82 @@
+"""Workloads by state, so that a page of fifty never costs a walk over fifty thousand."""
+
+from collections import Counter, deque
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from tidelane.core.queries import ClusterState, status_of
+from tidelane.model.changes import Change
+from tidelane.model.records import Allocation, Node, Workload
+from tidelane.model.states import Stage, WorkloadState
+
+REMEMBERED_ENDINGS = 1000
+
+
+class Entry(NamedTuple):
+    state: WorkloadState
+    type: str
+    words: str
+    """What a filter looks in."""
+
+
+def words_of(workload: Workload) -> str:
+    return f"{workload.owner}/{workload.name} {workload.spec.queue} {workload.id}".lower()
+
+
+class WorkloadIndex:
+    """A commit only notes what changed. The work is done later, outside the scheduler's step."""
+
+    def __init__(self, state: ClusterState, ended: Iterable[Workload]) -> None:
+        self.state = state
+        self.entries: dict[str, Entry] = {}
+        """Those that have not ended, in the order of submission."""
+        self.by_state: dict[WorkloadState, dict[str, Entry]] = {s: {} for s in WorkloadState}
+        """Each in the order in which they came to that state."""
+        self.counts: Counter[tuple[str, WorkloadState]] = Counter()
+        self.ended = deque(ended, REMEMBERED_ENDINGS)
+        self._stale = dict.fromkeys(
+            sorted(state.workloads, key=lambda w: state.workloads[w].number)
+        )
+
+    def note(self, changes: list[Change]) -> None:
+        for change in changes:
+            record, before = change.record, change.before
+            if isinstance(record, Allocation):
+                self._stale[record.workload] = None
+            elif isinstance(record, Workload):
+                self._stale[record.id] = None
+                if record.finished_ns and not (isinstance(before, Workload) and before.finished_ns):
+                    self.ended.append(record)
+            elif isinstance(record, Node) and (info := self.state.node_infos.get(record.id)):
+                self._stale |= dict.fromkeys(a.workload for a in info.allocations.values())
+
+    def catch_up(self) -> Iterator[None]:
+        """Yields wherever it may be interrupted."""
+        stale, self._stale = self._stale, {}
+        for id_ in stale:
+            self._recount(id_)
+            yield
+
+    def _recount(self, id_: str) -> None:
+        workload, before = self.state.workloads.get(id_), self.entries.get(id_)
+        after = None
+        if workload and workload.finished_ns is None:
+            after = Entry(self._state_of(workload), workload.spec.type, words_of(workload))
+        if before == after:
+            return
+        if before:
+            del self.by_state[before.state][id_]
+            self.counts[before.type, before.state] -= 1
+        if after:
+            self.entries[id_] = self.by_state[after.state][id_] = after
+            self.counts[after.type, after.state] += 1
+        else:
+            del self.entries[id_]
+
+    def _state_of(self, workload: Workload) -> WorkloadState:
+        members = self.state.members(workload.id)
+        if not (members or workload.is_service):
+            return WorkloadState.PENDING  # Spares working out the reason.
+        condition, _ = status_of(self.state, workload)
+        by_reflex = condition is WorkloadState.PAUSED and members[0].stage is Stage.RUNNING
+        return WorkloadState.RUNNING if by_reflex else condition
