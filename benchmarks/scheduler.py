@@ -51,7 +51,7 @@ class Fleet:
         teams = [{"name": f"team{number}", "parent": "all"} for number in range(TEAMS)]
         queues = [{"name": "all", "limit": nodes * 8 * 9 // 10}, *teams]
         self.step([self.apply({"type": "queue", **queue}) for queue in queues])
-        while len(self.engine.state.pending.key_by_id) < 10 * nodes:
+        while len(self.engine.state.pending) < 10 * nodes:
             self.step([self.job() for _ in range(nodes)])
 
     def apply(self, spec: dict[str, object]) -> Event:
@@ -112,7 +112,7 @@ class Fleet:
     def scans_per_second(self) -> float:
         """Only the choice of the tightest node, with no booking, quota, queue or journal."""
         state = self.engine.state
-        shapes = [request.shape for request in state.pending.lines]
+        shapes = [key.shape for key in state.pending.classes]
         began = time.perf_counter()
         for shape in shapes:
             roomy = (r for r in state.node_infos.values() if fits(r.free, r.node.hardware, shape))
@@ -128,7 +128,7 @@ def measure(nodes: int) -> None:
         gc.set_threshold(50_000, 20, 100)
         fleet.churn(PLACEMENTS)
         placed, state = fleet.placed, fleet.engine.state
-        heading(f"{nodes} nodes, {len(state.pending.key_by_id)} jobs queued")
+        heading(f"{nodes} nodes, {len(state.pending)} jobs queued")
         row("placements a second", f"{placed / (fleet.deciding_s + fleet.storing_s):.0f}")
         row("the same without the journal's time", f"{placed / fleet.deciding_s:.0f}")
         row("a plain scan, choosing a node and nothing else", f"{fleet.scans_per_second():.0f}")

@@ -68,7 +68,7 @@ def play(name, scenario, mode):
     result = simulate(scenario, mode)
     row(
         name,
-        f"goodput {result.goodput:.1%}, unserved {result.unserved:.3%}, "
+        f"goodput {result.goodput:.2%}, unserved {result.unserved:.3%}, "
         f"lost {result.lost_gpu_hours:.0f} GPU-h, gangs {result.gang_share:.0%}, "
         f"{time.perf_counter() - began_s:.0f} s",
     )

@@ -110,7 +110,7 @@ def test_a_wide_job_starts_by_its_reserved_time_and_only_shorter_jobs_pass_it():
 
     cluster.submit(job("long", max_duration="2h"), job("short", max_duration="50m"), job("open"))
     assert cluster.running == {"first", "short"}
-    assert "kept for wide" in cluster.reason("long")
+    assert "reserved for wide" in cluster.reason("long")
     assert "less than 1h" in cluster.why("long").remedies[0]
 
     cluster.wait("1h")

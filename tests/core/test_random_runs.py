@@ -8,7 +8,7 @@ import pytest
 
 from harness.core import Cluster, job, node, queue, service
 from tidelane.core.invariants import check_limits
-from tidelane.core.placement.search import find_placements
+from tidelane.core.placement.search import Placer
 from tidelane.core.state.resources import all_free, book, fits
 from tidelane.model.errors import Refused
 from tidelane.model.events import Drain, Undrain
@@ -110,6 +110,7 @@ def free_without(state, name, leaving=()):
 def test_the_index_finds_room_exactly_when_a_scan_does(seed):
     random = Random(seed)
     cluster = Cluster(*some_nodes(random))
+    placer = Placer(cluster.state)
     for number in range(40):
         gpus, cpu = random.choice([0.25, 0.3, 0.5, 1, 2]), random.choice([1, 4, 12])
         cluster.submit(job(f"j{number}", gpus=gpus, cpu=cpu))
@@ -118,7 +119,7 @@ def test_the_index_finds_room_exactly_when_a_scan_does(seed):
 
         state, last = cluster.state, cluster.workload(f"j{number}")
         scanned = {name for name in state.nodes if fits(*free_without(state, name), last.shape)}
-        seats = find_placements(state, last, 1)
+        seats = placer.find(last, 1)
         assert bool(seats) == bool(scanned)
         assert {seat.node for seat in seats} <= scanned
 

@@ -37,7 +37,7 @@ def test_a_job_is_told_for_whom_the_limit_is_kept_and_starts_when_that_one_is_ca
     cluster = at_its_limit()
 
     cluster.submit(job("small", queue="a"))
-    assert "holds 1 of its limit of 4 GPUs, and 4 are kept for big" in cluster.reason("small")
+    assert "holds 1 of its limit of 4 GPUs, and 4 are reserved for big" in cluster.reason("small")
 
     cluster.cancel("big")
     assert cluster.running == {"first", "small"}

@@ -22,7 +22,7 @@ Legend:
 
 
 def test_links_are_read_past_prompts_colours_and_network_cards():
-    assert parse_topology(THREE, "t") == (
+    assert parse_topology(THREE, "t").links == (
         (0, Link.NVLINK + 3, Link.SYSTEM),
         (Link.NVLINK + 3, 0, Link.HOST_BRIDGE),
         (Link.SYSTEM, Link.HOST_BRIDGE, 0),
@@ -33,7 +33,7 @@ def test_eight_gpus_behind_a_switch_are_all_linked():
     rows = [[f"GPU{a}", *("X" if a == b else "NV18" for b in range(8))] for a in range(8)]
     text = "\n".join("  ".join(row) for row in [[row[0] for row in rows], *rows])
 
-    links = parse_topology(text, "t")
+    links = parse_topology(text, "t").links
 
     assert sum(links[a][b] >= Link.NVLINK for a, b in combinations(range(8), 2)) == 28
 
@@ -59,7 +59,7 @@ def test_a_node_spec_reads_its_matrix_from_beside_itself(tmp_path):
     (tmp_path / "box.txt").write_text(THREE, encoding="utf-16")
     (tmp_path / "box.yaml").write_text("type: node\nname: box\ngpu: L4:3\ntopology: box.txt\n")
 
-    assert read_specs([tmp_path / "box.yaml"])[0].spec.links == parse_topology(THREE, "t")
+    assert read_specs([tmp_path / "box.yaml"])[0].spec.links == parse_topology(THREE, "t").links
 
 
 @pytest.mark.parametrize(
@@ -77,7 +77,7 @@ def test_a_node_spec_reads_its_matrix_from_beside_itself(tmp_path):
     ],
 )
 def test_published_matrices(reference, name, gpus, nvlinked):
-    links = read_topology(reference / "inputs" / "topo" / f"{name}.txt")
+    links = read_topology(reference / "inputs" / "topo" / f"{name}.txt").links
 
     assert len(links) == gpus
     assert sum(links[a][b] >= Link.NVLINK for a, b in combinations(range(gpus), 2)) == nvlinked

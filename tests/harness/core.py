@@ -2,11 +2,11 @@
 
 from itertools import count
 
-from tidelane.core.admission.declarations import overlay
 from tidelane.core.engine import Engine
 from tidelane.core.explain.status import status_of
 from tidelane.core.explain.why import explain
 from tidelane.core.invariants import check_invariants
+from tidelane.core.state.node_specs import overlay
 from tidelane.model import events
 from tidelane.model.errors import TidelaneError
 from tidelane.model.hardware import Hardware

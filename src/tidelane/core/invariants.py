@@ -5,14 +5,22 @@ Tests and the fault campaign call this after every step.
 
 from collections import Counter
 from collections.abc import Hashable
+from itertools import groupby
 
 from tidelane.core.explain.status import status_of
 from tidelane.core.state.cluster_state import ClusterState
 from tidelane.core.state.resources import accepts
 from tidelane.model.records import Allocation, Workload
 from tidelane.model.shape import Sharing
-from tidelane.model.specs.queue import ANY_MODEL, QueueSpec
-from tidelane.model.states import STAGE_RESOURCES, STUCK_WITH, SUSPENDED, Stage, WorkloadState
+from tidelane.model.specs.queue import ANY_MODEL, CPU, MEMORY, QueueSpec
+from tidelane.model.states import (
+    LEAVING,
+    STAGE_RESOURCES,
+    STUCK_WITH,
+    SUSPENDED,
+    Stage,
+    WorkloadState,
+)
 from tidelane.model.units import NEVER, WHOLE_GPU
 
 _AT_REST = SUSPENDED | {Stage.RUNNING, Stage.USER_PAUSED, *STUCK_WITH.values()}
@@ -25,7 +33,9 @@ def check_invariants(state: ClusterState) -> None:
         waits = allocation.stage not in _AT_REST
         assert not waits or allocation.deadline_ns != NEVER, f"{allocation.id} has no time-out"
     for workload in state.workloads.values():
-        if not workload.is_service:
+        if workload.is_service:
+            _each_replica_is_whole(state, workload)
+        else:
             _a_job_runs_once_and_starts_whole(state, workload)
         condition, reason = status_of(state, workload)
         assert reason or condition != WorkloadState.PENDING, f"{workload.name} gives no reason"
@@ -38,14 +48,16 @@ def check_limits(state: ClusterState) -> None:
     for a in state.allocations.values():
         queue = queues.get(state.workloads[a.workload].spec.queue)
         devices = [state.nodes[a.node].hardware.devices[index] for index in a.devices]
+        of_host = {name.upper(): count * 1000 for name, count in a.shape.resources}
+        of_host |= {CPU: a.shape.cpu_milli, MEMORY: a.shape.memory_mib * 1000}
         while queue and STAGE_RESOURCES[a.stage].now.compute:
-            for model, limit in queue.limit.items():
-                held[queue.name, model] += sum(
+            for key, limit in queue.limit.items():
+                held[queue.name, key] += of_host.get(key) or sum(
                     a.shape.share_of(device.memory_mib)[0]
                     for device in devices
-                    if model == ANY_MODEL or accepts((model,), device.model)
+                    if key == ANY_MODEL or accepts((key,), device.model)
                 )
-                assert held[queue.name, model] <= limit, f"{queue.name} is above its limit"
+                assert held[queue.name, key] <= limit, f"{queue.name} is above its limit of {key}"
             queue = queues.get(queue.parent or "")
 
 
@@ -69,6 +81,14 @@ def _nothing_is_handed_out_twice(state: ClusterState) -> None:
         use(a, "memory", a.shape.memory_mib * hold.host, hardware.memory_mib)
         for name, count in a.shape.resources:
             use(a, ("resource", name), count * hold.host, dict(hardware.resources).get(name, 0))
+
+
+def _each_replica_is_whole(state: ClusterState, service: Workload) -> None:
+    for rank, each in groupby(state.members(service.id), key=lambda member: member.rank):
+        gang = list(each)
+        staying = [member for member in gang if member.stage not in LEAVING]
+        assert len(staying) in (0, gang[0].size), f"{service.name}/{rank} runs in part"
+        assert len({member.node for member in gang}) == len(gang), f"{service.name}/{rank} overlaps"
 
 
 def _a_job_runs_once_and_starts_whole(state: ClusterState, job: Workload) -> None:

@@ -5,17 +5,19 @@ Beside these, they read the records themselves: `state.nodes`, `state.workloads`
 
 from typing import NamedTuple
 
-from tidelane.core.admission.declarations import overlay
 from tidelane.core.engine import Engine
 from tidelane.core.explain.pools import pool_views
 from tidelane.core.explain.power import draws
 from tidelane.core.explain.queues import queue_views
 from tidelane.core.explain.status import ready_replicas, status_of
 from tidelane.core.explain.why import explain, explain_array
-from tidelane.core.services.targets import can_sleep, replicas_ahead, replicas_in_all, replicas_now
+from tidelane.core.provisioning.offers import expected
+from tidelane.core.services.replica_index import ReplicaIndex
+from tidelane.core.services.targets import Target, can_sleep, replicas_now
 from tidelane.core.state.cluster_state import ClusterState
 from tidelane.core.state.node_info import NodeInfo
-from tidelane.core.state.pools import Pool, declared_pool, expected
+from tidelane.core.state.node_specs import overlay
+from tidelane.core.state.pools import Pool, declared_pool
 from tidelane.core.state.resources import grant_mib
 from tidelane.model.records import Workload
 
@@ -39,16 +41,21 @@ class Scaling(NamedTuple):
 
 
 def scaling_of(engine: Engine, service: Workload) -> Scaling:
-    index, total = engine.state.replica_indexes[service.id], replicas_in_all(engine.state, service)
-    awake = index.awake.count
-    return Scaling(awake, index.size - awake, total, index.wake_ns, index.start_ns)
+    target = _target_of(engine, service)
+    index, awake = target.index, target.index.awake.count
+    return Scaling(awake, index.size - awake, target.total, index.wake_ns, index.start_ns)
 
 
 def replicas_wanted(engine: Engine, service: Workload, lead_ns: int = 0) -> int:
     """How many it wants awake now or, with a lead time, room for by then."""
-    return replicas_ahead(engine.state, service, lead_ns)
+    return _target_of(engine, service).ahead(engine.state.now, service.service, lead_ns)
 
 
 def queues_below(state: ClusterState, name: str) -> set[str]:
     """A queue and all its descendants."""
     return {q.name for q in state.queues.all() if any(above.name == name for above in q.path)}
+
+
+def _target_of(engine: Engine, service: Workload) -> Target:
+    """A service has none between a restart and the first step, or once it has ended."""
+    return engine.services.targets.get(service.id) or Target(service.id, ReplicaIndex())

@@ -10,10 +10,9 @@ from typing import Any
 from ruamel.yaml import YAML
 
 from tidelane.formats.text import MIB, place_of, read_text
-from tidelane.formats.topology import read_topology
+from tidelane.formats.topology import Topology, read_topology
 from tidelane.formats.yaml_tree import Tree, read_trees
 from tidelane.model.errors import Problem, Refused
-from tidelane.model.hardware import Matrix
 from tidelane.model.specs.base import Spec
 from tidelane.model.specs.node import NodeSpec
 from tidelane.model.specs.parsing import parse_spec, revised
@@ -104,11 +103,12 @@ def _document(tree: Tree, folder: Path, runnable: bool) -> Document:
         workdir = folder / os.path.expanduser(spec.workdir or ".")
         spec = revised(spec, workdir=os.path.normpath(workdir))
     if isinstance(spec, NodeSpec) and spec.topology:
-        spec = revised(spec, links=_links(folder / spec.topology), topology=None)
+        links, numa = _topology(folder / spec.topology)
+        spec = revised(spec, links=links, numa=spec.numa or numa or None, topology=None)
     return Document(spec, tree, folder)
 
 
-def _links(path: Path) -> Matrix:
+def _topology(path: Path) -> Topology:
     try:
         return read_topology(path)
     except Refused as refusal:

@@ -11,6 +11,7 @@ from tidelane.model.hardware import Link, Matrix
 _ESCAPE = re.compile(r"\x1b?\[[0-9;]*m")
 _GPU = re.compile(r"GPU(\d{1,4})")
 _NVLINK = re.compile(r"NV([1-9]\d?)")
+_CORES = re.compile(r"\d+(-\d+)?")
 _LINKS = {
     "SYS": Link.SYSTEM,
     "SOC": Link.SYSTEM,
@@ -29,12 +30,17 @@ class Line(NamedTuple):
         return Refused(Problem(message, place=self.place))
 
 
-def read_topology(path: Path) -> Matrix:
+class Topology(NamedTuple):
+    links: Matrix
+    numa: tuple[int, ...]
+    """Empty if the matrix does not show it."""
+
+
+def read_topology(path: Path) -> Topology:
     return parse_topology(read_text(path, MIB), place_of(path))
 
 
-def parse_topology(text: str, place: str) -> Matrix:
-    """Links between GPUs. NUMA needs no column: `SYS` is what separates its nodes."""
+def parse_topology(text: str, place: str) -> Topology:
     lines = [
         Line(f"{place}:{number}", re.findall(r"[\w-]+", _ESCAPE.sub(" ", line).upper()))
         for number, line in enumerate(text.split("\n"), 1)
@@ -62,7 +68,14 @@ def parse_topology(text: str, place: str) -> Matrix:
         raise (rows or [header])[-1].refused(
             f"the row of {names[len(rows)]} is missing after this."
         )
-    return tuple(matrix)
+    return Topology(tuple(matrix), _numa(rows))
+
+
+def _numa(rows: list[Line]) -> tuple[int, ...]:
+    """GPUs with the same CPU and NUMA affinity share a socket, even where every link is `SYS`."""
+    affinities = [tuple(word for word in row.words if _CORES.fullmatch(word)) for row in rows]
+    sockets = list(dict.fromkeys(affinities))
+    return tuple(map(sockets.index, affinities)) if all(affinities) and len(sockets) > 1 else ()
 
 
 def _links(row: Line, index: int, gpus: int) -> tuple[int, ...]:

@@ -13,8 +13,8 @@ from tidelane.model.reports import Contact
 from tidelane.model.shape import Shape
 from tidelane.model.specs.base import Spec
 from tidelane.model.specs.workloads import JobSpec, ServiceSpec, WorkloadSpec
-from tidelane.model.states import ClosedBy, Stage, WorkloadState
-from tidelane.model.units import NEVER
+from tidelane.model.states import ClosedBy, Entitlement, Stage, WorkloadState
+from tidelane.model.units import NEVER, WHOLE_GPU
 
 CLOSED_TEXTS = {
     ClosedBy.DRAIN: "",
@@ -111,17 +111,26 @@ class Workload(Record, frozen=True):
         return self.spec
 
     @property
+    def gang_milli(self) -> int:
+        """The GPUs of its smallest gang. A share of a card's memory counts as the card."""
+        return self.spec.nodes.min * self.shape.gpus * (self.shape.milli or WHOLE_GPU)
+
+    @property
+    def time_limit_ns(self) -> int | None:
+        return self.spec.max_duration if type(self.spec) is JobSpec else None
+
+    @property
     def is_service(self) -> bool:
         return type(self.spec) is ServiceSpec
 
 
 class Allocation(Record, frozen=True):
-    """One member of a gang, or one replica, on named devices of one node."""
+    """One member of a gang, on named devices of one node. A gang is a job, or one replica."""
 
     workload: str
     node: str
     rank: int
-    """Its place in the gang, or the replica's number."""
+    """Its place in its job, or its replica's number."""
     devices: tuple[int, ...]
     shape: Shape
     stage: Stage
@@ -152,6 +161,10 @@ class Allocation(Record, frozen=True):
     """The workload that it is making room for in this stage."""
     obstacle: str = ""
     """Why a replica cannot sleep, as its node has found."""
+    entitlement: Entitlement = Entitlement.NONE
+    """The guarantee by which it took its place from others, if it needed one."""
+    member: int = 0
+    """Its place in a replica that spans nodes. Member 0 takes the requests."""
 
 
 class Declaration(Record, frozen=True):

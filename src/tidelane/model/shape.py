@@ -34,8 +34,11 @@ class Shape(Struct, frozen=True, omit_defaults=True, cache_hash=True):
     sharing: Sharing = Sharing.YIELDS
 
     def share_of(self, card_mib: int) -> tuple[int, int]:
-        """The milli-GPU and MiB that it books on a card of this size."""
-        milli = self.milli or -(-self.gpu_memory_mib * WHOLE_GPU // card_mib)
+        """The milli-GPU and MiB that it books on a card of this size.
+
+        A share of memory is rounded down, so that memory alone decides how many fit.
+        """
+        milli = self.milli or max(self.gpu_memory_mib * WHOLE_GPU // card_mib, 1)
         return milli, self.gpu_memory_mib or card_mib * milli // WHOLE_GPU
 
 
@@ -58,8 +61,10 @@ def shape_of(spec: WorkloadSpec) -> Shape:
 
 
 def _sharing(spec: WorkloadSpec) -> Sharing:
+    # The members of a gang wait for each other, so they give way through the core and not alone.
+    if spec.nodes.max > 1:
+        return Sharing.SOLE
     if not isinstance(spec, JobSpec):
         return Sharing.BURSTS if spec.tier == "online" else Sharing.SOLE
-    # One member of a gang that stops alone stalls the rest, so gangs yield through the core.
-    yields = spec.tier == "offline" and spec.preemption == "suspend" and spec.nodes.max == 1
+    yields = spec.tier == "offline" and spec.preemption == "suspend"
     return Sharing.YIELDS if yields else Sharing.SOLE

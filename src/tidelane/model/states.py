@@ -1,6 +1,6 @@
 """The states of workloads and allocations, and the one table of what each state holds."""
 
-from enum import StrEnum
+from enum import IntEnum, StrEnum
 from typing import NamedTuple
 
 
@@ -60,6 +60,15 @@ class ClosedBy(StrEnum):
     RETURNING = "returning"
     PROVIDER = "provider"
     """The system that lends it can start nothing there."""
+
+
+class Entitlement(IntEnum):
+    """Which guarantee covers a claim."""
+
+    NONE = 0
+    INHERITED = 1
+    """That of a queue above its own."""
+    OWN = 2
 
 
 class Goal(StrEnum):

@@ -133,6 +133,15 @@ class QuotaView:
 
 
 @dataclass(frozen=True)
+class ResourceQuotaView:
+    resource: str
+    """`cpu` in cores, `memory` in MiB, or a named resource."""
+    used: float
+    guarantee: float
+    limit: float | None
+
+
+@dataclass(frozen=True)
 class QueueView:
     """Amounts are GPUs, and include those of the queues below."""
 
@@ -146,3 +155,4 @@ class QueueView:
     waiting: int
     fair_share: float
     """Present and past use over its weight. Of sibling queues, the lowest goes first."""
+    by_resource: list[ResourceQuotaView] = field(default_factory=list)

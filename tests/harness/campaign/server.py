@@ -4,7 +4,7 @@ from tidelane.core.engine import Engine
 from tidelane.core.invariants import check_invariants
 from tidelane.model.events import NodeSilent
 from tidelane.model.records import Allocation, Workload
-from tidelane.model.states import STAGE_RESOURCES, Stage
+from tidelane.model.states import NOMINATED, STAGE_RESOURCES, Stage
 from tidelane.model.units import MILLISECOND, NEVER
 from tidelane.store.codec import Batch, Decoder, batch_of, encode, key_of
 
@@ -111,17 +111,22 @@ def _is_order(change):
 
 
 def _victims_make_room_for_somebody(state, decision):
-    """Whoever work is set aside or evicted for has been promised its room."""
+    """Whoever work is preempted for has its room, or has lost it to a claim that outranks it."""
+    nominations = [c.after for c in decision.changes if getattr(c.after, "stage", "") in NOMINATED]
+    kept = [each for each in nominations if _has_room(state, each.workload)]
     for change in decision.changes:
         before, after = change.before, change.after
         was_running = isinstance(before, Allocation) and before.stage is Stage.RUNNING
         if was_running and after and after.stage is not Stage.RUNNING and _preempted(after):
-            claimant = after.preempted_by
-            promised = state.nominated[claimant] or any(
-                member.stage is Stage.RESTORING and member.since_ns == state.now
-                for member in state.members(claimant)
-            )  # One that returns may find its part of a card free already.
-            assert promised, f"rule 4: {after.id} was {after.cause} in vain"
+            nodes = {each.node for each in nominations if each.workload == after.preempted_by}
+            assert any(each.node in nodes for each in kept), (
+                f"rule 4: {after.id} was preempted for {after.preempted_by} in vain"
+            )
+
+
+def _has_room(state, workload):
+    # One whose part of a card was free already has been bound in the same step.
+    return any(m.stage in NOMINATED or m.since_ns == state.now for m in state.members(workload))
 
 
 def _preempted(allocation):

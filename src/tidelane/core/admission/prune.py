@@ -2,11 +2,12 @@
 
 from tidelane.core.admission.declarations import undeclare
 from tidelane.core.lifecycle.completion import end
+from tidelane.core.provisioning.termination import above_limit
 from tidelane.core.state.cluster_state import ClusterState
 from tidelane.core.state.pools import declared_pool
 from tidelane.model.errors import Problem, Refused
 from tidelane.model.events import Apply
-from tidelane.model.fleet import Machine, MachineStage
+from tidelane.model.fleet import Machine
 from tidelane.model.records import Declaration
 from tidelane.model.specs.base import Spec
 from tidelane.model.specs.pool import PoolSpec
@@ -30,16 +31,6 @@ def ended_by(state: ClusterState, spec: Spec) -> list[str]:
             )
             raise Refused(Problem(message, field))
     return _work_on(state, above_limit(state, machines, spec.nodes.max))
-
-
-def above_limit(state: ClusterState, machines: list[Machine], most: int) -> list[Machine]:
-    """Those that go when a pool's limit is lowered: the emptiest."""
-    going = (MachineStage.CLOSING, MachineStage.RETURNING)
-    staying = [machine for machine in machines if machine.stage not in going]
-    staying.sort(
-        key=lambda m: len(state.node_infos[m.id].allocations) if m.id in state.node_infos else -1
-    )
-    return staying[: max(len(staying) - most, 0)]
 
 
 def remove_declaration(state: ClusterState, kind: str, name: str) -> Applied:

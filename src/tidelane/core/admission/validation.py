@@ -1,7 +1,7 @@
 """Refusing at once what could never run, so that it does not wait for ever."""
 
+from tidelane.core.provisioning.offers import kinds_on_offer
 from tidelane.core.state.cluster_state import ClusterState
-from tidelane.core.state.pools import kinds_on_offer
 from tidelane.core.state.resources import accepts, all_free, fits
 from tidelane.model.errors import Problem, Refused, suggestion
 from tidelane.model.events import Apply
@@ -19,11 +19,11 @@ def check_workload(state: ClusterState, event: Apply, spec: WorkloadSpec) -> Non
         raise Refused(Problem(message, "queue"))
     offered = set(kinds_on_offer(state))
     kinds = {kind for kind in offered if kind} | state.capacity.kinds.keys()
-    if None not in offered and (problem := misfit(shape_of(spec), kinds, spec.type == "job")):
+    if None not in offered and (problem := misfit(shape_of(spec), kinds)):
         raise Refused(problem)
 
 
-def misfit(shape: Shape, kinds: set[Hardware], may_span: bool = True) -> Problem | None:
+def misfit(shape: Shape, kinds: set[Hardware]) -> Problem | None:
     """Why no such node could hold the shape, even if empty. With none known, one may come."""
     if not kinds or any(fits(all_free(kind), kind, shape) for kind in kinds):
         return None
@@ -37,8 +37,6 @@ def misfit(shape: Shape, kinds: set[Hardware], may_span: bool = True) -> Problem
         return Problem(f"no node has any {wanted}. The fleet has: {', '.join(models)}.", "gpu")
     if shape.gpus > most:
         message = f"no node has {shape.gpus} GPUs (the most is {most})."
-        if not may_span:
-            return Problem(f"{message} A replica runs on one node, so ask for fewer.", "gpu")
         each = max(n for n in range(1, most + 1) if shape.gpus % n == 0)
         across = shape.gpus // each
         return Problem(

@@ -3,15 +3,16 @@
 import re
 from collections.abc import Iterator
 
+from tidelane.core.quota.fair_share import guaranteed_gpus
+from tidelane.core.quota.limits import unit_of
 from tidelane.core.state.cluster_state import ClusterState
 from tidelane.core.state.resources import accepts
 from tidelane.model.servers import SLEEP_FLAGS, lacking
 from tidelane.model.shape import shape_of
 from tidelane.model.specs.base import Spec
 from tidelane.model.specs.node import NodeSpec
-from tidelane.model.specs.queue import ANY_MODEL, QueueSpec
-from tidelane.model.specs.workloads import JobSpec, WorkloadSpec
-from tidelane.model.units import format_milli
+from tidelane.model.specs.queue import ANY_MODEL, MEMORY, QueueSpec, format_quota
+from tidelane.model.specs.workloads import WorkloadSpec
 
 
 def warnings_for(state: ClusterState, spec: Spec) -> list[str]:
@@ -38,26 +39,28 @@ def _missing_sleep_flags(spec: WorkloadSpec) -> list[str]:
 
 
 def _has_several_gpus(spec: WorkloadSpec) -> bool:
-    return shape_of(spec).gpus > 1 or (isinstance(spec, JobSpec) and spec.nodes.max > 1)
+    return shape_of(spec).gpus > 1 or spec.nodes.max > 1
 
 
 def _unknown_models(state: ClusterState, spec: QueueSpec) -> Iterator[str]:
-    present = sorted(+state.capacity.gpus)
-    for model in dict.fromkeys((*spec.guarantee, *spec.limit)):
-        if present and model != ANY_MODEL and not any(accepts((model,), m) for m in present):
-            yield f"no node has a GPU of the model {model} now. There are: {', '.join(present)}."
+    present = sorted(state.capacity.card_mib)
+    for key in filter(state.capacity.counts_gpus, dict.fromkeys((*spec.guarantee, *spec.limit))):
+        if key == MEMORY.upper():
+            yield 'memory has no unit, so it limits nothing. Write a size such as "memory: 2TiB".'
+        elif present and key != ANY_MODEL and not any(accepts((key,), m) for m in present):
+            yield f"no node has a GPU of the model {key} now. There are: {', '.join(present)}."
 
 
 def _guarantees_beyond_limits(state: ClusterState, spec: QueueSpec) -> Iterator[str]:
     for queue in state.queues[spec.name].path:
-        guarantees = {account.model: account.guarantee for account in queue.accounts}
-        guarantees[ANY_MODEL] = sum(guarantees.values())
-        for model, limit in queue.spec.limit.items():
-            if (milli := guarantees[model]) > limit:
-                kind = "GPUs" if model == ANY_MODEL else f"{model} GPUs"
+        for account in queue.accounts:
+            key = account.resource
+            amount = guaranteed_gpus(state, queue) if key == ANY_MODEL else account.guarantee
+            if amount > account.limit:
                 yield (
-                    f"the queues below {queue.name} are guaranteed {format_milli(milli)} {kind}, "
-                    f"and its limit is {format_milli(limit)}. They cannot all be met at once."
+                    f"the queues below {queue.name} are guaranteed {format_quota(key, amount)} "
+                    f"{unit_of(state, key)}, and its limit is {format_quota(key, account.limit)}. "
+                    "They cannot all be met at once."
                 )
 
 

@@ -1,19 +1,23 @@
-"""What keeps a workload from starting, with numbers, and what would let it."""
+"""The cause that the scheduler recorded for a wait, in words, with numbers and remedies."""
 
-from collections.abc import Callable, Hashable
+from collections import Counter
+from collections.abc import Callable
 from typing import NamedTuple
 
-from tidelane.core.placement.domains import by_domain
-from tidelane.core.placement.scoring import NodeClass
-from tidelane.core.placement.search import feasible_nodes, needed_until_ns, selector_of
-from tidelane.core.quota.limits import admission_hold_on, gpu_milli, headroom_for, is_short_of_quota
+from tidelane.core.placement.feasibility import needed_until_ns, selector_of
+from tidelane.core.quota.limits import admission_hold_on, unit_of
 from tidelane.core.state.cluster_state import ClusterState
-from tidelane.core.state.resources import accepts, fits, usable_devices
+from tidelane.core.state.node_groups import NodeGroup
+from tidelane.core.state.pending import Cause, Outcome
+from tidelane.core.state.queues import QuotaAccount
+from tidelane.core.state.resources import all_free, fits, usable_devices
 from tidelane.model.errors import suggestion
 from tidelane.model.records import Workload
 from tidelane.model.shape import Shape
-from tidelane.model.specs.queue import ANY_MODEL
+from tidelane.model.specs.queue import format_quota
 from tidelane.model.units import NEVER, WHOLE_GPU, counted, format_milli, format_size, roughly
+
+_WAIT = "Wait for running work to end, or give it a higher priority than that work."
 
 
 class PendingReason(NamedTuple):
@@ -21,163 +25,162 @@ class PendingReason(NamedTuple):
     remedies: tuple[str, ...] = ()
 
 
-class PendingReasons:
-    """Equal requests meet the same obstacle, so a list of thousands works out only a few."""
-
-    def __init__(self, state: ClusterState) -> None:
-        self._state = state
-        self._known: dict[Hashable, PendingReason] = {}
-        self._as_of = (0, 0)
-
-    def of(self, workload: Workload) -> PendingReason:
-        state = self._state
-        if self._as_of != (state.now, state.swaps):
-            self._as_of, self._known = (state.now, state.swaps), {}
-        request = state.pending.key_by_id.get(workload.id)
-        key = (request, workload.job.max_duration) if request else workload.id
-        if key not in self._known:
-            self._known[key] = next(filter(None, (find(state, workload) for find in _CAUSES)))
-        return self._known[key]
+def pending_reason(state: ClusterState, workload: Workload, outcome: Outcome) -> PendingReason:
+    """A list of thousands of jobs works out only a few, since equal jobs wait for one reason."""
+    key = state.pending.class_of.get(workload.id, workload.id), workload.time_limit_ns
+    known = state.node_groups.remembered(state.now, state.swaps)
+    if (key, outcome) not in known:
+        words = _WORDS[outcome.blocked](state, workload, outcome) if outcome.blocked else None
+        known[key, outcome] = words or PendingReason("waiting for the next scheduling cycle")
+    reason: PendingReason = known[key, outcome]
+    return reason
 
 
-def _members(workload: Workload) -> int:
-    return 1 if workload.is_service else workload.job.nodes.min
-
-
-def _admission_hold(state: ClusterState, workload: Workload) -> PendingReason | None:
+def _admission_hold(state: ClusterState, workload: Workload, _: Outcome) -> PendingReason | None:
     hold = admission_hold_on(state, workload)
     return PendingReason(hold.reason, ("Ask an admin, or use another queue.",)) if hold else None
 
 
-def _no_such_node(state: ClusterState, workload: Workload) -> PendingReason | None:
+def _unschedulable(state: ClusterState, workload: Workload, _: Outcome) -> PendingReason | None:
     if not state.node_infos:
         return PendingReason("no node has joined yet", ('Start one with "tidelane agent".',))
-    shape, selector = workload.shape, selector_of(state, workload)
-    classes = state.node_indexes[selector].classes()
-    if not classes:
-        wanted = ", ".join(f"{label}={value}" for label, value in selector)
-        if closed := [info for info in state.node_infos.values() if info.matches(selector)]:
-            first = closed[0].node
-            where = f"every node with {wanted}" if selector else "every node"
-            reason = f"{where} is closed to new work ({first.id}: {first.closed or 'silent'})"
-            return PendingReason(reason, ('See "tidelane nodes", and undrain or revive one.',))
-        return PendingReason(f"no node has {wanted}", ("Change its selector, or label a node.",))
-    able = [each for each in classes if fits(each.kind.empty, each.kind.hardware, shape)]
-    lasting = [each for each in able if each.kind.expires_ns > needed_until_ns(state, workload)]
-    nodes = sum(len(each.infos) for each in lasting)
-    if nodes >= _members(workload):
-        return None
-    if len(lasting) < len(able):
-        left = roughly(
-            max(each.kind.expires_ns for each in able if each not in lasting) - state.now
-        )
+    shape, members, within = workload.shape, workload.spec.nodes.min, workload.spec.within
+    if not (groups := _groups(state, workload)):
+        return _no_open_node(state, workload)
+    able = [group for group in groups if fits(all_free(group.hardware), group.hardware, shape)]
+    lasting = Counter(
+        {g: groups[g] for g in able if g.expires_ns > needed_until_ns(state, workload)}
+    )
+    nodes = f"{counted(members, 'node')} with {_needs(shape)}"
+    if lasting.total() < members and len(lasting) < len(able):
+        left = roughly(max(group.expires_ns for group in able if group not in lasting) - state.now)
         reason = f"its time limit is longer than the nodes are lent for ({left} at most)"
         return PendingReason(reason, (f"Set max_duration to less than {left}.",))
-    reason = f"it needs {counted(_members(workload), 'node')} with {_needs(shape)}"
-    return PendingReason(
-        f"{reason}, and the fleet has {nodes} open", ("Ask for less, or add nodes.",)
-    )
-
-
-def _no_such_domain(state: ClusterState, workload: Workload) -> PendingReason | None:
-    if workload.is_service or not (within := workload.job.within):
-        return None
-    if not state.capacity.labels.get(within):
+    if lasting.total() < members:
+        reason = f"it needs {nodes}, and the fleet has {lasting.total()} open"
+        return PendingReason(reason, ("Ask for less, or add nodes.",))
+    if within and not state.capacity.labels.get(within):
         known = [label for label, values in state.capacity.labels.items() if values]
         remedy = f"Change within, or label the nodes. {suggestion(within, known)}".strip()
         return PendingReason(f'no node has the label "{within}"', (remedy,))
-    if (most := state.feasibility.widest(workload)) >= _members(workload):
-        return None
-    nodes = f"{counted(_members(workload), 'node')} with {_needs(workload.shape)}"
+    if within and (widest := _widest_domain(lasting)) < members:
+        reason = f"it needs {nodes} in one {within}, and the largest has {widest} open"
+        return PendingReason(reason, (f'Write "prefer_within: {within}" in place of within.',))
+    return None
+
+
+def _no_open_node(state: ClusterState, workload: Workload) -> PendingReason:
+    selector = selector_of(state, workload)
+    wanted = ", ".join(f"{label}={value}" for label, value in selector)
+    for info in state.node_infos.values():
+        if info.matches(selector):
+            where, node = f"every node with {wanted}" if selector else "every node", info.node
+            reason = f"{where} is closed to new work ({node.id}: {node.closed or 'not responding'})"
+            return PendingReason(reason, ('See "tidelane nodes", and undrain or revive one.',))
+    return PendingReason(f"no node has {wanted}", ("Change its selector, or label a node.",))
+
+
+def _quota(state: ClusterState, workload: Workload, outcome: Outcome) -> PendingReason:
+    account = outcome.account
+    assert account
+    held, needed = account.now + account.nominated, _needed(state, workload, account)
+    more = f"and it needs {format_quota(account.resource, needed)} more"
+    excess = format_quota(account.resource, max(held + needed - account.limit, 0))
+    unit = unit_of(state, account.resource)
     return PendingReason(
-        f"it needs {nodes} in one {within}, and the largest has {most} open",
-        (f'Write "prefer_within: {within}" in place of within.',),
+        f"{_holds(state, account, held)}, {more}",
+        (
+            f"Wait for the queue's work to release {excess} {unit}.",
+            "Give it a higher priority than other work in its queue.",
+            f"Ask an admin to raise the limit of {account.queue}.",
+        ),
     )
 
 
-def _quota(state: ClusterState, workload: Workload) -> PendingReason | None:
-    headroom = headroom_for(state, workload, planned=True)
-    if headroom is None or not is_short_of_quota(state, workload):
-        return None
-    milli = gpu_milli(workload)
-    more = f"and it needs {format_milli(milli)} more"
-    for model in +state.capacity.gpus:
-        if accepts(workload.shape.models, model) and (account := headroom.binding(model, milli)):
-            gpus = "GPUs" if account.model == ANY_MODEL else f"{account.model} GPUs"
-            held, limit = format_milli(account.planned), format_milli(account.limit)
-            excess = format_milli(account.planned + milli - account.limit)
-            return PendingReason(
-                f"queue {account.queue} holds {held} of its limit of {limit} {gpus}, {more}",
-                (
-                    f"Wait for {excess} of the queue's {gpus} to come free.",
-                    "Give it a higher priority than other work in its queue.",
-                    f"Ask an admin to raise the limit of {account.queue}.",
-                ),
-            )
-    queue = state.queues[workload.spec.queue]
-    guarantee = format_milli(max(account.guarantee for account in queue.accounts))
+def _cannot_borrow(state: ClusterState, workload: Workload, outcome: Outcome) -> PendingReason:
+    account = outcome.account
+    assert account
+    amounts = account.planned, account.guarantee, _needed(state, workload, account)
+    held, guarantee, needed = (format_quota(account.resource, amount) for amount in amounts)
     return PendingReason(
-        f"work that is never preempted cannot borrow: queue {queue.name} holds "
-        f"{format_milli(queue.gpus.planned)} GPUs and is guaranteed {guarantee}, {more}",
+        f"work that is never preempted cannot borrow: queue {account.queue} holds {held} "
+        f"{unit_of(state, account.resource)} and is guaranteed {guarantee}, "
+        f"and it needs {needed} more",
         ('Write "preemption: evict" or "suspend" to let it borrow.',),
     )
 
 
-def _earmarked(state: ClusterState, workload: Workload) -> PendingReason | None:
-    if (earmark := state.earmarks.against(workload)) is None:
-        return None
-    first, account = earmark
+def _quota_reserved(state: ClusterState, _: Workload, outcome: Outcome) -> PendingReason:
+    account = outcome.account
+    assert account
+    reservation = outcome.reservation
+    assert reservation
+    kept = format_quota(account.resource, reservation.quota.get(account, 0))
     return PendingReason(
-        f"queue {account.queue} holds {format_milli(account.planned)} of its limit of "
-        f"{format_milli(account.limit)} GPUs, and {format_milli(gpu_milli(first))} are kept for "
-        f"{first.name}, which is ahead of it",
-        (f"Give it a higher priority than {first.name}.",),
+        f"{_holds(state, account, account.planned)}, and {kept} are reserved for "
+        f"{reservation.job.name}, which is ahead of it",
+        (f"Give it a higher priority than {reservation.job.name}.",),
     )
 
 
-def _no_room(state: ClusterState, workload: Workload) -> PendingReason | None:
-    shape, members = workload.shape, _members(workload)
-    found = list(feasible_nodes(state, workload, ()))
-    within = None if workload.is_service else workload.job.within
-    remedies = ["Wait for running work to end, or give it a higher priority than that work."]
-    if within and len(found) >= members:
-        most = max(map(len, by_domain(found, within)), default=0)
-        if most >= members:
-            return None
-        reason = f"it needs {counted(members, 'node')} in one {within}; the best has room on {most}"
+def _nodes_reserved(state: ClusterState, _: Workload, outcome: Outcome) -> PendingReason:
+    reservation = outcome.reservation
+    assert reservation
+    name = reservation.job.name
+    if reservation.devices:
+        return PendingReason(f"the free nodes are reserved for {name}, which is being moved")
+    reason = f"the free nodes are reserved for {name}, which is ahead of it"
+    if not state.now < reservation.start_ns < NEVER:
+        return PendingReason(reason, (f"Give it a higher priority than {name}.",))
+    left = roughly(reservation.start_ns - state.now)
+    remedy = f"Set max_duration to less than {left}, and it may run first."
+    return PendingReason(f"{reason} and starts in {left}", (remedy,))
+
+
+def _no_room(state: ClusterState, workload: Workload, outcome: Outcome) -> PendingReason | None:
+    if never := _unschedulable(state, workload, outcome):
+        return never
+    shape, members, within = workload.shape, workload.spec.nodes.min, workload.spec.within
+    until_ns = needed_until_ns(state, workload)
+    groups = Counter({g: n for g, n in _groups(state, workload).items() if g.expires_ns > until_ns})
+    roomy = Counter({g: n for g, n in groups.items() if fits(g.free, g.hardware, shape)})
+    if (found := roomy.total()) >= members:
+        if not within or (widest := _widest_domain(roomy)) >= members:
+            return PendingReason(
+                "its queue's quota does not cover the GPUs that are free", (_WAIT,)
+            )
+        nodes = counted(members, "node")
+        reason = f"it needs {nodes} in one {within}; the best has room on {widest}"
         return PendingReason(
-            reason, (*remedies, f'Write "prefer_within: {within}" in place of within.')
+            reason, (_WAIT, f'Write "prefer_within: {within}" in place of within.')
         )
-    if len(found) >= members:
-        return None
     if members > 1:
         reason = f"it needs {members} nodes with {_needs(shape)} free, and there "
-        reason += {0: "is none", 1: "is 1"}.get(len(found), f"are {len(found)}")
-        elastic = [f'Write "nodes: {len(found)}..{members}" to start smaller.'] if found else []
-        return PendingReason(reason, (*remedies, *elastic))
-    classes = state.node_indexes[selector_of(state, workload)].classes()
-    usable = [(len(usable_devices(c.free, c.kind.hardware, shape)), c) for c in classes]
-    if (most := max(count for count, _ in usable)) >= shape.gpus:
-        return _host_is_full(shape, [each for count, each in usable if count >= shape.gpus])
-    total = sum(count * len(each.infos) for count, each in usable)
+        reason += {0: "is none", 1: "is 1"}.get(found, f"are {found}")
+        smaller = found and not workload.is_service
+        elastic = [f'Write "nodes: {found}..{members}" to start smaller.'] if smaller else []
+        return PendingReason(reason, (_WAIT, *elastic))
+    usable = {group: len(usable_devices(group.free, group.hardware, shape)) for group in groups}
+    if (most := max(usable.values())) >= shape.gpus:
+        return _host_is_full(shape, [group for group in groups if usable[group] >= shape.gpus])
+    total = sum(usable[group] * nodes for group, nodes in groups.items())
     reason = f"it needs {_gpus(shape)} on one node; "
     if total > most:
         reason += f"{total} are free, but at most {most} on one node"
     else:
         reason += f"{total} {'is' if total == 1 else 'are'} free" if total else "none is free"
-    smaller = [f'Ask for "gpu: {most}", which is free now.'] if most else []
-    return PendingReason(reason, (*remedies, *smaller))
+    fewer = [f'Ask for "gpu: {most}", which is free now.'] if most else []
+    return PendingReason(reason, (_WAIT, *fewer))
 
 
-def _host_is_full(shape: Shape, classes: list[NodeClass]) -> PendingReason:
+def _host_is_full(shape: Shape, groups: list[NodeGroup]) -> PendingReason:
     where = "a node with its GPUs free" if shape.gpus else "a node"
     amounts: list[tuple[str, int, int, Callable[[int], object]]] = [
-        ("cpu", shape.cpu_milli, max(c.free.cpu_milli for c in classes), format_milli),
-        ("memory", shape.memory_mib, max(c.free.memory_mib for c in classes), format_size),
+        ("cpu", shape.cpu_milli, max(group.free.cpu_milli for group in groups), format_milli),
+        ("memory", shape.memory_mib, max(group.free.memory_mib for group in groups), format_size),
     ]
     for name, count in shape.resources:
-        most = max(dict(each.free.resources).get(name, 0) for each in classes)
-        amounts.append((name, count, most, str))
+        amounts.append((name, count, max(dict(g.free.resources).get(name, 0) for g in groups), str))
     for name, wanted, most, shown in amounts:
         if wanted > max(most, 0):
             reason = f"it needs {name} {shown(wanted)}; the most left on {where} is "
@@ -188,16 +191,27 @@ def _host_is_full(shape: Shape, classes: list[NodeClass]) -> PendingReason:
     )
 
 
-def _kept_for_another(state: ClusterState, workload: Workload) -> PendingReason:
-    kept = next(filter(None, (f.reservation for f in state.fronts.before(workload))), None)
-    if kept is None or kept.job.id == workload.id or state.is_placed(kept.job.id):
-        return PendingReason("the free room is kept for work that is ahead of it")
-    reason = f"the free room is kept for {kept.job.name}, which is ahead of it"
-    if kept.start_ns == NEVER:
-        return PendingReason(reason, (f"Give it a higher priority than {kept.job.name}.",))
-    left = roughly(kept.start_ns - state.now)
-    remedy = f"Set max_duration to less than {left}, and it may run first."
-    return PendingReason(f"{reason} and starts in {left}", (remedy,))
+def _groups(state: ClusterState, workload: Workload) -> Counter[NodeGroup]:
+    return state.node_groups.matching(selector_of(state, workload), workload.spec.within)
+
+
+def _widest_domain(groups: Counter[NodeGroup]) -> int:
+    nodes = Counter[str | None]()
+    for group, count in groups.items():
+        nodes[group.domain] += count
+    return max((count for domain, count in nodes.items() if domain is not None), default=0)
+
+
+def _holds(state: ClusterState, account: QuotaAccount, held: int) -> str:
+    amount, limit = (format_quota(account.resource, each) for each in (held, account.limit))
+    unit = unit_of(state, account.resource)
+    return f"queue {account.queue} holds {amount} of its limit of {limit} {unit}"
+
+
+def _needed(state: ClusterState, workload: Workload, account: QuotaAccount) -> int:
+    flavors = state.queues.flavors(workload.spec.queue, workload.shape)
+    amounts = (dict(flavor.charge.debits).get(account, 0) for flavor in flavors)
+    return max(amounts) * workload.spec.nodes.min
 
 
 def _gpus(shape: Shape) -> str:
@@ -217,12 +231,12 @@ def _needs(shape: Shape) -> str:
     return ", ".join(needs + [f"{count} {name}" for name, count in shape.resources]) or "room"
 
 
-_CAUSES = (
-    _admission_hold,
-    _no_such_node,
-    _no_such_domain,
-    _quota,
-    _earmarked,
-    _no_room,
-    _kept_for_another,
-)
+_WORDS: dict[Cause, Callable[[ClusterState, Workload, Outcome], PendingReason | None]] = {
+    Cause.ADMISSION_HOLD: _admission_hold,
+    Cause.UNSCHEDULABLE: _unschedulable,
+    Cause.QUOTA: _quota,
+    Cause.CANNOT_BORROW: _cannot_borrow,
+    Cause.QUOTA_RESERVED: _quota_reserved,
+    Cause.NO_ROOM: _no_room,
+    Cause.NODES_RESERVED: _nodes_reserved,
+}

@@ -2,39 +2,45 @@
 
 from collections import Counter
 
-from tidelane.core.quota.fair_share import share_of
+from tidelane.core.quota.fair_share import guaranteed_gpus, share_of
 from tidelane.core.state.cluster_state import ClusterState
+from tidelane.core.state.queues import Queue, QuotaAccount
 from tidelane.model.units import NEVER, WHOLE_GPU
-from tidelane.model.views import QueueView, QuotaView
+from tidelane.model.views import QueueView, QuotaView, ResourceQuotaView
 
 
 def queue_views(state: ClusterState) -> list[QueueView]:
     """Parents come before their children, and count what those hold and wait for."""
-    queues, waiting = state.queues, Counter[str]()
-    for request, line in state.pending.lines.items():
-        waiting.update({queue.name: len(line) for queue in queues[request.queue].path})
-    views = []
-    for queue in sorted(queues.all(), key=lambda queue: [each.name for each in queue.path]):
-        quotas = [
-            QuotaView(
-                account.model,
-                account.now / WHOLE_GPU,
-                account.guarantee / WHOLE_GPU,
-                None if account.limit == NEVER else account.limit / WHOLE_GPU,
-            )
+    waiting = Counter[str]()
+    for key, alike in state.pending.classes.items():
+        waiting.update({queue.name: len(alike.jobs) for queue in state.queues[key.queue].path})
+    queues = sorted(state.queues.all(), key=lambda queue: [each.name for each in queue.path])
+    return [_view(state, queue, waiting[queue.name]) for queue in queues]
+
+
+def _view(state: ClusterState, queue: Queue, waiting: int) -> QueueView:
+    counts_gpus = state.capacity.counts_gpus
+    total, *by_model = (
+        QuotaView(a.resource, *_amounts(a)) for a in queue.accounts if counts_gpus(a.resource)
+    )
+    return QueueView(
+        name=queue.name,
+        parent=queue.spec.parent,
+        weight=queue.spec.weight,
+        used=total.used,
+        guarantee=guaranteed_gpus(state, queue) / WHOLE_GPU,
+        limit=total.limit,
+        by_model=by_model,
+        waiting=waiting,
+        fair_share=round(share_of(state, queue), 4),
+        by_resource=[
+            ResourceQuotaView(account.resource.lower(), *_amounts(account))
             for account in queue.accounts
-        ]
-        views.append(
-            QueueView(
-                name=queue.name,
-                parent=queue.spec.parent,
-                weight=queue.spec.weight,
-                used=quotas[0].used,
-                guarantee=sum(quota.guarantee for quota in quotas),
-                limit=quotas[0].limit,
-                by_model=quotas[1:],
-                waiting=waiting[queue.name],
-                fair_share=round(share_of(state, queue), 4),
-            )
-        )
-    return views
+            if not counts_gpus(account.resource) and (account.guarantee or account.limit != NEVER)
+        ],
+    )
+
+
+def _amounts(account: QuotaAccount) -> tuple[float, float, float | None]:
+    limit = None if account.limit == NEVER else account.limit / 1000
+    return account.now / 1000, account.guarantee / 1000, limit

@@ -1,10 +1,11 @@
 """A workload's state and the reason for it, in plain words."""
 
+from tidelane.core.explain.pending_reasons import pending_reason
 from tidelane.core.explain.pools import awaited_node
 from tidelane.core.state.cluster_state import ClusterState
 from tidelane.model.records import Allocation, Workload
 from tidelane.model.states import LEAVING, Stage, WorkloadState
-from tidelane.model.units import roughly
+from tidelane.model.units import counted, roughly
 
 _STATES = {
     Stage.NOMINATED: WorkloadState.PENDING,
@@ -22,8 +23,10 @@ _STATES = {
 
 
 def ready_replicas(state: ClusterState, service: str) -> list[Allocation]:
+    """Each by its first member, which takes the requests."""
     replicas = state.members(service)
-    return [r for r in replicas if r.stage is Stage.RUNNING and not state.nodes[r.node].silent]
+    running = (each for each in replicas if each.stage is Stage.RUNNING and not each.member)
+    return [replica for replica in running if not state.nodes[replica.node].silent]
 
 
 def status_of(state: ClusterState, workload: Workload) -> tuple[WorkloadState, str]:
@@ -33,7 +36,7 @@ def status_of(state: ClusterState, workload: Workload) -> tuple[WorkloadState, s
     if workload.is_service and workload.outcome is None:
         return _service_status(state, workload, members)
     if silent := [m.node for m in members if state.nodes[m.node].silent]:
-        reason = f"its node {silent[0]} is silent, and it may still run there"
+        reason = f"its node {silent[0]} is not responding, and it may still run there"
         ending = f"; it counts as {workload.outcome} once it has ended" if workload.outcome else ""
         return WorkloadState.LOST, reason + ending
     staying = [member for member in members if member.stage not in LEAVING]
@@ -43,7 +46,7 @@ def status_of(state: ClusterState, workload: Workload) -> tuple[WorkloadState, s
         return WorkloadState.PENDING, _why_pending(state, workload)
     first = staying[0]
     if first.stage is Stage.NOMINATED:
-        return WorkloadState.PENDING, f"other work is leaving {first.node} for it"
+        return WorkloadState.PENDING, f"waiting for preempted jobs on {first.node} to exit"
     if first.stage is Stage.USER_PAUSED:
         return WorkloadState.PAUSED, "paused by its owner; it keeps its GPUs"
     if first.stage is Stage.RUNNING and (load := state.loads.get(first.id)) and load.paused:
@@ -54,14 +57,17 @@ def status_of(state: ClusterState, workload: Workload) -> tuple[WorkloadState, s
 def _service_status(
     state: ClusterState, service: Workload, replicas: list[Allocation]
 ) -> tuple[WorkloadState, str]:
+    trouble = service.note
+    if not trouble and (missing := state.missing_replicas.get(service.id)):
+        trouble = f"no room for {counted(missing.replicas, 'more replica')}"
     sleepless = (f"replica {r.rank} cannot sleep: {r.obstacle}" for r in replicas if r.obstacle)
-    trouble = service.note or state.obstacles.get(service.id, "") or next(sleepless, "")
+    trouble = trouble or next(sleepless, "")
     if ready_replicas(state, service.id):
         return WorkloadState.RUNNING, trouble
     if any(_STATES.get(replica.stage) is WorkloadState.STARTING for replica in replicas):
         return WorkloadState.STARTING, trouble
     if any(replica.stage is Stage.NOMINATED for replica in replicas):
-        return WorkloadState.PENDING, "other work is making room for it"
+        return WorkloadState.PENDING, "waiting for preempted jobs to exit"
     if trouble:
         return WorkloadState.PENDING, trouble
     return WorkloadState.RUNNING, "idle; the next request starts a replica"
@@ -74,5 +80,6 @@ def _why_pending(state: ClusterState, job: Workload) -> str:
         return f"waits for {state.workloads[job.waits_for[0].workload].name} to end"
     if job.not_before_ns:
         return f"{job.note}; trying again in {roughly(job.not_before_ns - state.now)}"
-    reason = awaited_node(state, job) or state.pending_reasons.of(job).reason
+    outcome = state.pending.class_of[job.id].outcome
+    reason = awaited_node(state, job) or pending_reason(state, job, outcome).reason
     return f"{job.note}; {reason}" if job.note else reason

@@ -1,33 +1,43 @@
 """Why a workload is in its state, what would change that, and when it should start."""
 
+from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import replace
 
+from tidelane.core.explain.pending_reasons import pending_reason
 from tidelane.core.explain.pools import awaited_node
 from tidelane.core.explain.status import status_of
-from tidelane.core.quota.limits import admission_hold_on, is_short_of_quota
-from tidelane.core.scheduling.backfill import reserve
+from tidelane.core.scheduling.backfill import earliest_nodes, emptiest_first
+from tidelane.core.scheduling.order import JobOrder
 from tidelane.core.state.cluster_state import ClusterState
-from tidelane.core.state.pending import priority_of
+from tidelane.core.state.pending import Cause
 from tidelane.model.records import Workload
 from tidelane.model.states import WorkloadState
 from tidelane.model.units import NEVER, SECOND, counted
 from tidelane.model.views import Explanation
 
+_OUT_OF_LINE = (Cause.UNSCHEDULABLE, Cause.ADMISSION_HOLD)
+"""Jobs that wait for these reasons are ahead of nobody."""
+
 
 def explain(state: ClusterState, workload: Workload) -> Explanation:
     condition, reason = status_of(state, workload)
     remedies, start_ns = list[str](), workload.not_before_ns or NEVER
-    if workload.id in state.pending.key_by_id and not awaited_node(state, workload):
-        remedies += state.pending_reasons.of(workload).remedies
-        if state.feasibility.has_nodes_for(workload):
-            if ahead := _ahead_of(state, workload):
+    alike, missing = (
+        state.pending.class_of.get(workload.id),
+        state.missing_replicas.get(workload.id),
+    )
+    if alike and not awaited_node(state, workload):
+        remedies += pending_reason(state, workload, alike.outcome).remedies
+        if alike.outcome.blocked not in _OUT_OF_LINE:
+            if ahead := _jobs_ahead(state, workload):
                 reason += f"; {counted(ahead, 'job')} ahead of it"
-            else:
-                start_ns = _opening_ns(state, workload)
-    elif workload.id in state.obstacles:
-        obstacle = state.pending_reasons.of(workload)
-        reason, remedies = f"{reason}: {obstacle.reason}", list(obstacle.remedies)
+            elif alike.outcome.blocked is Cause.NO_ROOM:
+                opening = earliest_nodes(state, workload, emptiest_first(state))
+                start_ns = opening.start_ns if opening and opening.start_ns > state.now else NEVER
+    elif missing and missing.outcome.blocked:
+        words = pending_reason(state, workload, missing.outcome)
+        reason, remedies = f"{reason}: {words.reason}", list(words.remedies)
     elif workload.held and not workload.outcome:
         remedies.append(f'Run "tidelane resume {workload.name}".')
     elif condition is WorkloadState.LOST:
@@ -49,23 +59,18 @@ def explain_array(state: ClusterState, jobs: Sequence[Workload]) -> Explanation:
     return replace(first, reason="; ".join(filter(None, (first.reason, f"its array has {counts}"))))
 
 
-def _ahead_of(state: ClusterState, job: Workload) -> int:
-    """Jobs of a higher rank, and older ones of its own rank and queue, that could ever start."""
-    rank, ahead = priority_of(job), 0
-    for request, line in state.pending.lines.items():
-        if request.rank < rank or not state.feasibility.has_nodes_for(state.workloads[line[0][1]]):
-            continue
-        if request.rank > rank:
-            ahead += len(line)
-        elif request.queue == job.spec.queue:
-            ahead += sum(number < job.number for number, _ in line)
+def _jobs_ahead(state: ClusterState, job: Workload) -> int:
+    """By the scheduler's order as it is now. Fair share may change that as jobs start."""
+    classes = [c for c in state.pending.classes.values() if c.outcome.blocked not in _OUT_OF_LINE]
+    order = JobOrder(state, (alike.head for alike in classes))
+    own, ahead = order.turn_of(job), 0
+    for alike in classes:
+        if alike.key.queue == job.spec.queue:
+            ahead += bisect_left(alike.jobs, own[:-1], key=lambda other: order.turn_of(other)[:-1])
+        else:
+            ahead += bisect_left(
+                alike.jobs,
+                order.queue_turn_of(own),
+                key=lambda other: order.queue_turn_of(order.turn_of(other)),
+            )
     return ahead
-
-
-def _opening_ns(state: ClusterState, job: Workload) -> int:
-    if admission_hold_on(state, job) or is_short_of_quota(state, job):
-        return NEVER
-    if state.earmarks.against(job):
-        return NEVER
-    reservation = reserve(state, job)
-    return reservation.start_ns if reservation and reservation.start_ns > state.now else NEVER

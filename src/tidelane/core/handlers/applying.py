@@ -61,7 +61,7 @@ def on_undeclare(event: Undeclare, state: ClusterState) -> tuple[Applied, ...]:
 def _apply_one(state: ClusterState, event: Apply, submission: Submission) -> Applied:
     spec = submission.spec
     if isinstance(spec, QueueSpec):
-        check_guarantee(spec)
+        check_guarantee(state, spec)
     if not isinstance(spec, WorkloadSpec):
         ends = ended_by(state, spec)
         return Applied(spec.type, spec.name, declare(state, spec, event.owner), ends=ends)

@@ -2,10 +2,10 @@
 
 from msgspec.structs import replace
 
-from tidelane.core.admission.declarations import described, keeping_used_devices
 from tidelane.core.lifecycle.transitions import evict
 from tidelane.core.provisioning.registration import open_if_lent
 from tidelane.core.state.cluster_state import ClusterState
+from tidelane.core.state.node_specs import described, keeping_used_devices
 from tidelane.model.hosting import Disrupted, NodeDescribed, held_back, within
 
 

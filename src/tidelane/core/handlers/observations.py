@@ -3,14 +3,17 @@
 from msgspec.structs import replace
 
 from tidelane.core.lifecycle.completion import released
-from tidelane.core.lifecycle.transitions import evict, gang_of, record_event, transition
+from tidelane.core.lifecycle.transitions import evict, record_event, transition
 from tidelane.core.state.cluster_state import ClusterState
 from tidelane.model.changes import EventReason
 from tidelane.model.events import Measured, Observed
 from tidelane.model.records import Allocation
 from tidelane.model.reports import Status
 from tidelane.model.states import STAGE_RESOURCES, Goal, Phase, Stage
+from tidelane.model.units import WHOLE_GPU
 
+UNBOOKED_MILLI = 300
+"""Use beyond what is booked that marks a device as busy with something else."""
 _ARRIVALS = {
     (Stage.STARTING, Phase.RUNNING): Stage.RUNNING,
     (Stage.RESTORING, Phase.RUNNING): Stage.RUNNING,
@@ -34,6 +37,15 @@ def on_measured(event: Measured, state: ClusterState) -> None:
         state.loads.update(
             (m.allocation, m) for m in event.loads if m.allocation in info.allocations
         )
+        hot = frozenset(
+            index
+            for index, (load, card) in enumerate(zip(event.devices, info.now.cards, strict=False))
+            if load.busy_milli + min(card.job_milli, card.replica_milli)
+            > WHOLE_GPU + UNBOOKED_MILLI
+        )
+        if hot != info.hot:
+            info.hot = hot
+            state.node_changed(info)
 
 
 def _take_in(state: ClusterState, allocation: Allocation, status: Status) -> None:
@@ -64,15 +76,25 @@ def _take_in(state: ClusterState, allocation: Allocation, status: Status) -> Non
 
 
 def _arrive(state: ClusterState, allocation: Allocation, stage: Stage) -> None:
-    workload = state.workloads[allocation.workload]
-    took_ns = state.now - allocation.since_ns
-    if stage is Stage.RUNNING:
-        arrived = transition(state, allocation, Stage.USER_PAUSED if workload.held else stage)
-        if workload.is_service:
-            record_event(state, arrived, EventReason.READY, took_ns=took_ns)
-            if workload.failures and allocation.version == workload.version:
-                state.put(replace(workload, failures=0, note=""))
+    workload, arriving = state.workloads[allocation.workload], [allocation]
+    if allocation.size > 1 and workload.is_service:
+        # One process drives all of a replica, so no member is there until the last one is.
+        state.arrived[allocation.id] = allocation.order
+        arriving = [member for member in state.gang(allocation) if member.stage is not stage]
+        if any(state.arrived.get(member.id) != member.order for member in arriving):
+            return
+        for member in arriving:
+            del state.arrived[member.id]
+    took_ns, cause = state.now - allocation.since_ns, allocation.cause
+    if stage is not Stage.RUNNING:
+        for member in arriving:
+            transition(state, member, stage, cause)
+        if all(member.stage is stage for member in state.gang(allocation)):
+            record_event(state, allocation, _NEWS[stage], cause, took_ns)
         return
-    arrived = transition(state, allocation, stage, allocation.cause)
-    if all(member.stage is stage for member in gang_of(state, arrived)):
-        record_event(state, arrived, _NEWS[stage], allocation.cause, took_ns)
+    for member in arriving:
+        transition(state, member, Stage.USER_PAUSED if workload.held else stage)
+    if workload.is_service:
+        record_event(state, allocation, EventReason.READY, took_ns=took_ns)
+        if workload.failures and allocation.version == workload.version:
+            state.put(replace(workload, failures=0, note=""))

@@ -11,4 +11,4 @@ def on_demand_seen(event: DemandSeen, state: ClusterState) -> None:
 
 def on_forecast(event: Forecast, state: ClusterState) -> None:
     if event.service in state.services:
-        state.targets[event.service].expect(event)
+        state.forecasts[event.service] = event

@@ -34,6 +34,7 @@ def released(
     """An allocation was seen to exit or, without a status, went with its node."""
     state.drop(allocation)
     state.loads.pop(allocation.id, None)
+    state.arrived.pop(allocation.id, None)
     if cause:
         allocation = replace(allocation, cause=cause)
     # A job that was about to be evicted may still have finished by itself.
@@ -65,12 +66,16 @@ def fail_replica(state: ClusterState, service: Workload, note: str) -> None:
 def _replica_gone(
     state: ClusterState, service: Workload, gone: Allocation, exited: Status | None
 ) -> None:
-    if exited and service.outcome is None:
+    others = state.gang(gone)
+    if exited and service.outcome is None and gone.stage not in LEAVING:
         note = f"replica {gone.rank} {_describe(exited)}"
         record_event(state, gone, EventReason.FAILED, note)
         fail_replica(state, service, note)
-    elif gone.stage is not Stage.NOMINATED:
+        gone = replace(gone, cause=note)
+    elif not others and gone.stage is not Stage.NOMINATED:
         record_event(state, gone, EventReason.FINISHED, gone.cause, state.now - gone.since_ns)
+    for member in others:
+        stop(state, member, gone.cause)
     if service.outcome and not state.members(service.id):
         _finish(state, service)
 
@@ -149,7 +154,6 @@ def _finish(state: ClusterState, first: Workload, last: Allocation | None = None
     finishing = [first]
     for workload in finishing:
         state.put(replace(workload, finished_ns=state.now, not_before_ns=0, waits_for=()))
-        state.obstacles.pop(workload.id, None)
         failed = workload.outcome is WorkloadState.FAILED
         event = EventReason.FAILED if failed else EventReason.FINISHED
         gpus = {last.node: last.devices} if last and workload is first else {}

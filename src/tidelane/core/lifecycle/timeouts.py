@@ -4,7 +4,7 @@ from msgspec.structs import replace
 
 from tidelane.core.lifecycle.binding import withdraw
 from tidelane.core.lifecycle.completion import end, fail_replica
-from tidelane.core.lifecycle.transitions import evict, stop, transition
+from tidelane.core.lifecycle.transitions import evict, transition
 from tidelane.core.state.cluster_state import ClusterState
 from tidelane.model.records import Allocation, Workload
 from tidelane.model.states import (
@@ -42,7 +42,7 @@ def _allocation_late(state: ClusterState, allocation: Allocation) -> None:
         )
     elif allocation.stage is Stage.STARTING and workload.is_service:
         note = f"replica {allocation.rank} was not ready after {waited}"
-        stop(state, allocation, note)
+        evict(state, allocation, note)
         fail_replica(state, workload, note)
     else:
         evict(state, allocation, f"still {allocation.stage} after {waited}")

@@ -5,10 +5,9 @@ from functools import lru_cache
 from itertools import combinations
 from math import comb
 
-from tidelane.core.lifecycle.transitions import Placement
 from tidelane.core.placement.scoring import shares_with
 from tidelane.core.state.node_info import NodeInfo
-from tidelane.core.state.resources import Card, Free, usable_devices
+from tidelane.core.state.resources import Card, Free, Placement, usable_devices
 from tidelane.model.hardware import Matrix
 from tidelane.model.shape import Shape
 

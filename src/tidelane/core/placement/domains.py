@@ -5,21 +5,21 @@ from typing import TypeVar
 
 from tidelane.core.state.cluster_state import ClusterState
 from tidelane.core.state.node_info import NodeInfo
-from tidelane.model.specs.workloads import JobSpec
+from tidelane.model.specs.workloads import WorkloadSpec
 
 LEVELS = ("block", "rack", "leaf", "spine", "zone", "site")
 
 Located = TypeVar("Located", bound=tuple[NodeInfo, *tuple[object, ...]])
 
 
-def levels_for(state: ClusterState, job: JobSpec) -> list[str]:
+def levels_for(state: ClusterState, spec: WorkloadSpec) -> list[str]:
     """Labels of the hierarchy, tightest first.
 
     A block is part of a rack in one fleet and many racks in another, so the order is not fixed:
     the label with more values is the tighter.
     """
     values = state.capacity.labels
-    names = dict.fromkeys((job.prefer_within, *LEVELS, job.within))
+    names = dict.fromkeys((spec.prefer_within, *LEVELS, spec.within))
     present = [name for name in names if name and values.get(name)]
     return sorted(present, key=lambda name: -len(values[name]))
 

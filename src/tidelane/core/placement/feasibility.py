@@ -1,40 +1,67 @@
-"""Whether the open nodes could hold a job at all. Nothing is kept for one that they could not."""
+"""Whether a workload may run on a node at all, whatever is free there."""
 
 from collections import Counter
 from collections.abc import Hashable
 
-from tidelane.core.placement.search import selector_of
+from tidelane.core.state.capacity import kind_of
 from tidelane.core.state.cluster_state import ClusterState
-from tidelane.core.state.resources import fits
+from tidelane.core.state.node_info import NodeInfo
+from tidelane.core.state.resources import all_free, fits
+from tidelane.model.hardware import Hardware, Pairs
 from tidelane.model.records import Workload
 
 MAX_REMEMBERED = 4096
 
 
+def selector_of(state: ClusterState, workload: Workload) -> Pairs:
+    """The labels that its next nodes must have."""
+    selector, within = workload.shape.selector, workload.spec.within
+    if workload.start_on and not workload.attempt and not state.is_placed(workload.id):
+        if workload.spec.nodes.min == 1:
+            return (*selector, ("node", workload.start_on))
+    elif within and not workload.is_service:
+        for member in state.members(workload.id)[:1]:
+            return (*selector, (within, state.node_infos[member.node].labels.get(within, "")))
+    return selector
+
+
+def needed_until_ns(state: ClusterState, workload: Workload) -> int:
+    return state.now + (workload.time_limit_ns or 0)
+
+
+def suits(state: ClusterState, info: NodeInfo, workload: Workload) -> bool:
+    if not info.open or needed_until_ns(state, workload) >= info.node.expires_ns:
+        return False
+    return info.matches(selector_of(state, workload))
+
+
 class Feasibility:
+    """Whether the open nodes could hold a workload if they were empty."""
+
     def __init__(self, state: ClusterState) -> None:
         self._state = state
-        self._known: dict[Hashable, int] = {}
+        self._widest: dict[Hashable, int] = {}
+        self._kinds: dict[Hashable, Counter[tuple[Hardware, str | None]]] = {}
         self._node_changes = -1
 
-    def has_nodes_for(self, job: Workload) -> bool:
-        return self.widest(job) >= job.job.nodes.min
+    def has_nodes_for(self, workload: Workload) -> bool:
+        state, shape, within = self._state, workload.shape, workload.spec.within
+        if self._node_changes != state.node_changes or len(self._widest) > MAX_REMEMBERED:
+            self._node_changes, self._widest, self._kinds = state.node_changes, {}, {}
+        selector = selector_of(state, workload)
+        if (key := (shape, selector, within)) not in self._widest:
+            by_domain = Counter[str | None]()
+            for (kind, domain), nodes in self._count(selector, within).items():
+                by_domain[domain] += nodes * fits(all_free(kind), kind, shape)
+            del by_domain[None]
+            self._widest[key] = max(by_domain.values(), default=0)
+        return self._widest[key] >= workload.spec.nodes.min
 
-    def widest(self, job: Workload) -> int:
-        """The most members that would fit if nothing else ran."""
-        state, within = self._state, job.job.within
-        if self._node_changes != state.node_changes or len(self._known) > MAX_REMEMBERED:
-            self._node_changes, self._known = state.node_changes, {}
-        selector = selector_of(state, job)
-        if (key := (job.shape, selector, within)) not in self._known:
-            classes = state.node_indexes[selector].classes()
-            kinds = {each.kind for each in classes}
-            able = {kind for kind in kinds if fits(kind.empty, kind.hardware, job.shape)}
-            groups = [each.infos for each in classes if each.kind in able]
-            if within:
-                values = Counter(r.labels.get(within) for infos in groups for r in infos.values())
-                del values[None]
-                self._known[key] = max(values.values(), default=0)
-            else:
-                self._known[key] = sum(map(len, groups))
-        return self._known[key]
+    def _count(self, selector: Pairs, within: str | None) -> Counter[tuple[Hardware, str | None]]:
+        if (selector, within) not in self._kinds:
+            self._kinds[selector, within] = Counter(
+                (kind_of(info.node.hardware), info.labels.get(within) if within else "")
+                for info in self._state.node_infos.values()
+                if info.open and info.matches(selector)
+            )
+        return self._kinds[selector, within]

@@ -8,6 +8,7 @@ from bisect import insort
 from collections.abc import Iterator
 from heapq import heappop, heappush
 
+from tidelane.core.placement.request_mix import RequestMix
 from tidelane.core.placement.scarcity import Scarcity
 from tidelane.core.placement.scoring import NodeClass, NodeKind, Score
 from tidelane.core.state.capacity import kind_of
@@ -36,10 +37,10 @@ class Ranking:
 class NodeIndex:
     """Covers the nodes that match one selector."""
 
-    def __init__(self, state: ClusterState, selector: Pairs) -> None:
+    def __init__(self, state: ClusterState, mix: RequestMix, selector: Pairs) -> None:
         self._state, self._selector = state, selector
-        self._learning = state.request_mix
-        self._waste = self._learning.waste()
+        self._mix = mix
+        self._waste = self._mix.waste()
         self.changed = dict.fromkeys(state.node_infos)
         self.free_milli = 0
         self._kinds: dict[tuple[Hardware, int, bool], NodeKind] = {}
@@ -82,7 +83,7 @@ class NodeIndex:
         for name in self.changed:
             self._file(name)
         self.changed.clear()
-        waste = self._learning.waste()
+        waste = self._mix.waste()
         if waste is not self._waste or len(self._rankings) > MAX_SHAPES:
             self._waste, families = waste, -1
             self._start_over(keep_prices=False)
@@ -167,7 +168,7 @@ class NodeIndex:
 
 class NodeIndexes:
     def __init__(self, state: ClusterState) -> None:
-        self._state = state
+        self._state, self._mix = state, RequestMix(state)
         self._by_selector: dict[Pairs, NodeIndex] = {}
 
     def __getitem__(self, selector: Pairs) -> NodeIndex:
@@ -175,6 +176,6 @@ class NodeIndexes:
             if len(self._by_selector) >= MAX_SELECTORS:
                 oldest = self._by_selector.pop(next(key for key in self._by_selector if key))
                 del self._state.change_logs[oldest]
-            index = self._by_selector[selector] = NodeIndex(self._state, selector)
+            index = self._by_selector[selector] = NodeIndex(self._state, self._mix, selector)
             self._state.change_logs[index] = index.changed
         return index

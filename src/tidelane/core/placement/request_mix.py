@@ -4,7 +4,7 @@ from collections import Counter
 
 from tidelane.core.placement.waste import RequestSize, Waste
 from tidelane.core.state.cluster_state import ClusterState
-from tidelane.model.records import Record, Workload
+from tidelane.model.records import Workload
 from tidelane.model.shape import Shape
 
 MEMORY = 16_384
@@ -24,19 +24,19 @@ class RequestMix:
         self._node_changes = -1
         self._models: Counter[str] = Counter()
         self._waste = Waste({}, {})
-        state.watchers.append(self._count)
+        state.watch(Workload, self._count)
 
     def waste(self) -> Waste:
         if self._until_look <= 0 or self._node_changes != self._state.node_changes:
             self._look()
         return self._waste
 
-    def _count(self, before: Record | None, after: Record | None) -> None:
+    def _count(self, before: Workload | None, after: Workload | None) -> None:
         if before is None:
-            if type(after) is Workload and after.shape.gpus:
+            if after and after.shape.gpus:
                 self._shapes[after.shape] += 1
                 self._until_look -= 1
-        elif after is None and type(before) is Workload and before.finished_ns is None:
+        elif after is None and before.finished_ns is None:
             self._shapes[before.shape] -= 1  # A refused request or a dry run was rolled back.
 
     def _look(self) -> None:

@@ -1,17 +1,17 @@
-"""Seats for a gang or a replica in room that is free."""
+"""Nodes and devices for a gang, among those that are free."""
 
 from collections.abc import Container, Iterable, Iterator
 from itertools import islice
 
-from tidelane.core.lifecycle.transitions import Placement
 from tidelane.core.placement.devices import placement_on
 from tidelane.core.placement.domains import levels_for, tightest
+from tidelane.core.placement.feasibility import needed_until_ns, selector_of
+from tidelane.core.placement.index import NodeIndexes
 from tidelane.core.placement.scoring import Score, shares_with
-from tidelane.core.quota.limits import Headroom, headroom_for
+from tidelane.core.quota.limits import Headroom
 from tidelane.core.state.cluster_state import ClusterState
 from tidelane.core.state.node_info import NodeInfo
-from tidelane.core.state.resources import usable_devices
-from tidelane.model.hardware import Pairs
+from tidelane.core.state.resources import Placement, usable_devices
 from tidelane.model.records import Workload
 from tidelane.model.shape import Shape, Sharing
 
@@ -19,95 +19,101 @@ NODES_COMPARED = 256
 """How many nodes with room a gang looks at to find a tight domain."""
 NEIGHBOURS_COMPARED = 16
 
-Found = tuple[NodeInfo, Score, str]
-"""A node with room, its price and its GPU model."""
+Candidate = tuple[NodeInfo, Score]
 
 
-def selector_of(state: ClusterState, workload: Workload) -> Pairs:
-    """The labels that its next nodes must have."""
-    selector = workload.shape.selector
-    if workload.start_on and not workload.attempt and not state.is_placed(workload.id):
-        if workload.is_service or workload.job.nodes.min == 1:
-            return (*selector, ("node", workload.start_on))
-    elif not workload.is_service and (label := workload.job.within):
-        for member in state.members(workload.id)[:1]:
-            return (*selector, (label, state.node_infos[member.node].labels.get(label, "")))
-    return selector
+class Placer:
+    def __init__(self, state: ClusterState) -> None:
+        self._state, self._indexes = state, NodeIndexes(state)
 
+    def has_room(self, workload: Workload) -> bool:
+        """Whether one member would fit somewhere now. It is much quicker than `find`."""
+        return self._indexes[workload.shape.selector].holds(workload.shape)
 
-def needed_until_ns(state: ClusterState, workload: Workload) -> int:
-    return state.now + (0 if workload.is_service else workload.job.max_duration or 0)
+    def free_gpu_milli(self) -> int:
+        (index := self._indexes[()]).refresh()
+        return index.free_milli
 
+    def nodes_with_gpus_for(self, shape: Shape) -> frozenset[str]:
+        """Those on which the GPUs of one member are free, if not its cores and memory."""
+        return frozenset(
+            name
+            for alike in self._indexes[shape.selector].classes()
+            if len(usable_devices(alike.free, alike.kind.hardware, shape)) >= shape.gpus
+            for name in alike.infos
+        )
 
-def suits(state: ClusterState, info: NodeInfo, workload: Workload) -> bool:
-    """Whether the workload may run on the node at all, whatever is free there."""
-    if not info.open or needed_until_ns(state, workload) >= info.node.expires_ns:
-        return False
-    return info.matches(selector_of(state, workload))
-
-
-def feasible_nodes(
-    state: ClusterState,
-    workload: Workload,
-    excluded: Container[str],
-    headroom: Headroom | None = None,
-) -> Iterator[Found]:
-    """Nodes on which one member could start now, best first."""
-    until_ns = needed_until_ns(state, workload)
-    for alike, score in state.node_indexes[selector_of(state, workload)].scores(workload.shape):
-        kind = alike.kind
-        if until_ns < kind.expires_ns and (not headroom or headroom.has(kind.model, score.milli)):
+    def candidates(
+        self, workload: Workload, excluded: Container[str] = (), headroom: Headroom | None = None
+    ) -> Iterator[Candidate]:
+        """Nodes on which one member could start now, best first."""
+        state = self._state
+        until_ns = needed_until_ns(state, workload)
+        for alike, score in self._indexes[selector_of(state, workload)].scores(workload.shape):
+            if until_ns >= alike.kind.expires_ns:
+                continue
+            if headroom and headroom.obstacle_on(alike.kind.model, score.milli):
+                continue
             for name, info in alike.infos.items():
                 if name not in excluded:
-                    yield info, score, kind.model
+                    yield info, score
 
+    def find(
+        self,
+        workload: Workload,
+        min_nodes: int,
+        max_nodes: int = 0,
+        excluded: Container[str] = (),
+        headroom: Headroom | None = None,
+    ) -> list[Placement]:
+        """As many placements as the range allows, on distinct nodes, or else none."""
+        candidates = self.candidates(workload, excluded, headroom)
+        if workload.spec.nodes.max == 1:
+            return self._on_one_node(workload, candidates)
+        placements, max_nodes = [], max(min_nodes, max_nodes)
+        for info, score in self._in_one_domain(workload, candidates, min_nodes, max_nodes):
+            if not headroom or headroom.take(info.model, score.milli):
+                placements.append(placement_on(info, info.free, workload.shape, score.card))
+                if len(placements) == max_nodes:
+                    break
+        return placements if len(placements) >= min_nodes else []
 
-def find_placements(
-    state: ClusterState,
-    workload: Workload,
-    least: int,
-    excluded: Container[str] = (),
-    most: int = 0,
-    planned_quota: bool = False,
-) -> list[Placement]:
-    """From `least` to `most` seats on distinct nodes and within quota, or else none."""
-    headroom = headroom_for(state, workload, planned_quota)
-    shape, most = workload.shape, max(least, most)
-    infos = feasible_nodes(state, workload, excluded, headroom)
-    if workload.is_service or workload.job.nodes.max == 1:
-        return _one_seat(state, workload, infos)
-    found = _in_one_domain(state, workload, infos, least, most)
-    placements = []
-    for info, score, model in found:
-        if not headroom or headroom.take(model, score.milli):
-            placements.append(placement_on(info, info.free, shape, score.card))
-            if len(placements) == most:
-                break
-    return placements if len(placements) >= least else []
+    def _on_one_node(self, workload: Workload, candidates: Iterator[Candidate]) -> list[Placement]:
+        shape, within = workload.shape, workload.spec.within
+        if within:
+            candidates = (each for each in candidates if within in each[0].labels)
+        for info, score in candidates:
+            if score.shared and shape.gpus == 1 and workload.is_service:
+                others = (other for other, _ in islice(candidates, NEIGHBOURS_COMPARED))
+                return [_beside_the_smallest_job([info, *others], shape)]
+            if shape.gpu_memory_mib and shape.gpus == 1 and self._every_card_is_wanted():
+                # Few jobs fit beside a replica, so one that does leaves the idle cards to others.
+                nearby = (info, *(other for other, _ in islice(candidates, NODES_COMPARED)))
+                if placement := _beside_a_replica(nearby, shape):
+                    return [placement]
+            return [placement_on(info, info.free, shape, score.card)]
+        return []
 
+    def _every_card_is_wanted(self) -> bool:
+        classes = self._state.pending.classes.items() if self._state.services else ()
+        wanted = sum(k.shape.gpus * k.shape.milli * k.nodes.min * len(c.jobs) for k, c in classes)
+        return wanted >= self._indexes[()].free_milli > 0
 
-def _one_seat(state: ClusterState, workload: Workload, infos: Iterator[Found]) -> list[Placement]:
-    shape = workload.shape
-    for info, score, _ in infos:
-        if workload.is_service and score.shared and shape.gpus == 1:
-            others = (other for other, _, _ in islice(infos, NEIGHBOURS_COMPARED))
-            return [_beside_the_smallest_job([info, *others], shape)]
-        if not workload.is_service and (label := workload.job.within) and label not in info.labels:
-            continue
-        if shape.gpu_memory_mib and shape.gpus == 1 and _every_card_is_wanted(state):
-            # Few jobs fit beside a replica, so one that does leaves the idle cards to the others.
-            nearby = (info, *(other for other, _, _ in islice(infos, NODES_COMPARED)))
-            return [
-                _beside_a_replica(nearby, shape) or placement_on(info, info.free, shape, score.card)
-            ]
-        return [placement_on(info, info.free, shape, score.card)]
-    return []
-
-
-def _every_card_is_wanted(state: ClusterState) -> bool:
-    lines = state.pending.lines.items() if state.services else ()
-    wanted = sum(r.shape.gpus * r.shape.milli * r.nodes.min * len(line) for r, line in lines)
-    return wanted >= state.node_indexes[()].free_milli > 0
+    def _in_one_domain(
+        self, workload: Workload, candidates: Iterator[Candidate], min_nodes: int, max_nodes: int
+    ) -> Iterator[Candidate]:
+        levels, within = levels_for(self._state, workload.spec), workload.spec.within
+        if not levels and not within and not workload.start_on:
+            return candidates
+        found = list(islice(candidates, NODES_COMPARED + 4 * max_nodes))
+        chosen = tightest(found, levels, within, min(max_nodes, len(found)))
+        if len(chosen) < max_nodes and within:
+            found += candidates
+            sizes = range(min(max_nodes, len(found)), min_nodes - 1, -1)
+            chosen = next(filter(None, (tightest(found, levels, within, n) for n in sizes)), [])
+        if workload.start_on and not workload.attempt:
+            chosen.sort(key=lambda each: each[0].node.id != workload.start_on)
+        return iter(chosen)
 
 
 def _beside_a_replica(infos: Iterable[NodeInfo], shape: Shape) -> Placement | None:
@@ -125,24 +131,6 @@ def _beside_the_smallest_job(infos: list[NodeInfo], shape: Shape) -> Placement:
         info, index = option
         return sum(len(a.devices) for a in info.allocations.values() if index in a.devices)
 
-    options = [(r, i) for r in infos for i in usable_devices(r.free, r.node.hardware, shape)]
+    options = [(n, i) for n in infos for i in usable_devices(n.free, n.node.hardware, shape)]
     info, index = min(options, key=stalled)
     return Placement(info.node.id, (index,))
-
-
-def _in_one_domain(
-    state: ClusterState, workload: Workload, infos: Iterator[Found], least: int, most: int
-) -> Iterator[Found]:
-    job = workload.job
-    levels = levels_for(state, job)
-    if not levels and not job.within and not workload.start_on:
-        return infos
-    found = list(islice(infos, NODES_COMPARED + 4 * most))
-    chosen = tightest(found, levels, job.within, min(most, len(found)))
-    if len(chosen) < most and job.within:
-        found += infos
-        sizes = (size for size in range(min(most, len(found)), least - 1, -1))
-        chosen = next(filter(None, (tightest(found, levels, job.within, n) for n in sizes)), [])
-    if workload.start_on and not workload.attempt:
-        chosen.sort(key=lambda each: each[0].node.id != workload.start_on)
-    return iter(chosen)

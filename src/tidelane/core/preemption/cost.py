@@ -1,30 +1,30 @@
-"""Who gives way on one node, and by which rung of the ladder."""
+"""The ways in which work can give way, and the one price of disturbing it: GPU time lost."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from enum import IntEnum
 from typing import NamedTuple
 
-from msgspec.structs import replace
-
 from tidelane.core.lifecycle.transitions import (
+    can_shrink,
     evict,
-    gang_of,
     may_offload,
-    offload_ns,
+    staying,
     stop,
     transition,
 )
 from tidelane.core.state.cluster_state import ClusterState
-from tidelane.core.state.node_info import NodeInfo
 from tidelane.core.state.pending import Priority, priority_of
-from tidelane.core.state.resources import Free, book
 from tidelane.model.records import Allocation, Workload
-from tidelane.model.states import LEAVING, NOTHING, PARKED, RESIDENT, STAGE_RESOURCES, Held, Stage
+from tidelane.model.states import LEAVING, NOTHING, PARKED, RESIDENT, STAGE_RESOURCES, Stage
 from tidelane.model.units import MINUTE, SECOND, WHOLE_GPU
 
 COLD_START_NS = MINUTE
-NUISANCE_NS = 10 * SECOND
-"""Added for each victim, so that of two equal costs the one with fewer victims wins."""
+TYPICAL_OFFLOAD_NS = 2 * SECOND
+"""Out and back, for estimates."""
+PER_VICTIM_NS = 10 * SECOND
+"""So that of two equal costs the one with fewer victims wins."""
+SLIGHTEST_NS = PER_VICTIM_NS + TYPICAL_OFFLOAD_NS
+"""The estimate for offloading one GPU."""
 
 
 class Rung(IntEnum):
@@ -36,143 +36,100 @@ class Rung(IntEnum):
     """An eviction after which it has room elsewhere."""
 
 
-_LEAVES: dict[Rung, Held] = {
-    Rung.PAUSE: RESIDENT,
-    Rung.OFFLOAD: PARKED,
-    Rung.SHRINK: NOTHING,
-    Rung.EVICT: NOTHING,
-    Rung.MOVE: NOTHING,
-}
-_UNDER_WAY = {Stage.PAUSING: Rung.PAUSE, Stage.OFFLOADING: Rung.OFFLOAD}
+STILL_HELD = dict.fromkeys(Rung, NOTHING) | {Rung.PAUSE: RESIDENT, Rung.OFFLOAD: PARKED}
+_SUSPENDING = {Rung.PAUSE: (Stage.PAUSING, "paused"), Rung.OFFLOAD: (Stage.OFFLOADING, "offloaded")}
+_UNDER_WAY = {stage: rung for rung, (stage, _) in _SUSPENDING.items()}
 
 
 class Victim(NamedTuple):
     allocation: Allocation
     rung: Rung
-    rank: Priority
+    priority: Priority
     cost_ns: int
-    """GPU time that its whole gang loses."""
-    milli: int
-    """The GPUs that its queue gives up."""
+    members: int
+    """How many of its gang stop computing."""
+
+    @property
+    def gpus(self) -> int:
+        return self.members * len(self.allocation.devices)
 
 
-Price = tuple[Priority, int]
-FREE_OF_CHARGE: Price = ((False, -(2**62)), 0)
+class Price(NamedTuple):
+    """Lower priorities go first, whatever they lose; then the least work lost."""
+
+    priority: Priority
+    cost_ns: int
 
 
-def price(victims: Sequence[Victim]) -> Price:
-    """Lower ranks go first, whatever they lose; then the least work lost."""
+FREE = Price(Priority(False, -(2**62)), 0)
+
+
+def price_of(victims: Sequence[Victim]) -> Price:
     if not victims:
-        return FREE_OF_CHARGE
-    return max(victim.rank for victim in victims), sum(victim.cost_ns for victim in victims)
+        return FREE
+    return Price(max(v.priority for v in victims), sum(v.cost_ns for v in victims))
+
+
+def eviction_cost_ns(state: ClusterState, allocation: Allocation, members: int) -> int:
+    """A cold start and, for a job, the work since its last checkpoint."""
+    if allocation.stage is Stage.NOMINATED:
+        return _cost_ns(allocation, members, 0)
+    if allocation.workload in state.services:
+        return _cost_ns(allocation, members, COLD_START_NS)
+    works = STAGE_RESOURCES[allocation.stage].now.compute
+    unsaved_ns = max((state.now if works else allocation.since_ns) - allocation.saved_ns, 0)
+    return _cost_ns(allocation, members, COLD_START_NS + unsaved_ns)
+
+
+def loses_work(allocation: Allocation) -> bool:
+    return allocation.stage is not Stage.RUNNING or not allocation.can_offload
+
+
+def estimated_cost_ns(state: ClusterState, allocation: Allocation) -> int:
+    """Of its cheapest rung, without asking whether its nodes have room for an offload."""
+    if loses_work(allocation):
+        return eviction_cost_ns(state, allocation, allocation.size)
+    return _cost_ns(allocation, allocation.size, TYPICAL_OFFLOAD_NS)
 
 
 def ladder(
     state: ClusterState, allocation: Allocation, within_ns: int, may_pause: bool
 ) -> list[Victim]:
     """The ways in which an allocation can give way, cheapest first. The last frees everything."""
-    workload = state.workloads[allocation.workload]
-    unit = [member for member in gang_of(state, allocation) if member.stage not in LEAVING]
-    rank = priority_of(workload)
-    gpus_milli = len(unit) * max(len(allocation.devices) * (allocation.shape.milli or WHOLE_GPU), 1)
-
-    def victim(rung: Rung, lost_ns: int) -> Victim:
-        cost_ns = NUISANCE_NS + lost_ns * gpus_milli // WHOLE_GPU
-        milli = gpus_milli // len(unit) if rung is Rung.SHRINK else gpus_milli
-        return Victim(allocation, rung, rank, cost_ns, milli)
-
-    rungs = []
-    if workload.spec.preemption == "suspend":
-        steps_aside = all(m.stage is Stage.RUNNING and m.can_offload for m in unit)
-        if may_pause and steps_aside and len(unit) > 1:
-            rungs.append(victim(Rung.PAUSE, 0))
-        if may_offload(state, unit) and (takes_ns := offload_ns(state, allocation)) <= within_ns:
-            rungs.append(victim(Rung.OFFLOAD, 2 * takes_ns))
-    if not workload.is_service and allocation.rank and len(unit) > workload.job.nodes.min:
-        return [victim(Rung.SHRINK, COLD_START_NS // len(unit))]
-    if allocation.stage is Stage.NOMINATED:
-        return [victim(Rung.EVICT, 0)]
-    working = STAGE_RESOURCES[allocation.stage].now.compute
-    unsaved_ns = (state.now if working else allocation.since_ns) - allocation.saved_ns
-    lost_ns = COLD_START_NS + (0 if workload.is_service else max(unsaved_ns, 0))
-    return [*rungs, victim(Rung.EVICT, lost_ns)]
+    workload, gang = state.workloads[allocation.workload], staying(state, allocation)
+    priority, size, costs = priority_of(workload), len(gang), dict[Rung, int]()
+    if can_shrink(state, allocation, size):
+        cost_ns = _cost_ns(allocation, 1, COLD_START_NS)
+        return [Victim(allocation, Rung.SHRINK, priority, cost_ns, 1)]
+    if allocation.can_offload and workload.spec.preemption == "suspend":
+        if may_pause and size > 1 and not (workload.is_service or any(map(loses_work, gang))):
+            costs[Rung.PAUSE] = _cost_ns(allocation, size, 0)
+        takes_ns = state.offload_times.offload_ns(allocation) if may_offload(state, gang) else None
+        if takes_ns is not None and takes_ns <= within_ns:
+            costs[Rung.OFFLOAD] = _cost_ns(allocation, size, 2 * takes_ns)
+    costs[Rung.EVICT] = eviction_cost_ns(state, allocation, size)
+    return [Victim(allocation, rung, priority, cost_ns, size) for rung, cost_ns in costs.items()]
 
 
-def cheapest(
-    info: NodeInfo,
-    yielding: Sequence[Allocation],
-    ladder_of: Callable[[Allocation], list[Victim]],
-    enough: Callable[[Free], bool],
-    overreaches: Callable[[Sequence[Victim]], bool],
-) -> tuple[list[Victim], Free] | None:
-    """The victims that make `enough` true of a node, and what is then free there.
-
-    It takes everyone, then spares whom it can, dearest first. Dearest in all and dearest per GPU
-    each miss cases that the other finds, so it tries both, and then smallest first if both take
-    more from a queue than it has borrowed.
-    """
-    hardware, bare = info.node.hardware, info.planned
-    for allocation in yielding:
-        bare = book(bare, hardware, allocation, STAGE_RESOURCES[allocation.stage].planned, -1)
-    if not yielding or not enough(bare):
-        return None
-
-    def sparing(order: list[list[Victim]]) -> tuple[list[Victim], Free]:
-        free, taken = bare, []
-        for rungs in order:
-            allocation = rungs[0].allocation
-            if enough(
-                spared := book(
-                    free, hardware, allocation, STAGE_RESOURCES[allocation.stage].planned
-                )
-            ):
-                free = spared
-                continue
-            for victim in rungs:
-                left = book(free, hardware, allocation, _LEAVES[victim.rung])
-                if left is free or enough(left):
-                    free = left
-                    taken.append(victim)
-                    break
-        return taken, free
-
-    ladders = map(ladder_of, yielding)
-    in_all = sorted(ladders, key=lambda r: (r[0].rank, r[0].cost_ns), reverse=True)
-    per_gpu = sorted(
-        in_all,
-        key=lambda r: (r[0].rank, r[0].cost_ns // max(len(r[0].allocation.devices), 1)),
-        reverse=True,
-    )
-    plans = list(map(sparing, [in_all] if per_gpu == in_all else [in_all, per_gpu]))
-    if all(overreaches(victims) for victims, _ in plans):
-        plans = [sparing(sorted(in_all, key=lambda r: r[0].milli))]
-    fair = [plan for plan in plans if not overreaches(plan[0])]
-    return min(fair, key=lambda plan: price(plan[0]), default=None)
-
-
-def displace(state: ClusterState, victim: Victim, claimant: Workload, by_ns: int) -> None:
+def preempt(state: ClusterState, victim: Victim, preemptor: Workload, by_ns: int) -> None:
     """Order a victim to give way. A rung that is not done by `by_ns` falls to eviction."""
-    allocation = state.allocations.get(victim.allocation.id)
+    allocation, rung = state.allocations.get(victim.allocation.id), victim.rung
     if allocation is None or allocation.stage in LEAVING:
         return
-    if _UNDER_WAY.get(allocation.stage, -1) >= victim.rung:
+    if _UNDER_WAY.get(allocation.stage, -1) >= rung:
         return  # Its gang has been told already, for another of its nodes.
-    unit = [member for member in gang_of(state, allocation) if member.stage not in LEAVING]
-    if (
-        victim.rung is Rung.SHRINK
-        and len(unit) > state.workloads[allocation.workload].job.nodes.min
-    ):
-        stop(state, allocation, f"gave a node to {claimant.name}")
-    elif victim.rung is Rung.PAUSE:
-        for member in unit:
-            transition(state, member, Stage.PAUSING, f"paused for {claimant.name}", by_ns)
-    elif victim.rung is Rung.OFFLOAD and may_offload(state, unit):
-        for member in unit:
-            transition(state, member, Stage.OFFLOADING, f"offloaded for {claimant.name}", by_ns)
-    elif victim.rung is Rung.MOVE:
-        evict(state, allocation, f"moved to make room for {claimant.name}")
+    gang = staying(state, allocation)
+    if rung is Rung.SHRINK and can_shrink(state, allocation, len(gang)):
+        stop(state, allocation, f"gave a node to {preemptor.name}", preemptor.id)
+    elif rung is Rung.PAUSE or (rung is Rung.OFFLOAD and may_offload(state, gang)):
+        stage, verb = _SUSPENDING[rung]
+        for member in gang:
+            transition(state, member, stage, f"{verb} for {preemptor.name}", by_ns, preemptor.id)
     else:
-        evict(state, allocation, f"evicted for {claimant.name}")
-    for member in unit:
-        if (after := state.allocations.get(member.id)) and after.stage is not member.stage:
-            state.put(replace(after, preempted_by=claimant.id))
+        verb = "moved to make room" if rung is Rung.MOVE else "evicted"
+        evict(state, allocation, f"{verb} for {preemptor.name}", preemptor.id)
+
+
+def _cost_ns(allocation: Allocation, members: int, lost_ns: int) -> int:
+    gpu_milli = len(allocation.devices) * (allocation.shape.milli or WHOLE_GPU) or 1
+    return PER_VICTIM_NS + lost_ns * members * gpu_milli // WHOLE_GPU

@@ -1,154 +1,207 @@
-"""Whom a workload may displace. Priority, reclaim and defragmentation differ only in this."""
+"""Whom a claim may preempt.
+
+Two things must hold. The claim has grounds against the victim, and leaves the victim's queue its
+guarantee. And it is strictly above the victim in `precedence`, which is what rules out loops.
+"""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from typing import NamedTuple
 
-from tidelane.core.preemption.cost import Rung, Victim, ladder
+from tidelane.core.lifecycle.transitions import can_shrink, staying
+from tidelane.core.preemption.claim import Claim, Grounds
+from tidelane.core.preemption.cost import Victim, ladder
 from tidelane.core.preemption.victim_index import VictimClass
-from tidelane.core.quota.borrowing import borrowed, branches, is_owed
-from tidelane.core.quota.limits import gpu_milli
+from tidelane.core.quota.borrowing import (
+    borrowed,
+    branches,
+    entitlement_now,
+    entitlement_of,
+    is_owed,
+)
 from tidelane.core.state.cluster_state import ClusterState
-from tidelane.core.state.pending import Priority, priority_of
-from tidelane.core.state.queues import gpus_of
+from tidelane.core.state.pending import priority_of
+from tidelane.core.state.queues import Charge, QuotaAccount
 from tidelane.model.records import Allocation, Workload
+from tidelane.model.shape import Shape
+from tidelane.model.states import LEAVING, STAGE_RESOURCES, Entitlement
 from tidelane.model.units import NEVER
 
-UNTOUCHED: Mapping[str, int] = {}
-"""Milli-GPUs taken from each queue, before any victim is chosen."""
+
+class Precedence(NamedTuple):
+    """An order that every preemption climbs.
+
+    Each one replaces allocations with one that is higher than all of them, and an allocation keeps
+    its precedence for life. While the inputs stand still there are only so many values, so
+    preemption ends, whatever the queues, models and priorities are.
+    """
+
+    online: bool
+    entitlement: Entitlement
+    priority: int
+    essential: bool
+    """Not an elastic job's or a service's extra."""
+    seniority: int
 
 
-def might_displace_anyone(state: ClusterState, rank: Priority) -> bool:
-    lowest = state.lowest_priority
-    return lowest is not None and (lowest < rank or state.queues.have_guarantees)
+def precedence(workload: Workload, entitlement: Entitlement, essential: bool) -> Precedence:
+    online, priority = priority_of(workload)
+    if entitlement:
+        # A reclaim goes against priority, so it stands above all priorities. Among reclaims the
+        # newer workload wins: it gets its guarantee, and the one that lost cannot strike back.
+        return Precedence(online, entitlement, 0, essential, workload.number)
+    return Precedence(online, entitlement, priority, essential, -workload.number)
+
+
+def is_backfill_for(holder: Workload, job: Workload) -> bool:
+    """Whether the job can pass one that waits, and later step aside for it without losing work."""
+    offloads = job.spec.offload != "none" and job.spec.preemption == "suspend"
+    smaller = job.gang_milli < holder.gang_milli
+    return offloads and smaller and job.number > holder.number and not job.is_service
+
+
+def might_preempt(state: ClusterState, claim: Claim) -> bool:
+    """A quick test that is false for most pending jobs in a full cluster."""
+    lowest, own, grounds = state.lowest_priority, priority_of(claim.workload), claim.grounds
+    if lowest is None or not grounds:
+        return False
+    if lowest < own and Grounds.PRIORITY in grounds:
+        return True
+    if state.queues.have_guarantees and entitlement_now(state, claim.workload, claim.members):
+        return True
+    return lowest <= own and bool(grounds & _AGAINST_EQUALS)
+
+
+_AGAINST_EQUALS = Grounds.EXTRAS | Grounds.BACKFILL | Grounds.AGE
+_ONE_GPU = Shape(gpus=1)
 
 
 class PreemptionPolicy:
-    """Online work displaces any offline work. Within a tier, a higher priority displaces a lower
-    and a queue takes back its guarantee, but neither takes what another queue is guaranteed.
-    """
+    """For one claim on one flavor, since a guarantee holds only for the models that it names."""
 
-    def __init__(self, state: ClusterState, claimant: Workload) -> None:
-        self.state, self.claimant, self.rank = state, claimant, priority_of(claimant)
-        self.queues = state.queues
-        self.queue = self.queues[claimant.spec.queue]
-        self.within_ns = claimant.service.deadline if claimant.is_service else NEVER
-        self._known: dict[tuple[str, Priority, bool], bool] = {}
+    def __init__(self, state: ClusterState, claim: Claim, charge: Charge) -> None:
+        workload = self.claimant = claim.workload
+        self.state, self.priority = state, priority_of(workload)
+        self.deadline_ns = workload.service.deadline if workload.is_service else NEVER
+        self._grounds, self._queue = set(claim.grounds), state.queues[workload.spec.queue]
+        self._essential = claim.essential
+        self._owed_to: set[str] = set()
+        """The queues on its path that the claim would leave within their guarantee."""
+        self._entitlement = Entitlement.NONE
+        if charge.guaranteed and Grounds.GUARANTEE in self._grounds:
+            terms = charge, claim.members, self.priority.online
+            self._owed_to = {queue.name for queue in self._queue.path if is_owed(queue, *terms)}
+            self._entitlement = entitlement_of(self._queue, *terms)
+        self._borrows: dict[str, bool] = {}
 
-    def might_displace_anyone(self) -> bool:
-        return might_displace_anyone(self.state, self.rank)
+    def considers(self, alike: VictimClass) -> bool:
+        """Whether `allows` can be true of any allocation of the class."""
+        own, grounds = self.priority, self._grounds
+        if not alike.preemptible or alike.priority.online != own.online:
+            return alike.preemptible and own.online and Grounds.PRIORITY in grounds
+        if alike.priority != own:
+            outranks = alike.priority < own and Grounds.PRIORITY in grounds
+        else:
+            smaller = alike.offloads and alike.gang_milli < self.claimant.gang_milli
+            extras = alike.elastic and Grounds.EXTRAS in grounds
+            outranks = extras or (smaller and Grounds.BACKFILL in grounds)
+        if not self.state.queues.have_guarantees:
+            return outranks
+        may_borrow = not alike.has_gpus or self._borrows_gpus(alike.queue)
+        return may_borrow and (outranks or self._is_owed_by(alike.queue))
 
-    def over_party(self, party: VictimClass) -> bool:
-        """Whether `over` can be true of any of its allocations."""
-        if not party.preemptible:
-            return False
-        key = party.queue, party.rank, party.rank < self.rank or self._over_equals(party)
-        if key not in self._known:
-            models = self.state.capacity.gpus or ("",)
-            self._known[key] = any(self._spare(*key, model) > 0 for model in models)
-        return self._known[key]
+    def allows(self, allocation: Allocation) -> bool:
+        return self._entitlement_over(allocation, _NOBODY) is not None
 
-    def over(self, allocation: Allocation, taken: Mapping[str, int] = UNTOUCHED) -> int:
-        """It may go while its queue gives up fewer milli-GPUs than this, beyond those `taken`."""
-        other = self.state.workloads[allocation.workload]
-        if other.spec.preemption == "never" or other.id == self.claimant.id:
-            return 0
-        if other.id in self.state.secured:
-            return 0
-        rank = priority_of(other)
-        outranks = rank < self.rank or (rank == self.rank and self._over_equal(other, allocation))
-        if not self.queues.have_guarantees:
-            return self._spare(other.spec.queue, rank, outranks, "")
-        model = gpus_of(self.state, allocation)[0]
-        spare = self._spare(other.spec.queue, rank, outranks, model, taken)
-        if 0 < spare < NEVER and not self._is_owed_by(other.spec.queue, model):
-            # Below its guarantee the victim's queue could reclaim, and the two would take turns.
-            spare -= self.ladder(allocation)[0].milli - 1
-        return max(spare, 0)
+    def entitlement_for(self, victims: Sequence[Victim]) -> Entitlement | None:
+        """What the claim must be recorded with, or None if it may not have them all together."""
+        needed, taken = Entitlement.NONE, _Taken(Counter(), Counter())
+        # Smallest first, since only the last victim may take a borrower below its guarantee.
+        for victim in sorted(victims, key=lambda victim: victim.gpus):
+            if (entitlement := self._entitlement_over(victim.allocation, taken)) is None:
+                return None
+            needed = max(needed, entitlement)
+            taken.gangs[victim.allocation.workload] += 1
+            if victim.priority.online == self.priority.online and self.state.queues.have_guarantees:
+                for account, amount in self.state.queues.charge_of(victim.allocation).debits:
+                    taken.quota[account] += amount * victim.members
+        return needed
 
     def ladder(self, allocation: Allocation) -> list[Victim]:
-        return ladder(self.state, allocation, self.within_ns, may_pause=self.claimant.is_service)
+        return ladder(self.state, allocation, self.deadline_ns, self.claimant.is_service)
 
-    def overreaches(self, victims: Sequence[Victim]) -> bool:
-        """Whether some victim would go after its queue had stopped borrowing."""
-        if len(victims) < 2 or not self.queues.have_guarantees:
-            return False
-        taken = Counter[str]()
-        for victim in sorted(victims, key=lambda victim: victim.milli):
-            if not self.over(victim.allocation, taken):
-                return True
-            if victim.rank[0] == self.rank[0]:
-                spec = self.state.workloads[victim.allocation.workload].spec
-                taken.update({queue.name: victim.milli for queue in self.queues[spec.queue].path})
-        return False
+    def _entitlement_over(self, allocation: Allocation, taken: "_Taken") -> Entitlement | None:
+        state, own = self.state, self.priority
+        other = state.workloads[allocation.workload]
+        if other.spec.preemption == "never" or other.id == self.claimant.id:
+            return None
+        if allocation.stage in LEAVING:
+            return None
+        if priority_of(other).online != own.online:
+            return Entitlement.NONE if own.online and Grounds.PRIORITY in self._grounds else None
+        is_extra = self._is_extra(other, allocation, taken)
+        outranks, owed = self._outranks(other, is_extra), self._is_owed_by(other.spec.queue)
+        if not (outranks or owed):
+            return None
+        if state.queues.have_guarantees:
+            charge = state.queues.charge_of(allocation)
+            _, theirs = branches(self._queue, state.queues[other.spec.queue])
+            spare = min(
+                (borrowed(q, charge, own.online, taken.quota) for q in theirs), default=NEVER
+            )
+            lost = 1 if is_extra and not other.is_service else len(staying(state, allocation))
+            # A reclaim takes whole gangs while the queue borrows. Priority stops at its guarantee.
+            if spare <= 0 or (spare < lost and not owed):
+                return None
+        needed = Entitlement.NONE
+        if allocation.entitlement or not outranks:
+            needed = max(self._entitlement, allocation.entitlement)
+        mine = precedence(self.claimant, needed, self._essential)
+        return needed if mine > precedence(other, allocation.entitlement, not is_extra) else None
 
-    def _over_equals(self, party: VictimClass) -> bool:
-        return False
-
-    def _over_equal(self, other: Workload, allocation: Allocation) -> bool:
-        return False
-
-    def _spare(
-        self,
-        queue: str,
-        rank: Priority,
-        outranks: bool,
-        model: str,
-        taken: Mapping[str, int] = UNTOUCHED,
-    ) -> int:
-        if rank[0] != self.rank[0]:
-            return NEVER if self.rank[0] else 0
-        if not self.queues.have_guarantees:
-            return NEVER if outranks else 0
-        if outranks or self._is_owed_by(queue, model):
-            return borrowed(branches(self.queue, self.queues[queue])[1], model, self.rank[0], taken)
-        return 0
-
-    def _is_owed_by(self, queue: str, model: str) -> bool:
-        mine, _ = branches(self.queue, self.queues[queue])
-        return is_owed(mine, model, gpu_milli(self.claimant), self.rank[0])
-
-
-class Returning(PreemptionPolicy):
-    """A parked job also displaces younger jobs of its rank, which moved in while it was away.
-
-    Otherwise small jobs would fill a gang's GPUs one by one, and keep it out for good.
-    """
-
-    def _over_equal(self, other: Workload, allocation: Allocation) -> bool:
-        return other.number > self.claimant.number and not other.is_service
-
-
-class Levelling(PreemptionPolicy):
-    """A job also takes the nodes that elastic gangs of its rank hold beyond their least."""
-
-    def might_displace_anyone(self) -> bool:
-        return True
-
-    def _over_equals(self, party: VictimClass) -> bool:
-        return party.rank == self.rank and party.elastic
-
-    def _over_equal(self, other: Workload, allocation: Allocation) -> bool:
-        return other.id in self.state.elastic and self.ladder(allocation)[0].rung is Rung.SHRINK
-
-
-class Seniority(PreemptionPolicy):
-    """A job that has waited long also displaces those that it let pass, which lose nothing."""
-
-    def might_displace_anyone(self) -> bool:
-        return True
-
-    def _over_equals(self, party: VictimClass) -> bool:
-        return party.rank == self.rank and party.offloads and self._is_larger(party.width_milli)
-
-    def _over_equal(self, other: Workload, allocation: Allocation) -> bool:
-        return self.lets_pass(other)
-
-    def lets_pass(self, other: Workload) -> bool:
-        spec = other.spec
-        offloads = spec.offload != "none" and spec.preemption == "suspend" and not other.is_service
+    def _outranks(self, other: Workload, is_extra: bool) -> bool:
+        grounds, claimant = self._grounds, self.claimant
+        if (theirs := priority_of(other)) != self.priority:
+            return theirs < self.priority and Grounds.PRIORITY in grounds
         return (
-            offloads and other.number > self.claimant.number and self._is_larger(gpu_milli(other))
+            (Grounds.EXTRAS in grounds and is_extra)
+            or (Grounds.BACKFILL in grounds and is_backfill_for(claimant, other))
+            or (Grounds.AGE in grounds and other.number > claimant.number and not other.is_service)
         )
 
-    def _is_larger(self, other_milli: int) -> bool:
-        return other_milli < gpu_milli(self.claimant)
+    def _is_extra(self, other: Workload, allocation: Allocation, taken: "_Taken") -> bool:
+        state, gone = self.state, taken.gangs[other.id]
+        if other.is_service:
+            leaders = (replica for replica in state.members(other.id) if not replica.member)
+            awake = sum(STAGE_RESOURCES[replica.stage].planned.compute for replica in leaders)
+            return awake - gone > other.service.replicas.min
+        if other.id not in state.elastic:
+            return False
+        return can_shrink(state, allocation, len(staying(state, allocation)) - gone)
+
+    def _is_owed_by(self, queue: str) -> bool:
+        if not self._owed_to:
+            return False
+        mine, _ = branches(self._queue, self.state.queues[queue])
+        return bool(mine) and mine[0].name in self._owed_to
+
+    def _borrows_gpus(self, name: str) -> bool:
+        if name not in self._borrows:
+            queue, online = self.state.queues[name], self.priority.online
+            _, theirs = branches(self._queue, queue)
+            charges = (queue.charge(_ONE_GPU, model, 1) for model in self.state.capacity.card_mib)
+            self._borrows[name] = any(
+                all(borrowed(above, charge, online) > 0 for above in theirs) for charge in charges
+            )
+        return self._borrows[name]
+
+
+class _Taken(NamedTuple):
+    """From the victims that come before this one in a plan."""
+
+    quota: Counter[QuotaAccount]
+    gangs: Counter[str]
+    """By workload."""
+
+
+_NOBODY = _Taken(Counter(), Counter())

@@ -1,222 +1,236 @@
-"""The one search for victims: which nodes to open, and who leaves them."""
+"""The one search for victims: which nodes to open for a claim, and who leaves.
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+It tries things on the real state, and rolls back what it does not keep. Its work is bounded by
+counts, so that it costs about the same in any size of fleet.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import chain, islice
 from typing import NamedTuple
 
-from tidelane.core.lifecycle.transitions import Placement, gang_of
+from tidelane.core.lifecycle.transitions import can_shrink, staying
 from tidelane.core.placement.devices import placement_on
 from tidelane.core.placement.domains import by_domain
-from tidelane.core.placement.search import feasible_nodes, needed_until_ns, selector_of, suits
-from tidelane.core.preemption.cost import Price, Victim, cheapest, displace, price
-from tidelane.core.preemption.for_quota import may_shed, shed
+from tidelane.core.placement.feasibility import selector_of, suits
+from tidelane.core.placement.search import Placer
+from tidelane.core.preemption.claim import Claim
+from tidelane.core.preemption.cost import Rung, Victim, preempt, price_of
 from tidelane.core.preemption.policy import PreemptionPolicy
-from tidelane.core.quota.limits import gpu_milli, headroom_for, is_short_of_quota
+from tidelane.core.preemption.victim_index import VictimIndex
+from tidelane.core.preemption.victims import Candidate, Plan, candidate, select_victims
+from tidelane.core.quota.limits import NO_AMOUNTS, Amounts, Headroom, flavors_of
+from tidelane.core.state.cluster_state import ClusterState
 from tidelane.core.state.node_info import NodeInfo
-from tidelane.core.state.resources import Free, accepts, fits, host_fits
+from tidelane.core.state.queues import Charge, Flavor
+from tidelane.core.state.resources import Placement, fits, host_fits
 from tidelane.model.records import Allocation
-from tidelane.model.states import LEAVING
+from tidelane.model.states import Entitlement
 
-# The search is bounded by counted work, so that it costs the same in any size of fleet.
 PLANS_COMPARED = 8
 MAX_NODES_TRIED = 128
 DOMAINS_COMPARED = 6
+MAX_NODES_FOR_DOMAINS = 4096
+QUOTA_CANDIDATES = 16
 
 
-class Plan(NamedTuple):
-    price: Price
-    victims: list[Victim]
-    free: Free
-    """What will be free on the node once they have left."""
-
-
-class Outcome(NamedTuple):
+class Preemption(NamedTuple):
     placements: list[Placement]
     victims: list[Victim]
-    unbeatable: bool
-    """Nobody leaves to make room, only to make quota, if at all."""
+    entitlement: Entitlement
 
 
-def make_room(rights: PreemptionPolicy, count: int, excluded: Collection[str]) -> Outcome | None:
-    """Displace until `count` seats will be free. If that cannot be done, nothing changes."""
-    state, workload = rights.state, rights.claimant
-    if not (state.in_transit or rights.might_displace_anyone()):
-        return None
-    # Those who leave to make quota may make the room as well, or the other way round.
-    orders = [False]
-    if is_short_of_quota(state, workload, count):
-        if not may_shed(rights):
-            return None
-        orders = [True, False]
-    labels: list[str | None] = [None]
-    if not workload.is_service:
-        job = workload.job
-        labels = [job.prefer_within, job.within] if job.prefer_within else [job.within]
-    for label in labels:
-        attempts = [
-            partial(_attempt, rights, infos, count, excluded, shed_first)
-            for infos in _choices(rights, label, count, excluded)
-            for shed_first in orders
+class Preemptor:
+    def __init__(self, state: ClusterState, placer: Placer) -> None:
+        self.state, self.placer, self.index = state, placer, VictimIndex(state)
+
+    def make_room(
+        self,
+        claim: Claim,
+        withheld: Amounts = NO_AMOUNTS,
+        policy: Callable[[ClusterState, Claim, Charge], PreemptionPolicy] = PreemptionPolicy,
+    ) -> Preemption | None:
+        """Preempt until the claim will fit. If that cannot be done, nothing changes."""
+        state, spec = self.state, claim.workload.spec
+        searches = [
+            _Search(self, claim, flavor, policy(state, claim, flavor.charge), withheld)
+            for flavor in flavors_of(state, claim.workload, claim.members)
         ]
-        if outcome := _cheapest_of(rights, attempts):
-            return outcome
-    return None
-
-
-def plan_on(
-    rights: PreemptionPolicy,
-    info: NodeInfo,
-    enough: Callable[[Free], bool],
-    among: Iterable[Allocation],
-) -> Plan | None:
-    """The cheapest victims that make `enough` true of the node."""
-    if enough(info.planned):
-        return Plan(price(()), [], info.planned)
-    yielding = [a for a in among if a.stage not in LEAVING and rights.over(a)]
-    found = cheapest(info, yielding, rights.ladder, enough, rights.overreaches)
-    return found and Plan(price(found[0]), *found)
-
-
-def displace_for(rights: PreemptionPolicy, victims: Sequence[Victim]) -> None:
-    state = rights.state
-    for victim in victims:
-        displace(state, victim, rights.claimant, state.now + rights.within_ns)
-
-
-def _cheapest_of(
-    rights: PreemptionPolicy, attempts: Sequence[Callable[[], Outcome | None]]
-) -> Outcome | None:
-    state, mark = rights.state, rights.state.mark()
-    if len(attempts) > 1:
-        priced = []
-        for number, attempt in enumerate(attempts):
-            if outcome := attempt():
-                if outcome.unbeatable:
-                    return outcome
-                priced.append((price(outcome.victims), number))
-            state.roll_back(mark)
-        attempts = [attempts[min(priced)[1]]] if priced else []
-    outcome = attempts[0]() if attempts else None
-    if outcome is None:
-        state.roll_back(mark)
-    return outcome
-
-
-def _choices(
-    rights: PreemptionPolicy, label: str | None, count: int, excluded: Collection[str]
-) -> list[list[NodeInfo] | None]:
-    """The sets of nodes to choose among: the likeliest domains, or None for the whole fleet."""
-    if label is None:
-        return [None]
-    infos = [(info, place) for place, info in enumerate(_candidates(rights, excluded, 4096))]
-    within = None if rights.claimant.is_service else rights.claimant.job.within
-    groups = by_domain(infos, within) if within and within != label else [infos]
-    domains = [d for group in groups for d in by_domain(group, label) if len(d) >= count]
-    domains.sort(key=lambda domain: sum(place for _, place in domain[:count]))
-    return [[info for info, _ in domain] for domain in domains[:DOMAINS_COMPARED]]
-
-
-def _candidates(
-    rights: PreemptionPolicy, excluded: Collection[str], most_free: int
-) -> Iterator[NodeInfo]:
-    """Nodes with room, then those that are being left, then those that could be."""
-    state, workload = rights.state, rights.claimant
-    selector, until_ns = selector_of(state, workload), needed_until_ns(state, workload)
-    free = [info for info, _, _ in islice(feasible_nodes(state, workload, excluded), most_free)]
-    leaving = [
-        info
-        for info in state.in_transit.values()
-        if fits(info.planned, info.node.hardware, workload.shape) and suits(state, info, workload)
-    ]
-    held: Iterable[NodeInfo] = ()
-    if rights.might_displace_anyone():
-        held = state.victim_index.prospects(workload.shape, selector, rights.over_party)
-    seen = set(excluded)
-    for info in chain(free, leaving, held):
-        if info.node.id not in seen and until_ns < info.node.expires_ns:
-            seen.add(info.node.id)
-            yield info
-
-
-def _attempt(
-    rights: PreemptionPolicy,
-    infos: list[NodeInfo] | None,
-    count: int,
-    excluded: Collection[str],
-    shed_first: bool,
-) -> Outcome | None:
-    state, workload = rights.state, rights.claimant
-    victims: list[Victim] = []
-    if shed_first:
-        models = [m for m in +state.capacity.gpus if accepts(workload.shape.models, m)]
-        ways = (shed(rights, model, gpu_milli(workload, count)) for model in models)
-        victims += next((way for way in ways if way), [])
-    for_quota = len(victims)
-    plans = _plans(rights, infos or _candidates(rights, excluded, count), count)
-    allowed = infos and {info.node.id for info in infos}
-    placements: list[Placement] = []
-    while len(placements) < count <= len(placements) + len(plans):
-        name = min(plans, key=lambda name: plans[name].price)
-        plan: Plan | None = plans.pop(name)
-        info = state.node_infos[name]
-        # The victims so far may have been all that their queue had borrowed.
-        if (plan := _plan(rights, info) if victims and placements else plan) is None:
-            continue
-        also_left = [m.node for victim in plan.victims for m in gang_of(state, victim.allocation)]
-        displace_for(rights, plan.victims)
-        victims += plan.victims
-        placements.append(placement_on(info, plan.free, workload.shape))
-        for other in dict.fromkeys(also_left) if len(placements) < count else ():
-            taken = other in excluded or any(placement.node == other for placement in placements)
-            if not taken and (not allowed or other in allowed):
-                info = state.node_infos[other]
-                if suits(state, info, workload) and (again := _plan(rights, info)):
-                    plans[other] = again
-    if len(placements) < count or (over_quota := settle_quota(rights, placements)) is None:
+        searches = [search for search in searches if not search.hopeless]
+        if claim.placements:
+            return self._cheapest([search.on_given_devices for search in searches])
+        for label in dict.fromkeys((spec.prefer_within or spec.within, spec.within)):
+            attempts = [partial(s.among, nodes) for s in searches for nodes in s.domains(label)]
+            if preemption := self._cheapest(attempts):
+                return preemption
         return None
-    return Outcome(placements, victims + over_quota, len(victims) == for_quota and not over_quota)
+
+    def _cheapest(self, attempts: Sequence[Callable[[], Preemption | None]]) -> Preemption | None:
+        state, mark, priced = self.state, self.state.mark(), []
+        for number, attempt in enumerate(attempts):
+            if preemption := attempt():
+                if len(attempts) == 1 or not preemption.victims:
+                    return preemption
+                priced.append((price_of(preemption.victims), number))
+            state.roll_back(mark)
+        return attempts[min(priced)[1]]() if priced else None
 
 
-def _plans(rights: PreemptionPolicy, infos: Iterable[NodeInfo], count: int) -> dict[str, Plan]:
-    state, workload = rights.state, rights.claimant
-    headroom = headroom_for(state, workload, planned=True)
-    if headroom and not is_short_of_quota(state, workload, count):
-        milli = gpu_milli(workload, 1)
-        infos = (info for info in infos if headroom.has(info.model, milli))
-    plans: dict[str, Plan] = {}
-    gratis = 0
-    for info in islice(infos, MAX_NODES_TRIED + 2 * count):
-        if plan := _plan(rights, info):
-            plans[info.node.id] = plan
-            gratis += not plan.victims
-            if gratis == count or len(plans) == count + PLANS_COMPARED:
+class _Search:
+    """For one claim on one flavor. Its first member's victims make up the whole gang's quota."""
+
+    def __init__(
+        self,
+        preemptor: Preemptor,
+        claim: Claim,
+        flavor: Flavor,
+        policy: PreemptionPolicy,
+        withheld: Amounts,
+    ) -> None:
+        self._state, self._placer, self._index = preemptor.state, preemptor.placer, preemptor.index
+        self._claim, self._flavor, self._policy = claim, flavor, policy
+        self._headroom = partial(Headroom, self._state, claim.workload, True, withheld)
+        self._shortfall = self._headroom().shortfall(flavor.charge, claim.members)
+        # Nobody is preempted to make up quota that is reserved for another job.
+        self.hopeless = any(account in withheld for account in self._shortfall)
+        self._for_quota = [] if self.hopeless else self._quota_candidates()
+
+    def domains(self, label: str | None) -> list[list[NodeInfo] | None]:
+        """The sets of nodes to choose among: the likeliest domains, or None for the whole fleet."""
+        if label is None:
+            return [None]
+        count, within = self._claim.members, self._claim.workload.spec.within
+        ranked = [(info, n) for n, info in enumerate(self._likeliest(MAX_NODES_FOR_DOMAINS))]
+        groups = by_domain(ranked, within) if within and within != label else [ranked]
+        domains = [d for group in groups for d in by_domain(group, label) if len(d) >= count]
+        domains.sort(key=lambda domain: sum(place for _, place in domain[:count]))
+        return [[info for info, _ in domain] for domain in domains[:DOMAINS_COMPARED]]
+
+    def among(self, domain: list[NodeInfo] | None) -> Preemption | None:
+        state, count, shape = self._state, self._claim.members, self._claim.workload.shape
+        placements, chosen, shortfall = list[Placement](), list[Plan](), self._shortfall
+        plans = self._plans(domain, placements, 1 if shortfall else count, shortfall)
+        while plans and len(placements) < count:
+            name = min(plans, key=lambda name: plans[name].price)
+            plan: Plan | None = plans.pop(name)
+            if plan and plan.victims and any(each.victims for each in chosen):
+                # The victims so far may have been all that their queue had borrowed.
+                plan = self._plan(state.node_infos[name], {})
+            if plan is None:
+                continue
+            opens_other_nodes = any(victim.members > 1 for victim in plan.victims)
+            self._carry_out(plan)
+            chosen.append(plan)
+            placements.append(placement_on(state.node_infos[name], plan.free, shape))
+            if (missing := count - len(placements)) and (shortfall or opens_other_nodes):
+                plans, shortfall = self._plans(domain, placements, missing, {}), {}
+        return self._result(placements, chosen) if len(placements) == count else None
+
+    def on_given_devices(self) -> Preemption | None:
+        claim, shape, chosen = self._claim, self._claim.workload.shape, list[Plan]()
+        for place, placement in enumerate(claim.placements):
+            info = self._state.node_infos[placement.node]
+            if not self._is_of_flavor(info):
+                return None
+            enough = partial(info.has_room_on, shape, placement.devices)
+            if claim.resuming:
+                enough = partial(info.has_room_to_resume, claim.resuming[place])
+            select = partial(select_victims, self._policy, info, enough)
+            quota = ({}, []) if chosen else (self._shortfall, self._for_quota)
+            everyone, devices = info.allocations.values(), set(placement.devices)
+            plan = select([a for a in everyone if not devices.isdisjoint(a.devices)], *quota)
+            if plan is None and claim.workload.is_service and (shape.cpu_milli or shape.memory_mib):
+                plan = select(everyone, *quota)
+            if plan is None:
+                return None
+            self._carry_out(plan)
+            chosen.append(plan)
+        return self._result(list(claim.placements), chosen)
+
+    def _plans(
+        self, domain: list[NodeInfo] | None, used: list[Placement], wanted: int, shortfall: Amounts
+    ) -> dict[str, Plan]:
+        taken = {placement.node for placement in used}
+        infos = domain or self._likeliest(self._claim.members)
+        plans, with_room = dict[str, Plan](), 0
+        for info in islice(infos, MAX_NODES_TRIED + 2 * self._claim.members):
+            if info.node.id not in taken and (plan := self._plan(info, shortfall)):
+                plans[info.node.id] = plan
+                with_room += fits(info.planned, info.node.hardware, self._claim.workload.shape)
+                if with_room == wanted or len(plans) == wanted + PLANS_COMPARED:
+                    break
+        return plans
+
+    def _plan(self, info: NodeInfo, shortfall: Amounts) -> Plan | None:
+        shape, hardware = self._claim.workload.shape, info.node.hardware
+        among: Iterable[Allocation] = info.allocations.values()
+        if host_fits(info.planned, shape):
+            among = [allocation for allocation in among if allocation.devices]
+        enough = partial(fits, hardware=hardware, shape=shape)
+        return select_victims(self._policy, info, enough, among, shortfall, self._for_quota)
+
+    def _likeliest(self, max_free: int) -> Iterator[NodeInfo]:
+        """Nodes with room, then those that are being left, then those that could be."""
+        state, workload = self._state, self._claim.workload
+        shape, seen = workload.shape, set(self._claim.excluded)
+        free = (info for info, _ in self._placer.candidates(workload, seen))
+        in_transit = state.in_transit.values()
+        nodes = chain(
+            list(islice(filter(self._is_of_flavor, free), max_free)),
+            [info for info in in_transit if fits(info.planned, info.node.hardware, shape)],
+            self._index.prospects(shape, selector_of(state, workload), self._policy.considers),
+        )
+        for info in nodes:
+            if (
+                info.node.id not in seen
+                and self._is_of_flavor(info)
+                and suits(state, info, workload)
+            ):
+                seen.add(info.node.id)
+                yield info
+
+    def _is_of_flavor(self, info: NodeInfo) -> bool:
+        return self._flavor.models is None or info.model in self._flavor.models
+
+    def _quota_candidates(self) -> list[Candidate]:
+        """Likely cheap victims anywhere in the fleet: enough for the shortfall, and some more."""
+        state, policy, missing = self._state, self._policy, dict(self._shortfall)
+        if not missing:
+            return []
+        short = {account.queue for account in missing}
+        below = {q.name for q in state.queues.all() if any(p.name in short for p in q.path)}
+        found: dict[object, Candidate] = {}
+        shrunk = Counter[str]()
+        for allocation in self._index.cheapest(lambda c: c.queue in below and policy.considers(c)):
+            if not policy.allows(allocation):
+                continue
+            each = candidate(state, policy.ladder(allocation), missing)
+            if each.ladder[0].rung is Rung.SHRINK:
+                size = len(staying(state, allocation)) - shrunk[allocation.workload]
+                if not can_shrink(state, allocation, size):
+                    continue  # Beyond its extras, a job loses its whole gang or nothing.
+                shrunk[allocation.workload] += 1
+            if each.frees and found.setdefault(each.gang, each) is each:
+                for account, amount in each.frees:
+                    missing[account] -= amount
+            if len(found) >= QUOTA_CANDIDATES and max(missing.values()) <= 0:
                 break
-    return plans
+        self.hopeless = max(missing.values()) > 0
+        return list(found.values())
 
+    def _carry_out(self, plan: Plan) -> None:
+        by_ns = self._state.now + self._policy.deadline_ns
+        for victim in plan.victims:
+            preempt(self._state, victim, self._claim.workload, by_ns)
 
-def _plan(rights: PreemptionPolicy, info: NodeInfo) -> Plan | None:
-    shape, hardware = rights.claimant.shape, info.node.hardware
-    among: Iterable[Allocation] = info.allocations.values()
-    if host_fits(info.planned, shape):
-        among = [allocation for allocation in among if allocation.devices]
-    return plan_on(rights, info, lambda free: fits(free, hardware, shape), among)
-
-
-def settle_quota(rights: PreemptionPolicy, placements: Sequence[Placement]) -> list[Victim] | None:
-    """The further victims that bring the seats within the queue's limits, if any can."""
-    headroom = headroom_for(rights.state, rights.claimant, planned=True)
-    if headroom is None:
-        return []
-    shape, victims = rights.claimant.shape, list[Victim]()
-    by_model: dict[str, int] = {}
-    for placement in placements:
-        for index in placement.devices:
-            device = rights.state.nodes[placement.node].hardware.devices[index]
-            milli = shape.share_of(device.memory_mib)[0]
-            by_model[device.model] = by_model.get(device.model, 0) + milli
-    for model, milli in by_model.items():
-        victims += shed(rights, model, milli, headroom) or []
-        if not headroom.take(model, milli):
-            return None
-    return victims
+    def _result(self, placements: list[Placement], plans: list[Plan]) -> Preemption | None:
+        """A flavor only estimates the charge, so the chosen devices have the last word."""
+        headroom, shape = self._headroom(), self._claim.workload.shape
+        for node, indexes in placements:
+            devices = [self._state.nodes[node].hardware.devices[index] for index in indexes]
+            milli = sum(shape.share_of(device.memory_mib)[0] for device in devices)
+            if not headroom.take(devices[0].model if devices else "", milli):
+                return None
+        victims = [victim for plan in plans for victim in plan.victims]
+        return Preemption(placements, victims, max(plan.entitlement for plan in plans))

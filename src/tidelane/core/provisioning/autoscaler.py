@@ -2,8 +2,8 @@
 
 from msgspec.structs import replace
 
-from tidelane.core.admission.prune import above_limit
 from tidelane.core.provisioning.dry_run import DryRun
+from tidelane.core.provisioning.growth import Growth
 from tidelane.core.provisioning.lifecycle import return_emptied
 from tidelane.core.provisioning.scale_down import (
     expiring,
@@ -13,8 +13,11 @@ from tidelane.core.provisioning.scale_down import (
     steadied,
 )
 from tidelane.core.provisioning.scale_up import ScaleUp
-from tidelane.core.provisioning.termination import close
+from tidelane.core.provisioning.termination import above_limit, close
 from tidelane.core.provisioning.unschedulable import needs
+from tidelane.core.scheduling.attempt import Scheduler
+from tidelane.core.scheduling.migration import Migrations
+from tidelane.core.services.autoscaler import ReplicaAutoscaler
 from tidelane.core.state.cluster_state import ClusterState
 from tidelane.core.state.pools import Pool, Pools
 from tidelane.model.fleet import MachineStage
@@ -28,30 +31,34 @@ FREE_WORK = 200
 REST_PER_TRY_NS = MILLISECOND
 
 
-class Pace:
-    def __init__(self, _: ClusterState) -> None:
-        self.last_ns = self.not_before_ns = 0
-        self.due_ns = NEVER
+class PoolAutoscaler:
+    def __init__(
+        self, scheduler: Scheduler, migrations: Migrations, services: ReplicaAutoscaler
+    ) -> None:
+        self._state, self._scheduler, self._migrations = scheduler.state, scheduler, migrations
+        self._growth = Growth(self._state, services.targets)
+        self._last_ns = self._not_before_ns = 0
+        self._due_ns = NEVER
 
-
-def autoscale_pools(state: ClusterState) -> None:
-    fleet, pace = state.pools, state.pace
-    if not any(pool.spec.elastic for pool in fleet.pools.values()):
-        return
-    if state.changes:
-        pace.due_ns = min(pace.due_ns, _review_ns(state, fleet, pace.last_ns))
-    fleet.stale |= state.now >= min(pace.due_ns, pace.last_ns + REVIEW_NS)
-    if fleet.stale and state.now >= pace.not_before_ns:
-        changes = len(state.changes)
-        work, pace.due_ns = _size(state, fleet)
-        # A large rehearsal is followed by a rest, so that it takes a bounded share of the time.
-        pace.not_before_ns = state.now + (work * REST_PER_TRY_NS if work > FREE_WORK else 0)
-        pace.last_ns, fleet.stale = state.now, False
-        if any(isinstance(change.record, Node) for change in state.changes[changes:]):
-            pace.due_ns = state.now + 1  # Replicas are to move, and that is decided in a step.
-        if len(state.changes) > changes:
-            return_emptied(state, fleet)
-    state.set_alarm("pools", max(pace.not_before_ns, 0 if fleet.stale else pace.due_ns))
+    def run(self) -> None:
+        state, fleet = self._state, self._state.pools
+        if not any(pool.spec.elastic for pool in fleet.pools.values()):
+            return
+        if state.changes:
+            self._due_ns = min(self._due_ns, _review_ns(state, fleet, self._last_ns))
+        fleet.stale |= state.now >= min(self._due_ns, self._last_ns + REVIEW_NS)
+        if fleet.stale and state.now >= self._not_before_ns:
+            changes, dry_run = len(state.changes), DryRun(self._scheduler, self._migrations)
+            self._due_ns = _size(dry_run, self._growth)
+            # A large dry run is followed by a rest, so that it takes a bounded share of the time.
+            work = dry_run.tries + len(fleet.machines) // 4
+            self._not_before_ns = state.now + (work * REST_PER_TRY_NS if work > FREE_WORK else 0)
+            self._last_ns, fleet.stale = state.now, False
+            if any(isinstance(change.record, Node) for change in state.changes[changes:]):
+                self._due_ns = state.now + 1  # Replicas are to move, which a step decides.
+            if len(state.changes) > changes:
+                return_emptied(state, fleet)
+        state.set_alarm("pools", max(self._not_before_ns, 0 if fleet.stale else self._due_ns))
 
 
 def _review_ns(state: ClusterState, fleet: Pools, last_ns: int) -> int:
@@ -59,28 +66,29 @@ def _review_ns(state: ClusterState, fleet: Pools, last_ns: int) -> int:
     for change in state.changes:
         record = change.record
         owner = record.workload if isinstance(record, Allocation) else record.id
-        if state.obstacles or state.pending.lines or owner not in state.services:
+        if state.missing_replicas or state.pending or owner not in state.services:
             return state.now
     return last_ns + min(REVIEW_NS, *(pool.spec.idle_timeout for pool in fleet.pools.values()))
 
 
-def _size(state: ClusterState, fleet: Pools) -> tuple[int, int]:
-    """Returns how much work it was, and when to look again."""
+def _size(dry_run: DryRun, growth: Growth) -> int:
+    """Returns when to look again."""
+    state, fleet = dry_run.state, dry_run.fleet
     pools = [pool for pool in fleet.pools.values() if pool.spec.elastic]
-    dry_run, mark, needs_scheduling = DryRun(state, fleet), state.mark(), state.needs_scheduling
+    mark, untried = state.mark(), dict(state.pending.untried)
     scale_up = ScaleUp(dry_run)
     dry_run.pretend_the_coming()
     ending, renewal_ns = expiring(state, fleet)
     for machine in ending:
         state.put(state.nodes[machine.id].cordoned(ClosedBy.RETURNING))
     if fleet.machines or scale_up.has_room():
-        for need in needs(state, max(pool.spec.lead_time for pool in pools)):
+        for need in needs(state, growth, max(pool.spec.lead_time for pool in pools)):
             scale_up.provide(need)
     surplus = find_surplus(dry_run, scale_up)
     state.roll_back(mark)
     surplus = steadied(state, fleet, surplus)
     replaceable = [machine for machine in ending if rehouse(dry_run, machine)]
-    state.needs_scheduling = needs_scheduling
+    state.pending.untried = untried
 
     fleet.awaited = scale_up.awaited
     for machine in scale_up.wanted.values():
@@ -89,7 +97,7 @@ def _size(state: ClusterState, fleet: Pools) -> tuple[int, int]:
         close(state, machine, "replaced before its loan ends", evict=False)
     due = [scale_up.again_ns, renewal_ns, *(_shrink(state, fleet, p, surplus) for p in pools)]
     due += (s.until_ns for p in pools for s in p.backoffs.values() if s.until_ns > state.now)
-    return dry_run.tries + len(fleet.machines) // 4, min(due)
+    return min(due)
 
 
 def _shrink(state: ClusterState, fleet: Pools, pool: Pool, surplus: set[str]) -> int:

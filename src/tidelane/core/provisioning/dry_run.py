@@ -3,14 +3,13 @@
 So quota, selectors and topology decide what is rented exactly as they decide what runs.
 """
 
-from dataclasses import dataclass
-from itertools import count
-
 from msgspec.structs import replace
 
-from tidelane.core.scheduling.attempt import start
-from tidelane.core.state.cluster_state import ClusterState
-from tidelane.core.state.pools import Pool, Pools, expected
+from tidelane.core.preemption.claim import USUAL, Claim, Grounds
+from tidelane.core.provisioning.offers import expected
+from tidelane.core.scheduling.attempt import Scheduler
+from tidelane.core.scheduling.migration import Migrations
+from tidelane.core.state.pools import Pool
 from tidelane.model.fleet import Machine, MachineStage, Offer
 from tidelane.model.records import Node, Workload
 from tidelane.model.reports import Contact
@@ -20,11 +19,11 @@ from tidelane.model.units import NEVER
 COMING = (MachineStage.REQUESTED, MachineStage.STARTING)
 
 
-@dataclass
 class DryRun:
-    state: ClusterState
-    fleet: Pools
-    tries: int = 0
+    def __init__(self, scheduler: Scheduler, migrations: Migrations) -> None:
+        self._scheduler, self.may_move = scheduler, migrations.may_move
+        self.state, self.fleet = scheduler.state, scheduler.state.pools
+        self.tries = 0
 
     def pretend(self, pool: Pool, offer: Offer, machine: Machine) -> None:
         """As if the machine had joined."""
@@ -46,20 +45,17 @@ class DryRun:
                 if machine.stage in COMING and machine.leave_by_ns == NEVER:
                     self.pretend(pool, offers.get(machine.offer, Offer("")), machine)
 
-    def placement(self, workload: Workload, preempting: bool = True) -> list[str]:
+    def schedule(self, workload: Workload, preempting: bool = True) -> list[str]:
         """Start the job, or one more replica. Returns its nodes, or none if it found no room."""
         state, mark = self.state, self.state.mark()
         self.tries += 1
-        before = {member.id: member.rank for member in state.members(workload.id)}
-        if workload.is_service:
-            taken = set(before.values())
-            ranks = [next(rank for rank in count() if rank not in taken)]
-        else:
-            ranks = list(range(workload.job.nodes.min))
-        if not start(state, state.workloads[workload.id], ranks):
+        before = {member.id for member in state.members(workload.id)}
+        workload, grounds = state.workloads[workload.id], USUAL if preempting else Grounds.NONE
+        claim = Claim(workload, workload.spec.nodes.min, grounds, dry_run=True)
+        if self._scheduler.try_schedule(claim).blocked:
             return []
-        seated = [member for member in state.members(workload.id) if member.id not in before]
-        if not preempting and any(member.stage is Stage.NOMINATED for member in seated):
+        placed = [member for member in state.members(workload.id) if member.id not in before]
+        if not preempting and any(member.stage is Stage.NOMINATED for member in placed):
             state.roll_back(mark)
             return []
-        return [member.node for member in seated]
+        return [member.node for member in placed]

@@ -1,9 +1,10 @@
 """How many replicas to have nodes for, where a node takes minutes to come."""
 
 from collections import defaultdict, deque
+from collections.abc import Mapping
 from math import ceil
 
-from tidelane.core.services.targets import highest, replicas_ahead
+from tidelane.core.services.targets import Target, highest
 from tidelane.core.state.cluster_state import ClusterState
 from tidelane.model.records import Workload
 from tidelane.model.units import MINUTE
@@ -18,24 +19,24 @@ class Growth:
     a rise is nearly certain or scheduled.
     """
 
-    def __init__(self, state: ClusterState) -> None:
-        self._state = state
+    def __init__(self, state: ClusterState, targets: Mapping[str, Target]) -> None:
+        self._state, self._targets = state, targets
         self._seen: dict[str, deque[tuple[int, int]]] = defaultdict(deque)
 
     def replicas(self, service: Workload, lead_ns: int) -> int:
-        state = self._state
-        plan, ceiling = state.targets[service.id], replicas_ahead(state, service, lead_ns)
-        lead_ns += plan.index.start_ns
-        certain = highest(plan.forecast.floors + plan.forecast.booked, state.now, lead_ns)
-        growth = self._steepest(service.id, plan.awake, lead_ns)
-        return min(ceiling, max(plan.awake + growth, ceil(certain)))
+        now_ns, target = self._state.now, self._targets[service.id]
+        ceiling = target.ahead(now_ns, service.service, lead_ns)
+        lead_ns += target.index.start_ns
+        certain = highest(target.forecast.floors + target.forecast.booked, now_ns, lead_ns)
+        growth = self._steepest(service.id, target.awake, lead_ns)
+        return min(ceiling, max(target.awake + growth, ceil(certain)))
 
     def forget_ended(self) -> None:
         for id_ in [id_ for id_ in self._seen if id_ not in self._state.services]:
             del self._seen[id_]
 
     def _steepest(self, service: str, awake: int, lead_ns: int) -> int:
-        """The most that its plan has lately grown within one lead time."""
+        """The most that its target has lately grown within one lead time."""
         seen, now = self._seen[service], self._state.now
         if not seen or now >= seen[-1][0] + SAMPLE_NS:
             seen.append((now, awake))

@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from tidelane.core.handlers.nodes import remove_node
+from tidelane.core.lifecycle.nodes import remove_node
 from tidelane.core.provisioning.registration import advance, open_if_lent
 from tidelane.core.provisioning.termination import close
 from tidelane.core.state.cluster_state import ClusterState

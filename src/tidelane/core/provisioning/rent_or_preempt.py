@@ -1,14 +1,15 @@
 """Whether offline work should wait for a pool's node and not evict others."""
 
+from tidelane.core.provisioning.offers import expected
 from tidelane.core.provisioning.unschedulable import may_rent
-from tidelane.core.state.cluster_state import CYCLE_ALARM, ClusterState
-from tidelane.core.state.pools import Pool, Pools, expected
+from tidelane.core.state.cluster_state import ClusterState
+from tidelane.core.state.pools import Pool, Pools
 from tidelane.core.state.resources import all_free, fits
 from tidelane.model.fleet import MachineStage
 from tidelane.model.records import Workload
 
 
-def rather_rents(state: ClusterState, workload: Workload, lost_gpu_ns: int) -> bool:
+def rents_instead(state: ClusterState, workload: Workload, lost_gpu_ns: int) -> bool:
     """Its victims would need a node as well, so the price is paid either way.
 
     What differs is the work that they lose, against the time that it waits.
@@ -22,7 +23,7 @@ def rather_rents(state: ClusterState, workload: Workload, lost_gpu_ns: int) -> b
         until_ns = workload.submitted_ns + 2 * pool.spec.lead_time
         worth_it = lost_gpu_ns > pool.spec.lead_time * gpus and state.now < until_ns
         if worth_it and _could_house(state, fleet, pool, workload):
-            state.set_alarm(f"{CYCLE_ALARM}evict for {workload.id}", until_ns)
+            state.set_alarm(f"evict for {workload.id}", until_ns, schedules=True)
             return True
     return False
 

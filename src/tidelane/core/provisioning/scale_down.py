@@ -48,7 +48,7 @@ def find_surplus(dry_run: DryRun, scale_up: ScaleUp) -> set[str]:
     misses, vacated = 0, list[Machine]()
     occupied.sort(key=lambda m: (-m.price_micro, _since_ns(m), len(_work_on(state, m)), m.id))
     for machine in occupied:
-        if spare[machine.pool] > 0 and all(_may_move(state, a) for a in _work_on(state, machine)):
+        if spare[machine.pool] > 0 and all(_may_move(dry_run, a) for a in _work_on(state, machine)):
             mark = state.mark()
             if _vacate(dry_run, machine, _work_on(state, machine)):
                 vacated.append(machine)
@@ -108,7 +108,7 @@ def rehouse(dry_run: DryRun, machine: Machine) -> bool:
     for node in [n for n in state.nodes.values() if n.expires_ns <= ends_ns]:
         state.put(node.cordoned(ClosedBy.RETURNING))
     replicas = _replicas_on(state, machine)
-    housed = all(dry_run.placement(state.workloads[replica.workload]) for replica in replicas)
+    housed = all(dry_run.schedule(state.workloads[replica.workload]) for replica in replicas)
     state.roll_back(mark)
     return housed
 
@@ -120,7 +120,7 @@ def _vacate(dry_run: DryRun, machine: Machine, work: list[Allocation]) -> bool:
         state.drop(allocation)
     work.sort(key=lambda allocation: -len(allocation.devices))
     for allocation in work:
-        nodes = dry_run.placement(state.workloads[allocation.workload], preempting=False)
+        nodes = dry_run.schedule(state.workloads[allocation.workload], preempting=False)
         there = dry_run.fleet.machines.get(nodes[0]) if nodes else None
         if not nodes or (there and (there.price_micro > machine.price_micro or not there.held)):
             return False
@@ -135,13 +135,12 @@ def _is_new(state: ClusterState, node: str) -> bool:
     return pool is not None and (pool.spec.borrows or node in pool.spec.bmc)
 
 
-def _may_move(state: ClusterState, allocation: Allocation) -> bool:
-    workload = state.workloads[allocation.workload]
-    if workload.is_service:
-        return True
-    saves = allocation.started_ns < allocation.saved_ns > state.now - FRESH_CHECKPOINT_NS
-    alone = allocation.size == 1 and allocation.stage is Stage.RUNNING
-    return saves and alone and workload.spec.preemption != "never"
+def _may_move(dry_run: DryRun, allocation: Allocation) -> bool:
+    workload, now_ns = dry_run.state.workloads[allocation.workload], dry_run.state.now
+    if allocation.size > 1 or workload.is_service:
+        return allocation.size == 1
+    saves = allocation.started_ns < allocation.saved_ns > now_ns - FRESH_CHECKPOINT_NS
+    return saves and allocation.stage is Stage.RUNNING and dry_run.may_move(workload)
 
 
 def _work_on(state: ClusterState, machine: Machine) -> list[Allocation]:

@@ -6,9 +6,10 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from tidelane.core.provisioning.dry_run import COMING, DryRun
+from tidelane.core.provisioning.offers import expected
 from tidelane.core.provisioning.unschedulable import Need, may_rent
-from tidelane.core.scheduling.backfill import reserve
-from tidelane.core.state.pools import Pool, expected
+from tidelane.core.scheduling.backfill import earliest_nodes, emptiest_first
+from tidelane.core.state.pools import Pool
 from tidelane.core.state.resources import all_free, fits
 from tidelane.model.fleet import Machine, Offer
 from tidelane.model.records import Workload
@@ -46,7 +47,7 @@ class ScaleUp:
         for workload in need.workloads:
             if self._dry_run.tries > MAX_TRIES:
                 return
-            nodes = self._dry_run.placement(workload)
+            nodes = self._dry_run.schedule(workload)
             if not nodes and self.has_room():
                 ranked = self._ranked(workload) if ranked is None else ranked
                 nodes = next(filter(None, (self._get(s, workload) for s in ranked)), [])
@@ -68,7 +69,7 @@ class ScaleUp:
     def _ranked(self, workload: Workload) -> list[Source]:
         """Online work takes the quickest source; offline work has time for the cheapest."""
         online, ranked = workload.spec.tier == "online", []
-        size = 1 if workload.is_service else workload.job.nodes.min
+        size = workload.spec.nodes.min
         for place, source in enumerate(self._sources):
             pool, offer = source
             hardware = expected(self._state, pool, offer, offer.nodes[0] if offer.nodes else "")
@@ -92,18 +93,18 @@ class ScaleUp:
             return False
         if workload.is_service or not price:
             return True
-        opening = reserve(self._state, workload)
+        opening = earliest_nodes(self._state, workload, emptiest_first(self._state))
         return opening is None or opening.start_ns > self._state.now + pool.spec.lead_time
 
     def _get(self, source: Source, workload: Workload) -> list[str]:
-        size = 1 if workload.is_service else workload.job.nodes.min
+        size = workload.spec.nodes.min
         machines = self._machines(source, min(size, self._left(source.pool)))
         # A gang may need fewer new nodes than it has members. The second pass asks for just those.
         while machines:
             mark = self._state.mark()
             for machine in machines:
                 self._dry_run.pretend(*source, machine)
-            nodes = self._dry_run.placement(workload)
+            nodes = self._dry_run.schedule(workload)
             used = [machine for machine in machines if machine.id in nodes]
             if used == machines:
                 self._keep(machines)
@@ -114,7 +115,7 @@ class ScaleUp:
 
     def _get_mixed(self, ranked: list[Source], workload: Workload) -> list[str]:
         """A gang on named nodes of several kinds. One label is enough to make two kinds differ."""
-        size = 1 if workload.is_service else workload.job.nodes.min
+        size = workload.spec.nodes.min
         named = [s for s in ranked if s.offer.nodes and not s.offer.together] if size > 1 else []
         if len(named) < 2:
             return []
@@ -127,7 +128,7 @@ class ScaleUp:
             mark = self._state.mark()
             for source, machine in offered:
                 self._dry_run.pretend(*source, machine)
-            nodes = self._dry_run.placement(workload)
+            nodes = self._dry_run.schedule(workload)
             used = [(source, machine) for source, machine in offered if machine.id in nodes]
             counts = Counter(machine.pool for _, machine in used)
             if used == offered and all(counts[m.pool] <= self._left(s.pool) for s, m in used):

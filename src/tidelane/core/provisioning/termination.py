@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from tidelane.core.handlers.nodes import drain_node, remove_node
+from tidelane.core.lifecycle.nodes import drain_node, remove_node
 from tidelane.core.provisioning.registration import advance, open_if_lent
 from tidelane.core.state.cluster_state import ClusterState
 from tidelane.model.fleet import Machine, MachineStage
@@ -22,6 +22,16 @@ def close(state: ClusterState, machine: Machine, note: str, evict: bool = True) 
             drain_node(state, node, note)
         closed = node if node.closed else node.cordoned(ClosedBy.RETURNING)
         state.put(replace(closed, draining=True))
+
+
+def above_limit(state: ClusterState, machines: list[Machine], most: int) -> list[Machine]:
+    """Those that go when a pool's limit is lowered: the emptiest."""
+    going = (MachineStage.CLOSING, MachineStage.RETURNING)
+    staying = [machine for machine in machines if machine.stage not in going]
+    staying.sort(
+        key=lambda m: len(state.node_infos[m.id].allocations) if m.id in state.node_infos else -1
+    )
+    return staying[: max(len(staying) - most, 0)]
 
 
 def forget(state: ClusterState, machine: Machine, note: str) -> None:

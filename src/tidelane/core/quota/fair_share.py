@@ -10,15 +10,24 @@ SAVE_EVERY_NS = 10 * MINUTE
 
 def share_of(state: ClusterState, queue: Queue) -> float:
     """The larger it is, the later the queue's turn among its siblings."""
-    capacity, past = state.capacity, queue.age(state.now)
-    guaranteed = sum(account.guarantee for account in queue.accounts)
-    gpu_milli = max(queue.gpus.planned - guaranteed, 0) + max(past.gpu_milli - guaranteed, 0)
+    capacity, past, cpu, memory = (
+        state.capacity,
+        queue.usage_until(state.now),
+        queue.cpu,
+        queue.memory,
+    )
+    gpus = guaranteed_gpus(state, queue) if state.queues.have_guarantees else 0
     dominant = max(
-        gpu_milli / max(capacity.gpus.total() * WHOLE_GPU, 1),
-        (queue.cpu_milli + past.cpu_milli) / max(capacity.cpu_milli, 1),
-        (queue.memory_mib + past.memory_mib) / max(capacity.memory_mib, 1),
+        _part(queue.gpus.planned, past.gpu_milli, gpus, capacity.gpu_count * WHOLE_GPU),
+        _part(cpu.planned, past.cpu_milli, cpu.guarantee, capacity.cpu_milli),
+        _part(memory.planned, past.memory_mib * 1000, memory.guarantee, capacity.memory_mib * 1000),
     )
     return dominant / queue.spec.weight
+
+
+def guaranteed_gpus(state: ClusterState, queue: Queue) -> int:
+    """In milli-GPUs, over all models."""
+    return sum(a.guarantee for a in queue.accounts if state.capacity.counts_gpus(a.resource))
 
 
 def save_usage(state: ClusterState) -> None:
@@ -28,4 +37,11 @@ def save_usage(state: ClusterState) -> None:
         for queue in queues:
             last = saved.get(queue.name)
             if last is None or state.now >= last.at_ns + SAVE_EVERY_NS:
-                state.put(queue.age(state.now))
+                state.put(queue.usage_until(state.now))
+
+
+def _part(held: int, past: float, guarantee: int, total: int) -> float:
+    """Only use above the guarantee counts."""
+    if guarantee:
+        held, past = max(held - guarantee, 0), max(past - guarantee, 0)
+    return (held + past) / (total or 1)

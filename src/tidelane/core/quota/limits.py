@@ -1,81 +1,107 @@
 """How much more a workload's queue may take."""
 
+from collections.abc import Mapping
+from typing import Literal
+
 from tidelane.core.state.cluster_state import ClusterState
-from tidelane.core.state.queues import Queue, QuotaAccount
-from tidelane.core.state.resources import accepts
+from tidelane.core.state.pending import Cause, Outcome
+from tidelane.core.state.queues import Charge, Flavor, QuotaAccount
 from tidelane.model.records import AdmissionHold, Workload
-from tidelane.model.units import NEVER, WHOLE_GPU
+from tidelane.model.specs.queue import ANY_MODEL, CPU, MEMORY
+
+Amounts = Mapping[QuotaAccount, int]
+NO_AMOUNTS: Amounts = {}
 
 
 class Headroom:
-    """What is left under each limit, less what has been taken for the members seated so far."""
+    """What is left under each limit, less what has been taken for the members placed so far.
 
-    def __init__(self, queue: Queue, planned: bool, only_guaranteed: bool) -> None:
-        self._queue, self._planned, self._only_guaranteed = queue, planned, only_guaranteed
-        self._taken: dict[QuotaAccount, int] = {}
+    With `planned`, quota that others are about to release counts as free.
+    """
 
-    def held(self, account: QuotaAccount) -> int:
-        held = account.planned if self._planned else account.now + account.promised
-        return held + self._taken.get(account, 0)
+    def __init__(
+        self, state: ClusterState, workload: Workload, planned: bool, withheld: Amounts = NO_AMOUNTS
+    ) -> None:
+        self._queue, self._shape = state.queues[workload.spec.queue], workload.shape
+        self._planned, self._taken = planned, dict(withheld)
+        self._may_borrow = may_borrow(workload)
 
-    def binding(self, model: str, milli: int) -> QuotaAccount | None:
-        """The account whose limit this much would pass."""
-        for account in self._queue.charged_for(model):
-            if account.limit != NEVER and self.held(account) + milli > account.limit:
-                return account
+    def shortfall(self, charge: Charge, members: int = 1) -> dict[QuotaAccount, int]:
+        """By how much so many members would pass each limit."""
+        return {
+            account: excess
+            for account, amount in charge.limited
+            if (excess := self._held(account) + amount * members - account.limit) > 0
+        }
+
+    def obstacle(self, charge: Charge, members: int = 1) -> Outcome | None:
+        for account, amount in charge.limited:
+            if self._held(account) + amount * members > account.limit:
+                return Outcome(Cause.QUOTA, account)
+        if not self._may_borrow:
+            debits = charge.guaranteed.get(self._queue.name, [])
+            over = [a for a, amount in debits if self._held(a) + amount * members > a.guarantee]
+            if len(over) == len(debits) if charge.has_gpus else over:
+                return Outcome(Cause.CANNOT_BORROW, over[0] if over else self._queue.gpus)
         return None
 
-    def has(self, model: str, milli: int) -> bool:
-        if not milli:
-            return True
-        if self._only_guaranteed and not any(
-            account.covers(model) and self.held(account) + milli <= account.guarantee
-            for account in self._queue.accounts
-        ):
-            return False
-        return self.binding(model, milli) is None
+    def obstacle_on(self, model: str, gpu_milli: int) -> Outcome | None:
+        return self.obstacle(self._queue.charge(self._shape, model, gpu_milli))
 
-    def take(self, model: str, milli: int) -> bool:
-        if not self.has(model, milli):
+    def take(self, model: str, gpu_milli: int) -> bool:
+        charge = self._queue.charge(self._shape, model, gpu_milli)
+        if self.obstacle(charge):
             return False
-        for account in self._queue.charged_for(model):
-            self._taken[account] = self._taken.get(account, 0) + milli
+        for account, amount in charge.debits:
+            self._taken[account] = self._taken.get(account, 0) + amount
         return True
 
-
-def gpu_milli(workload: Workload, members: int = 0) -> int:
-    """Of so many members, or else of its smallest gang."""
-    members = members or (1 if workload.is_service else workload.job.nodes.min)
-    return members * workload.shape.gpus * (workload.shape.milli or WHOLE_GPU)
+    def _held(self, account: QuotaAccount) -> int:
+        held = account.planned if self._planned else account.now + account.nominated
+        return held + self._taken.get(account, 0) if self._taken else held
 
 
-def is_short_of_quota(state: ClusterState, workload: Workload, members: int = 0) -> bool:
-    """Whether its queue will have too little left of every model that it accepts."""
-    shape, headroom = workload.shape, headroom_for(state, workload, planned=True)
-    if headroom is None or not shape.gpus:
-        return False
-    milli = gpu_milli(workload, members) if shape.milli else 1
-    for model, gpus in state.capacity.gpus.items():
-        if gpus and accepts(shape.models, model) and headroom.has(model, milli):
-            return False
-    return True
+def may_borrow(workload: Workload) -> bool:
+    """What is borrowed must be able to go back, so work that never yields may not borrow."""
+    return workload.spec.preemption != "never" or workload.by_admin
 
 
-def only_guaranteed(workload: Workload) -> bool:
-    """Borrowed GPUs must be able to go back, so work that never yields may not borrow."""
-    return workload.spec.preemption == "never" and not workload.by_admin
+def is_limited(state: ClusterState, workload: Workload) -> bool:
+    return state.queues[workload.spec.queue].limited or not may_borrow(workload)
 
 
-def headroom_for(state: ClusterState, workload: Workload, planned: bool = False) -> Headroom | None:
-    """None if nothing limits it. With `planned`, what others are leaving counts as left."""
-    queue, guaranteed = state.queues[workload.spec.queue], only_guaranteed(workload)
-    return Headroom(queue, planned, guaranteed) if queue.limited or guaranteed else None
+def flavors_of(state: ClusterState, workload: Workload, members: int) -> list[Flavor]:
+    """A gang may also mix models. Then only what counts on every model is known beforehand."""
+    shape, queue = workload.shape, workload.spec.queue
+    flavors = state.queues.flavors(queue, shape)
+    if len(flavors) == 1 or members == 1:
+        return flavors
+    return [*flavors, Flavor(None, state.queues[queue].charge(shape, "", shape.gpus * shape.milli))]
+
+
+def quota_obstacle(
+    state: ClusterState, workload: Workload, members: int, headroom: Headroom
+) -> Outcome | None:
+    """What is in the way, if no flavor is within quota."""
+    first = None
+    for flavor in flavors_of(state, workload, members):
+        if (obstacle := headroom.obstacle(flavor.charge, members)) is None:
+            return None
+        first = first or obstacle
+    return first
+
+
+def unit_of(state: ClusterState, quota_key: str) -> str:
+    """What follows an amount of this resource in a sentence."""
+    if state.capacity.counts_gpus(quota_key):
+        return "GPUs" if quota_key == ANY_MODEL else f"{quota_key} GPUs"
+    return {CPU: "cores", MEMORY: "of memory"}.get(quota_key, quota_key.lower())
 
 
 def admission_hold_on(
-    state: ClusterState, workload: Workload, bars: str = "starting"
+    state: ClusterState, workload: Workload, bars: Literal["renting", "starting"] = "starting"
 ) -> AdmissionHold | None:
-    for hold in state.table(AdmissionHold).values():
+    for hold in state.holds.values():
         if hold.bars == bars and hold.owner in ("", workload.owner):
             path = state.queues[workload.spec.queue].path
             if not hold.queue or any(queue.name == hold.queue for queue in path):

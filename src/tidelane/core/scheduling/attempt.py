@@ -1,127 +1,121 @@
-"""Getting room for a workload: free room if there is any, else from those that it may displace."""
+"""The one attempt to schedule, for jobs, replicas and dry runs alike."""
 
-from collections.abc import Callable, Collection, Sequence
-from functools import partial
+from collections.abc import Callable
 
-from tidelane.core.lifecycle.transitions import Placement, allocate, transition
-from tidelane.core.placement.search import find_placements, suits
-from tidelane.core.preemption.cost import price
-from tidelane.core.preemption.policy import PreemptionPolicy, Returning
-from tidelane.core.preemption.search import (
-    Plan,
-    displace_for,
-    make_room,
-    plan_on,
-    settle_quota,
-)
-from tidelane.core.provisioning.rent_or_preempt import rather_rents
-from tidelane.core.quota.limits import admission_hold_on
+from msgspec.structs import replace
+
+from tidelane.core.lifecycle.transitions import allocate, transition
+from tidelane.core.placement.feasibility import Feasibility, suits
+from tidelane.core.placement.search import Placer
+from tidelane.core.preemption.claim import Claim
+from tidelane.core.preemption.cost import price_of
+from tidelane.core.preemption.policy import might_preempt
+from tidelane.core.preemption.search import Preemption, Preemptor
+from tidelane.core.quota.limits import Headroom, admission_hold_on, is_limited, quota_obstacle
+from tidelane.core.scheduling.reservations import Reservations
 from tidelane.core.state.cluster_state import ClusterState
-from tidelane.core.state.node_info import NodeInfo
-from tidelane.core.state.resources import Free, book, overdraws, take
-from tidelane.model.records import Allocation, Workload
-from tidelane.model.shape import Shape
-from tidelane.model.states import EVERYTHING, IN_TRANSIT, STAGE_RESOURCES, Stage
+from tidelane.core.state.pending import SCHEDULED, Cause, Outcome
+from tidelane.core.state.resources import Placement, fits
+from tidelane.model.records import Workload
+from tidelane.model.states import Stage
+
+RentsInstead = Callable[[Workload, int], bool]
+"""Whether a workload should wait for a new node, and not cost its victims so much GPU time."""
 
 
-def start(
-    state: ClusterState, workload: Workload, ranks: Sequence[int], excluded: Collection[str] = ()
-) -> bool:
-    """Seat these members of a gang, or this one replica. Nothing changes unless all fit."""
-    if admission_hold_on(state, workload) or state.earmarks.against(workload):
-        return False
-    if placements := find_placements(state, workload, len(ranks), excluded):
-        allocate(state, workload, ranks, placements, Stage.STARTING)
-        return True
-    return start_by(PreemptionPolicy(state, workload), ranks, excluded)
+class Scheduler:
+    def __init__(self, state: ClusterState, rents_instead: RentsInstead) -> None:
+        self.state, self._rents_instead = state, rents_instead
+        self.placer = Placer(state)
+        self.feasibility = Feasibility(state)
+        self.preemptor = Preemptor(state, self.placer)
+        self.reservations = Reservations(state, self.placer, self.preemptor.index)
 
+    def try_schedule(self, claim: Claim) -> Outcome:
+        """Start or nominate all the members of a claim, or else change nothing and say why."""
+        state, workload = self.state, claim.workload
+        if state.holds and not claim.resuming and admission_hold_on(state, workload):
+            return Outcome(Cause.ADMISSION_HOLD)
+        over_quota = None
+        if is_limited(state, workload):
+            headroom = Headroom(state, workload, planned=False)
+            over_quota = quota_obstacle(state, workload, claim.members, headroom)
+        has_room = not (over_quota or claim.placements) and self.placer.has_room(workload)
+        if has_room and (placements := self._find_free(claim)):
+            allocate(state, workload, placements, Stage.STARTING)
+            return SCHEDULED
+        if preemption := self._preempt(claim, bool(over_quota)):
+            self._nominate(claim, preemption)
+            return SCHEDULED
+        if not self.feasibility.has_nodes_for(workload):
+            return Outcome(Cause.UNSCHEDULABLE)
+        return over_quota or (self._why_not_in_free_room(claim) if has_room else _NO_ROOM)
 
-def start_by(
-    rights: PreemptionPolicy, ranks: Sequence[int], excluded: Collection[str] = ()
-) -> bool:
-    state, workload, mark = rights.state, rights.claimant, rights.state.mark()
-    outcome = make_room(rights, len(ranks), excluded)
-    if outcome is None or rather_rents(state, workload, price(outcome.victims)[1]):
-        state.roll_back(mark)
-        return False
-    allocate(state, workload, ranks, outcome.placements, Stage.NOMINATED)
-    return True
+    def _find_free(self, claim: Claim) -> list[Placement]:
+        state, workload = self.state, claim.workload
+        withheld, headroom = self.reservations.withheld_from(claim), None
+        if is_limited(state, workload):
+            headroom = Headroom(state, workload, False, withheld.quota)
+        excluded = withheld.nodes.union(claim.excluded) if claim.excluded else withheld.nodes
+        return self.placer.find(workload, claim.members, claim.max_members, excluded, headroom)
 
+    def _preempt(self, claim: Claim, over_quota: bool) -> Preemption | None:
+        """Room that others are leaving anyway is found here too, with no victim."""
+        state, workload, mark = self.state, claim.workload, self.state.mark()
+        if claim.placements:
+            if not all(self._is_usable(placement, claim) for placement in claim.placements):
+                return None
+        elif not might_preempt(state, claim) and (over_quota or not self._room_is_coming(claim)):
+            return None
+        withheld = self.reservations.withheld_from(claim, preempting=True)
+        claim = claim._replace(excluded=withheld.nodes.union(claim.excluded))
+        if (preemption := self.preemptor.make_room(claim, withheld.quota)) is None:
+            return None
+        if workload.is_service or claim.placements:
+            return preemption
+        if not preemption.victims and over_quota:
+            return (
+                None  # The job that is releasing the quota may queue for it again, further ahead.
+            )
+        if self._rents_instead(workload, price_of(preemption.victims).cost_ns):
+            state.roll_back(mark)
+            return None
+        return preemption
 
-def start_in(
-    state: ClusterState, workload: Workload, ranks: Sequence[int], placements: Sequence[Placement]
-) -> bool:
-    """Start on these very devices."""
-    rights, plans = PreemptionPolicy(state, workload), []
-    for placement in placements:
-        info = state.node_infos.get(placement.node)
-        if info is None or not suits(state, info, workload):
+    def _nominate(self, claim: Claim, preemption: Preemption) -> None:
+        state, entitlement = self.state, preemption.entitlement
+        if not claim.resuming:
+            allocate(state, claim.workload, preemption.placements, Stage.NOMINATED, entitlement)
+        for member in claim.resuming:
+            offloaded = member.stage is Stage.OFFLOADED
+            stage = Stage.RESTORE_PENDING if offloaded else Stage.UNPAUSE_PENDING
+            transition(state, replace(member, entitlement=entitlement), stage, member.cause)
+
+    def _is_usable(self, placement: Placement, claim: Claim) -> bool:
+        info = self.state.node_infos.get(placement.node)
+        if info is None or max(placement.devices, default=-1) >= len(info.node.hardware.devices):
             return False
-        plans.append(
-            _plan_for(rights, info, placement, partial(_holds, info, workload.shape, placement))
-        )
-    if admission_hold_on(state, workload) or not _open_up(rights, placements, plans):
-        return False
-    allocate(state, workload, ranks, placements, Stage.NOMINATED)
-    return True
+        return info.open if claim.resuming else suits(self.state, info, claim.workload)
+
+    def _room_is_coming(self, claim: Claim) -> bool:
+        infos, shape = self.state.in_transit.values(), claim.workload.shape
+        return any(fits(info.planned, info.node.hardware, shape) for info in infos)
+
+    def _why_not_in_free_room(self, claim: Claim) -> Outcome:
+        """One member would fit. See where all would go without reservations and quota."""
+        state, workload = self.state, claim.workload
+        withheld, limited = self.reservations.withheld_from(claim), is_limited(state, workload)
+        if not (withheld.by or limited):
+            return _NO_ROOM
+        headroom = Headroom(state, workload, planned=False) if limited else None
+        if placements := self.placer.find(workload, claim.members, 0, claim.excluded, headroom):
+            return withheld.outcome_for(placements)
+        if limited and self.placer.find(workload, claim.members, 0, claim.excluded):
+            headroom = Headroom(state, workload, planned=False)
+            for _, charge in state.queues.flavors(workload.spec.queue, workload.shape):
+                if obstacle := headroom.obstacle(charge, claim.members):
+                    return obstacle
+        return _NO_ROOM
 
 
-def recall(state: ClusterState, unit: Sequence[Allocation]) -> bool:
-    """Bring a paused or offloaded gang or replica back onto its own devices."""
-    workload = state.workloads[unit[0].workload]
-    rights = (
-        PreemptionPolicy(state, workload) if workload.is_service else Returning(state, workload)
-    )
-    placements, plans = [], []
-    for member in unit:
-        info = state.node_infos[member.node]
-        placements.append(Placement(member.node, member.devices))
-        plans.append(_plan_for(rights, info, placements[-1], partial(_takes_back, info, member)))
-        if plans[-1] is None:
-            return False
-    if not _open_up(rights, placements, plans):
-        return False
-    for member in unit:
-        stage = Stage.RESTORE_PENDING if member.stage is Stage.OFFLOADED else Stage.UNPAUSE_PENDING
-        transition(state, member, stage, member.cause)
-    return True
-
-
-def _plan_for(
-    rights: PreemptionPolicy, info: NodeInfo, placement: Placement, holds: Callable[[Free], bool]
-) -> Plan | None:
-    if not info.open:
-        return None
-    others = info.allocations.values()
-    in_the_way = [a for a in others if any(index in placement.devices for index in a.devices)]
-    plan, shape = plan_on(rights, info, holds, in_the_way), rights.claimant.shape
-    if plan is None and rights.claimant.is_service and (shape.cpu_milli or shape.memory_mib):
-        return plan_on(rights, info, holds, others)
-    return plan
-
-
-def _open_up(
-    rights: PreemptionPolicy, placements: Sequence[Placement], plans: Sequence[Plan | None]
-) -> bool:
-    mark = rights.state.mark()
-    victims = [victim for plan in plans if plan for victim in plan.victims]
-    if all(plans) and not rights.overreaches(victims):
-        displace_for(rights, victims)
-        if settle_quota(rights, placements) is not None:
-            return True
-    rights.state.roll_back(mark)
-    return False
-
-
-def _holds(info: NodeInfo, shape: Shape, placement: Placement, free: Free) -> bool:
-    hardware = info.node.hardware
-    if max(placement.devices, default=-1) >= len(hardware.devices):
-        return False
-    return not overdraws(free, take(free, hardware, shape, placement.devices))
-
-
-def _takes_back(info: NodeInfo, member: Allocation, free: Free) -> bool:
-    hardware = info.node.hardware
-    without = book(free, hardware, member, STAGE_RESOURCES[member.stage].planned, -1)
-    hold = IN_TRANSIT if member.stage is Stage.OFFLOADED else EVERYTHING
-    return not overdraws(free, book(without, hardware, member, hold))
+_NO_ROOM = Outcome(Cause.NO_ROOM)

@@ -1,88 +1,120 @@
-"""Keeping nodes for the first job that cannot start, while letting others pass that do no harm."""
+"""When a job that waits could start, going by time limits, and who may pass it meanwhile."""
 
+from collections import Counter
 from collections.abc import Collection, Iterable
 from itertools import chain, islice
+from operator import attrgetter
 from typing import NamedTuple
 
 from tidelane.core.placement.domains import by_domain
-from tidelane.core.placement.search import selector_of, suits
-from tidelane.core.preemption.policy import Seniority
+from tidelane.core.placement.feasibility import suits
+from tidelane.core.preemption.policy import is_backfill_for
+from tidelane.core.quota.limits import Amounts
 from tidelane.core.state.cluster_state import ClusterState
 from tidelane.core.state.node_info import NodeInfo
 from tidelane.core.state.pending import priority_of
+from tidelane.core.state.queues import QuotaAccount
 from tidelane.core.state.resources import book, fits
-from tidelane.model.records import Workload
+from tidelane.model.records import Allocation, Workload
 from tidelane.model.states import LEAVING, STAGE_RESOURCES
-from tidelane.model.units import MINUTE, NEVER
+from tidelane.model.units import NEVER
 
-PATIENCE_NS = 10 * MINUTE
-"""How long a job waits before nodes are kept for it although nobody knows when they come free."""
 NODES_COMPARED = 128
 """Where time limits say when nodes come free. Elsewhere the emptiest will do."""
 
 
-class Reservation(NamedTuple):
-    job: Workload
+class Opening(NamedTuple):
     nodes: frozenset[str]
     start_ns: int
     """`NEVER` if a job without a time limit is in the way."""
 
-    def bars(self, state: ClusterState, other: Workload) -> bool:
-        if self.start_ns != NEVER:
-            return state.now + (other.job.max_duration or NEVER) > self.start_ns
-        return state.now >= self.job.submitted_ns + PATIENCE_NS and not gives_way(
-            state, other, self.job
-        )
 
-
-def gives_way(state: ClusterState, other: Workload, job: Workload) -> bool:
-    """Whether `job` could displace `other` once the rest of its room is there."""
-    if other.spec.preemption == "never":
+def gives_way(state: ClusterState, job: Workload, holder: Workload) -> bool:
+    """Whether the holder could preempt the job once the rest of its room is there."""
+    if job.spec.preemption == "never":
         return False
-    if other.spec.queue != job.spec.queue and state.queues.have_guarantees:
+    if job.spec.queue != holder.spec.queue and state.queues.have_guarantees:
         return False
-    return priority_of(other) < priority_of(job) or Seniority(state, job).lets_pass(other)
+    theirs, own = priority_of(job), priority_of(holder)
+    return theirs < own or (theirs == own and is_backfill_for(holder, job))
 
 
-def reserve(state: ClusterState, job: Workload, kept: Collection[str] = ()) -> Reservation | None:
+def emptiest_first(state: ClusterState) -> list[NodeInfo]:
+    """A plain scan, for those who ask seldom and must leave the scheduler's indexes alone."""
+    return sorted(state.node_infos.values(), key=lambda info: len(info.allocations))
+
+
+def earliest_nodes(
+    state: ClusterState, job: Workload, infos: Iterable[NodeInfo], kept: Collection[str] = ()
+) -> Opening | None:
     """The nodes that open first, or None if the ending of jobs is not enough.
 
     Nodes that are `kept` already win ties, since a reservation that wanders never fills.
     """
-    count, within = job.job.nodes.min, job.job.within
-    emptiest = state.victim_index.emptiest(job.shape, selector_of(state, job))
+    count, within = job.spec.nodes.min, job.spec.within
     infos = chain(
         (state.node_infos[name] for name in sorted(kept) if name in state.node_infos),
-        (info for info in emptiest if info.node.id not in kept),
+        (info for info in infos if info.node.id not in kept),
     )
     openings: Iterable[tuple[NodeInfo, int]] = (
         (info, at_ns)
         for info in infos
-        if suits(state, info, job) and (at_ns := _opening_ns(state, info, job)) is not None
+        if suits(state, info, job) and (at_ns := _node_opens_ns(state, info, job)) is not None
     )
     if not within:
         openings = islice(openings, count + (NODES_COMPARED if state.time_limited else 0))
     found = sorted(openings, key=lambda opening: opening[1])
-    options = [d[:count] for d in (by_domain(found, within) if within else [found])]
-    if not (options := [option for option in options if len(option) == count]):
+    domains = by_domain(found, within) if within else [found]
+    options = [
+        Opening(frozenset(info.node.id for info, _ in domain[:count]), domain[count - 1][1])
+        for domain in domains
+        if len(domain) >= count
+    ]
+    return min(options, key=attrgetter("start_ns"), default=None)
+
+
+def earliest_quota_ns(state: ClusterState, job: Workload, quota: Amounts) -> int | None:
+    """When so much of these limits is free, or None if the ending of jobs is not enough."""
+    excess = +Counter({a: a.planned + amount - a.limit for a, amount in quota.items()})
+    if not excess:
+        return state.now
+    replicas = (replica for id_ in state.services for replica in state.members(id_))
+    serving = sum((_counted(state, replica) for replica in replicas), Counter[QuotaAccount]())
+    if any(serving[account] + amount > account.limit for account, amount in quota.items()):
         return None
-    best = min(options, key=lambda option: option[-1][1])
-    return Reservation(job, frozenset(info.node.id for info, _ in best), best[-1][1])
+    for at_ns, allocation in _endings(state, job, state.allocations.values()):
+        if not (excess := excess - _counted(state, allocation)):
+            return at_ns
+    return NEVER
 
 
-def _opening_ns(state: ClusterState, info: NodeInfo, job: Workload) -> int | None:
-    """When the time limits of a node's jobs leave room; None if their ending is not enough."""
-    free, hardware, at_ns = info.planned, info.node.hardware, state.now
-    limited = [a for a in info.allocations.values() if a.ends_ns != NEVER]
-    for allocation in sorted(limited, key=lambda a: a.ends_ns):
-        if fits(free, hardware, job.shape):
-            break
-        free = book(free, hardware, allocation, STAGE_RESOURCES[allocation.stage].planned, -1)
-        at_ns = allocation.ends_ns
+def _counted(state: ClusterState, allocation: Allocation) -> Counter[QuotaAccount]:
+    counts = STAGE_RESOURCES[allocation.stage].planned.compute
+    return Counter(dict(state.queues.charge_of(allocation).limited if counts else ()))
+
+
+def _node_opens_ns(state: ClusterState, info: NodeInfo, job: Workload) -> int | None:
+    free, hardware = info.planned, info.node.hardware
     if fits(free, hardware, job.shape):
-        return at_ns
+        return state.now
+    for at_ns, allocation in _endings(state, job, info.allocations.values()):
+        free = book(free, hardware, allocation, STAGE_RESOURCES[allocation.stage].planned, -1)
+        if fits(free, hardware, job.shape):
+            return at_ns
     free = info.empty
     for allocation in info.allocations.values():
         if allocation.workload in state.services or allocation.stage in LEAVING:
             free = book(free, hardware, allocation, STAGE_RESOURCES[allocation.stage].planned)
     return NEVER if fits(free, hardware, job.shape) else None
+
+
+def _endings(
+    state: ClusterState, job: Workload, allocations: Iterable[Allocation]
+) -> list[tuple[int, Allocation]]:
+    """Those whose end is known, soonest first. What gives way to the job ends when it likes."""
+    endings = []
+    for each in allocations if state.time_limited else ():
+        yields = gives_way(state, state.workloads[each.workload], job)
+        if yields or each.ends_ns != NEVER:
+            endings.append((state.now if yields else each.ends_ns, each))
+    return sorted(endings, key=lambda ending: ending[0])

@@ -1,86 +1,117 @@
-"""The order in which jobs get their turn.
-
-Online before offline; then queues that are owed their guarantee; then by priority; then parked and
-interactive jobs; then by fair share, from the top of the tree down; then by age.
-"""
+"""The one order in which jobs get their turn. `why` counts the jobs ahead by it too."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from heapq import heapify, heappop, heappush
+from enum import IntEnum
+from heapq import heappop, heappush
+from typing import NamedTuple
 
+from tidelane.core.quota.borrowing import entitlement_now
 from tidelane.core.quota.fair_share import share_of
-from tidelane.core.quota.limits import gpu_milli
 from tidelane.core.state.cluster_state import ClusterState
+from tidelane.core.state.queues import Queue
 from tidelane.model.records import Workload
 
-Turn = tuple[bool, int, int, int, Workload]
-Standing = tuple[bool, bool, int, int, list[float], int]
 
-RETURNING, INTERACTIVE, BATCH = range(3)
+class Kind(IntEnum):
+    RESUMING = 0
+    INTERACTIVE = 1
+    BATCH = 2
+    CPU_ONLY = 3
+
+
+class Turn(NamedTuple):
+    """A job's place within its queue. Lower goes first, field by field."""
+
+    offline: bool
+    minus_priority: int
+    kind: Kind
+    without_reservation: bool
+    number: int
+    job: Workload
+
+
+class QueueTurn(NamedTuple):
+    """A queue's place among the others, by the job at its head."""
+
+    offline: bool
+    minus_entitlement: int
+    minus_priority: int
+    kind: Kind
+    without_reservation: bool
+    shares: list[float]
+    """From the top of the tree down."""
+    number: int
+
+
+def yields_to_gpu_jobs(state: ClusterState, job: Workload) -> bool:
+    """Jobs without GPUs must not take the cores of idle GPUs. One may, so that none starves."""
+    return not job.shape.gpus and state.queues[job.spec.queue].cpu_only_allocations > 0
 
 
 class JobOrder:
     def __init__(
-        self, state: ClusterState, waiting: Iterable[Workload], parked: Iterable[Workload]
-    ):
-        self._state, self._queues = state, state.queues
+        self, state: ClusterState, pending: Iterable[Workload], resuming: Iterable[Workload] = ()
+    ) -> None:
+        self._state, pending = state, list(pending)
+        self._gpus_are_wanted = any(job.shape.gpus for job in pending)
         self._by_queue: dict[str, list[Turn]] = {}
-        self._standings: dict[str, Standing] = {}
-        self._shares: dict[str, float] = {}
-        self._changes = len(state.changes)
-        for job in waiting:
-            self._by_queue.setdefault(job.spec.queue, []).append(_turn(job))
-        for job in parked:
-            self._by_queue.setdefault(job.spec.queue, []).append(_turn(job, RETURNING))
-        for turns in self._by_queue.values():
-            heapify(turns)
-        asking = {each for name in self._by_queue for each in self._queues[name].path}
+        self._queue_turns: dict[str, QueueTurn] = {}
+        self._shares: dict[Queue, float] = {}
+        for job in pending:
+            self.add(job)
+        for job in resuming:
+            heappush(self._by_queue.setdefault(job.spec.queue, []), self.turn_of(job, True))
+        asking = {each for name in self._by_queue for each in state.queues[name].path}
         children = Counter(queue.spec.parent for queue in asking)
         self._contested = {queue for queue in asking if children[queue.spec.parent] > 1}
-        """Queues with a sibling that is waiting too. The shares of others do not matter."""
+        """Queues with a sibling that has jobs too. The shares of others do not matter."""
 
     def add(self, job: Workload) -> None:
-        heappush(self._by_queue.setdefault(job.spec.queue, []), _turn(job))
-        self._standings.pop(job.spec.queue, None)
+        heappush(self._by_queue.setdefault(job.spec.queue, []), self.turn_of(job))
 
-    def __iter__(self) -> Iterator[tuple[Workload, bool]]:
-        """Each job, and whether it is to return to its own devices."""
-        while self._by_queue:
-            queue = next(iter(self._by_queue)) if len(self._by_queue) == 1 else self._first()
-            turn = heappop(self._by_queue[queue])
-            if not self._by_queue[queue]:
-                del self._by_queue[queue]
-            self._standings.pop(queue, None)
-            yield turn[4], turn[2] == RETURNING
-            self._served(queue)
+    def __iter__(self) -> Iterator[Turn]:
+        """What a job takes in its turn counts before the next is chosen."""
+        state, by_queue, turns = self._state, self._by_queue, self._queue_turns
+        while by_queue:
+            for name in by_queue if len(by_queue) > 1 else ():
+                if name not in turns:
+                    turns[name] = self.queue_turn_of(by_queue[name][0])
+            name = min(turns, key=turns.__getitem__) if len(by_queue) > 1 else next(iter(by_queue))
+            turn, changes = heappop(by_queue[name]), len(state.changes)
+            if not by_queue[name]:
+                del by_queue[name]
+            turns.pop(name, None)
+            yield turn
+            if len(state.changes) != changes:
+                path = state.queues[name].path
+                for queue in path:
+                    self._shares.pop(queue, None)
+                if state.queues.have_guarantees or not self._contested.isdisjoint(path[:-1]):
+                    turns.clear()
 
-    def _served(self, name: str) -> None:
-        if self._changes != len(self._state.changes):
-            self._changes = len(self._state.changes)
-            path = self._queues[name].path
-            for queue in path:
-                self._shares.pop(queue.name, None)
-            if self._queues.have_guarantees or not self._contested.isdisjoint(path[:-1]):
-                self._standings.clear()
+    def turn_of(self, job: Workload, resuming: bool = False) -> Turn:
+        spec, alike = job.job, self._state.pending.class_of.get(job.id)
+        if resuming:
+            kind = Kind.RESUMING
+        elif spec.idle_timeout is not None:
+            kind = Kind.INTERACTIVE
+        elif self._gpus_are_wanted and yields_to_gpu_jobs(self._state, job):
+            kind = Kind.CPU_ONLY
+        else:
+            kind = Kind.BATCH
+        holds = alike and alike.reservation and alike.reservation.holding and alike.head is job
+        return Turn(spec.tier == "offline", -spec.priority, kind, not holds, job.number, job)
 
-    def _first(self) -> str:
-        for name in self._by_queue.keys() - self._standings.keys():
-            self._standings[name] = self._standing(name)
-        return min(self._standings, key=self._standings.__getitem__)
-
-    def _standing(self, name: str) -> Standing:
-        offline, priority, kind, number, job = self._by_queue[name][0]
-        path, owed, shares = self._queues[name].path, False, self._shares
+    def queue_turn_of(self, turn: Turn) -> QueueTurn:
+        state, shares = self._state, self._shares
+        offline, minus_priority, kind, without_reservation, number, job = turn
+        path = state.queues[job.spec.queue].path
         for queue in path:
-            if queue.name not in shares:
-                shares[queue.name] = share_of(self._state, queue) if queue in self._contested else 0
-        if self._queues.have_guarantees and (milli := gpu_milli(job)):
-            owed = any(a.planned + milli <= a.guarantee for q in path for a in q.accounts)
-        return offline, not owed, priority, kind, [shares[q.name] for q in path], number
-
-
-def _turn(job: Workload, kind: int | None = None) -> Turn:
-    spec = job.job
-    if kind is None:
-        kind = BATCH if spec.idle_timeout is None else INTERACTIVE
-    return spec.tier == "offline", -spec.priority, kind, job.number, job
+            if queue not in shares:
+                shares[queue] = share_of(state, queue) if queue in self._contested else 0
+        entitlement = entitlement_now(state, job) if state.queues.have_guarantees else 0
+        by_share = [shares[queue] for queue in path]
+        return QueueTurn(
+            offline, -entitlement, minus_priority, kind, without_reservation, by_share, number
+        )

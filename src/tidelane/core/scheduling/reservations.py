@@ -1,81 +1,194 @@
-"""The jobs that stand first in line. Those that want different nodes each have a line."""
+"""Keeping nodes and quota for the first job that cannot start, while harmless ones backfill.
 
-from tidelane.core.scheduling.backfill import PATIENCE_NS, Reservation, gives_way, reserve
+Reservations are renewed in job order in each cycle, so one binds only the jobs behind it. A job
+gets the nodes, or the part of a limit, that no job ahead of it has reserved.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from tidelane.core.placement.feasibility import selector_of
+from tidelane.core.placement.search import Placer
+from tidelane.core.preemption.claim import Claim
+from tidelane.core.preemption.victim_index import VictimIndex
+from tidelane.core.quota.borrowing import entitlement_now
+from tidelane.core.quota.limits import NO_AMOUNTS, Amounts, Headroom
+from tidelane.core.scheduling.backfill import Opening, earliest_nodes, earliest_quota_ns, gives_way
+from tidelane.core.scheduling.order import yields_to_gpu_jobs
 from tidelane.core.state.cluster_state import ClusterState
-from tidelane.core.state.resources import accepts
+from tidelane.core.state.pending import Cause, Outcome, PendingClass, Reservation
+from tidelane.core.state.queues import QuotaAccount
+from tidelane.core.state.resources import Placement, accepts
 from tidelane.model.records import Workload
 from tidelane.model.shape import Shape
 from tidelane.model.units import MINUTE, NEVER
 
-MAX_FRONTS = 4
-BLOCKED_CONSIDERED = 4
-"""How many jobs at a front are asked in turn whether keeping nodes would help them."""
-RETRY_NS = MINUTE
+PATIENCE_NS = 10 * MINUTE
+MAX_ON_NODES = 8
+REPLAN_NS = MINUTE
 
 
-class Front:
-    """Jobs that cannot start and want the same nodes, best first."""
+class Withheld(NamedTuple):
+    """What reservations keep from one claim."""
 
-    def __init__(self, state: ClusterState, number: int) -> None:
-        self._state, self.number = state, number
-        self.blocked: list[Workload] = []
-        self.reservation: Reservation | None = None
-        self._reserved_at = (0, 0)
-        self._asked, self._settled = 0, False
-        self.pushed_id, self.push_ns = "", 0
+    nodes: frozenset[str] = frozenset()
+    quota: Amounts = NO_AMOUNTS
+    by: Sequence[tuple[Reservation, frozenset[str]]] = ()
 
-    def begin_round(self) -> None:
-        self.blocked, self._asked, self._settled = [], 0, False
+    def outcome_for(self, placements: Sequence[Placement]) -> Outcome:
+        """Names the reservation that keeps the claim from these free devices."""
+        for reservation, nodes in self.by:
+            if any(placement.node in nodes for placement in placements):
+                return Outcome(Cause.NODES_RESERVED, None, reservation)
+        for reservation, _ in self.by:
+            if shared := [account for account in reservation.quota if account in self.quota]:
+                tightest = min(shared, key=lambda a: a.limit - a.planned - self.quota[a])
+                return Outcome(Cause.QUOTA_RESERVED, tightest, reservation)
+        return Outcome(Cause.NO_ROOM)
 
-    def is_in_the_way_of(self, job: Workload) -> bool:
-        return any(_compete(self._state, first.shape, job.shape) for first in self.blocked)
 
-    def barred_to(self, job: Workload) -> frozenset[str]:
+_NOTHING = Withheld()
+
+
+class Reservations:
+    def __init__(self, state: ClusterState, placer: Placer, index: VictimIndex) -> None:
+        self._state, self._placer, self._index = state, placer, index
+        self.for_migrations: dict[str, Reservation] = {}
+        """By job. These bind everyone, for the short while that the job takes to exit."""
+        self._ahead: list[Reservation] = []
+        self._accounts: set[QuotaAccount] = set()
+        self._unmeetable: dict[str, tuple[int, int]] = {}
+        """Jobs for which no nodes were found, with the time and the count of changes to nodes."""
+
+    def holders(self) -> list[PendingClass]:
+        classes = (self._state.pending.class_of.get(each.job.id) for each in self._ahead)
+        return [alike for alike in classes if alike]
+
+    def begin_cycle(self) -> None:
+        self._ahead, self._accounts = [], set()
+        if self._unmeetable:
+            self._unmeetable = {j: at for j, at in self._unmeetable.items() if self._is_fresh(at)}
+
+    def reserve_for(self, alike: PendingClass) -> Reservation | None:
+        """For the head of a class that has just failed to start."""
+        job, cause, held = alike.head, alike.outcome.blocked, alike.reservation
+        alike.reservation = None
+        if cause not in (Cause.NO_ROOM, Cause.NODES_RESERVED, Cause.QUOTA):
+            return None
+        quota = self._quota_for(job)
+        wants_nodes = cause is not Cause.QUOTA and self._may_have_nodes(job)
+        if not (quota or wants_nodes):
+            return None
+        reservation = held or Reservation(job, self._state.now)
+        if (reservation.wants_nodes, reservation.quota) != (wants_nodes, quota):
+            reservation.planned_as_of = None
+        reservation.job, reservation.wants_nodes, reservation.quota = job, wants_nodes, quota
+        # Services do not end. Where they may leave too little, find out before anyone waits.
+        if self._state.services and not self._plan(reservation):
+            return None
+        self._ahead.append(reservation)
+        self._accounts.update(quota)
+        alike.reservation = reservation
+        return reservation
+
+    def release(self, alike: PendingClass) -> None:
+        """Its head has started."""
+        if alike.reservation in self._ahead:
+            self._ahead.remove(alike.reservation)
+            self._accounts.difference_update(alike.reservation.quota)
+        alike.reservation = None
+
+    def withheld_from(self, claim: Claim, preempting: bool = False) -> Withheld:
+        job = claim.workload
+        if not (self._ahead or self.for_migrations) or claim.placements or job.is_service:
+            return _NOTHING
+        ahead = [each for each in self._ahead if self._binds(each, job)]
+        if claim.dry_run:
+            # Its nodes may not exist, so nothing is planned. But no node is rented without quota.
+            holding = (each for each in ahead if self._state.now >= each.since_ns + PATIENCE_NS)
+            return Withheld(quota={a: amount for r in holding for a, amount in r.quota.items()})
+        by = [(each, each.nodes) for each in self.for_migrations.values() if each.job.id != job.id]
+        quota: dict[QuotaAccount, int] = {}
+        for reservation in ahead:
+            shape, nodes = reservation.job.shape, frozenset[str]()
+            if reservation.wants_nodes and shape.gpus and yields_to_gpu_jobs(self._state, job):
+                nodes = self._placer.nodes_with_gpus_for(shape)  # Their cores go with those GPUs.
+            if self._would_delay(job, reservation, preempting):
+                nodes |= reservation.nodes
+                quota |= reservation.quota
+            elif not nodes:
+                continue
+            by.append((reservation, nodes))
+        return Withheld(frozenset().union(*(nodes for _, nodes in by)), quota, by)
+
+    def _binds(self, reservation: Reservation, job: Workload) -> bool:
+        holder, state = reservation.job, self._state
+        waits = holder.id != job.id and holder.id in state.pending.class_of
+        return waits and not gives_way(state, job, holder)
+
+    def _would_delay(self, job: Workload, reservation: Reservation, preempting: bool) -> bool:
         state = self._state
-        while not self._settled and self._asked < len(self.blocked):
-            first, last = self.blocked[self._asked], self.reservation
-            if not state.time_limited and (
-                state.now < first.submitted_ns + PATIENCE_NS or gives_way(state, job, first)
-            ):
-                return frozenset()
-            last = last if last and last.job.id == first.id else None
-            if last is None or state.time_limited or not self._is_fresh(last):
-                self.reservation = reserve(state, first, last.nodes if last else ())
-                self._reserved_at = state.now, state.node_changes
-            self._settled = self.reservation is not None
-            self._asked += 1
-        if self._settled and self.reservation and self.reservation.bars(state, job):
-            return self.reservation.nodes
-        return frozenset()
+        # While nobody knows when the room comes, others may fill it for a time. Else a gang would
+        # idle the fleet for the sake of the one job that had its turn just before.
+        is_patient = state.now < reservation.since_ns + PATIENCE_NS and not reservation.holding
+        if is_patient and preempting and state.queues.have_guarantees:
+            # But nobody is preempted for a borrower whose room the holder would reclaim at once.
+            is_patient = entitlement_now(state, reservation.job) <= entitlement_now(state, job)
+        if (is_patient and not state.time_limited) or not self._plan(reservation):
+            return False
+        if reservation.start_ns == NEVER or reservation.start_ns <= state.now:
+            return not is_patient
+        return state.now + (job.time_limit_ns or NEVER) > reservation.start_ns
 
-    def _is_fresh(self, reservation: Reservation) -> bool:
-        """Without time limits, only a change of nodes or a new replica can spoil the choice."""
-        state, (at_ns, node_changes) = self._state, self._reserved_at
-        recent = not state.services or state.now < at_ns + RETRY_NS
-        return reservation.start_ns == NEVER and node_changes == state.node_changes and recent
-
-
-class Fronts:
-    def __init__(self, state: ClusterState) -> None:
-        self.all = [Front(state, number) for number in range(MAX_FRONTS)]
-
-    def place_for(self, job: Workload) -> Front | None:
-        """The front that a blocked job joins, if that still takes one."""
-        for front in self.all:
-            if not front.blocked or front.is_in_the_way_of(job):
-                return front if len(front.blocked) < BLOCKED_CONSIDERED else None
-        return None
-
-    def before(self, job: Workload) -> list[Front]:
-        return [front for front in self.all if front.blocked and front.is_in_the_way_of(job)]
-
-
-def _compete(state: ClusterState, a: Shape, b: Shape) -> bool:
-    """Whether one node might suit both."""
-    both = (accepts(a.models, model) and accepts(b.models, model) for model in state.capacity.gpus)
-    if a.models and b.models and a.models != b.models and not any(both):
-        return False
-    if not (a.selector and b.selector):
+    def _plan(self, reservation: Reservation) -> bool:
+        """Choose its nodes and its start. False if the ending of jobs is not enough for it."""
+        state, job = self._state, reservation.job
+        if reservation.planned_as_of and self._is_fresh(reservation.planned_as_of):
+            return True
+        if job.id in self._unmeetable:
+            return False
+        quota_ns = earliest_quota_ns(state, job, reservation.quota)
+        opening: Opening | None = Opening(frozenset(), state.now)
+        if reservation.wants_nodes:
+            emptiest = self._index.emptiest(job.shape, selector_of(state, job))
+            opening = earliest_nodes(state, job, emptiest, reservation.nodes)
+        if opening is None or quota_ns is None:
+            self._unmeetable[job.id] = state.now, state.node_changes
+            return False
+        reservation.nodes, reservation.start_ns = opening.nodes, max(opening.start_ns, quota_ns)
+        reservation.planned_as_of = state.now, state.node_changes
         return True
-    labels = dict(a.selector)
-    return all(labels.get(label, value) == value for label, value in b.selector)
+
+    def _is_fresh(self, as_of: tuple[int, int]) -> bool:
+        at_ns, node_changes = as_of
+        return self._state.now < at_ns + REPLAN_NS and node_changes == self._state.node_changes
+
+    def _may_have_nodes(self, job: Workload) -> bool:
+        ahead = [each.job.shape for each in self._ahead if each.wants_nodes]
+        return len(ahead) < MAX_ON_NODES and not any(self._compete(s, job.shape) for s in ahead)
+
+    def _quota_for(self, job: Workload) -> dict[QuotaAccount, int]:
+        """Its part of the limits that are not reserved yet, on the flavor that it lacks least."""
+        state, members = self._state, job.spec.nodes.min
+        if not state.queues[job.spec.queue].limited:
+            return {}
+        charges = [
+            charge
+            for _, charge in state.queues.flavors(job.spec.queue, job.shape)
+            if all(amount * members <= account.limit for account, amount in charge.limited)
+        ]
+        if len(charges) > 1:
+            headroom = Headroom(state, job, planned=True)
+            charges.sort(key=lambda charge: sum(headroom.shortfall(charge, members).values()))
+        limited = charges[0].limited if charges else ()
+        return {a: amount * members for a, amount in limited if a not in self._accounts}
+
+    def _compete(self, a: Shape, b: Shape) -> bool:
+        """Whether both would reserve the same nodes."""
+        if bool(a.gpus) != bool(b.gpus):
+            return False
+        models = self._state.capacity.card_mib if a.models != b.models else None
+        if models and not any(accepts(a.models, m) and accepts(b.models, m) for m in models):
+            return False
+        labels = dict(a.selector)
+        return all(labels.get(label, value) == value for label, value in b.selector)

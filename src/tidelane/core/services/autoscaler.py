@@ -1,131 +1,147 @@
-"""Bringing a service's replicas to its plan, without dropping a request."""
+"""Bringing each service's replicas to its target, without dropping a request."""
 
-from collections.abc import Collection, Iterator
-from itertools import count
+from collections.abc import Collection
 
-from tidelane.core.lifecycle.transitions import stop
-from tidelane.core.scheduling.attempt import start
-from tidelane.core.services.replica_index import ReplicaIndex
-from tidelane.core.services.sleep import rest, stock, wake
-from tidelane.core.services.spread import bare_domains, spread_minimum
-from tidelane.core.services.targets import Target, can_sleep
-from tidelane.core.state.cluster_state import ClusterState
-from tidelane.core.state.pending import priority_of
+from tidelane.core.lifecycle.transitions import evict
+from tidelane.core.scheduling.attempt import Scheduler
+from tidelane.core.services.replica_index import ReplicaIndexes
+from tidelane.core.services.sleep import put_to_rest, start_sleepers, wake
+from tidelane.core.services.spread import Spread
+from tidelane.core.services.targets import Target, can_sleep, claim_for_replica
+from tidelane.core.state.cluster_state import MissingReplicas
+from tidelane.core.state.pending import SCHEDULED, Outcome, priority_of
 from tidelane.model.records import Workload
 from tidelane.model.states import LEAVING, Stage
-from tidelane.model.units import counted
+from tidelane.model.units import NEVER
 
 
-def scale_services(state: ClusterState) -> None:
-    plans = state.targets
-    services = [state.workloads[id_] for id_ in state.services]
-    if len(services) > 1:
-        services.sort(key=lambda service: (priority_of(service), -service.number), reverse=True)
-    for service in services:
-        plan = plans[service.id]
-        before = plan.awake, plan.total
-        plans.revised(service)
-        hindered = plan.unmet and bool(state.changes or plan.index.going_to_sleep.count)
-        if hindered or plan.index.changed or before != (plan.awake, plan.total):
-            _scale(state, state.workloads[service.id], plan)
-            plan.index.changed = False
-    if services and state.suspended.groups:
-        state.crowding.clear()
-    if len(plans.by_service) > len(services):
-        plans.forget_ended()
+class ReplicaAutoscaler:
+    def __init__(self, scheduler: Scheduler) -> None:
+        self._state, self._scheduler = scheduler.state, scheduler
+        self._indexes, self._spread = ReplicaIndexes(self._state), Spread(self._state)
+        self.targets: dict[str, Target] = {}
 
+    def run(self) -> None:
+        state = self._state
+        services = [state.workloads[id_] for id_ in state.services]
+        for service in services:
+            if service.id not in self.targets:
+                self.targets[service.id] = Target(service.id, self._indexes[service.id])
+        if len(services) > 1:
+            services.sort(key=self._turn_of, reverse=True)
+        for service in services:
+            target = self.targets[service.id]
+            before, index = (target.awake, target.total), target.index
+            self._revise(service, target)
+            may_go_on = target.unmet and bool(state.changes or index.going_to_sleep.count)
+            if may_go_on or index.changed or before != (target.awake, target.total):
+                self._scale(state.workloads[service.id], target)
+                index.changed = False
+        if len(self.targets) > len(services):
+            self._forget_ended()
 
-def _scale(state: ClusterState, service: Workload, plan: Target) -> None:
-    index, ranks = plan.index, _free_ranks(state, service)
-    spread = _spread(state, service, plan, ranks)
-    if index.awake.count < plan.awake:
-        wake(state, index, plan.awake - index.awake.count)
-    # One that is falling asleep will be awake again before a new one is ready.
-    while index.awake.count + _soon_asleep(state, index) < plan.awake:
-        if not _add_replica(state, service.id, ranks):
-            break
-    if missing := max(plan.awake - index.awake.count - _soon_asleep(state, index), 0):
-        state.obstacles[service.id] = f"no room for {counted(missing, 'more replica')}"
-    else:
-        state.obstacles.pop(service.id, None)
-    if index.outgoing.count:
-        _retire(state, service, plan, missing)
-    elif not missing:
-        _stock_standby(state, service, plan, ranks)
-    if index.awake.count > plan.awake:
-        _rest_surplus(state, service, plan)
-    plan.unmet = not spread or index.awake.count != plan.awake or bool(index.outgoing.count)
+    def _turn_of(self, service: Workload) -> tuple[object, ...]:
+        below_minimum = self.targets[service.id].index.awake.count < service.service.replicas.min
+        return priority_of(service), below_minimum, -service.number
 
+    def _revise(self, service: Workload, target: Target) -> None:
+        state, spec, id_ = self._state, service.service, service.id
+        if forecast := state.forecasts.pop(id_, None):
+            target.expect(forecast)
+        demand, rise = state.demand.requests(id_), state.demand.rise(id_)
+        target.revise(state.now, spec, demand / spec.concurrency, rise / spec.concurrency)
+        state.set_alarm(f"scale {id_}", target.due_ns)
 
-def _free_ranks(state: ClusterState, service: Workload) -> Iterator[int]:
-    taken = {replica.rank for replica in state.members(service.id)}
-    yield from (rank for rank in count() if rank not in taken)
+    def _forget_ended(self) -> None:
+        state = self._state
+        for id_ in [id_ for id_ in self.targets if id_ not in state.services]:
+            del self.targets[id_], self._indexes.by_service[id_]
+            state.demand.forget(id_)
+            state.forecasts.pop(id_, None)
+            state.missing_replicas.pop(id_, None)
+            state.set_alarm(f"scale {id_}", NEVER)
 
+    def _scale(self, service: Workload, target: Target) -> None:
+        state, index = self._state, target.index
+        is_spread = self._fill_bare_domains(service, target)
+        if index.awake.count < target.awake:
+            wake(self._scheduler, service, index, target.awake - index.awake.count)
+        outcome = SCHEDULED
+        while self._missing(target) and not (service.not_before_ns or outcome.blocked):
+            outcome = self._add_replica(service, target)
+        if missing := self._missing(target):
+            state.missing_replicas[service.id] = MissingReplicas(missing, outcome)
+        else:
+            state.missing_replicas.pop(service.id, None)
+        if index.outgoing.count:
+            self._retire(service, target, missing)
+        elif not missing:
+            self._keep_sleepers(service, target)
+        if index.awake.count > target.awake:
+            self._rest_surplus(service, target)
+        target.unmet = (
+            not is_spread or index.awake.count != target.awake or index.outgoing.count > 0
+        )
 
-def _add_replica(
-    state: ClusterState, id_: str, ranks: Iterator[int], excluded: Collection[str] = ()
-) -> bool:
-    service = state.workloads[id_]
-    return not service.not_before_ns and start(state, service, [next(ranks)], excluded)
+    def _missing(self, target: Target) -> int:
+        """One that is going to sleep will be awake again before a new one could be ready."""
+        index, since_ns = target.index, self._state.now - target.index.start_ns
+        if index.awake.count >= target.awake:
+            return 0
+        soon = sum(replica.since_ns > since_ns for replica in index.going_to_sleep.all())
+        return max(target.awake - index.awake.count - soon, 0)
 
+    def _add_replica(
+        self, service: Workload, target: Target, excluded: Collection[str] = ()
+    ) -> Outcome:
+        claim = claim_for_replica(self._state.workloads[service.id], target.index)
+        return self._scheduler.try_schedule(claim._replace(excluded=excluded))
 
-def _soon_asleep(state: ClusterState, index: ReplicaIndex) -> int:
-    since_ns = state.now - index.start_ns
-    return (
-        sum(r.since_ns > since_ns for r in index.going_to_sleep.all())
-        if index.going_to_sleep.count
-        else 0
-    )
+    def _fill_bare_domains(self, service: Workload, target: Target) -> bool:
+        """Returns whether every domain that should have a replica has one."""
+        if not (bare := self._spread.bare_domains(service, target)):
+            return True
+        for nodes in bare:
+            if nodes in self._spread.bare_domains(service, target):
+                others = self._state.node_infos.keys() - nodes
+                woken = wake(self._scheduler, service, target.index, 1, others)
+                if not (woken or service.not_before_ns):
+                    self._add_replica(service, target, others)
+        return not self._spread.bare_domains(service, target)
 
+    def _keep_sleepers(self, service: Workload, target: Target) -> None:
+        state, index = self._state, target.index
+        short = index.size < target.total and target.stocked_for != target.total
+        # A new sleeper counts as awake at first, and would send back one that has victims leaving.
+        if short and not (service.not_before_ns or state.nominated[service.id]):
+            start_sleepers(self._scheduler, self._spread, service, target)
+            target.stocked_for = target.total
+        if (excess := min(index.size - target.total, index.asleep.count)) > 0:
+            for sleeper in sorted(index.asleep.all(), key=lambda r: -r.rank)[:excess]:
+                evict(state, sleeper, "no longer needed on standby")
 
-def _spread(state: ClusterState, service: Workload, plan: Target, ranks: Iterator[int]) -> bool:
-    """Returns whether every domain that should have a replica has one."""
-    if not (bare := bare_domains(state, service, plan.index, plan.awake)):
-        return True
-    for nodes in bare:
-        if nodes in bare_domains(state, service, plan.index, plan.awake):
-            others = state.node_infos.keys() - nodes
-            if not wake(state, plan.index, 1, others):
-                _add_replica(state, service.id, ranks, others)
-    return not bare_domains(state, service, plan.index, plan.awake)
+    def _rest_surplus(self, service: Workload, target: Target) -> None:
+        state, awake = self._state, target.index.awake
+        kept = self._spread.one_in_each_domain(service, target)
+        # A replica that is on its way to a bare site must not yet cost another site a ready one.
+        moving = sum(state.allocations[id_].stage is not Stage.RUNNING for id_ in kept)
+        if can_sleep(service.service):
+            # Nor must a new sleeper, which cannot sleep until it has started.
+            new = (Stage.NOMINATED, Stage.STARTING)
+            moving = max(moving, sum(replica.stage in new for replica in awake.all()))
+        if (surplus := awake.count - target.awake - moving) > 0:
+            put_to_rest(state, service, target, surplus, kept)
 
-
-def _stock_standby(
-    state: ClusterState, service: Workload, plan: Target, ranks: Iterator[int]
-) -> None:
-    index = plan.index
-    short = index.size < plan.total and plan.stocked_for != plan.total
-    # A new standby counts as awake at first, and would send back one that has victims leaving.
-    if short and not (service.not_before_ns or state.nominated[service.id]):
-        stock(state, service.id, index, plan.total, ranks)
-        plan.stocked_for = plan.total
-    if (excess := min(index.size - plan.total, index.asleep.count)) > 0:
-        for sleeper in sorted(index.asleep.all(), key=lambda r: -r.rank)[:excess]:
-            stop(state, sleeper, "no longer needed on standby")
-
-
-def _rest_surplus(state: ClusterState, service: Workload, plan: Target) -> None:
-    kept, awake = spread_minimum(state, service, plan.index, plan.awake), plan.index.awake
-    # A replica that is on its way to a bare site must not yet cost another site a ready one.
-    moving = sum(state.allocations[id_].stage is not Stage.RUNNING for id_ in kept)
-    if can_sleep(service.service):
-        # Nor must a new standby, which cannot sleep until it has started.
-        new = (Stage.NOMINATED, Stage.STARTING)
-        moving = max(moving, sum(replica.stage in new for replica in awake.all()))
-    if (surplus := awake.count - plan.awake - moving) > 0:
-        rest(state, service, plan, surplus, kept)
-
-
-def _retire(state: ClusterState, service: Workload, plan: Target, missing: int) -> None:
-    """Outgoing replicas serve until new ones are ready, unless it is their room that those need."""
-    awake = plan.index.awake.all()
-    outgoing = sorted(plan.index.outgoing.all(), key=lambda replica: replica.rank)
-    ready = sum(replica.stage is Stage.RUNNING for replica in awake)
-    serving = [r for r in outgoing if r.stage is Stage.RUNNING][: max(plan.awake - ready, 0)]
-    on_their_way = len(awake) > ready or any(m.stage in LEAVING for m in state.members(service.id))
-    blocked = missing and not service.not_before_ns and not on_their_way
-    if blocked and serving and len(serving) == len(outgoing):
-        serving.pop()
-    for replica in outgoing:
-        if replica not in serving:
-            stop(state, replica, "replaced")
+    def _retire(self, service: Workload, target: Target, missing: int) -> None:
+        """Outgoing replicas serve until new ones are ready, unless those need their GPUs."""
+        state, awake = self._state, target.index.awake.all()
+        outgoing = sorted(target.index.outgoing.all(), key=lambda replica: replica.rank)
+        ready = sum(replica.stage is Stage.RUNNING for replica in awake)
+        serving = [r for r in outgoing if r.stage is Stage.RUNNING][: max(target.awake - ready, 0)]
+        changing = len(awake) > ready or any(m.stage in LEAVING for m in state.members(service.id))
+        blocked = missing and not service.not_before_ns and not changing
+        if blocked and serving and len(serving) == len(outgoing):
+            serving.pop()
+        for replica in outgoing:
+            if replica not in serving:
+                evict(state, replica, "replaced")

@@ -1,9 +1,12 @@
-"""A service's replicas by what they are good for, kept up to date as records change."""
+"""A service's replicas by what they are good for, kept up to date as records change.
+
+A replica that spans nodes is listed by its first member, whose stage is that of them all.
+"""
 
 from collections import deque
 
 from tidelane.core.state.cluster_state import ClusterState
-from tidelane.model.records import Allocation, Node, Record, Workload
+from tidelane.model.records import Allocation, Node, Workload
 from tidelane.model.states import LEAVING, STAGE_RESOURCES, Stage
 from tidelane.model.units import MINUTE, SECOND
 
@@ -43,7 +46,7 @@ class ReplicaIndex:
         self.outgoing = ReplicaSet()
         """Of an older version, or on a node that is being drained."""
         self.changed = True
-        self.shelves: dict[str, ReplicaSet] = {}
+        self.set_of: dict[str, ReplicaSet] = {}
         self.ordered_ns: dict[str, int] = {}
         self.wakes_ns: deque[int] = deque(maxlen=LEADS_REMEMBERED)
         self.starts_ns: deque[int] = deque(maxlen=LEADS_REMEMBERED)
@@ -68,39 +71,47 @@ class ReplicaIndexes:
     def __init__(self, state: ClusterState) -> None:
         self._state = state
         self.by_service: dict[str, ReplicaIndex] = {}
-        state.watchers.append(self._swapped)
+        state.watch(Allocation, self._allocation_changed)
+        state.watch(Node, self._node_changed)
+        state.watch(Workload, self._workload_changed)
 
     def __getitem__(self, service: str) -> ReplicaIndex:
         if (index := self.by_service.get(service)) is None:
             index = self.by_service[service] = ReplicaIndex()
-            for replica in self._state.members(service):
-                self._shelve(index, None, replica)
+            for replica in (each for each in self._state.members(service) if not each.member):
+                self._file(index, None, replica)
                 if replica.stage is Stage.RUNNING and not replica.order:
                     index.time_arrival(replica, woke=False)
         return index
 
-    def _swapped(self, before: Record | None, after: Record | None) -> None:
+    def _allocation_changed(self, before: Allocation | None, after: Allocation | None) -> None:
         record = after or before
-        if type(record) is Allocation:
-            if index := self.by_service.get(record.workload):
-                assert isinstance(before, Allocation | None)
-                self._moved(index, before, record if after else None)
-        elif isinstance(after, Node):
-            for replica in self._state.node_infos[after.id].allocations.values():
-                if index := self.by_service.get(replica.workload):
-                    self._shelve(index, replica, replica)
+        if record and not record.member and (index := self.by_service.get(record.workload)):
+            self._moved(index, before, after)
+
+    def _node_changed(self, _: Node | None, node: Node | None) -> None:
+        if node:
+            for allocation in self._state.node_infos[node.id].allocations.values():
+                if index := self.by_service.get(allocation.workload):
+                    self._file_again(index, self._state.gang(allocation))
             for index in self.by_service.values():
                 index.changed = True
-        elif isinstance(before, Workload) and (index := self.by_service.get(before.id)):
+
+    def _workload_changed(self, before: Workload | None, after: Workload | None) -> None:
+        if before and (index := self.by_service.get(before.id)):
             index.changed = True
-            if isinstance(after, Workload) and after.version != before.version:
-                for replica in self._state.members(after.id):
-                    self._shelve(index, replica, replica)
+            if after and after.version != before.version:
+                self._file_again(index, self._state.members(after.id))
+
+    def _file_again(self, index: ReplicaIndex, allocations: list[Allocation]) -> None:
+        for replica in allocations:
+            if not replica.member:
+                self._file(index, replica, replica)
 
     def _moved(
         self, index: ReplicaIndex, before: Allocation | None, after: Allocation | None
     ) -> None:
-        self._shelve(index, before, after)
+        self._file(index, before, after)
         if after is None:
             index.ordered_ns.pop(before.id if before else "", None)
         elif after.stage in _AWAKE and not (before and before.stage in _AWAKE):
@@ -108,23 +119,27 @@ class ReplicaIndexes:
         elif before and after.stage is Stage.RUNNING and after.id in index.ordered_ns:
             index.time_arrival(after, woke=before.stage is not Stage.STARTING)
 
-    def _shelve(
+    def _file(
         self, index: ReplicaIndex, before: Allocation | None, after: Allocation | None
     ) -> None:
-        was = shelf = None
-        if before and (was := index.shelves.pop(before.id, None)):
+        was = replicas = None
+        if before and (was := index.set_of.pop(before.id, None)):
             was.remove(before)
-        if after and (shelf := self._shelf_for(index, after)):
-            index.shelves[after.id] = shelf
-            shelf.add(after)
-        # Progress on the way to being ready changes no plan.
-        index.changed |= shelf is not was or not (after and after.stage in _UNDER_WAY)
+        if after and (replicas := self._set_for(index, after)):
+            index.set_of[after.id] = replicas
+            replicas.add(after)
+        # Progress on the way to being ready changes no target.
+        index.changed |= replicas is not was or not (after and after.stage in _UNDER_WAY)
 
-    def _shelf_for(self, index: ReplicaIndex, replica: Allocation) -> ReplicaSet | None:
+    def _set_for(self, index: ReplicaIndex, replica: Allocation) -> ReplicaSet | None:
         node, service = self._state.nodes[replica.node], self._state.workloads[replica.workload]
         if replica.stage in LEAVING or node.silent:
             return None
-        if node.draining or replica.version != service.version:
+        gang = self._state.gang(replica) if replica.size > 1 else (replica,)
+        if (
+            any(self._state.nodes[each.node].draining for each in gang)
+            or replica.version != service.version
+        ):
             return index.outgoing
         if replica.stage in _AWAKE:
             return index.awake

@@ -3,6 +3,7 @@
 from collections import deque
 from math import ceil
 
+from tidelane.core.preemption.claim import USUAL, Claim, Grounds
 from tidelane.core.services.replica_index import ReplicaIndex
 from tidelane.core.state.cluster_state import ClusterState
 from tidelane.model.forecasts import SAMPLE_NS, Forecast, Window
@@ -74,6 +75,12 @@ class Target:
         self.awake = min(max(self._hold(now, needed, spec.idle_timeout), spec.replicas.min), most)
         self.total = max(self.total if can_sleep(spec) else 0, self.awake)
 
+    def ahead(self, now: int, spec: ServiceSpec, lead_ns: int) -> int:
+        """What to have room for, where getting room takes that long. 0 is the target as it is."""
+        windows = self.forecast.ceilings + self.forecast.booked if lead_ns else ()
+        expected = _whole(highest(windows, now, lead_ns + self.index.start_ns))
+        return min(max(self.awake, expected), spec.replicas.max)
+
     def _hold(self, now: int, needed: int, idle_ns: int) -> int:
         fading = self._fading
         if needed < self._needed:
@@ -98,33 +105,11 @@ class Target:
         self._floors, self._floors_until_ns = (levels[0], levels[1], levels[2], levels[3]), until_ns
 
 
-class Targets:
-    def __init__(self, state: ClusterState) -> None:
-        self._state, self._demands, self._rosters = (
-            state,
-            state.demand,
-            state.replica_indexes,
-        )
-        self.by_service: dict[str, Target] = {}
-
-    def __getitem__(self, service: str) -> Target:
-        if (plan := self.by_service.get(service)) is None:
-            plan = self.by_service[service] = Target(service, self._rosters[service])
-        return plan
-
-    def revised(self, service: Workload) -> Target:
-        state, spec, id_ = self._state, service.service, service.id
-        plan, demands = self[id_], self._demands
-        demand, rise = demands.requests(id_), demands.rise(id_)
-        plan.revise(state.now, spec, demand / spec.concurrency, rise / spec.concurrency)
-        state.set_alarm(f"scale {id_}", plan.due_ns)
-        return plan
-
-    def forget_ended(self) -> None:
-        for id_ in [id_ for id_ in self.by_service if id_ not in self._state.services]:
-            del self.by_service[id_], self._rosters.by_service[id_]
-            self._demands.forget(id_)
-            self._state.set_alarm(f"scale {id_}", NEVER)
+def claim_for_replica(service: Workload, index: ReplicaIndex) -> Claim:
+    """Up to its minimum, a service may also take the extra replicas of its equals."""
+    essential = index.awake.count < service.service.replicas.min
+    grounds = USUAL | Grounds.EXTRAS if essential else USUAL
+    return Claim(service, service.spec.nodes.min, grounds, essential=essential)
 
 
 def can_sleep(spec: ServiceSpec) -> bool:
@@ -138,21 +123,6 @@ def highest(windows: tuple[Window, ...], now: int, lead_ns: int) -> float:
 
 def replicas_now(state: ClusterState, service: Workload) -> float:
     return state.demand.requests(service.id) / service.service.concurrency
-
-
-def replicas_ahead(state: ClusterState, service: Workload, lead_ns: int) -> int:
-    """What to have room for, where getting room takes that long. 0 is the plan as it stands."""
-    plan = state.targets.by_service.get(service.id)
-    if plan is None:
-        return service.service.replicas.min
-    windows = plan.forecast.ceilings + plan.forecast.booked if lead_ns else ()
-    expected = _whole(highest(windows, state.now, lead_ns + plan.index.start_ns))
-    return min(max(plan.awake, expected), service.service.replicas.max)
-
-
-def replicas_in_all(state: ClusterState, service: Workload) -> int:
-    plan = state.targets.by_service.get(service.id)
-    return plan.total if plan else service.service.replicas.min
 
 
 def _whole(replicas: float) -> int:

@@ -2,10 +2,19 @@
 
 from functools import lru_cache
 
-from tidelane.core.state.resources import Free, all_free, book, least
+from tidelane.core.state.resources import Free, all_free, book, least, overdraws, take
 from tidelane.model.hardware import Matrix, Pairs
 from tidelane.model.records import Allocation, Node
-from tidelane.model.states import NOTHING, STAGE_RESOURCES, Held, StageResources
+from tidelane.model.shape import Shape
+from tidelane.model.states import (
+    EVERYTHING,
+    IN_TRANSIT,
+    NOTHING,
+    STAGE_RESOURCES,
+    Held,
+    Stage,
+    StageResources,
+)
 
 
 class NodeInfo:
@@ -43,6 +52,18 @@ class NodeInfo:
 
     def matches(self, selector: Pairs) -> bool:
         return all(self.labels.get(label) == value for label, value in selector)
+
+    def has_room_on(self, shape: Shape, devices: tuple[int, ...], free: Free) -> bool:
+        return not overdraws(free, take(free, self.node.hardware, shape, devices))
+
+    def has_room_to_resume(self, member: Allocation, free: Free) -> bool:
+        held = IN_TRANSIT if member.stage is Stage.OFFLOADED else EVERYTHING
+        return self.has_room_to_change(member, STAGE_RESOURCES[member.stage].planned, held, free)
+
+    def has_room_to_change(self, member: Allocation, was: Held, will: Held, free: Free) -> bool:
+        hardware = self.node.hardware
+        after = book(book(free, hardware, member, was, -1), hardware, member, will)
+        return not overdraws(free, after)
 
     def swap(self, before: Allocation | None, after: Allocation | None) -> bool:
         """Replace one allocation with another. Returns whether the free room changed."""

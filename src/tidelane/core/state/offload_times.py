@@ -3,9 +3,9 @@
 from collections import deque
 from statistics import median_high
 
-from tidelane.core.state.cluster_state import ClusterState
 from tidelane.core.state.resources import grant_mib
-from tidelane.model.records import Allocation, Record
+from tidelane.core.state.store import StateStore
+from tidelane.model.records import Allocation
 from tidelane.model.reports import Status
 from tidelane.model.states import Phase, Stage
 from tidelane.model.units import GIB, SECOND
@@ -20,12 +20,12 @@ MIN_SAMPLE_MIB = 256
 
 
 class OffloadTimes:
-    def __init__(self, state: ClusterState) -> None:
+    def __init__(self, state: StateStore) -> None:
         self._state = state
         self._boundary_ns: dict[str, int] = {}
         self._rates: dict[tuple[str, str], deque[int]] = {}
         """The last few, by node and method."""
-        state.watchers.append(self._swapped)
+        state.watch(Allocation, self._forget_ended)
 
     def offload_ns(self, allocation: Allocation) -> int:
         """The wait for a step boundary, and the copy."""
@@ -54,6 +54,6 @@ class OffloadTimes:
         measured_mib = -(-allocation.state_mib // len(allocation.devices))
         return measured_mib or grant_mib(allocation.shape, card.memory_mib)
 
-    def _swapped(self, before: Record | None, after: Record | None) -> None:
-        if after is None and isinstance(before, Allocation):
+    def _forget_ended(self, before: Allocation | None, after: Allocation | None) -> None:
+        if before and not after:
             self._boundary_ns.pop(before.id, None)

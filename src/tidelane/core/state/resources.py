@@ -36,6 +36,13 @@ class Free(NamedTuple):
     resources: Counts
 
 
+class Placement(NamedTuple):
+    """Where one member of a gang goes."""
+
+    node: str
+    devices: tuple[int, ...]
+
+
 UNUSABLE = Card(0, 0, 0, 0, 0)
 
 

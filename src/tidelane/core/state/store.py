@@ -1,19 +1,18 @@
 """Every record, with an undo log (try, mark, roll back) and the times at which something is due."""
 
-from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from heapq import heappop, heappush
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from tidelane.model.changes import Change, TimelineEvent
-from tidelane.model.records import Allocation, Declaration, Node, Record, Workload
+from tidelane.model.records import AdmissionHold, Allocation, Declaration, Node, Record, Workload
 from tidelane.model.specs.base import Spec
 from tidelane.model.units import MINUTE, NEVER
 
 R = TypeVar("R", bound=Record)
 S = TypeVar("S", bound=Spec)
-Mark = tuple[int, int, bool]
+Watcher = Callable[[R | None, R | None], None]
 
 KEEP_FINISHED_NS = MINUTE
 """After this a finished workload is found only in the store's archive."""
@@ -30,7 +29,21 @@ def due_ns(record: Record) -> int:
     return NEVER
 
 
-class StateStore(ABC):
+class Mark(NamedTuple):
+    """A point to roll back to."""
+
+    changes: int
+    timeline: int
+    needs_scheduling: bool
+
+
+class Alarm(NamedTuple):
+    at_ns: int
+    schedules: bool
+    """Whether pending jobs get another look then."""
+
+
+class StateStore:
     """`put` and `drop` are the only ways to change a record, and they keep every index true."""
 
     def __init__(self) -> None:
@@ -40,20 +53,28 @@ class StateStore(ABC):
         self.workloads = self.table(Workload)
         self.allocations = self.table(Allocation)
         self.declarations = self.table(Declaration)
+        self.holds = self.table(AdmissionHold)
 
         self.swaps = 0
         self.needs_scheduling = True
-        """Whether anything has changed since the last round that could let a waiting job start."""
-        self.watchers: list[Callable[[Record | None, Record | None], None]] = []
-        """Indexes kept elsewhere. Each sees every swap of records, roll-backs included."""
+        """Whether anything has changed since the last cycle that could let a pending job start."""
+        self._watchers: dict[type[Record], list[Watcher[Any]]] = defaultdict(list)
 
         self.changes: list[Change] = []
         self.timeline: list[TimelineEvent] = []
         self._timers: list[tuple[int, bool, str]] = []
-        self._alarms: dict[str, int] = {}
+        self._alarms: dict[str, Alarm] = {}
 
     def table(self, kind: type[R]) -> dict[str, R]:
         return self._tables[kind]
+
+    def watch(self, kind: type[R], watcher: Watcher[R]) -> None:
+        """It is given each record before and after every change, roll-backs included."""
+        self._watchers[kind].append(watcher)
+
+    def load(self, records: Iterable[Record]) -> None:
+        for record in records:
+            self._swap(None, record)
 
     def records(self) -> list[Record]:
         return [record for table in self._tables.values() for record in table.values()]
@@ -75,31 +96,29 @@ class StateStore(ABC):
         self._swap(before, None)
 
     def mark(self) -> Mark:
-        return len(self.changes), len(self.timeline), self.needs_scheduling
+        return Mark(len(self.changes), len(self.timeline), self.needs_scheduling)
 
     def roll_back(self, mark: Mark) -> None:
-        while len(self.changes) > mark[0]:
+        while len(self.changes) > mark.changes:
             change = self.changes.pop()
             self._swap(change.after, change.before)
-        del self.timeline[mark[1] :]
-        self.needs_scheduling = mark[2]
+        del self.timeline[mark.timeline :]
+        self.needs_scheduling = mark.needs_scheduling
 
-    def set_alarm(self, purpose: str, at_ns: int) -> None:
+    def set_alarm(self, purpose: str, at_ns: int, schedules: bool = False) -> None:
         """Ask for a step at a time. It replaces the last alarm of that purpose."""
         if at_ns == NEVER:
             self._alarms.pop(purpose, None)
         else:
-            self._alarms[purpose] = at_ns
+            self._alarms[purpose] = Alarm(at_ns, schedules)
 
-    def pop_alarms(self) -> list[str]:
-        rung = [purpose for purpose, at_ns in self._alarms.items() if at_ns <= self.now]
-        for purpose in rung:
-            del self._alarms[purpose]
-        return rung
+    def ring_alarms(self) -> None:
+        for purpose in [p for p, alarm in self._alarms.items() if alarm.at_ns <= self.now]:
+            self.needs_scheduling |= self._alarms.pop(purpose).schedules
 
     def next_due_ns(self) -> int:
         timer_ns = self._timers[0][0] if self._next_timed() else NEVER
-        return min(timer_ns, min(self._alarms.values(), default=NEVER))
+        return min(timer_ns, min(self._alarms.values()).at_ns) if self._alarms else timer_ns
 
     def pop_due(self) -> Record | None:
         record = self._next_timed()
@@ -128,9 +147,7 @@ class StateStore(ABC):
                 heappush(self._timers, (at_ns, kind is Allocation, record.id))
         else:
             del self._tables[kind][record.id]
-        self._index(before, after)
-        for watcher in self.watchers:
+        if kind is not Allocation and kind is not Workload:
+            self.needs_scheduling = True
+        for watcher in self._watchers[kind]:
             watcher(before, after)
-
-    @abstractmethod
-    def _index(self, before: Any, after: Any) -> None: ...

@@ -36,6 +36,8 @@ class NodeSpec(PowerFields, Spec):
     """A file with the output of `nvidia-smi topo -m`."""
     links: tuple[tuple[Count, ...], ...] | None = None
     """The link matrix that `topology` was read into."""
+    numa: tuple[Count, ...] | None = None
+    """The NUMA node of each GPU, which `topology` gives too."""
 
     def node_names(self) -> list[str]:
         return (

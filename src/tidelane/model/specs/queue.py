@@ -2,41 +2,58 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, PlainSerializer, WithJsonSchema
+from pydantic import (
+    Field,
+    PlainSerializer,
+    ValidatorFunctionWrapHandler,
+    WithJsonSchema,
+    WrapValidator,
+)
 
 from tidelane.model.specs.base import Spec
 from tidelane.model.specs.fields import Count, Milli, Name, Text, Texts
-from tidelane.model.units import format_milli
+from tidelane.model.units import format_milli, format_size, parse_size
 
-ANY_MODEL = "*"
+ANY_MODEL, CPU, MEMORY = "*", "cpu", "memory"
+_KEYS = {"GPU": ANY_MODEL, "CPU": CPU}
 
 
-def _by_model(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {str(model).upper(): amount for model, amount in value.items()}
-    return {ANY_MODEL: value}
+def _by_resource(value: Any, thousandths: ValidatorFunctionWrapHandler) -> dict[str, int]:
+    given = value if isinstance(value, dict) else {ANY_MODEL: value}
+    amounts = {str(name).upper(): amount for name, amount in given.items()}
+    # Memory is a size. With a bare number the key names a GPU model, and `apply` warns of that.
+    size = amounts.pop("MEMORY") if isinstance(amounts.get("MEMORY"), str) else None
+    quota: dict[str, int] = thousandths({_KEYS.get(key, key): n for key, n in amounts.items()})
+    return quota if size is None else quota | {MEMORY: parse_size(size) * 1000}
+
+
+def format_quota(resource: str, amount: int) -> str | int | float:
+    return format_size(amount // 1000) if resource == MEMORY else format_milli(amount)
 
 
 def _written(quota: dict[str, int]) -> object:
-    amounts = {model: format_milli(milli) for model, milli in quota.items()}
+    amounts = {key: format_quota(key, amount) for key, amount in quota.items()}
     return amounts[ANY_MODEL] if list(amounts) == [ANY_MODEL] else amounts
 
 
 Quota = Annotated[
     dict[Text, Milli],
-    BeforeValidator(_by_model),
+    WrapValidator(_by_resource),
     PlainSerializer(_written),
-    WithJsonSchema({"type": ["number", "object"], "additionalProperties": {"type": "number"}}),
+    WithJsonSchema(
+        {"type": ["number", "object"], "additionalProperties": {"type": ["number", "string"]}}
+    ),
 ]
+"""Thousandths of each resource. Models and named resources are in upper case."""
 
 
 class QueueSpec(Spec):
     type: Literal["queue"] = "queue"
     parent: Name | None = None
     guarantee: Quota = Field(default_factory=dict)
-    """GPUs that it can always get, in all or by model. What it leaves idle is lent."""
+    """What it can always get: GPUs, or `{H100: 16, cpu: 256, memory: 2TiB}`. Idle, it is lent."""
     limit: Quota = Field(default_factory=dict)
-    """The most GPUs that it may hold, in all or by model."""
+    """The most that it may hold, written the same way. Named resources count too."""
     weight: Annotated[float, Field(gt=0, le=10**6)] = 1
     """Its part of what is not guaranteed, against its siblings' weights."""
     moves_per_hour: Count = 10

@@ -56,6 +56,12 @@ class WorkloadSpec(UploadFields, ContainerFields, Spec):
     """Named resources to book per node, such as `{qpu: 1}`."""
     selector: dict[Text, Text] = Field(default_factory=dict)
     """Labels that its nodes must have."""
+    nodes: Range = Span(1, 1)
+    """The nodes of a job or of one replica, which start together. A job's range is elastic."""
+    within: Text | None = None
+    """A label whose value all its nodes must share."""
+    prefer_within: Text | None = None
+    """A label whose value its nodes share if there is room."""
     queue: Name = "default"
     priority: Annotated[int, Field(ge=-(10**9), le=10**9, strict=True)] = 0
     """Higher goes first and may preempt lower."""
@@ -75,6 +81,13 @@ class WorkloadSpec(UploadFields, ContainerFields, Spec):
             raise ValueError("it is zero. Leave it out to get the GPU's share of the card.")
         return mib
 
+    @field_validator("nodes")
+    @classmethod
+    def _has_a_node(cls, nodes: Span) -> Span:
+        if nodes.min < 1:
+            raise ValueError("it needs at least one node. Write 1, or for a job a range like 1..4.")
+        return nodes
+
     def check_runnable(self) -> None:
         if self.run is None and self.image is None:
             raise Refused(Problem('it is missing. Add a line like "run: python main.py".', "run"))
@@ -84,12 +97,6 @@ class JobSpec(WorkloadSpec):
     type: Literal["job"] = "job"
     offload: Literal["torch", "vmm", "driver", "none"] = "none"
     """How its GPU state moves to host memory."""
-    nodes: Range = Span(1, 1)
-    """The size of its gang, on distinct nodes. A range is elastic."""
-    within: Text | None = None
-    """A label whose value all its nodes must share."""
-    prefer_within: Text | None = None
-    """A label whose value its nodes share if there is room."""
     max_duration: Nanoseconds | None = None
     """Its time limit. With one, it may start ahead of a larger job that it will not delay."""
     retries: Count = 0
@@ -111,13 +118,6 @@ class JobSpec(WorkloadSpec):
     slurm: BatchSettings | None = None
     """Makes `run` a Slurm script, which runs on the first node and has `srun`."""
     simulate: JobSimulation | None = None
-
-    @field_validator("nodes")
-    @classmethod
-    def _has_a_node(cls, nodes: Span) -> Span:
-        if nodes.min < 1:
-            raise ValueError("a job needs at least one node. Write 1, or a range such as 1..4.")
-        return nodes
 
     def array_indexes(self) -> Sequence[int]:
         if self.array is None:
@@ -145,3 +145,12 @@ class ServiceSpec(ScalingFields, WorkloadSpec):
     deadline: Nanoseconds = 10 * SECOND
     """How soon it needs a GPU back. A job that cannot offload in that time is evicted."""
     simulate: ServiceSimulation | None = None
+
+    @field_validator("nodes")
+    @classmethod
+    def _is_not_elastic(cls, nodes: Span) -> Span:
+        if nodes.min != nodes.max:
+            raise ValueError(
+                f'a replica has a fixed size. Write "nodes: {nodes.max}", and vary its replicas.'
+            )
+        return nodes

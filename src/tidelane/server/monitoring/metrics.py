@@ -116,8 +116,8 @@ class _Scrape(Collector):
                 f"queue_{name}", help_, ("queue",), (v for v in values if v[1] is not None)
             )
         ages_s = (
-            ((request.queue,), (state.now - state.workloads[line[0][1]].submitted_ns) / SECOND)
-            for request, line in state.pending.lines.items()
+            ((key.queue,), (state.now - alike.head.submitted_ns) / SECOND)
+            for key, alike in state.pending.classes.items()
         )
         yield make.worst(
             "queue_oldest_job_age_seconds",

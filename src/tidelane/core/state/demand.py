@@ -2,12 +2,12 @@
 
 from collections import deque
 
-from tidelane.core.state.cluster_state import ClusterState
+from tidelane.core.state.store import StateStore
 from tidelane.model.forecasts import SAMPLE_NS
 
 
 class DemandTracker:
-    def __init__(self, state: ClusterState) -> None:
+    def __init__(self, state: StateStore) -> None:
         self._state = state
         self.by_source: dict[str, dict[str, float]] = {}
         self._recent: dict[str, deque[tuple[int, float]]] = {}
@@ -28,7 +28,7 @@ class DemandTracker:
         if peaks:
             self.by_source[source] = peaks
         for service in concerned:
-            if service in self._state.services:
+            if (workload := self._state.workloads.get(service)) and not workload.outcome:
                 total = sum([each.get(service, 0) for each in self.by_source.values()])
                 self._recent.setdefault(service, deque()).append((self._state.now, total))
 
