@@ -3,28 +3,13 @@
 from typing import Any
 
 from sqlalchemy import (
-    JSON,
-    BigInteger,
-    Boolean,
-    Column,
     Engine,
-    String,
-    Table,
     insert,
     select,
     update,
 )
 
-from tidelane.store.schema import metadata
-
-budget_alerts = Table(
-    "budget_alerts",
-    metadata,
-    Column("id", String, primary_key=True),
-    Column("time_ns", BigInteger, nullable=False),
-    Column("message", JSON, nullable=False),
-    Column("delivered", Boolean, nullable=False),
-)
+from tidelane.store.schema import budget_alerts
 
 
 class Alerts:

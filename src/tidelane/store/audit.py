@@ -2,22 +2,14 @@
 
 from collections.abc import Sequence
 
-from sqlalchemy import BigInteger, Column, Connection, Engine, Index, String, Table, insert, select
+from sqlalchemy import Connection, Engine, insert, select
 
 from tidelane.model.team_views import AuditEntry
 from tidelane.model.units import SECOND
-from tidelane.store.schema import Serial, metadata
+from tidelane.store.schema import audit
 
 _TEXTS = ("user", "role", "action", "target", "outcome", "detail")
 
-audit = Table(
-    "audit",
-    metadata,
-    Column("position", Serial, primary_key=True),
-    Column("time_ns", BigInteger, nullable=False),
-    *(Column(name, String, nullable=False) for name in _TEXTS),
-    Index("audit_by_user", "user", "position"),
-)
 _INSERT = insert(audit)
 
 

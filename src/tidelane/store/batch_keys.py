@@ -2,11 +2,9 @@
 
 import secrets
 
-from sqlalchemy import Column, Engine, LargeBinary, Table, select
+from sqlalchemy import Engine, select
 
-from tidelane.store.schema import metadata
-
-batch_keys = Table("batch_keys", metadata, Column("secret", LargeBinary, primary_key=True))
+from tidelane.store.schema import batch_keys
 
 
 def batch_secret(database: Engine) -> bytes:

@@ -2,11 +2,9 @@
 
 import secrets
 
-from sqlalchemy import Column, Engine, String, Table, insert, select
+from sqlalchemy import Engine, insert, select
 
-from tidelane.store.schema import metadata
-
-cluster = Table("cluster", metadata, Column("id", String, primary_key=True))
+from tidelane.store.schema import cluster
 
 
 def cluster_id(database: Engine) -> str:

@@ -1,21 +1,18 @@
 """Opening a database, and refusing one that this version must not touch."""
 
-import pkgutil
 from collections.abc import Iterator
 from contextlib import contextmanager
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 from sqlalchemy import URL, Engine, create_engine, event, make_url
 from sqlalchemy.exc import ArgumentError, SQLAlchemyError
 
-import tidelane.store
 from tidelane.model.errors import Refused, TidelaneError, Unavailable
 from tidelane.store.migrations import bring_up_to_date, check_format
 
 # Without these, a database that has dropped off the network holds a commit for a quarter hour.
-_PATIENCE = {
+_TIMEOUTS = {
     "connect_timeout": "3",
     "tcp_user_timeout": "5000",
     "keepalives_idle": "2",
@@ -40,15 +37,13 @@ def open_untouched(url: str) -> Engine:
 
 
 def connect(url: str) -> Engine:
-    for module in pkgutil.iter_modules(tidelane.store.__path__):
-        import_module(f"tidelane.store.{module.name}")  # Each defines its own tables.
     address = _parsed(url)
     if address.drivername == "sqlite":
         database = create_engine(address)
         event.listen(database, "connect", _make_durable)
         return database
     try:
-        return create_engine(address.set(query={**_PATIENCE, **address.query}))
+        return create_engine(address.set(query={**_TIMEOUTS, **address.query}))
     except ImportError:
         message = 'PostgreSQL needs its driver. Install Tidelane with the extra "postgresql".'
         raise TidelaneError(message) from None

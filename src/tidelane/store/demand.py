@@ -3,19 +3,9 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from sqlalchemy import BigInteger, Column, Engine, LargeBinary, String, Table, and_
+from sqlalchemy import Engine, and_
 
-from tidelane.store.schema import metadata
-
-demand = Table(
-    "demand",
-    metadata,
-    Column("service", String, primary_key=True),
-    Column("track", String, primary_key=True),
-    Column("number", BigInteger, primary_key=True, autoincrement=False),
-    Column("expires_ns", BigInteger, nullable=False, index=True),
-    Column("samples", LargeBinary, nullable=False),
-)
+from tidelane.store.schema import demand
 
 
 class Chunk(NamedTuple):

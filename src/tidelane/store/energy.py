@@ -4,31 +4,14 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from sqlalchemy import (
-    BigInteger,
-    Column,
     Engine,
-    Float,
-    String,
-    Table,
     delete,
     func,
     insert,
     select,
 )
 
-from tidelane.store.schema import metadata
-
-energy = Table(
-    "energy",
-    metadata,
-    Column("hour_ns", BigInteger, primary_key=True, autoincrement=False),
-    Column("node", String, primary_key=True),
-    Column("source", String, primary_key=True),
-    Column("joules", Float, nullable=False),
-    Column("saved_joules", Float, nullable=False),
-    Column("on_s", Float, nullable=False),
-    Column("off_s", Float, nullable=False),
-)
+from tidelane.store.schema import energy
 
 
 class Use(NamedTuple):

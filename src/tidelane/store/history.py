@@ -4,26 +4,13 @@ from collections.abc import Iterable
 
 import msgspec
 from sqlalchemy import (
-    BigInteger,
-    Column,
     Engine,
-    Integer,
-    LargeBinary,
-    Table,
     delete,
     insert,
     select,
 )
 
-from tidelane.store.schema import metadata
-
-history = Table(
-    "history",
-    metadata,
-    Column("step_s", Integer, primary_key=True, autoincrement=False),
-    Column("start_s", BigInteger, primary_key=True, autoincrement=False),
-    Column("period", LargeBinary, nullable=False),
-)
+from tidelane.store.schema import history
 
 
 class Period(msgspec.Struct, omit_defaults=True, gc=False):

@@ -7,13 +7,8 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 from sqlalchemy import (
-    BigInteger,
-    Column,
     Connection,
     Engine,
-    LargeBinary,
-    String,
-    Table,
     bindparam,
     delete,
     func,
@@ -31,31 +26,10 @@ from tidelane.model.changes import Decision
 from tidelane.model.events import Measured
 from tidelane.model.fleet import Machine
 from tidelane.model.records import Allocation, Declaration, Node, Workload
-from tidelane.store.schema import Serial, metadata
+from tidelane.store.schema import meters, price_history, recent_usage, usage_blocks
 
 BLOCK_INTERVALS = 2048
 
-meters = Table(
-    "meters",
-    metadata,
-    Column("node", String, primary_key=True),
-    Column("meter", LargeBinary, nullable=False),
-)
-recent_usage = Table(
-    "recent_usage",
-    metadata,
-    Column("position", Serial, primary_key=True),
-    Column("intervals", LargeBinary, nullable=False),
-)
-usage_blocks = Table(
-    "usage_blocks",
-    metadata,
-    Column("number", BigInteger, primary_key=True, autoincrement=False),
-    Column("start_ns", BigInteger, nullable=False),
-    Column("end_ns", BigInteger, nullable=False, index=True),
-    Column("block", LargeBinary, nullable=False),
-)
-price_history = Table("price_history", metadata, Column("prices", LargeBinary, nullable=False))
 
 _encode, _decode = msgspec.msgpack.encode, msgspec.msgpack.decode
 _ADD_METER, _ADD_RECENT = insert(meters), insert(recent_usage)

@@ -1,6 +1,18 @@
-"""The journal's tables. Other modules of this package add theirs to the same `metadata`."""
+"""Every table of the database."""
 
-from sqlalchemy import BigInteger, Column, Index, Integer, LargeBinary, MetaData, String, Table
+from sqlalchemy import (
+    JSON,
+    BigInteger,
+    Boolean,
+    Column,
+    Float,
+    Index,
+    Integer,
+    LargeBinary,
+    MetaData,
+    String,
+    Table,
+)
 
 metadata = MetaData()
 # SQLite numbers rows by itself only for a column declared as exactly INTEGER.
@@ -64,4 +76,125 @@ notices = Table(
     Column("time_ns", BigInteger, nullable=False),
     Column("notice", LargeBinary, nullable=False),
     Index("notices_by_workload", "workload", "position"),
+)
+
+tokens = Table(
+    "tokens",
+    metadata,
+    Column("digest", String, primary_key=True),
+    Column("user", String, nullable=False),
+    Column("role", String, nullable=False),
+    Column("groups", JSON, nullable=False),
+    Column("created_ns", BigInteger, nullable=False),
+    Column("expires_ns", BigInteger, nullable=False),
+)
+
+secrets = Table(
+    "secrets",
+    metadata,
+    Column("owner", String, primary_key=True),
+    Column("name", String, primary_key=True),
+    Column("sealed", LargeBinary, nullable=False),
+    Column("updated_ns", BigInteger, nullable=False),
+)
+
+batch_keys = Table("batch_keys", metadata, Column("secret", LargeBinary, primary_key=True))
+
+audit = Table(
+    "audit",
+    metadata,
+    Column("position", Serial, primary_key=True),
+    Column("time_ns", BigInteger, nullable=False),
+    Column("user", String, nullable=False),
+    Column("role", String, nullable=False),
+    Column("action", String, nullable=False),
+    Column("target", String, nullable=False),
+    Column("outcome", String, nullable=False),
+    Column("detail", String, nullable=False),
+    Index("audit_by_user", "user", "position"),
+)
+
+cluster = Table("cluster", metadata, Column("id", String, primary_key=True))
+
+uploads = Table(
+    "uploads",
+    metadata,
+    Column("owner", String, primary_key=True),
+    Column("digest", String, primary_key=True),
+    Column("part", Integer, primary_key=True, autoincrement=False),
+    Column("used_ns", BigInteger, nullable=False),
+    Column("data", LargeBinary, nullable=False),
+)
+
+meters = Table(
+    "meters",
+    metadata,
+    Column("node", String, primary_key=True),
+    Column("meter", LargeBinary, nullable=False),
+)
+
+recent_usage = Table(
+    "recent_usage",
+    metadata,
+    Column("position", Serial, primary_key=True),
+    Column("intervals", LargeBinary, nullable=False),
+)
+
+usage_blocks = Table(
+    "usage_blocks",
+    metadata,
+    Column("number", BigInteger, primary_key=True, autoincrement=False),
+    Column("start_ns", BigInteger, nullable=False),
+    Column("end_ns", BigInteger, nullable=False, index=True),
+    Column("block", LargeBinary, nullable=False),
+)
+
+price_history = Table("price_history", metadata, Column("prices", LargeBinary, nullable=False))
+
+budget_alerts = Table(
+    "budget_alerts",
+    metadata,
+    Column("id", String, primary_key=True),
+    Column("time_ns", BigInteger, nullable=False),
+    Column("message", JSON, nullable=False),
+    Column("delivered", Boolean, nullable=False),
+)
+
+uses = Table(
+    "measured_use",
+    metadata,
+    Column("workload", String, primary_key=True),
+    Column("last_ns", BigInteger, nullable=False, index=True),
+    Column("ended", Boolean, nullable=False),
+    Column("figures", LargeBinary, nullable=False),
+)
+
+energy = Table(
+    "energy",
+    metadata,
+    Column("hour_ns", BigInteger, primary_key=True, autoincrement=False),
+    Column("node", String, primary_key=True),
+    Column("source", String, primary_key=True),
+    Column("joules", Float, nullable=False),
+    Column("saved_joules", Float, nullable=False),
+    Column("on_s", Float, nullable=False),
+    Column("off_s", Float, nullable=False),
+)
+
+demand = Table(
+    "demand",
+    metadata,
+    Column("service", String, primary_key=True),
+    Column("track", String, primary_key=True),
+    Column("number", BigInteger, primary_key=True, autoincrement=False),
+    Column("expires_ns", BigInteger, nullable=False, index=True),
+    Column("samples", LargeBinary, nullable=False),
+)
+
+history = Table(
+    "history",
+    metadata,
+    Column("step_s", Integer, primary_key=True, autoincrement=False),
+    Column("start_s", BigInteger, primary_key=True, autoincrement=False),
+    Column("period", LargeBinary, nullable=False),
 )

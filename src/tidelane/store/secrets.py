@@ -10,14 +10,9 @@ from secrets import token_hex
 from typing import TYPE_CHECKING
 
 from sqlalchemy import (
-    BigInteger,
-    Column,
     ColumnElement,
     Connection,
     Engine,
-    LargeBinary,
-    String,
-    Table,
     delete,
     insert,
     select,
@@ -27,7 +22,7 @@ from tidelane.host.home import write_private
 from tidelane.model.errors import NotFound, TidelaneError
 from tidelane.model.team_views import SecretView
 from tidelane.model.units import SECOND
-from tidelane.store.schema import metadata
+from tidelane.store.schema import secrets
 
 if TYPE_CHECKING:
     from cryptography.hazmat.primitives.ciphers.aead import AESGCM
@@ -38,15 +33,6 @@ _NONCE_BYTES = 12
 
 Witness = Callable[[Connection], None]
 """Called inside the transaction of a change."""
-
-secrets = Table(
-    "secrets",
-    metadata,
-    Column("owner", String, primary_key=True),
-    Column("name", String, primary_key=True),
-    Column("sealed", LargeBinary, nullable=False),
-    Column("updated_ns", BigInteger, nullable=False),
-)
 
 
 class Secrets:

@@ -6,13 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from sqlalchemy import (
-    JSON,
-    BigInteger,
-    Column,
     Connection,
     Engine,
-    String,
-    Table,
     delete,
     insert,
     select,
@@ -21,22 +16,11 @@ from sqlalchemy import (
 from tidelane.model.errors import Unauthenticated
 from tidelane.model.identity import Identity, Role, digest
 from tidelane.model.units import DAY, MINUTE, NEVER
-from tidelane.store.schema import metadata
+from tidelane.store.schema import tokens
 
 JOIN_LIFETIME_NS = 30 * MINUTE
 KEEP_EXPIRED_NS = 7 * DAY
 """For this long, whoever sends an expired token is told so."""
-
-tokens = Table(
-    "tokens",
-    metadata,
-    Column("digest", String, primary_key=True),
-    Column("user", String, nullable=False),
-    Column("role", String, nullable=False),
-    Column("groups", JSON, nullable=False),
-    Column("created_ns", BigInteger, nullable=False),
-    Column("expires_ns", BigInteger, nullable=False),
-)
 
 
 @dataclass(frozen=True)

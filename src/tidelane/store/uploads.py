@@ -3,14 +3,8 @@
 from collections.abc import Collection
 
 from sqlalchemy import (
-    BigInteger,
-    Column,
     ColumnElement,
     Engine,
-    Integer,
-    LargeBinary,
-    String,
-    Table,
     delete,
     func,
     insert,
@@ -18,20 +12,10 @@ from sqlalchemy import (
     update,
 )
 
-from tidelane.store.schema import metadata
+from tidelane.store.schema import uploads
 
 PART_BYTES = 1 << 20
 """Each part is a transaction of its own, so that a large upload never holds up the journal."""
-
-uploads = Table(
-    "uploads",
-    metadata,
-    Column("owner", String, primary_key=True),
-    Column("digest", String, primary_key=True),
-    Column("part", Integer, primary_key=True, autoincrement=False),
-    Column("used_ns", BigInteger, nullable=False),
-    Column("data", LargeBinary, nullable=False),
-)
 
 
 class Uploads:

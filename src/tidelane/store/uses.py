@@ -4,13 +4,7 @@ from collections.abc import Sequence
 
 import msgspec
 from sqlalchemy import (
-    BigInteger,
-    Boolean,
-    Column,
     Engine,
-    LargeBinary,
-    String,
-    Table,
     bindparam,
     delete,
     insert,
@@ -19,18 +13,9 @@ from sqlalchemy import (
 
 from tidelane.accounting.use import Use
 from tidelane.model.units import DAY
-from tidelane.store.schema import metadata
+from tidelane.store.schema import uses
 
 KEEP_NS = 31 * DAY
-
-uses = Table(
-    "measured_use",
-    metadata,
-    Column("workload", String, primary_key=True),
-    Column("last_ns", BigInteger, nullable=False, index=True),
-    Column("ended", Boolean, nullable=False),
-    Column("figures", LargeBinary, nullable=False),
-)
 
 
 def save_uses(database: Engine, saved: Sequence[Use], now_ns: int) -> None:
