@@ -24,7 +24,7 @@ from harness.live import Live, until
 from tidelane.model.protocol import AGENT_PATH
 from tidelane.pools.kubernetes.client.api import Api
 from tidelane.pools.kubernetes.client.informer import Informer
-from tidelane.pools.kubernetes.client.kubeconfig import find_access
+from tidelane.pools.kubernetes.client.kubeconfig import load_rest_config
 from tidelane.pools.kubernetes.client.objects import Pod, pods_in
 
 NODES = int(sys.argv[1]) if sys.argv[1:] else 1000
@@ -57,7 +57,7 @@ def add_nodes(kubernetes: Kubernetes) -> None:
 async def bind(kubernetes: Kubernetes, namespace: str, queue: str | None) -> tuple[float, int]:
     """Pods bound a second, and the nodes that they use."""
     api, bound, done = (
-        Api(find_access(str(kubernetes.kubeconfig))),
+        Api(load_rest_config(str(kubernetes.kubeconfig))),
         dict[str, str](),
         asyncio.Event(),
     )

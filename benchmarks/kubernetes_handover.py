@@ -18,7 +18,7 @@ from harness.live import Live, until
 from tidelane.agent.reflex import QUIET_S
 from tidelane.pools.kubernetes.client.api import Api
 from tidelane.pools.kubernetes.client.informer import Informer
-from tidelane.pools.kubernetes.client.kubeconfig import find_access
+from tidelane.pools.kubernetes.client.kubeconfig import load_rest_config
 from tidelane.pools.kubernetes.client.objects import Pod, pods_in
 
 PREEMPTIONS = int(sys.argv[1]) if sys.argv[1:] else 10
@@ -31,7 +31,7 @@ async def preemptions(kubernetes: Kubernetes) -> list[float]:
     """At its best: the victim has no grace, the image is there, and nothing else waits."""
     urgent = {"metadata": {"name": "urgent"}, "value": 1000}
     kubernetes.request("POST", "/apis/scheduling.k8s.io/v1/priorityclasses", urgent)
-    api, running = Api(find_access(str(kubernetes.kubeconfig))), dict[str, asyncio.Event]()
+    api, running = Api(load_rest_config(str(kubernetes.kubeconfig))), dict[str, asyncio.Event]()
 
     def changed(_: Pod | None, after: Pod | None) -> None:
         if after and after.status.phase == "Running":

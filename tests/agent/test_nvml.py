@@ -10,7 +10,7 @@ from harness.cards import FAKE_NVML, Cards
 from tidelane.agent.devices import Declared, find_devices, visibility
 from tidelane.agent.reflex import Reflex
 from tidelane.agent.sampler import Sampler
-from tidelane.model.hardware import Device, Hardware, Link
+from tidelane.model.hardware import Device, DeviceLink, Hardware
 from tidelane.model.reports import Status
 from tidelane.model.states import Phase
 
@@ -47,7 +47,7 @@ def test_all_28_pairs_behind_an_nvswitch_are_linked(machine):
 
     links = nvml.hardware().links
 
-    assert [links[a][b] for a, b in combinations(range(8), 2)] == [Link.NVLINK + 17] * 28
+    assert [links[a][b] for a, b in combinations(range(8), 2)] == [DeviceLink.NVLINK + 17] * 28
 
 
 def test_bridged_pairs_dead_lanes_and_numa_nodes_are_told_apart(machine):
@@ -55,7 +55,7 @@ def test_bridged_pairs_dead_lanes_and_numa_nodes_are_told_apart(machine):
 
     hardware = nvml.hardware()
 
-    assert hardware.links[0][1:] == (Link.NVLINK + 1, Link.NUMA_NODE, Link.SYSTEM)
+    assert hardware.links[0][1:] == (DeviceLink.NVLINK + 1, DeviceLink.NUMA_NODE, DeviceLink.SYSTEM)
     assert [(d.numa, d.memory_mib) for d in hardware.devices] == [(0, 81920)] * 3 + [(1, 81920)]
 
 

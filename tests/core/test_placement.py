@@ -4,7 +4,7 @@ from msgspec.structs import replace
 from harness.core import Cluster, job, node, service
 from tidelane.model.errors import Refused
 from tidelane.model.events import Measured
-from tidelane.model.hardware import Device, Link
+from tidelane.model.hardware import Device, DeviceLink
 from tidelane.model.reports import DeviceLoad, Load
 from tidelane.model.units import GIB, SECOND
 
@@ -19,7 +19,9 @@ def linked(*groups):
     """NVLink within each group of GPUs, and nothing better than the system bus between them."""
     count = sum(map(len, groups))
     together = {(a, b) for group in groups for a in group for b in group}
-    return [[int(Link.NVLINK) * ((a, b) in together) for b in range(count)] for a in range(count)]
+    return [
+        [int(DeviceLink.NVLINK) * ((a, b) in together) for b in range(count)] for a in range(count)
+    ]
 
 
 def test_too_many_gpus_for_any_node_is_refused_but_waits_while_no_node_is_known():

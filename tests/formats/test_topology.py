@@ -5,7 +5,7 @@ import pytest
 from tidelane.formats.spec_files import read_specs
 from tidelane.formats.topology import parse_topology, read_topology
 from tidelane.model.errors import Refused
-from tidelane.model.hardware import Link
+from tidelane.model.hardware import DeviceLink
 
 THREE = """\
 $ nvidia-smi topo -m
@@ -23,9 +23,9 @@ Legend:
 
 def test_links_are_read_past_prompts_colours_and_network_cards():
     assert parse_topology(THREE, "t").links == (
-        (0, Link.NVLINK + 3, Link.SYSTEM),
-        (Link.NVLINK + 3, 0, Link.HOST_BRIDGE),
-        (Link.SYSTEM, Link.HOST_BRIDGE, 0),
+        (0, DeviceLink.NVLINK + 3, DeviceLink.SYSTEM),
+        (DeviceLink.NVLINK + 3, 0, DeviceLink.HOST_BRIDGE),
+        (DeviceLink.SYSTEM, DeviceLink.HOST_BRIDGE, 0),
     )
 
 
@@ -35,7 +35,7 @@ def test_eight_gpus_behind_a_switch_are_all_linked():
 
     links = parse_topology(text, "t").links
 
-    assert sum(links[a][b] >= Link.NVLINK for a, b in combinations(range(8), 2)) == 28
+    assert sum(links[a][b] >= DeviceLink.NVLINK for a, b in combinations(range(8), 2)) == 28
 
 
 @pytest.mark.parametrize(
@@ -80,4 +80,6 @@ def test_published_matrices(reference, name, gpus, nvlinked):
     links = read_topology(reference / "inputs" / "topo" / f"{name}.txt").links
 
     assert len(links) == gpus
-    assert sum(links[a][b] >= Link.NVLINK for a, b in combinations(range(gpus), 2)) == nvlinked
+    assert (
+        sum(links[a][b] >= DeviceLink.NVLINK for a, b in combinations(range(gpus), 2)) == nvlinked
+    )

@@ -4,7 +4,7 @@ from datetime import UTC
 
 from harness.core import Cluster
 from tidelane.accounting.budgets import BudgetCalculator, budgets_of, consequences
-from tidelane.accounting.statements import Inquiry, statement
+from tidelane.accounting.statements import CostQuery, statement
 from tidelane.core.engine import Engine
 from tidelane.model import events
 from tidelane.model.calendar import parse_moment
@@ -69,7 +69,7 @@ class Billed(Cluster):
     def statement(self, *by, start=None, end=None, **options):
         books = self.ledger.snapshot(self.now)
         span = start or self.began, end or self.now + 1
-        return statement(books.sheet(*span), books.prices, Inquiry(*span, by, **options))
+        return statement(books.sheet(*span), books.prices, CostQuery(*span, by, **options))
 
     def costs(self, by="workload", **options):
         lines = self.statement(by, **options).lines

@@ -14,11 +14,11 @@ from tidelane.core.invariants import check_limits
 from tidelane.core.state.pending import Cause
 from tidelane.core.state.resources import accepts, all_free, book, fits, overdraws
 from tidelane.model.errors import Refused
-from tidelane.model.events import Drain, Undrain
+from tidelane.model.events import Apply, Drain, Observed, Undrain
 from tidelane.model.records import Allocation, Node
 from tidelane.model.specs.queue import QueueSpec
-from tidelane.model.states import IN_TRANSIT, PARKED, STAGE_RESOURCES, Stage
-from tidelane.model.units import NEVER
+from tidelane.model.states import IN_TRANSIT, ON_HOST, STAGE_RESOURCES, Stage
+from tidelane.model.units import NEVER, SECOND
 
 OPERATIONS = 36
 MAX_PREEMPTIONS_PER_INPUT = 4
@@ -28,8 +28,8 @@ MAX_PREEMPTIONS_PER_INPUT = 4
 class WatchedCluster(Cluster):
     """Beside it runs a twin that gets the same events and is never asked anything."""
 
-    def __init__(self, *nodes, tell=lambda *_: None):
-        self.twin, self.tell = Engine(), tell
+    def __init__(self, *nodes, verbose=False):
+        self.twin, self.verbose = Engine(), verbose
         self.preemptions = Counter()
         self.changes = 0
         super().__init__(*nodes)
@@ -38,7 +38,8 @@ class WatchedCluster(Cluster):
         holders = [alike for alike in self.state.pending.classes.values() if is_holding(alike)]
         held = [(alike, alike.head, alike.reservation.nodes) for alike in holders]
         decision = super().step(*sent)
-        self.tell(self, sent, decision)
+        if self.verbose:
+            tell(sent, decision)
         check_limits(self.state)
         assert decision.changes == self.twin.step(self.now, sent).changes, (
             "reads changed a decision"
@@ -101,15 +102,27 @@ def outranks(state, rival, holder):
     return is_higher or is_guaranteed or wants_idle_gpus
 
 
+def tell(sent, decision):
+    for event in sent:
+        if isinstance(event, Apply):
+            print(*(each.spec.written() for each in event.submissions))
+        elif not isinstance(event, Observed):
+            print(str(event)[:120])
+    for event in decision.timeline:
+        print(
+            f"  {event.time_ns // SECOND} s: {event.name} {event.event} {event.gpus} {event.reason}"
+        )
+
+
 def is_holding(alike):
     return alike.reservation is not None and alike.reservation.holding
 
 
-def play(seed, tell=lambda *_: None):
+def play(seed, verbose=False):
     """Raises `AssertionError` with the promise that was broken."""
     random = Random(seed)
     nodes = some_nodes(random)
-    cluster = WatchedCluster(*nodes, tell=tell)
+    cluster = WatchedCluster(*nodes, verbose=verbose)
     queues = declare_queues(random, cluster)
     services = []
     for number in range(OPERATIONS):
@@ -217,7 +230,7 @@ def could_resume(state, member, free):
         return False
     room, hardware = free[member.node], state.nodes[member.node].hardware
     return not overdraws(
-        room, book(book(room, hardware, member, PARKED, -1), hardware, member, IN_TRANSIT)
+        room, book(book(room, hardware, member, ON_HOST, -1), hardware, member, IN_TRANSIT)
     )
 
 

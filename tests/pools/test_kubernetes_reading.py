@@ -9,7 +9,7 @@ import pytest
 
 from tidelane.model.errors import Refused, TidelaneError
 from tidelane.model.specs.parsing import parse_spec
-from tidelane.pools.kubernetes.client.kubeconfig import find_access
+from tidelane.pools.kubernetes.client.kubeconfig import load_rest_config
 from tidelane.pools.kubernetes.client.objects import Node, Pod, milli
 from tidelane.pools.kubernetes.controller.node_capacity import devices_of
 from tidelane.pools.kubernetes.node.logs import Tail
@@ -34,18 +34,18 @@ def test_tokens_come_from_files_and_plugins(tmp_path):
     plugin = {"command": sys.executable, "args": ["-c", script], "env": [answer]}
 
     for user, token in (({"tokenFile": "token"}, "filed"), ({"exec": plugin}, "plugged")):
-        headers = asyncio.run(find_access(kubeconfig(tmp_path, user)).headers())
+        headers = asyncio.run(load_rest_config(kubeconfig(tmp_path, user)).headers())
         assert headers == {"Authorization": f"Bearer {token}"}
 
 
 def test_a_bad_kubeconfig_is_named_with_the_way_out(tmp_path):
     with pytest.raises(TidelaneError, match='Did you mean "lab"'):
-        find_access(kubeconfig(tmp_path, {}), "lag")
+        load_rest_config(kubeconfig(tmp_path, {}), "lag")
     with pytest.raises(TidelaneError, match=r"cannot read .*absent"):
-        find_access(str(tmp_path / "absent"))
+        load_rest_config(str(tmp_path / "absent"))
     (tmp_path / "config").write_text("- not: [a kubeconfig")
     with pytest.raises(TidelaneError, match="is not a kubeconfig"):
-        find_access(str(tmp_path / "config"))
+        load_rest_config(str(tmp_path / "config"))
 
 
 @pytest.mark.parametrize(

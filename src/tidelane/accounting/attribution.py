@@ -31,7 +31,7 @@ class Refund(Struct, frozen=True):
     holdings: tuple[Holding, ...]
 
 
-class Picture(Struct, frozen=True, omit_defaults=True):
+class NodeCharges(Struct, frozen=True, omit_defaults=True):
     holdings: tuple[Holding, ...] = ()
     refunds: tuple[Refund, ...] = ()
 
@@ -43,22 +43,24 @@ def quoted_price(state: ClusterState, machine: Machine) -> int | None:
     )
 
 
-def picture_of(state: ClusterState, name: str, quoted: int | None) -> Picture:
+def charges_of(state: ClusterState, name: str, quoted: int | None) -> NodeCharges:
     node, machine = state.nodes.get(name), state.table(Machine).get(name)
     held = machine is not None and machine.held
     if node is None:
         if machine is None or not (held and machine.gpus):
-            return Picture()
+            return NodeCharges()
         pool = declared_pool(state, machine.pool)
         model = pool.gpu.models[0] if pool and pool.gpu and pool.gpu.models else UNKNOWN_MODEL
-        return Picture((Holding(Account(machine.pool, model, quoted), machine.gpus * WHOLE_GPU),))
+        return NodeCharges(
+            (Holding(Account(machine.pool, model, quoted), machine.gpus * WHOLE_GPU),)
+        )
     paying = [
         a
         for a in state.node_infos[name].allocations.values()
         if STAGE_RESOURCES[a.stage].now.compute
     ]
     if node.closed_by is ClosedBy.NOT_BORROWED and not (held or paying):
-        return Picture()
+        return NodeCharges()
 
     devices = node.hardware.devices
     on_card: dict[int, list[Allocation]] = defaultdict(list)
@@ -79,7 +81,7 @@ def picture_of(state: ClusterState, name: str, quoted: int | None) -> Picture:
 
     models = Counter(device.model for device in devices)
     fleet = (Holding(Account(node.pool, m, quoted), n * WHOLE_GPU) for m, n in models.items())
-    return Picture(
+    return NodeCharges(
         (*fleet, *holdings(shares)),
         tuple(Refund(job, holdings(r)) for job, r in sorted(refunds.items())),
     )

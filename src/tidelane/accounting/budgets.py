@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from tidelane.accounting.prices import Prices
-from tidelane.accounting.statements import GPU_HOUR, Amounts, Inquiry, tally
+from tidelane.accounting.statements import GPU_HOUR, Amounts, CostQuery, tally
 from tidelane.accounting.timesheet import Timesheet
 from tidelane.core.queries import ClusterState
 from tidelane.model.calendar import format_moment, period_around, zone_of
@@ -185,6 +185,6 @@ def _spending(
 ) -> Spending:
     if start_ns >= end_ns:
         return {}
-    inquiry = Inquiry(start_ns, end_ns, ("queue", "user"), only=lambda _: True)
+    inquiry = CostQuery(start_ns, end_ns, ("queue", "user"), only=lambda _: True)
     lines, _ = tally(sheet(start_ns, end_ns), books.prices, inquiry, (start_ns, end_ns))
     return {key.group: amounts for key, amounts in lines.items()}

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from msgspec import Struct
 from msgspec.structs import replace
 
-from tidelane.accounting.attribution import Holding, Picture
+from tidelane.accounting.attribution import Holding, NodeCharges
 from tidelane.accounting.timesheet import Interval
 
 
@@ -21,8 +21,8 @@ class Pauses(Struct, frozen=True):
         return Pauses(counter_ns, self.owed_ns + more_ns)
 
 
-class Meter(Struct, frozen=True, omit_defaults=True):
-    picture: Picture = Picture()
+class NodeMeter(Struct, frozen=True, omit_defaults=True):
+    picture: NodeCharges = NodeCharges()
     since_ns: tuple[int, ...] = ()
     """When each holding began."""
     settled_ns: int = 0
@@ -35,15 +35,15 @@ class Meter(Struct, frozen=True, omit_defaults=True):
     def owes(self) -> bool:
         return any(pauses.owed_ns for pauses in self.pauses.values())
 
-    def counted(self, counters_ns: Mapping[str, int]) -> "Meter":
+    def counted(self, counters_ns: Mapping[str, int]) -> "NodeMeter":
         fresh = {id_: self.pauses.get(id_, Pauses()).after(ns) for id_, ns in counters_ns.items()}
         return replace(self, pauses=self.pauses | fresh)
 
     def open_intervals(self, now_ns: int) -> list[Interval]:
         """What would be written if everything ended now."""
-        return self.turned(now_ns, Picture())[1]
+        return self.turned(now_ns, NodeCharges())[1]
 
-    def turned(self, now_ns: int, picture: Picture) -> tuple["Meter", list[Interval]]:
+    def turned(self, now_ns: int, picture: NodeCharges) -> tuple["NodeMeter", list[Interval]]:
         """The meter with a new picture, and the intervals that this closes."""
         now_ns = max(now_ns, self.settled_ns)
         began = dict(zip(self.picture.holdings, self.since_ns, strict=True))

@@ -15,7 +15,7 @@ from tidelane.model.specs.pool import PoolSpec
 from tidelane.model.units import NEVER
 
 
-class Price(Struct, frozen=True, omit_defaults=True):
+class PriceRule(Struct, frozen=True, omit_defaults=True):
     source: str
     """The declaration that set it: `price/NAME` or `pool/NAME`."""
     micros: int
@@ -36,7 +36,7 @@ class Price(Struct, frozen=True, omit_defaults=True):
 
 
 class Prices(Struct, frozen=True):
-    history: tuple[Price, ...] = ()
+    history: tuple[PriceRule, ...] = ()
     currency: str = "USD"
 
     def at(self, at_ns: int, gpus: Account, tier: str | None = None) -> int | None:
@@ -66,11 +66,11 @@ class Prices(Struct, frozen=True):
         for spec in specs:
             source, since_ns = f"{spec.type}/{spec.name}", None
             if isinstance(spec, PriceSpec):
-                price = Price(source, spec.price, spec.pool, spec.gpu, spec.tier)
+                price = PriceRule(source, spec.price, spec.pool, spec.gpu, spec.tier)
                 since_ns = parse_moment(spec.since, UTC) if spec.since else None
                 currency = spec.currency or currency
             elif isinstance(spec, PoolSpec):
-                price = Price(source, round(spec.price * MICRO), spec.name)
+                price = PriceRule(source, round(spec.price * MICRO), spec.name)
             else:
                 continue
             before = current.get(source)

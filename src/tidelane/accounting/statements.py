@@ -27,7 +27,7 @@ _KINDS = ("usage", "idle", "tier")
 
 
 @dataclass(frozen=True)
-class Inquiry:
+class CostQuery:
     start_ns: int
     end_ns: int
     by: tuple[str, ...] = ("queue",)
@@ -50,7 +50,7 @@ class Amounts:
 
 
 def tally(
-    sheet: Timesheet, prices: Prices, inquiry: Inquiry, periods: Sequence[int]
+    sheet: Timesheet, prices: Prices, inquiry: CostQuery, periods: Sequence[int]
 ) -> tuple[dict[Key, Amounts], int]:
     """The exact amounts of each line, and the fleet's time for which there is no price."""
     readers = list(map(_reader, inquiry.by))
@@ -90,7 +90,7 @@ def tally(
     return {k: v for k, v in lines.items() if k.kind == "usage" or not inquiry.only}, unpriced
 
 
-def statement(sheet: Timesheet, prices: Prices, inquiry: Inquiry) -> Statement:
+def statement(sheet: Timesheet, prices: Prices, inquiry: CostQuery) -> Statement:
     periods = period_edges(inquiry.start_ns, inquiry.end_ns, inquiry.every, inquiry.zone)
     if len(periods) > MAX_PERIODS:
         raise Refused(f"that is above the limit of {MAX_PERIODS} periods. Ask for longer ones.")

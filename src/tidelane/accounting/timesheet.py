@@ -38,7 +38,7 @@ class Interval(NamedTuple):
     end_ns: int
 
 
-class Block(msgspec.Struct, frozen=True):
+class IntervalBlock(msgspec.Struct, frozen=True):
     """Intervals as they are stored. Reading a million rows one by one would take seconds."""
 
     accounts: list[bytes]
@@ -47,7 +47,7 @@ class Block(msgspec.Struct, frozen=True):
     """One for each row, left encoded since few statements ask for them."""
 
     @classmethod
-    def of(cls, intervals: Sequence[Interval]) -> "Block":
+    def of(cls, intervals: Sequence[Interval]) -> "IntervalBlock":
         codes: dict[Account, int] = {}
         rows = [(codes.setdefault(i.account, len(codes)), *i[2:]) for i in intervals]
         return cls(
@@ -60,7 +60,7 @@ class Block(msgspec.Struct, frozen=True):
 class Timesheet:
     """Any number of blocks as one table."""
 
-    def __init__(self, blocks: Iterable[Block]) -> None:
+    def __init__(self, blocks: Iterable[IntervalBlock]) -> None:
         self._blocks = list(blocks)
         codes: dict[bytes, int] = {}
         tables = [np.zeros(0, _ROW)]
@@ -80,7 +80,7 @@ class Timesheet:
         places = np.fromiter((codes.setdefault(name, len(codes)) for name in names), np.int64)
         return list(codes), places
 
-    def sums(self, classes: Integers, edges: Sequence[int]) -> "Sums":
+    def sums(self, classes: Integers, edges: Sequence[int]) -> "SpanTotals":
         """The milli-GPU-nanoseconds of each class of rows, between each edge and the next."""
         bounds, spans = np.array(edges, np.int64), len(edges) - 1
         start = np.maximum(self.rows["start_ns"], edges[0])
@@ -97,11 +97,11 @@ class Timesheet:
             part = np.zeros(len(cells), np.int64)
             np.add.at(part, cell, (length >> shift & (1 << 21) - 1) * milli)
             amounts += part.astype(object) << shift
-        return Sums((cells // spans).tolist(), (cells % spans).tolist(), amounts.tolist())
+        return SpanTotals((cells // spans).tolist(), (cells % spans).tolist(), amounts.tolist())
 
 
 @dataclass(frozen=True)
-class Sums:
+class SpanTotals:
     classes: list[int]
     spans: list[int]
     amounts: list[int]

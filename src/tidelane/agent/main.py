@@ -17,7 +17,7 @@ from tidelane.agent.registration import redeem
 from tidelane.agent.runtime import Runtime
 from tidelane.agent.tasks import Tasks
 from tidelane.agent.uplink import Uplink, keep_to_lease
-from tidelane.client.link import Link, stay_linked
+from tidelane.client.link import ServerLink, stay_linked
 from tidelane.gateway import relay
 from tidelane.host.daemon import race
 from tidelane.host.home import claim, home, write_private
@@ -72,7 +72,7 @@ async def serve(options: AgentOptions, runtime: Runtime | None = None) -> None:
             gpus = counted(len(scheduled.devices), "emulated GPU" if found.emulated else "GPU")
             print(f"Agent {options.name} ready with {gpus}", flush=True)
 
-    async def talk(link: Link) -> None:
+    async def talk(link: ServerLink) -> None:
         hello = Hello(options.name, found, contact, options.pool, options.expires_ns)
         await Uplink(link, tasks, on_orders).talk(hello)
 

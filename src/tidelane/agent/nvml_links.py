@@ -7,15 +7,15 @@ from typing import Any
 import pynvml
 
 from tidelane.agent.nvml_health import asked
-from tidelane.model.hardware import Link
+from tidelane.model.hardware import DeviceLink
 
 _SWITCH = "switch"
 _OVER_PCIE = {
-    pynvml.NVML_TOPOLOGY_INTERNAL: Link.PCIE_SWITCH,
-    pynvml.NVML_TOPOLOGY_SINGLE: Link.PCIE_SWITCH,
-    pynvml.NVML_TOPOLOGY_MULTIPLE: Link.PCIE_BRIDGES,
-    pynvml.NVML_TOPOLOGY_HOSTBRIDGE: Link.HOST_BRIDGE,
-    pynvml.NVML_TOPOLOGY_NODE: Link.NUMA_NODE,
+    pynvml.NVML_TOPOLOGY_INTERNAL: DeviceLink.PCIE_SWITCH,
+    pynvml.NVML_TOPOLOGY_SINGLE: DeviceLink.PCIE_SWITCH,
+    pynvml.NVML_TOPOLOGY_MULTIPLE: DeviceLink.PCIE_BRIDGES,
+    pynvml.NVML_TOPOLOGY_HOSTBRIDGE: DeviceLink.HOST_BRIDGE,
+    pynvml.NVML_TOPOLOGY_NODE: DeviceLink.NUMA_NODE,
 }
 
 
@@ -29,9 +29,9 @@ def links_between(cards: Sequence[Any]) -> tuple[tuple[int, ...], ...]:
         # Behind a switch no lane names the other card, yet all of them reach it.
         lanes = ends[a][addresses[b]] + min(ends[a][_SWITCH], ends[b][_SWITCH])
         if lanes:
-            return Link.NVLINK + lanes - 1
+            return DeviceLink.NVLINK + lanes - 1
         level = asked(pynvml.nvmlDeviceGetTopologyCommonAncestor, cards[a], cards[b])
-        return int(_OVER_PCIE.get(level, Link.SYSTEM))
+        return int(_OVER_PCIE.get(level, DeviceLink.SYSTEM))
 
     places = range(len(cards))
     return tuple(tuple(link(min(a, b), max(a, b)) for b in places) for a in places)

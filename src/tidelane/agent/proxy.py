@@ -14,7 +14,7 @@ from tidelane.agent.tasks import Tasks
 from tidelane.gateway import relay, tunnel
 from tidelane.model.identity import digest
 from tidelane.model.protocol import ALLOCATION_HEADER, DECLINED_HEADER, PROXY_KEY_HEADER
-from tidelane.model.shell import NOTICE_DOOR, SHELL_DOOR
+from tidelane.model.shell import EXEC_PREFIX, NOTICE_PREFIX
 
 
 class Proxy:
@@ -30,7 +30,7 @@ class Proxy:
         if not (from_server or hmac.compare_digest(key, self._gateway_key)):
             return _declined(403, "call services through the gateway.")
         wanted = headers.pop(ALLOCATION_HEADER, "")
-        if from_server and wanted.startswith((SHELL_DOOR, NOTICE_DOOR)):
+        if from_server and wanted.startswith((EXEC_PREFIX, NOTICE_PREFIX)):
             return await self._for_server(request, wanted)
         task = self._tasks.by_id.get(wanted)
         if task and task.running and (port := task.assignment.launch.spec.get("port")):
@@ -64,7 +64,7 @@ class Proxy:
         task = self._tasks.by_id.get(wanted.partition(":")[2])
         if task is None or task.running is None:
             return _declined(503, "it does not run on this node.")
-        if wanted.startswith(SHELL_DOOR):
+        if wanted.startswith(EXEC_PREFIX):
             return await self._shells.serve(request, task)
         await self._shells.tell(task, await request.text())
         return web.Response(status=204)

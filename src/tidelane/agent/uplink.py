@@ -9,7 +9,7 @@ from tidelane.agent.output import next_chunk
 from tidelane.agent.shim import LOG_FILE
 from tidelane.agent.task import Task
 from tidelane.agent.tasks import Tasks
-from tidelane.client.link import Link
+from tidelane.client.link import ServerLink
 from tidelane.host.daemon import race, woken
 from tidelane.model.protocol import HEARTBEAT_S, Hello, LogsWanted, Orders, Report
 from tidelane.model.states import Phase
@@ -20,7 +20,7 @@ CHUNKS_AT_A_TIME = 16
 
 
 class Uplink:
-    def __init__(self, link: Link, tasks: Tasks, on_orders: Callable[[Orders], None]) -> None:
+    def __init__(self, link: ServerLink, tasks: Tasks, on_orders: Callable[[Orders], None]) -> None:
         self._link, self._tasks, self._on_orders = link, tasks, on_orders
         self._log_offsets: dict[str, int] = {}
         self._lease_ns = 0

@@ -12,7 +12,7 @@ from multiprocessing.connection import Connection, answer_challenge, deliver_cha
 from typing import Any
 
 
-class Link:
+class MemberLink:
     """Raises `OSError` when the other end is gone or is a stranger."""
 
     def __init__(self, connection: socket.socket, key: str, calling: bool) -> None:
@@ -46,18 +46,18 @@ class Link:
         return json.loads(fields), data
 
 
-def call(address: str, port: int, key: str) -> Link:
-    return Link(socket.create_connection((address, port), timeout=30), key, calling=True)
+def call(address: str, port: int, key: str) -> MemberLink:
+    return MemberLink(socket.create_connection((address, port), timeout=30), key, calling=True)
 
 
-def listen(address: str, port: int, key: str, talk: Callable[[Link], None]) -> int:
+def listen(address: str, port: int, key: str, talk: Callable[[MemberLink], None]) -> int:
     """Hand each caller to `talk` in a thread of its own. Returns the port."""
     family = socket.AF_INET6 if ":" in address else socket.AF_INET
     listener = socket.create_server((address, port), family=family, backlog=1024)
 
     def greet(connection: socket.socket) -> None:
         with suppress(OSError):
-            talk(Link(connection, key, calling=False))
+            talk(MemberLink(connection, key, calling=False))
 
     def accept() -> None:
         while True:

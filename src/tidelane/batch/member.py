@@ -18,25 +18,25 @@ import zlib
 from contextlib import ExitStack, suppress
 
 from tidelane.batch import link
-from tidelane.batch.link import Link, in_background
-from tidelane.batch.plan import FOLDER_VARIABLE, PLAN_VARIABLE, VERDICT_S, Plan
+from tidelane.batch.link import MemberLink, in_background
+from tidelane.batch.plan import FOLDER_VARIABLE, PLAN_VARIABLE, VERDICT_S, BatchPlan
 from tidelane.batch.streams import file_name, open_output
-from tidelane.batch.tasks import CHUNK_BYTES, Tasks, exit_code
+from tidelane.batch.tasks import CHUNK_BYTES, StepTasks, exit_code
 
 JOIN_S = 900
 """How long members wait for each other. A node may have an image to pull."""
 _KILL_AFTER_S = 30
 
 
-class Member:
-    def __init__(self, plan: Plan, folder: str) -> None:
+class BatchMember:
+    def __init__(self, plan: BatchPlan, folder: str) -> None:
         self._plan, self._folder = plan, folder
         self._env = {**plan.env, **os.environ}
         self._tools = os.path.join(folder, "bin")
         self._env["PATH"] = ":".join(filter(None, (self._tools, plan.path, os.environ.get("PATH"))))
         self._address = os.environ["MASTER_ADDR"] if len(plan.nodes) > 1 else "127.0.0.1"
-        self._tasks = Tasks(self._env, folder)
-        self._others: list[Link] = []
+        self._tasks = StepTasks(self._env, folder)
+        self._others: list[MemberLink] = []
         self._prepared, self._requeued = threading.Event(), threading.Event()
         signal.signal(signal.SIGTERM, lambda *_: self._tasks.stopping.set())
 
@@ -84,7 +84,7 @@ class Member:
     def _open_door(self, address: str) -> tuple[str, int]:
         return address, link.listen(address, 0, f"task {self._plan.key}", self._serve)
 
-    def _serve(self, caller: Link) -> None:
+    def _serve(self, caller: MemberLink) -> None:
         order, _ = caller.receive()
         self._prepared.wait()
         if "requeue" in order:
@@ -97,7 +97,7 @@ class Member:
         """Wait for the other members, and return those that never came."""
         plan, deadline = self._plan, time.monotonic() + JOIN_S
         doors = {0: self._open_door(self._address)}
-        arrivals: queue.Queue[Link] = queue.Queue()
+        arrivals: queue.Queue[MemberLink] = queue.Queue()
         if len(plan.nodes) > 1:
             link.listen(self._address, plan.port, f"join {plan.key}", arrivals.put)
         while len(doors) < len(plan.nodes):
@@ -182,8 +182,8 @@ class Member:
 
 
 def main(folder: str) -> int:
-    plan = Plan(**json.loads(zlib.decompress(base64.b64decode(os.environ.pop(PLAN_VARIABLE)))))
-    member, rank = Member(plan, folder), int(os.environ["SLURM_NODEID"])
+    plan = BatchPlan(**json.loads(zlib.decompress(base64.b64decode(os.environ.pop(PLAN_VARIABLE)))))
+    member, rank = BatchMember(plan, folder), int(os.environ["SLURM_NODEID"])
     return member.follow(rank) if rank else member.lead()
 
 

@@ -14,7 +14,7 @@ VERDICT_S = 600
 
 
 @dataclass
-class Plan:
+class BatchPlan:
     script: str
     arguments: list[str]
     path: str
@@ -53,7 +53,7 @@ class Plan:
             file.write(self.dumps())
 
     @classmethod
-    def load(cls, folder: str) -> Plan:
+    def load(cls, folder: str) -> BatchPlan:
         with open(os.path.join(folder, "plan.json")) as file:
             return cls(**json.load(file))
 

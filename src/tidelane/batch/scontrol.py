@@ -6,11 +6,11 @@ import os
 import sys
 
 from tidelane.batch import link
-from tidelane.batch.plan import FOLDER_VARIABLE, Plan
+from tidelane.batch.plan import FOLDER_VARIABLE, BatchPlan
 
 
 def main(words: list[str]) -> int:
-    plan = Plan.load(os.environ[FOLDER_VARIABLE])
+    plan = BatchPlan.load(os.environ[FOLDER_VARIABLE])
     if words[:1] == ["show"] and words[1:2] in (["hostname"], ["hostnames"]):
         hosts = {name: plan.hosts()[rank] for rank, name in enumerate(plan.nodes)}
         for name in ",".join(words[2:] or plan.nodes).split(","):

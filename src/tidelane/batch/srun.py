@@ -11,10 +11,10 @@ from contextlib import suppress
 from typing import BinaryIO
 
 from tidelane.batch import link
-from tidelane.batch.link import Link, in_background
-from tidelane.batch.plan import FOLDER_VARIABLE, VERDICT_S, Plan, compressed
+from tidelane.batch.link import MemberLink, in_background
+from tidelane.batch.plan import FOLDER_VARIABLE, VERDICT_S, BatchPlan, compressed
 from tidelane.batch.srun_options import ignored_in, read_options, request_of
-from tidelane.batch.steps import TaskPlacement, take_seats
+from tidelane.batch.steps import TaskPlacement, reserve_placements
 from tidelane.batch.streams import file_name, open_output
 from tidelane.batch.tasks import CHUNK_BYTES
 
@@ -22,9 +22,9 @@ _FORWARDED = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, sign
 
 
 class Step:
-    def __init__(self, plan: Plan, options: dict[str, str]) -> None:
+    def __init__(self, plan: BatchPlan, options: dict[str, str]) -> None:
         self._plan, self._options = plan, options
-        self._links: list[Link] = []
+        self._links: list[MemberLink] = []
         self._files: dict[str, BinaryIO] = {}
         self._writing, self._stopping = threading.Lock(), threading.Event()
         self._codes: list[int] = []
@@ -99,7 +99,7 @@ class Step:
         return sinks
 
     def _read(
-        self, node: Link, seat: TaskPlacement, sinks: dict[str, BinaryIO], label: str
+        self, node: MemberLink, seat: TaskPlacement, sinks: dict[str, BinaryIO], label: str
     ) -> None:
         """Output goes on in whole lines, so that the tasks' lines do not run into each other."""
         partial = dict.fromkeys(sinks, b"")
@@ -167,13 +167,13 @@ class Step:
 
 def main(words: list[str]) -> int:
     folder = os.environ[FOLDER_VARIABLE]
-    plan = Plan.load(folder)
+    plan = BatchPlan.load(folder)
     try:
         options, command = read_options(words, plan)
         request = request_of(plan, options)
         if ignored := ignored_in(options):
             print(f"srun: warning: ignoring {', '.join(ignored)}.", file=sys.stderr, flush=True)
-        return Step(plan, options).run(command, *take_seats(folder, plan, request))
+        return Step(plan, options).run(command, *reserve_placements(folder, plan, request))
     except (ValueError, OSError) as error:
         end = "" if str(error).endswith((".", "?")) else "."
         print(f"srun: {error}{end}", file=sys.stderr)

@@ -6,8 +6,8 @@ import os
 import re
 
 from tidelane.batch.flags import flags, read_flags
-from tidelane.batch.plan import Plan
-from tidelane.batch.steps import Request
+from tidelane.batch.plan import BatchPlan
+from tidelane.batch.steps import StepRequest
 
 _READ = flags("""
     nodes,N= ntasks,n= ntasks-per-node= tasks-per-node= nodelist,w= exclude,x= relative,r=
@@ -41,7 +41,7 @@ _VARIABLES = {
 }
 
 
-def read_options(words: list[str], plan: Plan) -> tuple[dict[str, str], list[str]]:
+def read_options(words: list[str], plan: BatchPlan) -> tuple[dict[str, str], list[str]]:
     """The options, from flags or from variables that the script has set, and the command.
 
     Raises `ValueError`.
@@ -73,7 +73,7 @@ def ignored_in(options: dict[str, str]) -> list[str]:
     return [f"--{name}" for name in options if name in _IGNORED] + binding
 
 
-def request_of(plan: Plan, options: dict[str, str]) -> Request:
+def request_of(plan: BatchPlan, options: dict[str, str]) -> StepRequest:
     def number(name: str, text: str | None = None) -> int | None:
         text = options.get(name) if text is None else text
         if text is not None and not text.isdecimal():
@@ -96,7 +96,7 @@ def request_of(plan: Plan, options: dict[str, str]) -> Request:
         if gres == "none" or gres.split(":")[0] == "gpu":
             count = gres.rpartition(":")[2]
             per_node = int(count) if count.isdecimal() else int(gres != "none")
-    return Request(
+    return StepRequest(
         nodes=number("nodes", options.get("nodes", "0").partition("-")[0]) or 0,
         tasks=number("ntasks") or 0,
         tasks_per_node=number("ntasks-per-node") or number("tasks-per-node") or 0,

@@ -9,7 +9,7 @@ import time
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from tidelane.batch.plan import Plan, spread
+from tidelane.batch.plan import BatchPlan, spread
 
 
 class TaskPlacement(NamedTuple):
@@ -22,7 +22,7 @@ class TaskPlacement(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Request:
+class StepRequest:
     """What an `srun` asks for. 0 and None leave a choice to the job's own settings."""
 
     nodes: int = 0
@@ -37,7 +37,9 @@ class Request:
     overlap: bool = False
 
 
-def take_seats(folder: str, plan: Plan, request: Request) -> tuple[int, list[TaskPlacement]]:
+def reserve_placements(
+    folder: str, plan: BatchPlan, request: StepRequest
+) -> tuple[int, list[TaskPlacement]]:
     """The step's number and its seats, once other steps have left the GPUs that it needs.
 
     Raises `ValueError` if the job is too small for it.
@@ -57,7 +59,9 @@ def take_seats(folder: str, plan: Plan, request: Request) -> tuple[int, list[Tas
         time.sleep(0.1)
 
 
-def _seats(plan: Plan, request: Request, taken: list[TaskPlacement]) -> list[TaskPlacement]:
+def _seats(
+    plan: BatchPlan, request: StepRequest, taken: list[TaskPlacement]
+) -> list[TaskPlacement]:
     counts = _counts(plan, request)
     ranks = [rank for rank in range(len(plan.nodes)) if rank not in request.barred]
     ranks.sort(key=lambda r: (r not in request.wanted, sum(seat.rank == r for seat in taken)))
@@ -85,7 +89,7 @@ def _seats(plan: Plan, request: Request, taken: list[TaskPlacement]) -> list[Tas
     return seats
 
 
-def _counts(plan: Plan, request: Request) -> list[int]:
+def _counts(plan: BatchPlan, request: StepRequest) -> list[int]:
     """How many tasks each of the step's nodes gets."""
     nodes = request.nodes or len(request.wanted) or len(plan.nodes) - len(set(request.barred))
     if nodes < 1:

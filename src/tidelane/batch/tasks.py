@@ -11,7 +11,7 @@ import time
 from contextlib import suppress
 from typing import IO, Any
 
-from tidelane.batch.link import Link, in_background
+from tidelane.batch.link import MemberLink, in_background
 
 VISIBILITY = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "ASCEND_RT_VISIBLE_DEVICES")
 CHUNK_BYTES = 65536
@@ -22,7 +22,7 @@ def exit_code(status: int) -> int:
     return status if status >= 0 else 128 - status
 
 
-class Tasks:
+class StepTasks:
     def __init__(self, env: dict[str, str], folder: str) -> None:
         self._env, self._folder = env, folder
         self._running: set[subprocess.Popen[bytes]] = set()
@@ -37,7 +37,7 @@ class Tasks:
         while self._running:
             time.sleep(0.02)
 
-    def run(self, link: Link, order: dict[str, Any]) -> None:
+    def run(self, link: MemberLink, order: dict[str, Any]) -> None:
         """One task, for as long as the `srun` at the other end lasts."""
         try:
             process = subprocess.Popen(
@@ -80,7 +80,7 @@ class Tasks:
                 env[name] = ",".join(own[place] for place in chosen if place < len(own))
         return env
 
-    def _obey(self, link: Link, process: subprocess.Popen[bytes]) -> None:
+    def _obey(self, link: MemberLink, process: subprocess.Popen[bytes]) -> None:
         chunks: queue.Queue[bytes] = queue.Queue(maxsize=256)
         in_background(_feed, chunks, process.stdin)
         with suppress(OSError):
@@ -100,7 +100,7 @@ def _signal(process: subprocess.Popen[bytes], number: int) -> None:
         os.killpg(process.pid, number)
 
 
-def _pump(pipe: IO[bytes], stream: str, link: Link) -> None:
+def _pump(pipe: IO[bytes], stream: str, link: MemberLink) -> None:
     with pipe:
         while data := pipe.read(CHUNK_BYTES):
             link.tell(data, stream=stream)

@@ -30,7 +30,7 @@ def uptime_ns() -> int:
     return time.clock_gettime_ns(time.CLOCK_BOOTTIME)
 
 
-class Link:
+class ServerLink:
     def __init__(
         self, socket: aiohttp.ClientWebSocketResponse, incoming: Any, servers: "_Servers"
     ) -> None:
@@ -141,7 +141,7 @@ def _cause(error: Exception) -> str:
 
 
 async def stay_linked(
-    path: str, incoming: Any, talk: Callable[[Link], Coroutine[Any, Any, None]]
+    path: str, incoming: Any, talk: Callable[[ServerLink], Coroutine[Any, Any, None]]
 ) -> None:
     """Call `talk` on each new connection. Only a refusal by the server ends this."""
     complained = False
@@ -151,7 +151,7 @@ async def stay_linked(
             link = None
             try:
                 async with await servers.connect(path) as socket:
-                    link = Link(socket, incoming, servers)
+                    link = ServerLink(socket, incoming, servers)
                     await race(talk(link), link.watch())
             except (aiohttp.ClientError, OSError, Unavailable) as error:
                 if not complained or (link and link.led):

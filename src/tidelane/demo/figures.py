@@ -8,7 +8,7 @@ from statistics import median
 import numpy as np
 
 from tidelane.demo.load import Played
-from tidelane.demo.scene import stage
+from tidelane.demo.scene import demo_hardware
 from tidelane.model.views import WorkloadDetail
 
 _STEP = re.compile(r"^step (\d+) loss \S+ from (\S+) to (\S+)$", re.MULTILINE)
@@ -45,9 +45,11 @@ class Figures:
 def measure(
     traffic: str, played: Played, jobs: Sequence[WorkloadDetail], logs: Mapping[str, str]
 ) -> Figures:
-    gpu_seconds = stage().gpus * (played.ended - played.began)
+    gpu_seconds = demo_hardware().gpus * (played.ended - played.began)
     # Each replica has a GPU to itself, unless there is only one.
-    work = [(pid if stage().gpus > 1 else 0, began, ended) for pid, began, ended in played.work]
+    work = [
+        (pid if demo_hardware().gpus > 1 else 0, began, ended) for pid, began, ended in played.work
+    ]
     serving_s = sum(
         _covered((began, ended) for gpu, began, ended in work if gpu == each)
         for each in {gpu for gpu, _, _ in work}
@@ -67,10 +69,10 @@ def measure(
     evictions = [e.took_seconds for job in jobs for e in job.events if e.event == "evicted"]
     p50, p99 = np.percentile(played.latencies_s or [0], [50, 99]) * 1000
     return Figures(
-        emulated=not stage().real,
+        emulated=not demo_hardware().real,
         traffic=traffic,
         seconds=played.ended - played.began,
-        gpus=stage().gpus,
+        gpus=demo_hardware().gpus,
         requests=len(played.latencies_s) + played.failed,
         failed_requests=played.failed,
         latency_p50_ms=float(p50) or None,

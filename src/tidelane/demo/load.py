@@ -8,7 +8,7 @@ import aiohttp
 import numpy as np
 from numpy.typing import NDArray
 
-from tidelane.demo.scene import stage
+from tidelane.demo.scene import demo_hardware
 from tidelane.formats.traffic import Series
 
 
@@ -31,7 +31,7 @@ def level(series: Series, progress: NDArray[np.float64]) -> NDArray[np.float64]:
 def arrivals(series: Series, seconds: float) -> list[float]:
     """A Poisson process that follows the series, made by thinning one at the peak rate."""
     random = np.random.default_rng(0)
-    count = random.poisson(stage().peak_requests_per_s * seconds)
+    count = random.poisson(demo_hardware().peak_requests_per_s * seconds)
     times = np.sort(random.uniform(0, seconds, count))
     return list(times[random.random(len(times)) < level(series, times / seconds)])
 

@@ -30,10 +30,10 @@ EXAMPLE_PRICE = {"type": "price", "name": "example", "price": 3}
 def run_demo(series: Series, credit: str, seconds: float, console: Console) -> Figures:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     emulate_gpus = None
-    if real := scene.stage().real:
+    if real := scene.demo_hardware().real:
         os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(real)
     else:
-        emulate_gpus = f"H100:{scene.stage().gpus}"
+        emulate_gpus = f"H100:{scene.demo_hardware().gpus}"
     with (
         tempfile.TemporaryDirectory(prefix="tidelane-demo-") as folder,
         Path(folder, "output").open("w") as log,

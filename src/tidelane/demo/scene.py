@@ -34,7 +34,7 @@ def examples() -> Path:
     return packaged if packaged.is_dir() else Path(__file__).parents[3] / "examples"
 
 
-class Stage(NamedTuple):
+class DemoHardware(NamedTuple):
     gpus: int = GPUS
     card_mib: int = 80 * GIB
     real: tuple[str, ...] = ()
@@ -53,14 +53,14 @@ class Stage(NamedTuple):
 
 
 @cache
-def stage() -> Stage:
+def demo_hardware() -> DemoHardware:
     """Real GPUs if there are idle ones and PyTorch can use them. Else four emulated H100s."""
     if not find_spec("torch"):
-        return Stage()
+        return DemoHardware()
     try:
         devices = find_devices(None, without_gpus=False)
     except TidelaneError:
-        return Stage()
+        return DemoHardware()
     idle = [
         (devices.visible_as(index), device.memory_mib)
         for index, (device, reading) in enumerate(
@@ -71,8 +71,10 @@ def stage() -> Stage:
     ][:GPUS]
     probe = [sys.executable, "-c", "import torch; torch.ones(1, device='cuda')"]
     if not idle or subprocess.run(probe, capture_output=True, check=False).returncode:
-        return Stage()
-    return Stage(len(idle), min(mib for _, mib in idle), tuple(name for name, _ in idle), True)
+        return DemoHardware()
+    return DemoHardware(
+        len(idle), min(mib for _, mib in idle), tuple(name for name, _ in idle), True
+    )
 
 
 def specs(workdir: Path) -> list[dict[str, Any]]:
@@ -80,7 +82,7 @@ def specs(workdir: Path) -> list[dict[str, Any]]:
 
     On a single GPU one trainer does both: it fits beside one replica, and the peak needs two.
     """
-    gpus, card_mib, _, pytorch = stage()
+    gpus, card_mib, _, pytorch = demo_hardware()
     prefix, suffix = ("torch_", "pt") if pytorch else ("", "npz")
     shared = {"workdir": str(workdir), "gpu": 1, "env": {"OPENBLAS_NUM_THREADS": "1"}}
     service: dict[str, Any] = {

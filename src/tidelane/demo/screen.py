@@ -6,7 +6,7 @@ from rich.console import Console
 from rich.text import Text
 
 from tidelane.demo.figures import Figures
-from tidelane.demo.scene import stage
+from tidelane.demo.scene import demo_hardware
 from tidelane.model.units import counted
 from tidelane.model.views import GpuView, WorkloadView
 
@@ -15,10 +15,10 @@ _CELL = 12
 
 
 def introduce(console: Console, traffic: str, seconds: float, link: str) -> None:
-    gpus = stage().gpus
+    gpus = demo_hardware().gpus
     sharing = (
         f"A PyTorch model server and {counted(gpus, 'trainer')} share {counted(gpus, 'GPU')}"
-        if stage().real
+        if demo_hardware().real
         else f"A model server and {counted(gpus, 'trainer')} share "
         f"{counted(gpus, 'emulated GPU')}: the processes are real, and run on the CPU"
     )
@@ -26,7 +26,7 @@ def introduce(console: Console, traffic: str, seconds: float, link: str) -> None
         f"{sharing}.\nTraffic, played in {seconds:g} s: {traffic}.\n\n"
         f"Watch it in a browser: {link}\n"
     )
-    heads = "".join(f"GPU {index}".ljust(_CELL) for index in range(stage().gpus))
+    heads = "".join(f"GPU {index}".ljust(_CELL) for index in range(demo_hardware().gpus))
     console.print(f"{'time':9}{'traffic':{_BAR + 2}}{heads}", style="bold")
 
 
@@ -66,6 +66,6 @@ def conclude(console: Console, figures: Figures) -> None:
         "Training steps": f"{figures.training_steps}, {figures.lost_steps} lost",
     }
     console.print("\n(+ marks a warm replica beside the job.)\n", style="dim")
-    console.print(f"Measured, on {stage().words}", style="bold")
+    console.print(f"Measured, on {demo_hardware().words}", style="bold")
     for name, value in rows.items():
         console.print(f"  {name:16}{value}")

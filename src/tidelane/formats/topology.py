@@ -6,19 +6,19 @@ from typing import NamedTuple
 
 from tidelane.formats.text import MIB, place_of, read_text
 from tidelane.model.errors import Problem, Refused
-from tidelane.model.hardware import Link, Matrix
+from tidelane.model.hardware import DeviceLink, Matrix
 
 _ESCAPE = re.compile(r"\x1b?\[[0-9;]*m")
 _GPU = re.compile(r"GPU(\d{1,4})")
 _NVLINK = re.compile(r"NV([1-9]\d?)")
 _CORES = re.compile(r"\d+(-\d+)?")
 _LINKS = {
-    "SYS": Link.SYSTEM,
-    "SOC": Link.SYSTEM,
-    "NODE": Link.NUMA_NODE,
-    "PHB": Link.HOST_BRIDGE,
-    "PXB": Link.PCIE_BRIDGES,
-    "PIX": Link.PCIE_SWITCH,
+    "SYS": DeviceLink.SYSTEM,
+    "SOC": DeviceLink.SYSTEM,
+    "NODE": DeviceLink.NUMA_NODE,
+    "PHB": DeviceLink.HOST_BRIDGE,
+    "PXB": DeviceLink.PCIE_BRIDGES,
+    "PIX": DeviceLink.PCIE_SWITCH,
 }
 
 
@@ -87,7 +87,7 @@ def _links(row: Line, index: int, gpus: int) -> tuple[int, ...]:
         if (cell == "X") != (column == index):
             raise row.refused(f"X belongs under GPU{index} and nowhere else. Is a cell missing?")
         if bonded := _NVLINK.fullmatch(cell):
-            links.append(Link.NVLINK + int(bonded[1]) - 1)
+            links.append(DeviceLink.NVLINK + int(bonded[1]) - 1)
         elif cell == "X" or cell in _LINKS:
             links.append(int(_LINKS.get(cell, 0)))
         else:

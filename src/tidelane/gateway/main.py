@@ -5,7 +5,7 @@ import gc
 import os
 from functools import partial
 
-from tidelane.client.link import Link, stay_linked
+from tidelane.client.link import ServerLink, stay_linked
 from tidelane.gateway import relay
 from tidelane.gateway.router import Router
 from tidelane.host.daemon import race, woken
@@ -33,12 +33,12 @@ async def serve(listening: Listening) -> None:
             await stay_linked(GATEWAY_PATH, ToGateway, partial(_talk, router, url))
 
 
-async def _talk(router: Router, url: str, link: Link) -> None:
+async def _talk(router: Router, url: str, link: ServerLink) -> None:
     await link.send(GatewayHello(url))
     await race(_follow_routes(router, url, link), _report_demand(router, link))
 
 
-async def _follow_routes(router: Router, url: str, link: Link) -> None:
+async def _follow_routes(router: Router, url: str, link: ServerLink) -> None:
     async for message in link:
         if isinstance(message, Routes):
             if not router.routed.is_set():
@@ -46,7 +46,7 @@ async def _follow_routes(router: Router, url: str, link: Link) -> None:
             router.reroute(message)
 
 
-async def _report_demand(router: Router, link: Link) -> None:
+async def _report_demand(router: Router, link: ServerLink) -> None:
     last = None
     while True:
         demands = [balancer.take_demand() for balancer in router.balancers.values()]

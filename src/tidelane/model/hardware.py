@@ -19,7 +19,7 @@ _MEMORY_GIB = {
 }  # fmt: skip
 
 
-class Link(IntEnum):
+class DeviceLink(IntEnum):
     """How two devices reach each other, worst first. n bonded NVLinks are `NVLINK + n - 1`."""
 
     SYSTEM = 0
@@ -49,7 +49,7 @@ class Hardware(Struct, frozen=True, omit_defaults=True, cache_hash=True):
     cpu_milli: int = 0
     memory_mib: int = 0
     links: Matrix = ()
-    """A `Link` for each pair of devices; empty when unknown."""
+    """A `DeviceLink` for each pair of devices; empty when unknown."""
     resources: Counts = ()
     labels: Pairs = ()
     emulated: bool = False

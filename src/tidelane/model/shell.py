@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-SHELL_DOOR, NOTICE_DOOR = "shell:", "notice:"
+EXEC_PREFIX, NOTICE_PREFIX = "shell:", "notice:"
 """Before an allocation's id in a request to its node, these ask for more than its port."""
 
 

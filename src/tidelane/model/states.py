@@ -96,15 +96,15 @@ class Held(NamedTuple):
     gpu_memory: bool = False
     host: bool = False
     """CPU, host memory and named resources."""
-    parking: bool = False
+    offload_memory: bool = False
     """Host memory for the GPU state and, without `gpu_memory`, a residue on each card."""
 
 
 NOTHING = Held()
 EVERYTHING = Held(compute=True, gpu_memory=True, host=True)
 RESIDENT = Held(gpu_memory=True, host=True)
-PARKED = Held(host=True, parking=True)
-IN_TRANSIT = Held(compute=True, gpu_memory=True, host=True, parking=True)
+ON_HOST = Held(host=True, offload_memory=True)
+IN_TRANSIT = Held(compute=True, gpu_memory=True, host=True, offload_memory=True)
 
 
 class StageResources(NamedTuple):
@@ -123,15 +123,15 @@ STAGE_RESOURCES = {
     Stage.PAUSING: StageResources(EVERYTHING, RESIDENT, Goal.PAUSE),
     Stage.PAUSED: StageResources(RESIDENT, RESIDENT, Goal.PAUSE),
     Stage.UNPAUSE_PENDING: StageResources(RESIDENT, EVERYTHING, Goal.PAUSE),
-    Stage.OFFLOADING: StageResources(IN_TRANSIT, PARKED, Goal.OFFLOAD),
-    Stage.OFFLOADED: StageResources(PARKED, PARKED, Goal.OFFLOAD),
-    Stage.RESTORE_PENDING: StageResources(PARKED, IN_TRANSIT, Goal.OFFLOAD),
+    Stage.OFFLOADING: StageResources(IN_TRANSIT, ON_HOST, Goal.OFFLOAD),
+    Stage.OFFLOADED: StageResources(ON_HOST, ON_HOST, Goal.OFFLOAD),
+    Stage.RESTORE_PENDING: StageResources(ON_HOST, IN_TRANSIT, Goal.OFFLOAD),
     Stage.RESTORING: StageResources(IN_TRANSIT, EVERYTHING, Goal.RUN),
     Stage.STOPPING: StageResources(EVERYTHING, NOTHING, Goal.STOP),
-    Stage.STOPPING_OFFLOADED: StageResources(PARKED, NOTHING, Goal.STOP),
+    Stage.STOPPING_OFFLOADED: StageResources(ON_HOST, NOTHING, Goal.STOP),
     Stage.STOPPING_PAUSED: StageResources(RESIDENT, NOTHING, Goal.STOP),
     Stage.STUCK: StageResources(EVERYTHING, EVERYTHING, Goal.STOP),
-    Stage.STUCK_OFFLOADED: StageResources(PARKED, PARKED, Goal.STOP),
+    Stage.STUCK_OFFLOADED: StageResources(ON_HOST, ON_HOST, Goal.STOP),
     Stage.STUCK_PAUSED: StageResources(RESIDENT, RESIDENT, Goal.STOP),
 }
 

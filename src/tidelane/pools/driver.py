@@ -32,7 +32,7 @@ BETWEEN_ROUNDS_S = 0.02
 MAX_REASON = 400
 
 
-class Driver:
+class PoolDriver:
     """Each pool has one, as a task of its own, so that a slow provider holds up only itself."""
 
     def __init__(

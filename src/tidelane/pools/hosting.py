@@ -11,7 +11,7 @@ from tidelane.model.protocol import Launch
 from tidelane.model.records import Allocation
 
 
-class Host(Protocol):
+class HostingProvider(Protocol):
     """The provider's side."""
 
     def committed(self, decision: Decision) -> None: ...
@@ -23,10 +23,10 @@ class Host(Protocol):
         """The agent or gateway to which the provider issued it. Raises `Unauthenticated`."""
 
 
-class Scheduler(Protocol):
+class SchedulerHandle(Protocol):
     """The server's side."""
 
-    hosts: dict[str, Host]
+    hosts: dict[str, HostingProvider]
     """By pool. A provider enters itself, and leaves when it closes."""
 
     @property

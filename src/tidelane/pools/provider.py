@@ -13,7 +13,7 @@ from typing import Protocol, cast
 from tidelane.model.errors import TidelaneError
 from tidelane.model.fleet import Inventory, Machine
 from tidelane.model.specs.pool import PoolSpec
-from tidelane.pools.hosting import Scheduler
+from tidelane.pools.hosting import SchedulerHandle
 
 
 class Declined(TidelaneError):
@@ -33,7 +33,7 @@ class ProviderContext:
     """Makes the secret with which an agent can join once, as the named node."""
     wake: Callable[[], None]
     """Asks for a survey now. Call it from the server's loop."""
-    scheduler: Scheduler | None = None
+    scheduler: SchedulerHandle | None = None
     """For a provider that also runs the work."""
 
 

@@ -11,7 +11,7 @@ from tidelane.model.hosting import within
 from tidelane.model.identity import Identity
 from tidelane.model.protocol import Hello, Launch
 from tidelane.model.records import Allocation
-from tidelane.pools.hosting import Host
+from tidelane.pools.hosting import HostingProvider
 from tidelane.server.context import Context
 from tidelane.server.submission import take_in
 
@@ -19,7 +19,7 @@ from tidelane.server.submission import take_in
 class Hosting:
     def __init__(self, context: Context) -> None:
         self._context = context
-        self.hosts: dict[str, Host] = {}
+        self.hosts: dict[str, HostingProvider] = {}
         context.cluster.listeners.append(self._committed)
         context.agents.hello_hooks.append(self._described)
 

@@ -17,10 +17,10 @@ from sqlalchemy import (
     update,
 )
 
-from tidelane.accounting.attribution import picture_of, quoted_price
-from tidelane.accounting.meter import Meter
+from tidelane.accounting.attribution import charges_of, quoted_price
+from tidelane.accounting.meter import NodeMeter
 from tidelane.accounting.prices import Prices
-from tidelane.accounting.timesheet import Block, Interval, Timesheet
+from tidelane.accounting.timesheet import Interval, IntervalBlock, Timesheet
 from tidelane.core.queries import ClusterState
 from tidelane.model.changes import Decision
 from tidelane.model.events import Measured
@@ -44,7 +44,7 @@ class Snapshot:
     database: Engine
     now_ns: int
     prices: Prices
-    meters: list[Meter]
+    meters: list[NodeMeter]
     recent: list[Interval]
     blocks: int
 
@@ -54,16 +54,16 @@ class Snapshot:
             columns.number <= self.blocks, columns.end_ns > start_ns, columns.start_ns < end_ns
         )
         with self.database.connect() as connection:
-            stored = [_decode(row, type=Block) for row in connection.scalars(query)]
+            stored = [_decode(row, type=IntervalBlock) for row in connection.scalars(query)]
         unfinished = [i for meter in self.meters for i in meter.open_intervals(self.now_ns)]
-        return Timesheet([*stored, Block.of(self.recent + unfinished)])
+        return Timesheet([*stored, IntervalBlock.of(self.recent + unfinished)])
 
     def ahead(self, end_ns: int) -> Timesheet:
         holdings = (holding for meter in self.meters for holding in meter.picture.holdings)
         intervals = [
             Interval(h.account, h.workload, h.milli, self.now_ns, end_ns) for h in holdings
         ]
-        return Timesheet([Block.of(intervals)])
+        return Timesheet([IntervalBlock.of(intervals)])
 
 
 class Ledger:
@@ -76,7 +76,7 @@ class Ledger:
     def load(self) -> None:
         with self._database.connect() as connection:
             rows = connection.execute(select(meters))
-            self.meters = {node: _decode(meter, type=Meter) for node, meter in rows}
+            self.meters = {node: _decode(meter, type=NodeMeter) for node, meter in rows}
             batches = connection.scalars(select(recent_usage.c.intervals))
             self._recent = [i for batch in batches for i in _decode(batch, type=list[Interval])]
             self._blocks: int = connection.scalar(select(func.max(usage_blocks.c.number))) or 0
@@ -130,7 +130,7 @@ class Ledger:
             "number": self._blocks,
             "start_ns": min(interval.start_ns for interval in self._recent),
             "end_ns": max(interval.end_ns for interval in self._recent),
-            "block": _encode(Block.of(self._recent)),
+            "block": _encode(IntervalBlock.of(self._recent)),
         }
         connection.execute(insert(usage_blocks), block)
         connection.execute(delete(recent_usage))
@@ -142,11 +142,11 @@ class Ledger:
         closed: list[Interval] = []
         added, changed, dropped = (list[dict[str, Any]]() for _ in range(3))
         for node in sorted(nodes):
-            meter = before = self.meters.get(node, Meter())
+            meter = before = self.meters.get(node, NodeMeter())
             # Whether a machine has a price of its own is told once, since its pool's may change.
             if (machine := state.table(Machine).get(node)) and not meter.rented:
                 meter = replace(meter, quoted=quoted_price(state, machine), rented=True)
-            picture = picture_of(state, node, meter.quoted)
+            picture = charges_of(state, node, meter.quoted)
             known, kept = node in self.meters, bool(picture.holdings or machine)
             if (meter, picture, kept) == (before, before.picture, known) and not meter.owes:
                 continue

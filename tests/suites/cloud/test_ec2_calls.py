@@ -10,7 +10,7 @@ from tidelane.model.errors import TidelaneError
 from tidelane.model.fleet import Machine
 from tidelane.model.specs.parsing import parse_spec
 from tidelane.pools.ec2 import open_pool
-from tidelane.pools.ec2.client import Ec2Client, Launch
+from tidelane.pools.ec2.client import Ec2Client, InstanceLaunch
 from tidelane.pools.provider import Declined, ProviderContext
 
 pytestmark = pytest.mark.timeout(600)
@@ -29,7 +29,7 @@ def account(front, monkeypatch):
 
 
 def launches(*names):
-    return [Launch(name, "#!/bin/sh") for name in names]
+    return [InstanceLaunch(name, "#!/bin/sh") for name in names]
 
 
 def test_gpu_facts_come_from_the_instance_type_and_spot_comes_first(account):

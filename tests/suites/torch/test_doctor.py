@@ -11,7 +11,7 @@ from harness.cards import Cards
 
 ON_ONE_GPU = """
 from tidelane.demo import scene
-scene.stage = lambda: scene.Stage(gpus=1, pytorch=True)
+scene.demo_hardware = lambda: scene.DemoHardware(gpus=1, pytorch=True)
 from tidelane.cli.main import main
 main()
 """

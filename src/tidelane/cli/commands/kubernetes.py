@@ -50,11 +50,11 @@ def agent(
     from tidelane.host.daemon import run_daemon
     from tidelane.host.home import home
     from tidelane.pools.kubernetes.node.daemonset import serve_pods
-    from tidelane.pools.kubernetes.node.runtime import Place
+    from tidelane.pools.kubernetes.node.runtime import NodeConfig
 
     listening = Listening(port, listen, advertise_url)
     options = AgentOptions(node_prefix + node, listening, emulate_gpus, pool=pool)
-    place = Place(node, pool, namespace, cgroups, pod_logs, home() / "controls")
+    place = NodeConfig(node, pool, namespace, cgroups, pod_logs, home() / "controls")
     run_daemon(serve_pods(options, place))
 
 
@@ -97,11 +97,11 @@ def release(
 
     from tidelane.model.units import counted
     from tidelane.pools.kubernetes.client.api import Api
-    from tidelane.pools.kubernetes.client.kubeconfig import find_access
+    from tidelane.pools.kubernetes.client.kubeconfig import load_rest_config
     from tidelane.pools.kubernetes.controller import uninstall
 
     async def main() -> int:
-        api = Api(find_access())
+        api = Api(load_rest_config())
         try:
             return await uninstall.release(api, pool, namespace, timeout)
         finally:

@@ -3,7 +3,7 @@
 from msgspec.structs import replace
 
 from tidelane.core.lifecycle.transitions import evict
-from tidelane.core.provisioning.registration import open_if_lent
+from tidelane.core.provisioning.registration import sync_cordon
 from tidelane.core.state.cluster_state import ClusterState
 from tidelane.core.state.node_specs import described, keeping_used_devices
 from tidelane.model.hosting import Disrupted, NodeDescribed, held_back, within
@@ -15,7 +15,7 @@ def on_node_described(event: NodeDescribed, state: ClusterState) -> None:
         hardware = keeping_used_devices(state, node.id, described(state, node.id, found))
         node = held_back(node, event.obstacle)
         node = state.put(replace(node, found=found, hardware=hardware))
-        open_if_lent(state, node)
+        sync_cordon(state, node)
 
 
 def on_disrupted(event: Disrupted, state: ClusterState) -> None:

@@ -4,7 +4,7 @@ from msgspec.structs import replace
 
 from tidelane.core.lifecycle.nodes import drain_node, mark_silent, remove_node
 from tidelane.core.provisioning.offers import with_pool_facts
-from tidelane.core.provisioning.registration import CLOSED_BY_POOL, open_if_lent, pool_of_node
+from tidelane.core.provisioning.registration import CLOSED_BY_POOL, pool_of_node, sync_cordon
 from tidelane.core.state.cluster_state import ClusterState
 from tidelane.core.state.node_specs import described, keeping_used_devices
 from tidelane.core.state.pools import declared_pool
@@ -40,7 +40,7 @@ def on_node_joined(event: NodeJoined, state: ClusterState) -> None:
         )
     state.put(node)
     if pool:
-        open_if_lent(state, node)
+        sync_cordon(state, node)
 
 
 def on_node_silent(event: NodeSilent, state: ClusterState) -> None:
@@ -64,7 +64,7 @@ def on_undrain(event: Undrain, state: ClusterState) -> None:
     node = _node(state, event.node)
     if node.closed_by in CLOSED_BY_POOL:
         raise Refused(f"{node.id} is not drained but {node.closed}. It opens when work needs it.")
-    open_if_lent(state, state.put(node.uncordoned()))
+    sync_cordon(state, state.put(node.uncordoned()))
 
 
 def _node(state: ClusterState, name: str) -> Node:

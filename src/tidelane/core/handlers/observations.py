@@ -58,7 +58,7 @@ def _take_in(state: ClusterState, allocation: Allocation, status: Status) -> Non
         return
     if status.obstacle != allocation.obstacle and allocation.workload in state.services:
         allocation = state.put(replace(allocation, obstacle=status.obstacle))
-    booked = any(hold.parking for hold in STAGE_RESOURCES[allocation.stage][:2])
+    booked = any(hold.offload_memory for hold in STAGE_RESOURCES[allocation.stage][:2])
     if status.phase is Phase.RUNNING and (not booked or allocation.stage is Stage.RESTORING):
         facts = {"can_offload": status.can_offload, "state_mib": status.state_mib}
         allocation = state.put(replace(allocation, **facts, pinned_mib=status.pinned_mib))

@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from tidelane.core.provisioning.registration import advance, open_if_lent
+from tidelane.core.provisioning.registration import advance, sync_cordon
 from tidelane.core.provisioning.termination import close, forget
 from tidelane.core.state.cluster_state import ClusterState
 from tidelane.core.state.pools import Pool, Pools
@@ -96,7 +96,7 @@ def _seen(state: ClusterState, pool: Pool | None, machine: Machine, loan: Instan
             machine = state.put(replace(machine, leave_by_ns=loan.ends_ns))
             close(state, machine, loan.note or "recalled by its provider")
     elif node := state.nodes.get(machine.id):
-        open_if_lent(state, node)
+        sync_cordon(state, node)
 
 
 def _take_in(
@@ -122,6 +122,6 @@ def _take_in(
     )
     advance(state, machine, MachineStage.STARTING)
     if node and offer and works:
-        open_if_lent(state, state.put(replace(node, pool=machine.pool)))
+        sync_cordon(state, state.put(replace(node, pool=machine.pool)))
     else:
         close(state, fleet.machines[machine.id], "found without a record")

@@ -53,7 +53,7 @@ def withdraw(state: ClusterState, allocation: Allocation) -> None:
 
 def _is_free(info: NodeInfo, allocation: Allocation) -> bool:
     now, planned, _ = STAGE_RESOURCES[allocation.stage]
-    return info.has_room_to_change(allocation, now, planned, info.now)
+    return info.can_change(allocation, now, planned, info.now)
 
 
 def _will_not_be_free(info: NodeInfo, allocation: Allocation) -> bool:

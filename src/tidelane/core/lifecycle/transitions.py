@@ -13,7 +13,7 @@ from tidelane.model.states import (
     EVERYTHING,
     IN_TRANSIT,
     LEAVING,
-    PARKED,
+    ON_HOST,
     RESIDENT,
     STAGE_RESOURCES,
     Entitlement,
@@ -24,7 +24,7 @@ from tidelane.model.units import HOUR, MINUTE, NEVER, SECOND
 STOP_MARGIN_NS = 30 * SECOND
 """How long past its grace an allocation may live before plans stop counting on its resources."""
 STEP_BOUNDARY_NS = 30 * SECOND
-_STOPPING = {PARKED: Stage.STOPPING_OFFLOADED, RESIDENT: Stage.STOPPING_PAUSED}
+_STOPPING = {ON_HOST: Stage.STOPPING_OFFLOADED, RESIDENT: Stage.STOPPING_PAUSED}
 _COMPUTING = frozenset({Stage.STARTING, Stage.RUNNING})
 _NOMINATED, _STARTING, _RUNNING = Stage.NOMINATED, Stage.STARTING, Stage.RUNNING
 
@@ -138,8 +138,8 @@ def may_offload(state: ClusterState, gang: Sequence[Allocation]) -> bool:
         if not (member.can_offload and member.devices and member.stage is _RUNNING):
             return False
         info = state.node_infos[member.node]
-        for held, free in ((IN_TRANSIT, info.now), (PARKED, info.planned)):
-            if info.node.silent or not info.has_room_to_change(member, EVERYTHING, held, free):
+        for held, free in ((IN_TRANSIT, info.now), (ON_HOST, info.planned)):
+            if info.node.silent or not info.can_change(member, EVERYTHING, held, free):
                 return False
     return True
 

@@ -15,7 +15,7 @@ from tidelane.core.lifecycle.transitions import (
 from tidelane.core.state.cluster_state import ClusterState
 from tidelane.core.state.pending import Priority, priority_of
 from tidelane.model.records import Allocation, Workload
-from tidelane.model.states import LEAVING, NOTHING, PARKED, RESIDENT, STAGE_RESOURCES, Stage
+from tidelane.model.states import LEAVING, NOTHING, ON_HOST, RESIDENT, STAGE_RESOURCES, Stage
 from tidelane.model.units import MINUTE, SECOND, WHOLE_GPU
 
 COLD_START_NS = MINUTE
@@ -36,7 +36,7 @@ class Rung(IntEnum):
     """An eviction after which it has room elsewhere."""
 
 
-STILL_HELD = dict.fromkeys(Rung, NOTHING) | {Rung.PAUSE: RESIDENT, Rung.OFFLOAD: PARKED}
+STILL_HELD = dict.fromkeys(Rung, NOTHING) | {Rung.PAUSE: RESIDENT, Rung.OFFLOAD: ON_HOST}
 _SUSPENDING = {Rung.PAUSE: (Stage.PAUSING, "paused"), Rung.OFFLOAD: (Stage.OFFLOADING, "offloaded")}
 _UNDER_WAY = {stage: rung for rung, (stage, _) in _SUSPENDING.items()}
 

@@ -133,9 +133,9 @@ class _Search:
             info = self._state.node_infos[placement.node]
             if not self._is_of_flavor(info):
                 return None
-            enough = partial(info.has_room_on, shape, placement.devices)
+            enough = partial(info.fits_on, shape, placement.devices)
             if claim.resuming:
-                enough = partial(info.has_room_to_resume, claim.resuming[place])
+                enough = partial(info.can_resume, claim.resuming[place])
             select = partial(select_victims, self._policy, info, enough)
             quota = ({}, []) if chosen else (self._shortfall, self._for_quota)
             everyone, devices = info.allocations.values(), set(placement.devices)

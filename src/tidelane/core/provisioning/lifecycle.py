@@ -3,7 +3,7 @@
 from msgspec.structs import replace
 
 from tidelane.core.lifecycle.nodes import remove_node
-from tidelane.core.provisioning.registration import advance, open_if_lent
+from tidelane.core.provisioning.registration import advance, sync_cordon
 from tidelane.core.provisioning.termination import close
 from tidelane.core.state.cluster_state import ClusterState
 from tidelane.core.state.node_info import NodeInfo
@@ -80,7 +80,7 @@ def _follow_declarations(state: ClusterState, fleet: Pools) -> None:
             state.drop(machine)  # An own host stays as it is when its BMC is no longer listed.
     for node in [node for node in state.nodes.values() if node.pool]:
         if node.pool in fleet.pools or node.closed_by is not ClosedBy.NOT_BORROWED:
-            open_if_lent(state, node)
+            sync_cordon(state, node)
 
 
 def _tend(state: ClusterState, fleet: Pools, id_: str) -> int:

@@ -45,7 +45,7 @@ def expected(state: ClusterState, pool: Pool, offer: Offer, node: str = "") -> H
 def kinds_on_offer(state: ClusterState) -> Iterator[Hardware | None]:
     """Each kind of node that a pool could provide, and None for a pool that cannot say yet."""
     for spec in state.declared(PoolSpec):
-        pool = state.pools.pools.get(spec.name)
+        pool = state.pools.by_name.get(spec.name)
         if not spec.elastic:
             continue
         if pool and pool.spec == spec and pool.offers:

@@ -26,7 +26,7 @@ def pool_of_node(state: ClusterState, name: str, claimed: str) -> str:
     return claimed or next((s.name for s in state.declared(PoolSpec) if name in s.bmc), "")
 
 
-def open_if_lent(state: ClusterState, node: Node) -> None:
+def sync_cordon(state: ClusterState, node: Node) -> None:
     """Call it whenever a node has joined or its loan has been seen."""
     fleet, spec = state.pools, declared_pool(state, node.pool)
     machine = fleet.machines.get(node.id)

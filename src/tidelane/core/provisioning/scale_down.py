@@ -131,7 +131,7 @@ def _vacate(dry_run: DryRun, machine: Machine, work: list[Allocation]) -> bool:
 
 def _is_new(state: ClusterState, node: str) -> bool:
     """Whether the node exists only in this rehearsal."""
-    pool = state.pools.pools.get(state.nodes[node].pool)
+    pool = state.pools.by_name.get(state.nodes[node].pool)
     return pool is not None and (pool.spec.borrows or node in pool.spec.bmc)
 
 

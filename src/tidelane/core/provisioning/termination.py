@@ -3,7 +3,7 @@
 from msgspec.structs import replace
 
 from tidelane.core.lifecycle.nodes import drain_node, remove_node
-from tidelane.core.provisioning.registration import advance, open_if_lent
+from tidelane.core.provisioning.registration import advance, sync_cordon
 from tidelane.core.state.cluster_state import ClusterState
 from tidelane.model.fleet import Machine, MachineStage
 from tidelane.model.states import ClosedBy
@@ -43,6 +43,6 @@ def forget(state: ClusterState, machine: Machine, note: str) -> None:
         return
     state.drop(machine)
     if info and machine.standing and not info.node.silent:
-        open_if_lent(state, info.node)
+        sync_cordon(state, info.node)
     elif info:
         remove_node(state, machine.id, f"its node {machine.id} was {note}")

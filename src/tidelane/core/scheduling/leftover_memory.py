@@ -12,7 +12,7 @@ from tidelane.core.state.node_info import NodeInfo
 from tidelane.core.state.pending import Cause
 from tidelane.core.state.resources import Free, book, usable_devices
 from tidelane.model.records import Allocation, Workload
-from tidelane.model.states import PARKED, Stage
+from tidelane.model.states import ON_HOST, Stage
 from tidelane.model.units import MINUTE, NEVER
 
 LOOK_EVERY_NS = MINUTE
@@ -72,7 +72,7 @@ def _gpus_opened(
 ) -> int:
     """How many more GPUs a pending one-node job could use without its leftovers."""
     hardware, owner = info.node.hardware, state.workloads[offloaded.workload]
-    without = book(info.planned, hardware, offloaded, PARKED, -1)
+    without = book(info.planned, hardware, offloaded, ON_HOST, -1)
 
     def usable(free: Free, job: Workload) -> int:
         gpus = len(usable_devices(free, hardware, job.shape))

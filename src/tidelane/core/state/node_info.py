@@ -2,7 +2,7 @@
 
 from functools import lru_cache
 
-from tidelane.core.state.resources import Free, all_free, book, least, overdraws, take
+from tidelane.core.state.resources import Free, all_free, book, min_free, overdraws, take
 from tidelane.model.hardware import Matrix, Pairs
 from tidelane.model.records import Allocation, Node
 from tidelane.model.shape import Shape
@@ -48,19 +48,19 @@ class NodeInfo:
 
     @property
     def free(self) -> Free:
-        return self.now if self.now is self.planned else least(self.now, self.planned)
+        return self.now if self.now is self.planned else min_free(self.now, self.planned)
 
     def matches(self, selector: Pairs) -> bool:
         return all(self.labels.get(label) == value for label, value in selector)
 
-    def has_room_on(self, shape: Shape, devices: tuple[int, ...], free: Free) -> bool:
+    def fits_on(self, shape: Shape, devices: tuple[int, ...], free: Free) -> bool:
         return not overdraws(free, take(free, self.node.hardware, shape, devices))
 
-    def has_room_to_resume(self, member: Allocation, free: Free) -> bool:
+    def can_resume(self, member: Allocation, free: Free) -> bool:
         held = IN_TRANSIT if member.stage is Stage.OFFLOADED else EVERYTHING
-        return self.has_room_to_change(member, STAGE_RESOURCES[member.stage].planned, held, free)
+        return self.can_change(member, STAGE_RESOURCES[member.stage].planned, held, free)
 
-    def has_room_to_change(self, member: Allocation, was: Held, will: Held, free: Free) -> bool:
+    def can_change(self, member: Allocation, was: Held, will: Held, free: Free) -> bool:
         hardware = self.node.hardware
         after = book(book(free, hardware, member, was, -1), hardware, member, will)
         return not overdraws(free, after)
@@ -94,7 +94,7 @@ class NodeInfo:
             and after
             and was is will
             and before.pinned_mib == after.pinned_mib
-            and not (was.parking and before.state_mib != after.state_mib)
+            and not (was.offload_memory and before.state_mib != after.state_mib)
         ):
             return free
         if before:

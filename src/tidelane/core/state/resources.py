@@ -77,7 +77,9 @@ def all_free(hardware: Hardware) -> Free:
 def need(shape: Shape, card_mib: int, hold: Held = EVERYTHING) -> Card:
     milli, claim = shape.share_of(card_mib)
     grant = grant_mib(shape, card_mib)
-    residue = min(grant, residue_mib(card_mib)) if hold.parking and not hold.gpu_memory else 0
+    residue = (
+        min(grant, residue_mib(card_mib)) if hold.offload_memory and not hold.gpu_memory else 0
+    )
     return Card(
         milli if hold.compute and shape.sharing is not Sharing.BURSTS else 0,
         milli if hold.compute and shape.sharing is not Sharing.YIELDS else 0,
@@ -118,7 +120,7 @@ def take(
     for index in devices:
         card_mib = hardware.devices[index].memory_mib
         cards[index] = _card_after(cards[index], shape, card_mib, hold, times)
-    if hold.parking:
+    if hold.offload_memory:
         grants = (grant_mib(shape, hardware.devices[index].memory_mib) for index in devices)
         pinned_mib = max(pinned_mib, state_mib or sum(grants))
     memory_mib += pinned_mib
@@ -187,7 +189,7 @@ def _sinks(was: Sequence[int], now: Sequence[int]) -> bool:
     return min(now) < 0 and any(b < 0 and b < a for a, b in zip(was, now, strict=True))
 
 
-def least(a: Free, b: Free) -> Free:
+def min_free(a: Free, b: Free) -> Free:
     if a == b:
         return a
     return Free(

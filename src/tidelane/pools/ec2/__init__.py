@@ -8,7 +8,7 @@ from importlib.util import find_spec
 from tidelane.model.fleet import Instance, InstanceState, Inventory, Machine
 from tidelane.model.specs.pool import PoolSpec
 from tidelane.pools.boot import boot_script
-from tidelane.pools.ec2.client import Ec2Client, Launch
+from tidelane.pools.ec2.client import Ec2Client, InstanceLaunch
 from tidelane.pools.provider import ProviderContext
 from tidelane.pools.subprocess_proxy import SubprocessProxy
 
@@ -43,7 +43,8 @@ class Ec2:
     async def request(self, machines: Sequence[Machine]) -> None:
         offer = next((o for o in self._last.offers if o.name == machines[0].offer), None)
         launches = [
-            Launch(m.id, boot_script(self._spec, offer, self._site.ticket(m.id))) for m in machines
+            InstanceLaunch(m.id, boot_script(self._spec, offer, self._site.ticket(m.id)))
+            for m in machines
         ]
         await self._account.call(Ec2Client.launch, machines[0].offer, launches)
 

@@ -28,12 +28,12 @@ _TRY_ANOTHER_ZONE = (
 _NOTICES = ["marked-for-termination", "marked-for-stop", "marked-for-hibernation"]
 
 
-class Launch(NamedTuple):
+class InstanceLaunch(NamedTuple):
     node: str
     boot_script: str
 
 
-class Failure(TidelaneError):
+class Ec2Error(TidelaneError):
     code = ""
     certain = False
     """EC2 answered the first attempt with a refusal, so nothing was done."""
@@ -58,7 +58,7 @@ class Ec2Client:
             session = boto3.Session(profile_name=spec.profile, region_name=spec.region)
             # A client that was made without credentials would never look for them again.
             if session.get_credentials() is None:
-                raise Failure(
+                raise Ec2Error(
                     "the server has no AWS credentials. Give it an instance role, or set "
                     "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or name a profile."
                 )
@@ -76,20 +76,20 @@ class Ec2Client:
         offers = inventory.offers_of(self._spec, region, filter(None, types.values()))
         return Inventory(tuple(offers), loans, trouble)
 
-    def launch(self, offer: str, launches: Sequence[Launch]) -> None:
+    def launch(self, offer: str, launches: Sequence[InstanceLaunch]) -> None:
         """All in one zone. Each instance is a call of its own, since each has its own ticket."""
         if any(len(each.boot_script.encode()) > MAX_BOOT_BYTES for each in launches):
             raise Declined("its boot data is above EC2's limit of 16KiB. Shorten setup.")
         try:
             common = self._settings(offer)
-        except Failure as failure:
+        except Ec2Error as failure:
             raise Declined(str(failure)) from None
         for place in list(self._places) or [{}]:
             started: dict[str, str] = {}
             try:
                 for each in launches:
                     started[each.node] = self._run(each, common | place)
-            except Failure as failure:
+            except Ec2Error as failure:
                 short = failure.code in _TRY_ANOTHER_ZONE
                 if short and place:
                     self._places.remove(place)
@@ -111,7 +111,7 @@ class Ec2Client:
             try:
                 with _in_words():
                     self._ec2.terminate_instances(InstanceIds=[id_])
-            except Failure as failure:
+            except Ec2Error as failure:
                 if failure.code != "InvalidInstanceID.NotFound":
                     raise
 
@@ -120,7 +120,7 @@ class Ec2Client:
             try:
                 with _in_words():
                     found = self._ec2.describe_instance_types(InstanceTypes=[name])["InstanceTypes"]
-            except Failure as failure:
+            except Ec2Error as failure:
                 if not failure.code.startswith(("InvalidInstanceType", "InvalidParameterValue")):
                     raise
                 found = []
@@ -174,11 +174,11 @@ class Ec2Client:
         with _in_words():
             images = self._ec2.describe_images(ImageIds=[self._spec.image])["Images"]
         if not images:
-            raise Failure(f"there is no image {self._spec.image}. Correct image.")
+            raise Ec2Error(f"there is no image {self._spec.image}. Correct image.")
         volume = {"VolumeSize": -(-size_mib // GIB), "DeleteOnTermination": True}
         return {"DeviceName": images[0]["RootDeviceName"], "Ebs": volume}
 
-    def _run(self, launch: Launch, settings: Mapping[str, Any]) -> str:
+    def _run(self, launch: InstanceLaunch, settings: Mapping[str, Any]) -> str:
         named = {
             "Name": launch.node,
             **self._spec.tags,
@@ -230,13 +230,13 @@ def _in_words() -> Iterator[None]:
     except exceptions.ClientError as error:
         detail, facts = error.response.get("Error", {}), error.response.get("ResponseMetadata", {})
         message = str(detail.get("Message", "")).partition(" Encoded authorization")[0]
-        failure = Failure(f"EC2 refused {error.operation_name}: {detail.get('Code')}: {message}")
+        failure = Ec2Error(f"EC2 refused {error.operation_name}: {detail.get('Code')}: {message}")
         failure.code = str(detail.get("Code"))
         failure.certain = facts.get("HTTPStatusCode", 500) < 500 and not facts.get("RetryAttempts")
         raise failure from None
     except exceptions.NoRegionError:
-        raise Failure('it has no region. Add one, like "region: us-east-1".') from None
+        raise Ec2Error('it has no region. Add one, like "region: us-east-1".') from None
     except exceptions.CredentialRetrievalError:  # Its text is a helper's output, secrets and all.
-        raise Failure("the server could not fetch its AWS credentials.") from None
+        raise Ec2Error("the server could not fetch its AWS credentials.") from None
     except exceptions.BotoCoreError as error:
-        raise Failure(f"cannot use EC2: {error}") from None
+        raise Ec2Error(f"cannot use EC2: {error}") from None

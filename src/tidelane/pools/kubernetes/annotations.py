@@ -14,7 +14,7 @@ MAX_GANG = 2048
 _GPU = label_keys.PREFIX + "gpu"
 
 
-class Gang(NamedTuple):
+class PodGang(NamedTuple):
     name: str
     size: int
     per_node: int
@@ -48,7 +48,7 @@ def _job_of(given: tuple[tuple[str, str], ...], gpus: int) -> JobSpec:
     return job
 
 
-def read_gang(annotations: dict[str, str]) -> Gang | None:
+def read_gang(annotations: dict[str, str]) -> PodGang | None:
     if not annotations.keys() & {label_keys.GANG, label_keys.GANG_SIZE, label_keys.PODS_PER_NODE}:
         return None
     if not (annotations.get(label_keys.GANG) and label_keys.GANG_SIZE in annotations):
@@ -58,7 +58,7 @@ def read_gang(annotations: dict[str, str]) -> Gang | None:
     size, per_node = (
         _count(annotations, key) for key in (label_keys.GANG_SIZE, label_keys.PODS_PER_NODE)
     )
-    return Gang(annotations[label_keys.GANG], size, per_node)
+    return PodGang(annotations[label_keys.GANG], size, per_node)
 
 
 def adopted_uids(owner: str, labels: Mapping[str, str], pool: str) -> list[str]:

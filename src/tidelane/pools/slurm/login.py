@@ -19,7 +19,7 @@ _PASSED_ON = re.compile(
 )
 
 
-class Failed(TidelaneError):
+class CommandFailed(TidelaneError):
     """The command ran, and said no."""
 
 
@@ -53,7 +53,7 @@ class Login:
                 limit=1 << 24,
             )
         except OSError as error:
-            raise Failed(f"cannot run {command[0]}: {error.strerror}") from None
+            raise CommandFailed(f"cannot run {command[0]}: {error.strerror}") from None
         assert process.stdin
         assert process.stdout
         assert process.stderr
@@ -69,7 +69,7 @@ class Login:
                         return "".join(lines)
                 if await process.wait():
                     said = (await complaints).decode(errors="replace").strip().splitlines()
-                    raise Failed(" ".join(said[-3:]) or f"{name} failed")
+                    raise CommandFailed(" ".join(said[-3:]) or f"{name} failed")
                 return "".join(lines)
         except TimeoutError:
             raise TidelaneError(f"{name} did not answer within {PATIENCE_S}s") from None

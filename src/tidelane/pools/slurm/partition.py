@@ -15,7 +15,7 @@ _GUESSED_CARD_MIB = 80 * GIB
 
 
 @dataclass(frozen=True)
-class NodeKind:
+class NodeType:
     nodes: int
     cpus: int
     memory_mib: int
@@ -24,13 +24,13 @@ class NodeKind:
 
 
 @dataclass(frozen=True)
-class Ask:
+class PilotRequest:
     options: list[str]
     """For sbatch."""
     hardware: Hardware
 
 
-def kinds_in(sinfo: str, partition: str | None) -> list[NodeKind]:
+def node_types_in(sinfo: str, partition: str | None) -> list[NodeType]:
     """The most numerous first."""
     kinds, known = [], set()
     for line in sinfo.splitlines():
@@ -39,7 +39,7 @@ def kinds_in(sinfo: str, partition: str | None) -> list[NodeKind]:
             if row[1] in partition.split(",") if partition else row[2]:
                 for gpu_type, gpus in _GPUS.findall(row[6]) or [("", "0")]:
                     kinds.append(
-                        NodeKind(int(row[3]), int(row[4]), int(row[5]), gpu_type, int(gpus))
+                        NodeType(int(row[3]), int(row[4]), int(row[5]), gpu_type, int(gpus))
                     )
     if not kinds:
         missing = f'partition "{partition}"' if partition else "default partition"
@@ -49,7 +49,7 @@ def kinds_in(sinfo: str, partition: str | None) -> list[NodeKind]:
     return sorted(kinds, key=lambda kind: (not kind.gpus, -kind.nodes))
 
 
-def ask_for(spec: PoolSpec, kinds: list[NodeKind]) -> Ask:
+def request_for(spec: PoolSpec, kinds: list[NodeType]) -> PilotRequest:
     """Unless the spec says otherwise: all of a node's GPUs, and their share of the rest."""
     models = spec.gpu.models if spec.gpu else ()
     fitting = [
@@ -79,4 +79,4 @@ def ask_for(spec: PoolSpec, kinds: list[NodeKind]) -> Ask:
         spec.gpu_memory or known_memory_mib(model) or _GUESSED_CARD_MIB,
         vendor=vendor_of(model),
     )
-    return Ask(options, Hardware((card,) * gpus, cpus * 1000, memory_mib))
+    return PilotRequest(options, Hardware((card,) * gpus, cpus * 1000, memory_mib))

@@ -19,8 +19,8 @@ from tidelane.model.fleet import Instance, InstanceState, Inventory, Machine, Ma
 from tidelane.model.specs.pool import PoolSpec
 from tidelane.model.units import MINUTE
 from tidelane.pools.provider import Declined, ProviderContext
-from tidelane.pools.slurm.login import Failed, Login
-from tidelane.pools.slurm.partition import SINFO, Ask, ask_for, kinds_in
+from tidelane.pools.slurm.login import CommandFailed, Login
+from tidelane.pools.slurm.partition import SINFO, PilotRequest, node_types_in, request_for
 from tidelane.pools.slurm.pilot_config import PilotConfig, batch_script
 
 ANYWHERE, ONE_LEAF, ONE_BLOCK = "pilot", "pilot under one switch", "pilot in one block"
@@ -49,7 +49,7 @@ class SlurmPool:
         self._spec, self._site, self._login = spec, site, Login(spec.ssh)
         self._job_name, self._tag = f"tidelane-{spec.name}", f"tidelane:{site.cluster}:"
         self._folder = REMOTE_FOLDER if spec.ssh else str(site.folder)
-        self._ask: Ask | None = None
+        self._ask: PilotRequest | None = None
         self._offers: tuple[Offer, ...] = ()
         self._topology = self._trouble = ""
         self._relearn_s = 0.0
@@ -99,7 +99,7 @@ class SlurmPool:
             await self._login.submit(
                 self._folder, options, batch_script(config, spec.setup, python)
             )
-        except Failed as failure:
+        except CommandFailed as failure:
             refused = "sbatch: " in str(failure) and not _UNSURE.search(str(failure))
             raise (Declined if refused else TidelaneError)(str(failure)) from None
 
@@ -126,8 +126,8 @@ class SlurmPool:
     async def _learn(self) -> None:
         """A fault here stops new pilots, while those that exist are still watched."""
         try:
-            kinds = kinds_in(await self._login.run(*SINFO), self._spec.partition)
-            ask, labels = ask_for(self._spec, kinds), await self._network_labels()
+            kinds = node_types_in(await self._login.run(*SINFO), self._spec.partition)
+            ask, labels = request_for(self._spec, kinds), await self._network_labels()
         except TidelaneError as error:
             self._ask, self._offers, self._trouble = None, (), str(error)
             return

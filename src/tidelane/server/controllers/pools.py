@@ -11,7 +11,7 @@ from tidelane.model.fleet import Machine, MachineStage
 from tidelane.model.records import Declaration, Node
 from tidelane.model.specs.pool import PoolSpec
 from tidelane.model.units import MINUTE
-from tidelane.pools.driver import Driver
+from tidelane.pools.driver import PoolDriver
 from tidelane.pools.provider import ProviderContext
 from tidelane.server.auth.tickets import issue_ticket
 from tidelane.server.context import Context
@@ -60,7 +60,7 @@ class Drivers:
             cluster, context.url, folder, ticket, wake.set, context.part(Hosting)
         )
         records = partial(self._records, name)
-        driver = Driver(site, wake, records, context.cluster.ask, self._inherited)
+        driver = PoolDriver(site, wake, records, context.cluster.ask, self._inherited)
         self._running[name] = asyncio.create_task(driver.run()), wake
 
     def _records(self, name: str) -> tuple[PoolSpec | None, list[Machine]]:

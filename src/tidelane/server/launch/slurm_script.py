@@ -12,7 +12,7 @@ from importlib import resources
 
 from msgspec.structs import replace
 
-from tidelane.batch.plan import PLAN_VARIABLE, Plan, compressed, spread
+from tidelane.batch.plan import PLAN_VARIABLE, BatchPlan, compressed, spread
 from tidelane.core.queries import ClusterState
 from tidelane.model.protocol import Launch
 from tidelane.model.records import Allocation, Workload
@@ -46,7 +46,7 @@ def batch_launch(
     tasks = spread(max(slurm.tasks or 0, len(nodes)), len(nodes), slurm.tasks_per_node)
     key = hmac.digest(secret, f"{workload.id}/{workload.attempt}".encode(), "sha256")
     warning = slurm.signal if job.max_duration else None
-    plan = Plan(
+    plan = BatchPlan(
         script=job.run if isinstance(job.run, str) else f"exec {shlex.join(job.run)}",
         arguments=list(slurm.arguments),
         path=env.pop("PATH", ""),

@@ -9,7 +9,7 @@ from tidelane.core.queries import ClusterState
 from tidelane.host.listening import trusting
 from tidelane.model.protocol import ALLOCATION_HEADER, PROXY_KEY_HEADER
 from tidelane.model.records import Allocation
-from tidelane.model.shell import NOTICE_DOOR
+from tidelane.model.shell import NOTICE_PREFIX
 
 CONNECT_S = 10.0
 
@@ -27,5 +27,5 @@ def door_of(state: ClusterState, allocation: Allocation, door: str) -> aiohttp.C
 async def tell(state: ClusterState, allocation: Allocation, text: str) -> None:
     """Into its log and its open shells, if its node can be reached."""
     with suppress(aiohttp.ClientError, OSError, KeyError, ValueError):
-        async with door_of(state, allocation, NOTICE_DOOR) as door:
+        async with door_of(state, allocation, NOTICE_PREFIX) as door:
             await door.post("", data=text.encode(), allow_redirects=False)

@@ -10,7 +10,7 @@ from fastapi import APIRouter, Query, Response
 
 from tidelane.accounting.budgets import with_queues_below
 from tidelane.accounting.exports import FOCUS_DIMENSIONS, focus_csv, plain_csv
-from tidelane.accounting.statements import Inquiry, statement
+from tidelane.accounting.statements import CostQuery, statement
 from tidelane.accounting.timesheet import Account
 from tidelane.model.calendar import Period, parse_moment, period_around, zone_of
 from tidelane.model.errors import Problem, Refused
@@ -64,7 +64,9 @@ async def cost(
     def chosen(account: Account) -> bool:
         return (queues is None or account.queue in queues) and user in (None, account.user)
 
-    inquiry = Inquiry(start_ns, end_ns, dimensions, every, zone, chosen if queue or user else None)
+    inquiry = CostQuery(
+        start_ns, end_ns, dimensions, every, zone, chosen if queue or user else None
+    )
     account = cluster_id(server.database) if format == "focus" else ""
 
     def written() -> Response:

@@ -13,7 +13,7 @@ from tidelane.host.daemon import race
 from tidelane.model.errors import Refused, TidelaneError, Unavailable
 from tidelane.model.identity import LINK_PARAMETER, WHOLE_PATH, Identity, Role, digest, link_for
 from tidelane.model.records import Allocation, Workload
-from tidelane.model.shell import SHELL_DOOR, Exit
+from tidelane.model.shell import EXEC_PREFIX, Exit
 from tidelane.model.states import Stage
 from tidelane.server.auth.audit import audited, note
 from tidelane.server.auth.roles import Member, Needs, check_owns, identify, token_of
@@ -91,7 +91,7 @@ async def _join(server: Context, caller: WebSocket, member: Allocation) -> None:
             if message.type is aiohttp.WSMsgType.BINARY:
                 await caller.send_bytes(message.data)
 
-    async with door_of(server.state, member, SHELL_DOOR) as door:
+    async with door_of(server.state, member, EXEC_PREFIX) as door:
         try:
             node = await door.ws_connect("")
         except (aiohttp.ClientError, OSError) as error:

@@ -10,20 +10,20 @@ from aiohttp import web
 from tidelane.host.listening import Listening
 from tidelane.model.errors import Refused
 from tidelane.pools.kubernetes.admission.mutation import Admission
-from tidelane.pools.kubernetes.client.objects import Json, Part
+from tidelane.pools.kubernetes.client.objects import ApiStruct, Json
 
 MAX_REVIEW = 8 << 20
 """Twice the API server's own limit and a margin, since an update carries two objects."""
 RELOAD_CERTIFICATE_S = 30.0
 
 
-class _Request(Part, frozen=True):
+class _Request(ApiStruct, frozen=True):
     uid: str
     object: Json
     old_object: Json | None = None
 
 
-class _Review(Part, frozen=True):
+class _Review(ApiStruct, frozen=True):
     request: _Request
 
 

@@ -14,7 +14,7 @@ import aiohttp
 import msgspec
 
 from tidelane.model.errors import TidelaneError
-from tidelane.pools.kubernetes.client.kubeconfig import Access
+from tidelane.pools.kubernetes.client.kubeconfig import RestConfig
 
 CALL_TIMEOUT_S = 20.0
 WATCH_S = 60
@@ -35,7 +35,7 @@ class ApiError(TidelaneError):
 
 
 class Api:
-    def __init__(self, access: Access) -> None:
+    def __init__(self, access: RestConfig) -> None:
         self._access = access
         self._session = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(ssl=access.tls), proxy=access.proxy

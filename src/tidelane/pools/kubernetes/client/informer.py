@@ -8,7 +8,7 @@ from typing import Any, Generic, TypeVar
 import msgspec
 
 from tidelane.pools.kubernetes.client.api import Api, ApiError
-from tidelane.pools.kubernetes.client.objects import Object, Part
+from tidelane.pools.kubernetes.client.objects import ApiStruct, Object
 
 log = logging.getLogger(__name__)
 T = TypeVar("T", bound=Object)
@@ -19,17 +19,17 @@ EXPIRED, FROM_THE_FUTURE = 410, 504
 UNREADABLE = -1
 
 
-class _Position(Part, frozen=True):
+class _Position(ApiStruct, frozen=True):
     resource_version: str = "0"
     more: str = msgspec.field(default="", name="continue")
 
 
-class _Page(Part, frozen=True):
+class _Page(ApiStruct, frozen=True):
     metadata: _Position
     items: list[msgspec.Raw]
 
 
-class _News(Part, frozen=True):
+class _News(ApiStruct, frozen=True):
     type: str
     object: msgspec.Raw
 

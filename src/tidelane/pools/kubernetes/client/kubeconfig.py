@@ -23,7 +23,7 @@ PLUGIN_TIMEOUT_S = 30.0
 Section = dict[str, Any]
 
 
-class Access:
+class RestConfig:
     def __init__(self, cluster: Section, user: Section, folder: Path) -> None:
         self.url = str(cluster["server"]).rstrip("/")
         self.server_name: str | None = cluster.get("tls-server-name")
@@ -98,20 +98,20 @@ class Access:
                 self.tls.load_cert_chain(file.name)
 
 
-def find_access(kubeconfig: str | None = None, context: str | None = None) -> Access:
+def load_rest_config(kubeconfig: str | None = None, context: str | None = None) -> RestConfig:
     """A named kubeconfig; or else the pod's own account; or else the user's kubeconfig."""
     if not (kubeconfig or context) and (host := os.environ.get("KUBERNETES_SERVICE_HOST")):
         port = os.environ.get("KUBERNETES_SERVICE_PORT", "443")
         url = f"https://[{host}]:{port}" if ":" in host else f"https://{host}:{port}"
         cluster = {"server": url, "certificate-authority": "ca.crt"}
-        return Access(cluster, {"tokenFile": "token"}, SERVICE_ACCOUNT)
+        return RestConfig(cluster, {"tokenFile": "token"}, SERVICE_ACCOUNT)
     usual = os.environ.get("KUBECONFIG", "").partition(":")[0] or "~/.kube/config"
     path = Path(kubeconfig or usual).expanduser()
     try:
         config = YAML(typ="safe").load(path.read_bytes())
         chosen = _entry(path, config, "context", context or config.get("current-context", ""))
         user = _entry(path, config, "user", chosen["user"]) if chosen.get("user") else {}
-        return Access(_entry(path, config, "cluster", chosen["cluster"]), user, path.parent)
+        return RestConfig(_entry(path, config, "cluster", chosen["cluster"]), user, path.parent)
     except OSError as error:
         raise TidelaneError(
             f"cannot read {error.filename or path}: {error.strerror}. "

@@ -33,16 +33,16 @@ def pods_in(namespace: str) -> str:
     return f"{NAMESPACES}/{namespace}/pods"
 
 
-class Part(Struct, frozen=True, rename="camel", gc=False):
+class ApiStruct(Struct, frozen=True, rename="camel", gc=False):
     pass
 
 
-class Owner(Part, frozen=True):
+class Owner(ApiStruct, frozen=True):
     kind: str = ""
     uid: str = ""
 
 
-class Metadata(Part, frozen=True):
+class Metadata(ApiStruct, frozen=True):
     name: str = ""
     namespace: str = ""
     uid: str = ""
@@ -54,7 +54,7 @@ class Metadata(Part, frozen=True):
     deletion_timestamp: str | None = None
 
 
-class Object(Part, frozen=True):
+class Object(ApiStruct, frozen=True):
     metadata: Metadata = Metadata()
 
     @property
@@ -74,29 +74,29 @@ class Object(Part, frozen=True):
         return self.metadata.deletion_timestamp is not None
 
 
-class Condition(Part, frozen=True):
+class Condition(ApiStruct, frozen=True):
     type: str
     status: str
     reason: str = ""
     message: str = ""
 
 
-class Resources(Part, frozen=True):
+class Resources(ApiStruct, frozen=True):
     requests: dict[str, str] = {}
 
 
-class Container(Part, frozen=True):
+class Container(ApiStruct, frozen=True):
     name: str = ""
     image: str = ""
     resources: Resources = Resources()
     restart_policy: str = ""
 
 
-class Named(Part, frozen=True):
+class Named(ApiStruct, frozen=True):
     name: str
 
 
-class PodSpec(Part, frozen=True):
+class PodSpec(ApiStruct, frozen=True):
     containers: tuple[Container, ...] = ()
     init_containers: tuple[Container, ...] = ()
     resources: Resources = Resources()
@@ -112,23 +112,23 @@ class PodSpec(Part, frozen=True):
     active_deadline_seconds: int | None = None
 
 
-class Detail(Part, frozen=True):
+class Detail(ApiStruct, frozen=True):
     reason: str = ""
     message: str = ""
     exit_code: int = 0
 
 
-class ContainerState(Part, frozen=True):
+class ContainerState(ApiStruct, frozen=True):
     waiting: Detail | None = None
     terminated: Detail | None = None
 
 
-class ContainerStatus(Part, frozen=True):
+class ContainerStatus(ApiStruct, frozen=True):
     name: str
     state: ContainerState = ContainerState()
 
 
-class PodStatus(Part, frozen=True):
+class PodStatus(ApiStruct, frozen=True):
     phase: str = "Pending"
     reason: str = ""
     message: str = ""
@@ -206,18 +206,18 @@ class Pod(Object, frozen=True):
         return total
 
 
-class Taint(Part, frozen=True):
+class Taint(ApiStruct, frozen=True):
     key: str
     effect: str
     value: str = ""
 
 
-class NodeSpec(Part, frozen=True):
+class NodeSpec(ApiStruct, frozen=True):
     unschedulable: bool = False
     taints: tuple[Taint, ...] = ()
 
 
-class NodeStatus(Part, frozen=True):
+class NodeStatus(ApiStruct, frozen=True):
     allocatable: dict[str, str] = {}
     conditions: tuple[Condition, ...] = ()
 

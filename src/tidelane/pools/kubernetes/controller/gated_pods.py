@@ -9,7 +9,7 @@ from tidelane.model.changes import Decision
 from tidelane.model.errors import Forbidden, Refused
 from tidelane.model.records import Declaration
 from tidelane.model.specs.governance import PolicySpec
-from tidelane.pools.hosting import Scheduler
+from tidelane.pools.hosting import SchedulerHandle
 from tidelane.pools.kubernetes import label_keys
 from tidelane.pools.kubernetes.annotations import read_gang
 from tidelane.pools.kubernetes.client.api import Api
@@ -36,7 +36,7 @@ class GatedPods:
         self,
         api: Api,
         cache: ClusterCache,
-        scheduler: Scheduler,
+        scheduler: SchedulerHandle,
         reconciler: PodReconciler,
         reasons: PendingEvents,
     ) -> None:

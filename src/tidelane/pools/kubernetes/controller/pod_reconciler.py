@@ -17,7 +17,7 @@ from tidelane.model.hosting import Disrupted
 from tidelane.model.records import Allocation, Workload
 from tidelane.model.reports import Status
 from tidelane.model.states import LEAVING, Phase, Stage
-from tidelane.pools.hosting import Scheduler
+from tidelane.pools.hosting import SchedulerHandle
 from tidelane.pools.kubernetes import label_keys
 from tidelane.pools.kubernetes.annotations import adopted_uids
 from tidelane.pools.kubernetes.client.api import Api, ApiError
@@ -36,7 +36,7 @@ LOOK_AGAIN_S = 1.0
 
 class PodReconciler:
     def __init__(
-        self, api: Api, cache: ClusterCache, scheduler: Scheduler, reasons: PendingEvents
+        self, api: Api, cache: ClusterCache, scheduler: SchedulerHandle, reasons: PendingEvents
     ) -> None:
         self._api, self._cache, self._scheduler, self._reasons = api, cache, scheduler, reasons
         self.claimed: dict[str, str] = {}

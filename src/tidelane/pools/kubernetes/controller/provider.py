@@ -19,7 +19,7 @@ from tidelane.model.records import Node
 from tidelane.model.specs.pool import PoolSpec
 from tidelane.pools.kubernetes import label_keys
 from tidelane.pools.kubernetes.client.api import CALL_TIMEOUT_S, Api, ApiError
-from tidelane.pools.kubernetes.client.kubeconfig import find_access
+from tidelane.pools.kubernetes.client.kubeconfig import load_rest_config
 from tidelane.pools.kubernetes.client.objects import Pod
 from tidelane.pools.kubernetes.controller.cache import HOLDER_TEMPLATE, WORK_TEMPLATE, ClusterCache
 from tidelane.pools.kubernetes.controller.events import PendingEvents
@@ -41,7 +41,7 @@ class KubernetesPool:
     def __init__(self, spec: PoolSpec, site: ProviderContext) -> None:
         assert site.scheduler
         self._spec, self._wake, self._scheduler = spec, site.wake, site.scheduler
-        self._api = api = Api(find_access(spec.kubeconfig, spec.context))
+        self._api = api = Api(load_rest_config(spec.kubeconfig, spec.context))
         self._cache = cache = ClusterCache(api, spec.name, spec.namespace, spec.node_prefix)
         self._holders = Holders(api, cache)
         self._reasons = PendingEvents(api)

@@ -10,19 +10,19 @@ from tidelane.agent.main import AgentOptions, serve
 from tidelane.host.daemon import race
 from tidelane.host.home import home
 from tidelane.pools.kubernetes.client.api import Api
-from tidelane.pools.kubernetes.client.kubeconfig import find_access
+from tidelane.pools.kubernetes.client.kubeconfig import load_rest_config
 from tidelane.pools.kubernetes.node.processes import signal_all
-from tidelane.pools.kubernetes.node.runtime import Place, Pods, read_note
+from tidelane.pools.kubernetes.node.runtime import NodeConfig, PodRuntime, read_task_state
 
 GUARD_REST_S = 0.2
 
 
-async def serve_pods(options: AgentOptions, place: Place) -> None:
-    api = Api(find_access())
+async def serve_pods(options: AgentOptions, place: NodeConfig) -> None:
+    api = Api(load_rest_config())
     try:
         with _reflex_lock() as lock:
             fcntl.flock(lock, fcntl.LOCK_SH)
-            pods = Pods(api, place)
+            pods = PodRuntime(api, place)
             await race(pods.informer.follow(), serve(options, pods))
     finally:
         await api.close()
@@ -39,7 +39,7 @@ def guard() -> None:
         while True:
             fcntl.flock(lock, fcntl.LOCK_EX)
             for folder in home().glob("agents/*/tasks/*"):
-                if note := read_note(folder):
+                if note := read_task_state(folder):
                     signal_all(note.cgroups.values(), signal.SIGCONT)
             fcntl.flock(lock, fcntl.LOCK_UN)
             time.sleep(GUARD_REST_S)

@@ -32,7 +32,7 @@ LOOK_EVERY_S = 0.2
 
 
 @dataclass(frozen=True)
-class Place:
+class NodeConfig:
     """Where an agent is, and where it finds what the kubelet keeps."""
 
     node: str
@@ -43,7 +43,7 @@ class Place:
     controls: Path
 
 
-class Note(msgspec.Struct):
+class TaskState(msgspec.Struct):
     """What the next agent, and the guard, need to know of a task."""
 
     uids: list[str]
@@ -56,7 +56,9 @@ class Note(msgspec.Struct):
 class PodGroup:
     """The pods of one allocation: one, or those of a gang that share this node."""
 
-    def __init__(self, place: Place, informer: Informer[Pod], folder: Path, note: Note) -> None:
+    def __init__(
+        self, place: NodeConfig, informer: Informer[Pod], folder: Path, note: TaskState
+    ) -> None:
         self._place, self._mirror, self._folder, self._note = place, informer, folder, note
         self.host, self.port = "", pod_patches.port_of(folder.name)
         self._pods: dict[str, Pod] = {}
@@ -150,8 +152,8 @@ class PodGroup:
                 self._saved = text
 
 
-class Pods:
-    def __init__(self, api: Api, place: Place) -> None:
+class PodRuntime:
+    def __init__(self, api: Api, place: NodeConfig) -> None:
         self._place = place
         query = {
             "fieldSelector": f"spec.nodeName={place.node}",
@@ -169,16 +171,16 @@ class Pods:
             if not link.exists():
                 link.unlink()
         uids = adopted_uids(launch.owner, launch.spec.get("labels", {}), self._place.pool)
-        return self._group(folder, Note(uids))
+        return self._group(folder, TaskState(uids))
 
     async def adopt(self, folder: Path) -> PodGroup | None:
-        if (note := read_note(folder)) is None:
+        if (note := read_task_state(folder)) is None:
             return None
         group = self._group(folder, note)
         group.thaw()
         return group
 
-    def _group(self, folder: Path, note: Note) -> PodGroup:
+    def _group(self, folder: Path, note: TaskState) -> PodGroup:
         group = self._groups[folder.name] = PodGroup(self._place, self.informer, folder, note)
         for pod in self.informer.by_uid.values():
             if pod.allocation == folder.name:
@@ -190,8 +192,8 @@ class Pods:
             group.see(pod)
 
 
-def read_note(folder: Path) -> Note | None:
+def read_task_state(folder: Path) -> TaskState | None:
     try:
-        return msgspec.json.decode((folder / SHIM_FILE).read_bytes(), type=Note)
+        return msgspec.json.decode((folder / SHIM_FILE).read_bytes(), type=TaskState)
     except (OSError, msgspec.DecodeError):
         return None
