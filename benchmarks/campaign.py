@@ -1,23 +1,28 @@
-"""Play the simulated fault campaign over many seeds, or tell the whole story of one."""
+"""Play many seeds of the fault campaign or of the random clusters, or tell the story of one."""
 
 import argparse
 import sys
 import time
 
 from benchmarks.figures import heading, row
-from harness.campaign.run import play
+from harness import random_clusters
+from harness.campaign import run
+
+CAMPAIGNS = {"faults": run.play, "scheduling": random_clusters.play}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("campaign", nargs="?", choices=CAMPAIGNS, default="faults")
     parser.add_argument("--seeds", type=int, default=10_000)
     parser.add_argument("--first", type=int, default=0)
     parser.add_argument("--replay", type=int, metavar="SEED")
     options = parser.parse_args()
+    play = CAMPAIGNS[options.campaign]
     if options.replay is not None:
         play(options.replay, verbose=True)
         return
-    heading(f"{options.seeds} seeds of the simulated campaign")
+    heading(f"{options.seeds} seeds of {options.campaign}, simulated")
     failed, began_s = 0, time.process_time()
     for seed in range(options.first, options.first + options.seeds):
         try:

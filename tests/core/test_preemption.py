@@ -17,7 +17,7 @@ def test_nobody_is_evicted_for_a_job_that_would_still_not_fit():
 
     cluster.submit(job("high", gpus=2, priority=5))
 
-    assert cluster.running == {"low", "top"}
+    assert (cluster.running, cluster.evicted) == ({"low", "top"}, [])
 
 
 def test_the_room_is_kept_for_the_preemptor_while_its_victim_leaves():

@@ -257,3 +257,25 @@ def test_priority_does_not_take_a_parent_below_its_guarantee_through_two_childre
     cluster.submit(job("urgent", gpus=2, priority=1))
 
     assert (cluster.evicted, cluster.state_of("urgent")) == ([], "pending")
+
+
+def test_a_child_takes_back_its_guarantee_from_a_sibling_that_reclaimed_it_for_their_parent():
+    cluster = Cluster(node("n", gpus=4))
+    cluster.submit(queue("lab"), *(queue(name, parent="lab", guarantee=2) for name in "ab"))
+    cluster.run(queue("other"), *jobs("other", 4))
+    cluster.submit(job("gate", gpus=0), *jobs("b", 2, after="gate"))
+    cluster.run(*jobs("a", 4))
+
+    cluster.finish("gate")
+
+    assert (held_by(cluster, "a"), held_by(cluster, "b")) == (2, 2)
+
+
+def test_priority_preempts_work_of_its_own_queue_that_a_reclaim_started():
+    cluster = Cluster(node("n", gpus=2))
+    cluster.run(queue("a", guarantee=1), queue("other"), *jobs("other", 2))
+    cluster.run(job("low", queue="a"))
+
+    cluster.run(job("high", gpus=2, queue="a", priority=1))
+
+    assert cluster.evicted.count("low") == 1

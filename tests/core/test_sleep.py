@@ -21,6 +21,6 @@ def test_a_flag_that_the_command_plainly_lacks_is_named_as_it_is_applied(offload
     assert [named in warning for warning in result.warnings] == [True] * bool(named)
 
 
-def test_a_service_too_large_for_a_node_is_not_told_to_span_several():
-    with pytest.raises(Refused, match="A replica runs on one node"):
+def test_a_service_too_large_for_a_node_is_told_to_span_several():
+    with pytest.raises(Refused, match='"nodes: 2"'):
         Cluster(node("a", gpus=4)).submit(service("chat", gpus=8))

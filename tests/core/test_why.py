@@ -71,3 +71,32 @@ def test_an_array_is_explained_by_its_first_job_that_waits():
 
     assert (why.name, why.state) == ("sweep.3", "pending")
     assert why.reason.endswith("; its array has 2 waiting, 2 started, 1 failed")
+
+
+def test_jobs_ahead_are_counted_in_the_order_in_which_they_then_start():
+    cluster = Cluster(node("n", gpus=1))
+    cluster.submit(queue("busy"), queue("idle"), queue("owed", guarantee={"H100": 1}))
+    cluster.run(job("first", queue="owed", preemption="never"))
+    cluster.submit(job("old", queue="busy"), job("urgent", queue="idle", priority=1))
+    cluster.submit(job("notebook", queue="busy", idle_timeout="1h"))
+
+    ahead = {name: cluster.why(name).reason for name in ("urgent", "notebook", "old")}
+
+    assert [reason.partition("free; ")[2] for reason in ahead.values()] == [
+        "",
+        "1 job ahead of it",
+        "2 jobs ahead of it",
+    ]
+    for name, before in zip(ahead, ("first", *ahead), strict=False):
+        cluster.finish(before)
+        assert cluster.running == {name}
+
+
+def test_a_job_of_a_queue_with_a_smaller_share_is_ahead_of_an_older_one():
+    cluster = Cluster(node("n", gpus=1))
+    cluster.run(queue("busy"), queue("idle"), job("first", queue="busy"))
+
+    cluster.submit(job("older", queue="busy"), job("younger", queue="idle"))
+
+    assert "ahead" not in cluster.why("younger").reason
+    assert "1 job ahead of it" in cluster.why("older").reason

@@ -57,6 +57,8 @@ class Reservations:
         """By job. These bind everyone, for the short while that the job takes to exit."""
         self._ahead: list[Reservation] = []
         self._accounts: set[QuotaAccount] = set()
+        self._started: set[Shape] = set()
+        """In this cycle."""
         self._unmeetable: dict[str, tuple[int, int]] = {}
         """Jobs for which no nodes were found, with the time and the count of changes to nodes."""
 
@@ -65,7 +67,7 @@ class Reservations:
         return [alike for alike in classes if alike]
 
     def begin_cycle(self) -> None:
-        self._ahead, self._accounts = [], set()
+        self._ahead, self._accounts, self._started = [], set(), set()
         if self._unmeetable:
             self._unmeetable = {j: at for j, at in self._unmeetable.items() if self._is_fresh(at)}
 
@@ -86,6 +88,7 @@ class Reservations:
         # Services do not end. Where they may leave too little, find out before anyone waits.
         if self._state.services and not self._plan(reservation):
             return None
+        reservation.overtaken = any(self._compete(shape, job.shape) for shape in self._started)
         self._ahead.append(reservation)
         self._accounts.update(quota)
         alike.reservation = reservation
@@ -93,6 +96,7 @@ class Reservations:
 
     def release(self, alike: PendingClass) -> None:
         """Its head has started."""
+        self._started.add(alike.key.shape)
         if alike.reservation in self._ahead:
             self._ahead.remove(alike.reservation)
             self._accounts.difference_update(alike.reservation.quota)
@@ -128,9 +132,10 @@ class Reservations:
 
     def _would_delay(self, job: Workload, reservation: Reservation, preempting: bool) -> bool:
         state = self._state
-        # While nobody knows when the room comes, others may fill it for a time. Else a gang would
-        # idle the fleet for the sake of the one job that had its turn just before.
-        is_patient = state.now < reservation.since_ns + PATIENCE_NS and not reservation.holding
+        # While nobody knows when the room comes, others may fill it: at first, and whenever a job
+        # ahead has just started. Else a gang would idle the fleet until that one job has ended.
+        is_new = state.now < reservation.since_ns + PATIENCE_NS
+        is_patient = (is_new or reservation.overtaken) and not reservation.holding
         if is_patient and preempting and state.queues.have_guarantees:
             # But nobody is preempted for a borrower whose room the holder would reclaim at once.
             is_patient = entitlement_now(state, reservation.job) <= entitlement_now(state, job)

@@ -51,6 +51,8 @@ class Reservation:
     """When time limits make room for it; `NEVER` if a job without one is in the way."""
     planned_as_of: tuple[int, int] | None = None
     """The time, and the count of changes to nodes, at which those two were worked out."""
+    overtaken: bool = False
+    """A job ahead of it has started in this cycle."""
     holding: bool = False
     """It has turned a job away. From then on only a higher priority or a guarantee passes it."""
     searched: bool = False
