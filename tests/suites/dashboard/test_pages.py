@@ -142,6 +142,17 @@ def test_a_queue_leads_to_the_jobs_that_it_counts(page, box):
     expect(page.locator("tbody .name")).to_have_text(["detector"])
 
 
+def test_a_queue_shows_its_cpu_and_memory_quota(page, box):
+    quotas = {"guarantee": {"memory": "2GiB"}, "limit": {"cpu": 1}}
+    box.client.apply([{"type": "queue", "name": "lab", **quotas}])
+    box.sleeper("hog", queue="lab", cpu=1, memory="512MiB")
+
+    visit(page, box, "queues")
+
+    expect(row(page, "memory")).to_contain_text("0.5 GiB2 GiB")
+    expect(row(page, "cpu")).to_contain_text("At its limit")
+
+
 def test_a_log_is_followed_from_near_its_end(page, box):
     script = r"seq 100000; until [ -e go ]; do sleep 0.05; done; printf '1%%\r\033[1mdone\033[0m\n'"
     box.submit("talker", script)
