@@ -66,7 +66,7 @@ groups:
         for: 5m
         labels: {severity: warning}
         annotations:
-          summary: 'Silent nodes: {{ $value }}. Their jobs wait until they return, or "tidelane drain --force".'
+          summary: 'Nodes not responding: {{ $value }}. Their jobs wait until they return, or "tidelane drain --force".'
       - alert: TidelanePausesAreSlow
         expr: job_rung:tidelane_handover_seconds:p99_rate5m{rung="pause"} > 0.5
         for: 15m

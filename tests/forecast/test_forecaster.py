@@ -128,6 +128,6 @@ def test_a_wrong_schedule_is_refused(booking, message):
 def test_it_beats_both_rules_of_thumb_on_public_traffic(reference, name):
     values = np.array(read_traffic(reference / f"data/traffic/{name}.csv").values)
 
-    record = backtest(values, per_day=24, most=200)
+    record = backtest(values, per_day=24, max_predictions=200)
 
     assert record.loss < min(record.loss_of_last_value, record.loss_of_yesterday)

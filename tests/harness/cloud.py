@@ -24,12 +24,12 @@ def pool(name, provider="ec2", gpu="H100:8", nodes="0..4", **fields):
 
 class Cloud(Cluster):
     def __init__(self, *nodes):
-        self.offers, self.loans = {}, {}
+        self.offers, self.instances = {}, {}
         super().__init__(*nodes)
 
     def add(self, spec, *offers):
         self.offers[spec["name"]] = offers or (Offer("plain"),)
-        self.loans.setdefault(spec["name"], {})
+        self.instances.setdefault(spec["name"], {})
         self.submit(spec)
         self.list_instances()
 
@@ -40,7 +40,9 @@ class Cloud(Cluster):
     def list_instances(self):
         self.send(
             *(
-                InventoryListed(name, Inventory(offers, tuple(self.loans[name].values())), self.now)
+                InventoryListed(
+                    name, Inventory(offers, tuple(self.instances[name].values())), self.now
+                )
                 for name, offers in self.offers.items()
             )
         )
@@ -48,7 +50,7 @@ class Cloud(Cluster):
     def grant(self):
         """Carry out every request. Nothing boots yet."""
         for machine in self.machines("requested"):
-            self.loans[machine.pool][machine.id] = Instance(machine.id, InstanceState.HELD)
+            self.instances[machine.pool][machine.id] = Instance(machine.id, InstanceState.HELD)
             self.send(Requested(machine.pool, (machine.id,), MINUTE))
         self.list_instances()
 
@@ -65,7 +67,7 @@ class Cloud(Cluster):
             self.vanish(machine)
 
     def vanish(self, machine):
-        self.loans[machine.pool].pop(machine.id, None)
+        self.instances[machine.pool].pop(machine.id, None)
         self.send(NodeSilent(machine.id))
         self.list_instances()
 

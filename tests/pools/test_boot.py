@@ -4,7 +4,7 @@ from tidelane.model.specs.parsing import parse_spec
 from tidelane.pools.boot import boot_script
 
 
-def test_a_loan_counts_from_the_end_of_the_boot(tmp_path):
+def test_max_duration_counts_from_the_end_of_the_boot(tmp_path):
     for name, line in (("date", "echo 5000"), ("tidelane", 'echo "$@"; read word; echo $word')):
         (tmp_path / name).write_text(f"#!/bin/sh\n{line}\n")
         (tmp_path / name).chmod(0o755)

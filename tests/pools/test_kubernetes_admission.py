@@ -216,7 +216,7 @@ def test_gpus_that_a_pod_would_not_get_are_refused():
         admitted(pod("late", gpus=1, spec={"initContainers": [warming]}))
 
 
-def test_resources_of_the_pod_as_a_whole_are_booked_and_get_room_to_offload():
+def test_resources_of_the_pod_as_a_whole_are_booked_and_get_memory_to_offload():
     whole = {"resources": {"requests": {"cpu": "30"}, "limits": {"memory": "1Gi"}}}
     manifest = pod("whole", gpus=2, spec=whole, offload="driver", gpu_memory="4GiB")
     manifest["spec"]["containers"][0]["resources"]["requests"] = {"cpu": "1"}

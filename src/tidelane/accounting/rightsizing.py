@@ -27,11 +27,11 @@ class _Finding(NamedTuple):
     """Freed on each node."""
 
 
-def advise(use: Use, least_ns: int) -> list[Advice]:
+def advise(use: Use, min_ns: int) -> list[Advice]:
     """Nothing is said of work that may still be warming up, or that died before it got going."""
-    if use.measured_ns < (SECOND if use.succeeded else max(least_ns, 1)):
+    if use.measured_ns < (SECOND if use.succeeded else max(min_ns, 1)):
         return []
-    findings = [*_gpus(use, least_ns), *_cpu(use), *_memory(use)]
+    findings = [*_gpus(use, min_ns), *_cpu(use), *_memory(use)]
     return [
         Advice(
             id=use.id,
@@ -51,14 +51,14 @@ def advise(use: Use, least_ns: int) -> list[Advice]:
     ]
 
 
-def _gpus(use: Use, least_ns: int) -> Iterator[_Finding]:
+def _gpus(use: Use, min_ns: int) -> Iterator[_Finding]:
     if not (use.shape.gpus and use.card_mib):
         return
     share, claim_mib = use.shape.share_of(use.card_mib)
     milli, peak_mib = use.shape.gpus * share, use.peak_gpu_memory_mib
     requested = f"gpu: {format_milli(milli)}"
     # A replica idles between requests by design, and its time is lent then.
-    if not use.service and (use.idle_ns >= max(least_ns, SECOND) or use.idle_ns == use.measured_ns):
+    if not use.service and (use.idle_ns >= max(min_ns, SECOND) or use.idle_ns == use.measured_ns):
         seen = "its GPUs were" if use.gpu else "GPU use is not measured, and its CPU was"
         way_out = "no GPU, or an idle_timeout" if use.ended else "cancel it, or set an idle_timeout"
         evidence = f"{seen} idle for the last {roughly(use.idle_ns)}"

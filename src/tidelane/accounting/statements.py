@@ -50,19 +50,19 @@ class Amounts:
 
 
 def tally(
-    sheet: Timesheet, prices: Prices, inquiry: CostQuery, periods: Sequence[int]
+    sheet: Timesheet, prices: Prices, query: CostQuery, periods: Sequence[int]
 ) -> tuple[dict[Key, Amounts], int]:
     """The exact amounts of each line, and the fleet's time for which there is no price."""
-    readers = list(map(_reader, inquiry.by))
+    readers = list(map(_reader, query.by))
     classes: dict[tuple[Account, str, tuple[str, ...], tuple[str, ...]] | None, int] = {None: 0}
     codes = []
     for account in sheet.accounts:
         gpus = Account(account.pool, account.model, account.quoted)
         groups = (tuple(read(whose) for read in readers) for whose in (account, gpus))
-        wanted = inquiry.only is None or (account.user and inquiry.only(account))
+        wanted = query.only is None or (account.user and query.only(account))
         kind = (gpus, account.tier, next(groups), next(groups)) if wanted else None
         codes.append(classes.setdefault(kind, len(classes)))
-    names, named = sheet.workloads if "workload" in inquiry.by else ([""], 0)
+    names, named = sheet.workloads if "workload" in query.by else ([""], 0)
     edges = sorted({*periods, *prices.changes(periods[0], periods[-1])})
     sums = sheet.sums(np.array(codes, np.int64)[sheet.rows["account"]] * len(names) + named, edges)
 
@@ -80,28 +80,28 @@ def tally(
             unpriced += time if cost is None else 0
             continue
         if name := names[code % len(names)]:
-            place = inquiry.by.index("workload")
+            place = query.by.index("workload")
             group = (*group[:place], name, *group[place + 1 :])
         price, used = price_at(at_ns, gpus, tier) or 0, lines[Key(period, "usage", group)]
         used.time += time
         used.cost += time * price
         if price != (cost or 0):
             lines[Key(period, "tier", gpu_group)].cost += time * ((cost or 0) - price)
-    return {k: v for k, v in lines.items() if k.kind == "usage" or not inquiry.only}, unpriced
+    return {k: v for k, v in lines.items() if k.kind == "usage" or not query.only}, unpriced
 
 
-def statement(sheet: Timesheet, prices: Prices, inquiry: CostQuery) -> Statement:
-    periods = period_edges(inquiry.start_ns, inquiry.end_ns, inquiry.every, inquiry.zone)
+def statement(sheet: Timesheet, prices: Prices, query: CostQuery) -> Statement:
+    periods = period_edges(query.start_ns, query.end_ns, query.every, query.zone)
     if len(periods) > MAX_PERIODS:
         raise Refused(f"that is above the limit of {MAX_PERIODS} periods. Ask for longer ones.")
-    amounts, unpriced = tally(sheet, prices, inquiry, periods)
+    amounts, unpriced = tally(sheet, prices, query, periods)
     keys = [key for key, each in amounts.items() if each.time or each.cost or key.kind == "idle"]
     keys.sort(key=lambda key: (key.period, _KINDS.index(key.kind), -amounts[key].cost, key.group))
-    moments = [format_moment(at_ns, inquiry.zone) for at_ns in periods]
+    moments = [format_moment(at_ns, query.zone) for at_ns in periods]
     lines = [
         CostLine(
             key.kind,
-            dict(zip(inquiry.by, key.group, strict=True)),
+            dict(zip(query.by, key.group, strict=True)),
             moments[key.period],
             moments[key.period + 1],
             round(amounts[key].time / GPU_HOUR, 9),
@@ -114,9 +114,9 @@ def statement(sheet: Timesheet, prices: Prices, inquiry: CostQuery) -> Statement
     return Statement(
         start=moments[0],
         end=moments[-1],
-        timezone=str(inquiry.zone),
+        timezone=str(query.zone),
         currency=prices.currency,
-        by=list(inquiry.by),
+        by=list(query.by),
         lines=lines,
         billed=billed / MICRO,
         idle=idle / MICRO,

@@ -13,7 +13,7 @@ from typing import Any
 
 
 class MemberLink:
-    """Raises `OSError` when the other end is gone or is a stranger."""
+    """Raises `OSError` when the other end is gone or does not know the key."""
 
     def __init__(self, connection: socket.socket, key: str, calling: bool) -> None:
         connection.settimeout(None)

@@ -19,7 +19,7 @@ from contextlib import ExitStack, suppress
 
 from tidelane.batch import link
 from tidelane.batch.link import MemberLink, in_background
-from tidelane.batch.plan import FOLDER_VARIABLE, PLAN_VARIABLE, VERDICT_S, BatchPlan
+from tidelane.batch.plan import FOLDER_VARIABLE, PLAN_VARIABLE, REQUEUE_WAIT_S, BatchPlan
 from tidelane.batch.streams import file_name, open_output
 from tidelane.batch.tasks import CHUNK_BYTES, StepTasks, exit_code
 
@@ -49,12 +49,12 @@ class BatchMember:
             if self._tasks.stopping.wait(0.1) or time.monotonic() > deadline:
                 return _fail(f"cannot reach the first node at {self._address}:{self._plan.port}")
         try:
-            first.send(rank=rank, door=self._open_door(first.own_address))
-            self._prepare(first.receive()[0]["doors"])
+            first.send(rank=rank, endpoint=self._listen(first.own_address))
+            self._prepare(first.receive()[0]["endpoints"])
             while number := first.receive()[0].get("signal"):
                 self._tasks.signal(number)
         except OSError:
-            self._tasks.stopping.wait(VERDICT_S)
+            self._tasks.stopping.wait(REQUEUE_WAIT_S)
         if self._tasks.stopping.is_set():
             self._tasks.wait()
         return 0
@@ -81,7 +81,7 @@ class BatchMember:
             return plan.requeue_code
         return 1 if code == plan.requeue_code else code
 
-    def _open_door(self, address: str) -> tuple[str, int]:
+    def _listen(self, address: str) -> tuple[str, int]:
         return address, link.listen(address, 0, f"task {self._plan.key}", self._serve)
 
     def _serve(self, caller: MemberLink) -> None:
@@ -96,26 +96,26 @@ class BatchMember:
     def _gather(self) -> list[str]:
         """Wait for the other members, and return those that never came."""
         plan, deadline = self._plan, time.monotonic() + JOIN_S
-        doors = {0: self._open_door(self._address)}
+        endpoints = {0: self._listen(self._address)}
         arrivals: queue.Queue[MemberLink] = queue.Queue()
         if len(plan.nodes) > 1:
             link.listen(self._address, plan.port, f"join {plan.key}", arrivals.put)
-        while len(doors) < len(plan.nodes):
+        while len(endpoints) < len(plan.nodes):
             if self._tasks.stopping.is_set() or time.monotonic() > deadline:
-                return [node for rank, node in enumerate(plan.nodes) if rank not in doors]
+                return [node for rank, node in enumerate(plan.nodes) if rank not in endpoints]
             with suppress(queue.Empty, OSError):
                 other = arrivals.get(timeout=0.1)
                 hello, _ = other.receive()
-                doors[hello["rank"]] = hello["door"]
+                endpoints[hello["rank"]] = hello["endpoint"]
                 self._others.append(other)
-        plan.doors = [doors[rank] for rank in sorted(doors)]
+        plan.endpoints = [endpoints[rank] for rank in sorted(endpoints)]
         for other in self._others:
-            other.tell(doors=plan.doors)
+            other.tell(endpoints=plan.endpoints)
         return []
 
     def _run_script(self) -> int:
         plan, env = self._plan, self._env
-        self._prepare(plan.doors)
+        self._prepare(plan.endpoints)
         names = [file_name(pattern, env) for pattern in (plan.output, plan.error or plan.output)]
         ended = threading.Event()
         with ExitStack() as stack:
@@ -148,7 +148,7 @@ class BatchMember:
             echo.join()
         return code
 
-    def _prepare(self, doors: list[tuple[str, int]]) -> None:
+    def _prepare(self, endpoints: list[tuple[str, int]]) -> None:
         """Write the script, Slurm's commands and what they need to know to the folder."""
         os.mkdir(self._tools)
         # Debian's sh would drop the functions that the script exports. -p skips $BASH_ENV.
@@ -160,7 +160,7 @@ class BatchMember:
             line = f'{FOLDER_VARIABLE}={shlex.quote(self._folder)} exec {start} "$@"'
             _write(os.path.join(self._tools, tool), f"#!{shell}\n{line}\n")
         _write(os.path.join(self._folder, "script"), self._plan.script)
-        self._plan.env, self._plan.doors = self._env, doors
+        self._plan.env, self._plan.endpoints = self._env, endpoints
         self._plan.save(self._folder)
         self._prepared.set()
 

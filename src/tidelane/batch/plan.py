@@ -1,4 +1,4 @@
-"""What the server tells each member of a script's gang."""
+"""The settings that the server gives each member of a script's gang."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from itertools import groupby
 
 PLAN_VARIABLE = "TIDELANE_BATCH_PLAN"
 FOLDER_VARIABLE = "TIDELANE_BATCH_FOLDER"
-VERDICT_S = 600
+REQUEUE_WAIT_S = 600
 """How long to wait for the scheduler after losing a member, since it requeues the whole gang."""
 
 
@@ -40,8 +40,8 @@ class BatchPlan:
     """On each node."""
 
     # Each member completes the rest, for `srun` and `scontrol`.
-    doors: list[tuple[str, int]] = field(default_factory=list)
-    """Where each member takes tasks."""
+    endpoints: list[tuple[str, int]] = field(default_factory=list)
+    """The address at which each member accepts tasks."""
     env: dict[str, str] = field(default_factory=dict)
     """What the script starts with, so that `srun` can tell what the script has changed."""
 
@@ -60,18 +60,18 @@ class BatchPlan:
     def hosts(self) -> list[str]:
         """Addresses, since a name need not resolve. Names tell apart nodes that share one."""
         hosts: list[str] = []
-        for rank, (address, _) in enumerate(self.doors):
+        for rank, (address, _) in enumerate(self.endpoints):
             hosts.append(self.nodes[rank] if address in hosts else address)
         return hosts
 
 
-def spread(tasks: int, nodes: int, most_per_node: int = 0) -> list[int]:
+def spread(tasks: int, nodes: int, max_per_node: int = 0) -> list[int]:
     """Tasks for each node: evenly, or filling the first nodes to a limit and leaving none empty."""
-    if not most_per_node:
+    if not max_per_node:
         return [tasks // nodes + (rank < tasks % nodes) for rank in range(nodes)]
     counts = []
     for rank in range(nodes):
-        counts.append(min(most_per_node, tasks - (nodes - rank - 1)))
+        counts.append(min(max_per_node, tasks - (nodes - rank - 1)))
         tasks -= counts[-1]
     return counts
 

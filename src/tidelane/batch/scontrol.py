@@ -20,7 +20,7 @@ def main(words: list[str]) -> int:
         if not plan.requeue:
             print("scontrol: this job was submitted with --no-requeue.", file=sys.stderr)
             return 1
-        first = link.call(*plan.doors[0], f"task {plan.key}")
+        first = link.call(*plan.endpoints[0], f"task {plan.key}")
         first.send(requeue=True)
         first.receive()
         return 0

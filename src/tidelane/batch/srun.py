@@ -12,7 +12,7 @@ from typing import BinaryIO
 
 from tidelane.batch import link
 from tidelane.batch.link import MemberLink, in_background
-from tidelane.batch.plan import FOLDER_VARIABLE, VERDICT_S, BatchPlan, compressed
+from tidelane.batch.plan import FOLDER_VARIABLE, REQUEUE_WAIT_S, BatchPlan, compressed
 from tidelane.batch.srun_options import ignored_in, read_options, request_of
 from tidelane.batch.steps import TaskPlacement, reserve_placements
 from tidelane.batch.streams import file_name, open_output
@@ -30,7 +30,7 @@ class Step:
         self._codes: list[int] = []
         self._cut_short = False
 
-    def run(self, command: list[str], number: int, seats: list[TaskPlacement]) -> int:
+    def run(self, command: list[str], number: int, placements: list[TaskPlacement]) -> int:
         base, options = self._plan.env, self._options
         # Only what the script changed travels, so each task keeps its own node's NODE_RANK.
         changed = {name: value for name, value in os.environ.items() if base.get(name) != value}
@@ -39,29 +39,36 @@ class Step:
             name, equals, value = pair.partition("=")
             if equals:
                 changed[name] = value
-        changed.update(self._step_variables(number, seats))
+        changed.update(self._step_variables(number, placements))
         cwd, readers = os.path.abspath(options.get("chdir", ".")), []
         unset = [name for name in base if name not in os.environ]
-        ranks = sorted({seat.rank for seat in seats})
-        for task, seat in enumerate(seats):
+        ranks = sorted({placement.rank for placement in placements})
+        for task, placement in enumerate(placements):
             env = {
                 **changed,
                 "SLURM_PROCID": str(task),
-                "SLURM_LOCALID": str(seat.local),
-                "SLURM_NODEID": str(ranks.index(seat.rank)),
-                "SLURMD_NODENAME": self._plan.nodes[seat.rank],
+                "SLURM_LOCALID": str(placement.local),
+                "SLURM_NODEID": str(ranks.index(placement.rank)),
+                "SLURMD_NODENAME": self._plan.nodes[placement.rank],
             }
             sinks = self._sinks({**os.environ, **env})
             try:
-                node = link.call(*self._plan.doors[seat.rank], f"task {self._plan.key}")
+                node = link.call(*self._plan.endpoints[placement.rank], f"task {self._plan.key}")
                 node.send(
-                    command=command, cwd=cwd, env=env, unset=unset, gpus=seat.gpus, folder=folder
+                    command=command,
+                    cwd=cwd,
+                    env=env,
+                    unset=unset,
+                    gpus=placement.gpus,
+                    folder=folder,
                 )
             except OSError:
-                return self._lost(seat)
+                return self._lost(placement)
             self._links.append(node)
-            label = f"{task:{len(str(len(seats) - 1))}}: " if "label" in options else ""
-            readers.append(threading.Thread(target=self._read, args=(node, seat, sinks, label)))
+            label = f"{task:{len(str(len(placements) - 1))}}: " if "label" in options else ""
+            readers.append(
+                threading.Thread(target=self._read, args=(node, placement, sinks, label))
+            )
         for forwarded in _FORWARDED:
             signal.signal(forwarded, lambda number, _: in_background(self._forward, number))
         in_background(self._broadcast_input)
@@ -71,16 +78,18 @@ class Step:
             reader.join()
         return max(self._codes)
 
-    def _step_variables(self, number: int, seats: list[TaskPlacement]) -> dict[str, str]:
-        ranks = sorted({seat.rank for seat in seats})
-        counts = compressed([sum(seat.rank == rank for seat in seats) for rank in ranks])
+    def _step_variables(self, number: int, placements: list[TaskPlacement]) -> dict[str, str]:
+        ranks = sorted({placement.rank for placement in placements})
+        counts = compressed(
+            [sum(placement.rank == rank for placement in placements) for rank in ranks]
+        )
         values = {
             "STEP_ID STEPID": number,
-            "NTASKS NPROCS STEP_NUM_TASKS": len(seats),
+            "NTASKS NPROCS STEP_NUM_TASKS": len(placements),
             "NNODES STEP_NUM_NODES": len(ranks),
             "TASKS_PER_NODE STEP_TASKS_PER_NODE": counts,
             "STEP_NODELIST": ",".join(self._plan.nodes[rank] for rank in ranks),
-            "LAUNCH_NODE_IPADDR": self._plan.doors[0][0],
+            "LAUNCH_NODE_IPADDR": self._plan.endpoints[0][0],
             "CPUS_PER_TASK": self._options.get("cpus-per-task"),
         }
         named = ((name, value) for names, value in values.items() for name in names.split())
@@ -99,7 +108,7 @@ class Step:
         return sinks
 
     def _read(
-        self, node: MemberLink, seat: TaskPlacement, sinks: dict[str, BinaryIO], label: str
+        self, node: MemberLink, placement: TaskPlacement, sinks: dict[str, BinaryIO], label: str
     ) -> None:
         """Output goes on in whole lines, so that the tasks' lines do not run into each other."""
         partial = dict.fromkeys(sinks, b"")
@@ -114,7 +123,7 @@ class Step:
                 partial[stream] = data[end:]
             code = message[0]["exit_code"]
         except OSError:
-            code = self._lost(seat)
+            code = self._lost(placement)
         for stream, data in partial.items():
             self._write(sinks[stream], label, data + b"\n" * bool(data and label))
         if not self._cut_short:
@@ -155,13 +164,15 @@ class Step:
         for node in self._links:
             node.tell()
 
-    def _lost(self, seat: TaskPlacement) -> int:
+    def _lost(self, placement: TaskPlacement) -> int:
         """Failing at once would fail the script, where a lost node should only requeue it."""
         if not self._stopping.is_set():
             print(
-                f"srun: lost the node {self._plan.nodes[seat.rank]}.", file=sys.stderr, flush=True
+                f"srun: lost the node {self._plan.nodes[placement.rank]}.",
+                file=sys.stderr,
+                flush=True,
             )
-        self._stopping.wait(VERDICT_S)
+        self._stopping.wait(REQUEUE_WAIT_S)
         return 1
 
 

@@ -86,8 +86,8 @@ def request_of(plan: BatchPlan, options: dict[str, str]) -> StepRequest:
     def ranks(name: str) -> tuple[int, ...]:
         known = {n: rank for names in (plan.hosts(), plan.nodes) for rank, n in enumerate(names)}
         hosts = list(filter(None, options.get(name, "").split(",")))
-        if strangers := [host for host in hosts if host not in known and name == "nodelist"]:
-            raise ValueError(f"--nodelist: {strangers[0]} is not one of {','.join(plan.nodes)}")
+        if unknown := [host for host in hosts if host not in known and name == "nodelist"]:
+            raise ValueError(f"--nodelist: {unknown[0]} is not one of {','.join(plan.nodes)}")
         return tuple(known[host] for host in hosts if host in known)
 
     number("wait")
@@ -101,7 +101,7 @@ def request_of(plan: BatchPlan, options: dict[str, str]) -> StepRequest:
         tasks=number("ntasks") or 0,
         tasks_per_node=number("ntasks-per-node") or number("tasks-per-node") or 0,
         wanted=ranks("nodelist"),
-        barred=(*ranks("exclude"), *range(min(number("relative") or 0, len(plan.nodes)))),
+        excluded=(*ranks("exclude"), *range(min(number("relative") or 0, len(plan.nodes)))),
         gpus=gpus("gpus"),
         gpus_per_node=per_node,
         gpus_per_task=gpus("gpus-per-task"),

@@ -29,7 +29,7 @@ class StepRequest:
     tasks: int = 0
     tasks_per_node: int = 0
     wanted: tuple[int, ...] = ()
-    barred: tuple[int, ...] = ()
+    excluded: tuple[int, ...] = ()
     gpus: int | None = None
     gpus_per_node: int | None = None
     gpus_per_task: int | None = None
@@ -40,7 +40,7 @@ class StepRequest:
 def reserve_placements(
     folder: str, plan: BatchPlan, request: StepRequest
 ) -> tuple[int, list[TaskPlacement]]:
-    """The step's number and its seats, once other steps have left the GPUs that it needs.
+    """The step's number and its placements, once other steps have left the GPUs that it needs.
 
     Raises `ValueError` if the job is too small for it.
     """
@@ -50,21 +50,25 @@ def reserve_placements(
             file.seek(0)
             number, steps = json.loads(file.read() or "[0, []]")
             steps = [step for step in steps if os.path.exists(f"/proc/{step[0]}")]
-            taken = [TaskPlacement(*seat) for _, seats in steps for seat in seats]
-            if seats := _seats(plan, request, [] if request.overlap else taken):
-                booked = [] if request.overlap else [(os.getpid(), seats)]
+            taken = [
+                TaskPlacement(*placement) for _, placements in steps for placement in placements
+            ]
+            if placements := _placements(plan, request, [] if request.overlap else taken):
+                booked = [] if request.overlap else [(os.getpid(), placements)]
                 file.truncate(0)
                 json.dump([number + 1, steps + booked], file)
-                return number, seats
+                return number, placements
         time.sleep(0.1)
 
 
-def _seats(
+def _placements(
     plan: BatchPlan, request: StepRequest, taken: list[TaskPlacement]
 ) -> list[TaskPlacement]:
     counts = _counts(plan, request)
-    ranks = [rank for rank in range(len(plan.nodes)) if rank not in request.barred]
-    ranks.sort(key=lambda r: (r not in request.wanted, sum(seat.rank == r for seat in taken)))
+    ranks = [rank for rank in range(len(plan.nodes)) if rank not in request.excluded]
+    ranks.sort(
+        key=lambda r: (r not in request.wanted, sum(placement.rank == r for placement in taken))
+    )
     if len(counts) > len(ranks):
         raise ValueError(f"it needs {len(counts)} nodes, and the job has {len(ranks)} to give")
     per_task, per_node = request.gpus_per_task, request.gpus_per_node
@@ -72,12 +76,14 @@ def _seats(
         per_node = -(-request.gpus // len(counts))
     if per_task is None and per_node is None and plan.gpus_per_task * max(counts) <= plan.gpus:
         per_task = plan.gpus_per_task or None
-    seats = []
+    placements = []
     for place, rank in enumerate(sorted(ranks[: len(counts)])):
         need = per_node if per_task is None else per_task * counts[place]
         if (need or 0) > plan.gpus:
             raise ValueError(f"it needs {need} GPUs on a node, and the job has {plan.gpus}")
-        used = {gpu for seat in taken if seat.rank == rank for gpu in seat.gpus or ()}
+        used = {
+            gpu for placement in taken if placement.rank == rank for gpu in placement.gpus or ()
+        }
         free = [gpu for gpu in range(plan.gpus) if gpu not in used]
         if (need or 0) > len(free):
             return []
@@ -85,13 +91,13 @@ def _seats(
             gpus = None if need is None else free[:need]
             if per_task and request.bind_gpus:
                 gpus = free[local * per_task :][:per_task]
-            seats.append(TaskPlacement(rank, local, gpus))
-    return seats
+            placements.append(TaskPlacement(rank, local, gpus))
+    return placements
 
 
 def _counts(plan: BatchPlan, request: StepRequest) -> list[int]:
     """How many tasks each of the step's nodes gets."""
-    nodes = request.nodes or len(request.wanted) or len(plan.nodes) - len(set(request.barred))
+    nodes = request.nodes or len(request.wanted) or len(plan.nodes) - len(set(request.excluded))
     if nodes < 1:
         raise ValueError("it excludes every node of the job")
     if request.tasks:

@@ -15,7 +15,7 @@ from tidelane.cli.output import plain
 from tidelane.model.errors import Refused, TidelaneError
 
 MAX_PROBLEMS_SHOWN = 30
-MAX_USED = ("workloads", "run", "nodes", "specs", "daemons")
+COMMON_MODULES = ("workloads", "run", "nodes", "specs", "daemons")
 
 
 def make_app(wanted: str | None = None) -> typer.Typer:
@@ -30,7 +30,7 @@ def make_app(wanted: str | None = None) -> typer.Typer:
     files = sorted(os.listdir(commands.__path__[0]))
     modules = [file[:-3] for file in files if file.endswith(".py") and not file.startswith("_")]
     namesake = [wanted] if wanted in modules else []
-    for module in dict.fromkeys((*namesake, *MAX_USED, *modules)):
+    for module in dict.fromkeys((*namesake, *COMMON_MODULES, *modules)):
         group: typer.Typer = import_module(f"{commands.__name__}.{module}").commands
         app.add_typer(group)
         if any(

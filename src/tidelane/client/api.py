@@ -122,7 +122,7 @@ class Client:
         return self._http.call("GET", "/nodes", list[NodeView])
 
     def drain(self, node: str, *, force: bool = False) -> None:
-        """Move work off a node. With `force`, a silent node is taken for dead."""
+        """Move work off a node. With `force`, a node that is not responding is declared dead."""
         self._http.call("POST", f"/nodes/{_path(node)}/drain", bytes, query={"force": force})
 
     def undrain(self, node: str) -> None:

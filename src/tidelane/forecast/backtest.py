@@ -8,7 +8,7 @@ from tidelane.model.forecasts import TrackRecord
 
 
 def backtest(
-    values: Floats, per_day: int, most: int, steps: int = 1, quantile: float = UPPER
+    values: Floats, per_day: int, max_predictions: int, steps: int = 1, quantile: float = UPPER
 ) -> TrackRecord | None:
     """At most so many predictions, evenly spread from the second day on."""
     roots = np.sqrt(np.maximum(values, 0))
@@ -17,7 +17,7 @@ def backtest(
     targets = targets[~np.isnan(needed)]
     if not len(targets):
         return None
-    targets = targets[np.unique(np.linspace(0, len(targets) - 1, most).astype(int))]
+    targets = targets[np.unique(np.linspace(0, len(targets) - 1, max_predictions).astype(int))]
 
     def by_rule(target: int, back: int) -> float:
         known = roots[: target - steps + 1]

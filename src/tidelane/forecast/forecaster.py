@@ -1,4 +1,4 @@
-"""One service's demand history, and the forecasts made from it. Both shells use it alike."""
+"""One service's demand history, and the forecasts made from it. Server and simulator share it."""
 
 from collections.abc import Sequence
 
@@ -24,7 +24,7 @@ MAX_LEAD_NS = 120 * MINUTE
 
 
 class Forecaster:
-    """History is in requests in hand, so that it outlives a change of `concurrency`."""
+    """History is in concurrent requests, so that it outlives a change of `concurrency`."""
 
     def __init__(self, epoch_ns: int = 0) -> None:
         """`epoch_ns` is the time since 1970 at which the core's clock reads 0."""
@@ -44,13 +44,13 @@ class Forecaster:
     def seed(self, now_ns: int, times_s: Sequence[float], requests: Sequence[float]) -> None:
         """Points in order of time, with lines between them except across long gaps."""
         times = np.array(times_s)
-        longest_s = 3 * np.median(np.diff(times)) if len(times) > 1 else 0
+        max_gap_s = 3 * np.median(np.diff(times)) if len(times) > 1 else 0
         for track in (self.samples, self.peaks):
             step_s, last = track.step_ns / SECOND, now_ns // track.step_ns
             slots = np.arange(last - track.length + 1, last + 1)
             values = np.interp(slots * step_s, times, requests, left=np.nan, right=np.nan)
             following = np.searchsorted(times, slots * step_s).clip(0, len(times) - 1)
-            values[times[following] - times[following - 1] > longest_s] = np.nan
+            values[times[following] - times[following - 1] > max_gap_s] = np.nan
             places = (times // step_s).astype(int) - slots[0]
             inside = (places >= 0) & (places < len(slots))
             np.fmax.at(values, places[inside], np.array(requests)[inside])
@@ -72,7 +72,7 @@ class Forecaster:
         reach_ns = RENEWED_NS + min(max(start_ns, NEW_NODE_NS), MAX_LEAD_NS)
         seasons = Seasons(peaks, PER_DAY)
         ahead = [seasons.predict(steps + 1) for steps in range(reach_ns // STEP_NS + 1)]
-        doubt = max(seasons.upper(len(ahead)) - ahead[-1].expected, 0)
+        uncertainty = max(seasons.upper(len(ahead)) - ahead[-1].expected, 0)
         # Only rises become floors. What is already there speaks for itself, and may fall.
         last = np.nan_to_num(peaks[-1])
         floors = np.array([p.lower if p.following and p.lower > last else 0 for p in ahead])
@@ -93,7 +93,7 @@ class Forecaster:
             start,
             _windows(slot, floors.tolist()),
             booked,
-            _windows(slot, [prediction.expected + doubt for prediction in ahead]),
+            _windows(slot, [prediction.expected + uncertainty for prediction in ahead]),
             round(float(highest + steepest), 3),
         )
 

@@ -12,20 +12,20 @@ from tidelane.forecast.track import Floats
 
 UPPER = 0.95
 LOWER = 0.1
-FEWEST_POINTS = 12
+MIN_POINTS = 12
 DAYS_FITTED = 14
 HALF_LIFE_DAYS = 7
 DAYS_CALIBRATED = 7
 
 
-class _Care(NamedTuple):
+class _FitSettings(NamedTuple):
     prior_weight: int
     """In observations. Before there is evidence, it expects today to move as earlier days did."""
     passes: int
 
 
-_MIDDLE = _Care(prior_weight=2, passes=1)
-_TAIL = _Care(prior_weight=20, passes=8)
+_MIDDLE = _FitSettings(prior_weight=2, passes=1)
+_TAIL = _FitSettings(prior_weight=20, passes=8)
 
 
 class Prediction(NamedTuple):
@@ -59,18 +59,18 @@ class Seasons:
         recent = [latest[1], latest.max(axis=0), latest.min(axis=0)]
         recent += [mean_of_last(count) for count in (max(per_day // 4, 12), per_day)]
         self._recent = [series - level[at] for series in recent]
-        self._say = 0.5 ** ((at[-1] - at) / per_day / HALF_LIFE_DAYS)
+        self._importance = 0.5 ** ((at[-1] - at) / per_day / HALF_LIFE_DAYS)
         self._daily = _same_time(roots, per_day, 7, per_day)
         self._weekly = _same_time(roots, 7 * per_day, 4, per_day)
 
     def predict(self, steps: int) -> Prediction:
         """For the slot that many steps after the last, up to a day."""
-        past, changes, say, latest = self._examples(steps)
+        past, changes, importance, latest = self._examples(steps)
         change, errors, following = 0.0, changes, False
-        if len(changes) >= FEWEST_POINTS:
+        if len(changes) >= MIN_POINTS:
             # The first day had no day before it, and would teach the fit to do without one.
-            say = np.where(past[-2:].any(axis=0), say, say / 100)
-            weights = self._fit(past, changes, say, 0.5, _MIDDLE)
+            importance = np.where(past[-2:].any(axis=0), importance, importance / 100)
+            weights = self._fit(past, changes, importance, 0.5, _MIDDLE)
             misses, day = changes - weights @ past, slice(-self._per_day, None)
             if np.square(misses[day]).sum() <= np.square(changes[day]).sum() + 1e-9:
                 change, errors, following = float(weights @ latest), misses, True
@@ -81,18 +81,18 @@ class Seasons:
 
     def upper(self, steps: int, quantile: float = UPPER) -> float:
         """Fitted by itself, since what tells of a likely value says little of a high one."""
-        past, changes, say, latest = self._examples(steps)
+        past, changes, importance, latest = self._examples(steps)
         plain = calibrated(self._level[-1], changes, self._per_day, quantile)
-        if len(changes) < 3 * FEWEST_POINTS:
+        if len(changes) < 3 * MIN_POINTS:
             return plain
-        weights = self._fit(past, changes, say, quantile, _TAIL)
+        weights = self._fit(past, changes, importance, quantile, _TAIL)
         root = self._level[-1] + weights @ latest.clip(past.min(axis=1), past.max(axis=1))
         fitted = calibrated(root, changes - weights @ past, self._per_day, quantile)
         # A tail is fitted on few points. The plain rule hedges against their having misled it.
         return (2 * fitted + plain) / 3
 
     def _examples(self, steps: int) -> tuple[Floats, Floats, Floats, Floats]:
-        """Past features, the changes that followed, the say of each, and the features now."""
+        """Past features, the changes that followed, the weight of each, and the features now."""
         at, level = self._origins, self._level[self._origins]
         features = [np.ones(len(at)), *self._recent]
         daily, weekly = self._daily[at + steps], self._weekly[at + steps]
@@ -104,28 +104,33 @@ class Seasons:
         changes = self._roots[at[:-steps] + steps] - level[:-steps]
         known = ~np.isnan(changes)
         past = table[:, :-steps].compress(known, axis=1)
-        return past, changes[known], self._say[:-steps][known], table[:, -1]
+        return past, changes[known], self._importance[:-steps][known], table[:, -1]
 
     def _fit(
-        self, past: Floats, changes: Floats, say: Floats, quantile: float, care: _Care
+        self,
+        past: Floats,
+        changes: Floats,
+        importance: Floats,
+        quantile: float,
+        settings: _FitSettings,
     ) -> Floats:
         """Least squares, reweighted toward the least pinball loss."""
         prior = np.zeros(len(past))
         prior[-1] = 1
         # Scaled by each feature's own size, so that a pattern that shows once a day still counts.
-        pull = care.prior_weight * np.square(past).mean(axis=1) + 1e-9
+        pull = settings.prior_weight * np.square(past).mean(axis=1) + 1e-9
 
-        def solve(says: Floats) -> Floats:
-            weighted = past * (says / says.mean())
+        def solve(importances: Floats) -> Floats:
+            weighted = past * (importances / importances.mean())
             left, right = weighted @ past.T + np.diag(pull), weighted @ changes + pull * prior
             return np.asarray(np.linalg.solve(left, right), dtype=float)
 
-        weights = solve(say)
-        for _ in range(care.passes):
+        weights = solve(importance)
+        for _ in range(settings.passes):
             misses = changes - weights @ past
             sizes = np.abs(misses)
             tilt = np.where(misses > 0, quantile, 1 - quantile)
-            weights = solve(say * tilt / np.maximum(sizes, sizes.mean() / 2 + 1e-9))
+            weights = solve(importance * tilt / np.maximum(sizes, sizes.mean() / 2 + 1e-9))
         return weights
 
 

@@ -10,7 +10,7 @@ from math import ceil
 from tidelane.model.protocol import Endpoint, Route
 from tidelane.model.reports import Demand
 
-REST_S = 0.25
+COOLDOWN_S = 0.25
 """How long an endpoint that failed is passed over. The server's word on it comes later."""
 LATENCY_SAMPLES = 256
 
@@ -19,10 +19,10 @@ class ServiceBalancer:
     def __init__(self, route: Route, demand_rose: Callable[[], None]) -> None:
         self.route = route
         self.load = 0
-        """Requests in hand or waiting."""
+        """Requests in flight or waiting."""
         self._demand_rose = demand_rose
-        self._in_hand: Counter[str] = Counter()
-        self._resting: set[str] = set()
+        self._in_flight: Counter[str] = Counter()
+        self._cooling_down: set[str] = set()
         self._waiting: deque[asyncio.Future[Endpoint]] = deque()
         self._latencies_us: deque[int] = deque(maxlen=LATENCY_SAMPLES)
         self._peak = self._reported_peak = self._requests = self._failures = 0
@@ -36,26 +36,26 @@ class ServiceBalancer:
     async def acquire(self) -> Endpoint:
         if not self._waiting and (endpoint := self._take_slot()):
             return endpoint
-        turn: asyncio.Future[Endpoint] = asyncio.get_running_loop().create_future()
-        self._waiting.append(turn)
+        waiter: asyncio.Future[Endpoint] = asyncio.get_running_loop().create_future()
+        self._waiting.append(waiter)
         try:
-            return await turn
+            return await waiter
         except asyncio.CancelledError:
-            if not turn.cancelled():
-                self.release(turn.result())
-            elif turn in self._waiting:
-                self._waiting.remove(turn)
+            if not waiter.cancelled():
+                self.release(waiter.result())
+            elif waiter in self._waiting:
+                self._waiting.remove(waiter)
             raise
 
     def release(self, endpoint: Endpoint) -> None:
-        self._in_hand[endpoint.allocation] -= 1
-        if not self._in_hand[endpoint.allocation]:
-            del self._in_hand[endpoint.allocation]
+        self._in_flight[endpoint.allocation] -= 1
+        if not self._in_flight[endpoint.allocation]:
+            del self._in_flight[endpoint.allocation]
         self._serve_waiting()
 
-    def rest(self, endpoint: Endpoint) -> None:
-        self._resting.add(endpoint.allocation)
-        asyncio.get_running_loop().call_later(REST_S, self._rested, endpoint.allocation)
+    def cool_down(self, endpoint: Endpoint) -> None:
+        self._cooling_down.add(endpoint.allocation)
+        asyncio.get_running_loop().call_later(COOLDOWN_S, self._end_cooldown, endpoint.allocation)
 
     @contextmanager
     def counting(self) -> Iterator[None]:
@@ -83,11 +83,11 @@ class ServiceBalancer:
         return demand
 
     def _take_slot(self) -> Endpoint | None:
-        """The first with room. Spreading would keep every GPU a little busy, and starve jobs."""
+        """The first with a free slot. Spreading would keep all GPUs a bit busy and starve jobs."""
         for endpoint in self.route.endpoints:
             id_ = endpoint.allocation
-            if self._in_hand[id_] < self.route.concurrency and id_ not in self._resting:
-                self._in_hand[id_] += 1
+            if self._in_flight[id_] < self.route.concurrency and id_ not in self._cooling_down:
+                self._in_flight[id_] += 1
                 return endpoint
         return None
 
@@ -99,8 +99,8 @@ class ServiceBalancer:
                 self._waiting[0].set_result(endpoint)
             self._waiting.popleft()
 
-    def _rested(self, allocation: str) -> None:
-        self._resting.discard(allocation)
+    def _end_cooldown(self, allocation: str) -> None:
+        self._cooling_down.discard(allocation)
         self._serve_waiting()
 
     def _shift_load(self, by: int) -> None:

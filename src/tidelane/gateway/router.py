@@ -95,14 +95,14 @@ class Router:
 
         if balancer.load > MAX_WAITING + len(balancer.route.endpoints) * balancer.route.concurrency:
             return fail(503, f"more than the limit of {MAX_WAITING} requests are waiting.")
-        patience_ns = balancer.route.queue_timeout_ns
+        timeout_ns = balancer.route.queue_timeout_ns
         repeats = _REPEATS if request.method in _SAFE_TO_REPEAT else 0
         while True:
             try:
-                async with asyncio.timeout(began_s + patience_ns / SECOND - time.monotonic()):
+                async with asyncio.timeout(began_s + timeout_ns / SECOND - time.monotonic()):
                     endpoint = await balancer.acquire()
             except TimeoutError:
-                return fail(503, f"no replica had room within {roughly(patience_ns)}.")
+                return fail(503, f"no replica was free within {roughly(timeout_ns)}.")
             headers[PROXY_KEY_HEADER], headers[ALLOCATION_HEADER] = (
                 endpoint.key,
                 endpoint.allocation,
@@ -115,12 +115,12 @@ class Router:
                     if DECLINED_HEADER not in answer.headers:
                         balancer.answered(answer.status, time.monotonic() - began_s)
                         return await relay.pass_back(request, answer)
-                balancer.rest(endpoint)
+                balancer.cool_down(endpoint)
             except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError):
-                balancer.rest(endpoint)
+                balancer.cool_down(endpoint)
             except aiohttp.ClientError:
                 # The replica may have acted on it, so only a request without effects goes again.
-                balancer.rest(endpoint)
+                balancer.cool_down(endpoint)
                 if (repeats := repeats - 1) < 0:
                     return fail(502, "the replica's node dropped the connection.")
             finally:

@@ -19,8 +19,8 @@ def run_daemon(main: Coroutine[Any, Any, None]) -> None:
     except Refused:
         main.close()
         raise
-    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    _, max_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max_files, max_files))
     uvloop.run(_until_signal(main))
 
 

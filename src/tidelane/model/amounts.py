@@ -51,12 +51,12 @@ class Span(Struct, frozen=True):
     def parse(cls, text: str) -> "Span":
         if not (match := re.fullmatch(r"\s*(\d{1,9})(?:\s*\.\.\s*(\d{1,9}))?\s*", text)):
             raise ValueError(f"{text!r} is not a count or a range. Write 2 or 1..8.")
-        least, most = int(match[1]), int(match[2] or match[1])
-        if least > most:
-            raise ValueError(f"{text!r} runs backwards. Write {most}..{least}.")
-        if most > MAX_SPAN:
+        low, high = int(match[1]), int(match[2] or match[1])
+        if low > high:
+            raise ValueError(f"{text!r} runs backwards. Write {high}..{low}.")
+        if high > MAX_SPAN:
             raise ValueError(f"{text!r} is above the limit of {MAX_SPAN}.")
-        return cls(least, most)
+        return cls(low, high)
 
     def written(self) -> str | int:
         return self.min if self.min == self.max else f"{self.min}..{self.max}"

@@ -83,7 +83,7 @@ class InstanceState(StrEnum):
     ENDING = "ending"
     """The provider is taking it away, or is in the course of taking it back."""
     GONE = "gone"
-    """Nothing of ours can run there any more. Leaving a loan out of a survey says the same."""
+    """Nothing of ours can run there any more. Absence from an inventory says the same."""
     UNKNOWN = "unknown"
 
 
@@ -96,13 +96,13 @@ class Instance(Struct, frozen=True, omit_defaults=True):
     note: str = ""
     """Why it is pending, ending or gone."""
     ends_ns: int = NEVER
-    """When an ending loan is over, if that is known."""
+    """When an ending instance will be gone, if that is known."""
 
 
 class Inventory(Struct, frozen=True, omit_defaults=True):
     offers: tuple[Offer, ...] = ()
-    loans: tuple[Instance, ...] = ()
-    """Every loan that bears this cluster's and this pool's tag, known to the core or not."""
+    instances: tuple[Instance, ...] = ()
+    """Every instance that has this cluster's and this pool's tag, known to the core or not."""
     trouble: str = ""
     """What is wrong with a part of the pool, while the rest works."""
 

@@ -101,4 +101,4 @@ class ForecastView:
 class Snapshot:
     specs: list[dict[str, Any]]
     traffic: dict[str, list[tuple[float, float]]]
-    """The files that the specs name: seconds, and requests in hand."""
+    """The files that the specs name: seconds, and concurrent requests."""

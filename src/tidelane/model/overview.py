@@ -1,4 +1,4 @@
-"""The fleet at a glance, as the API and `top --json` show it. These fields are public."""
+"""An overview of the fleet, as the API and `top --json` show it. These fields are public."""
 
 from dataclasses import dataclass, field
 
@@ -10,14 +10,14 @@ class GpuUse:
     """GPUs, or GPU-hours, by what they do. The five add up to the fleet."""
 
     serving: float = 0
-    """A replica has a request in hand."""
+    """A replica has a request in flight."""
     training: float = 0
     """A job runs, and is not paused."""
     held: float = 0
     """Booked, but not working: a replica between requests, or work that starts or stops."""
     idle: float = 0
     down: float = 0
-    """Faulty, on a silent node, or empty on a closed one."""
+    """Faulty, on a node that is not responding, or empty on a closed one."""
 
     @property
     def total(self) -> float:

@@ -4,6 +4,9 @@ from msgspec import Struct
 
 from tidelane.model.states import Phase
 
+BUSY_GPU_MILLI = 10
+BUSY_CPU_MILLI = 100
+
 
 class Contact(Struct, frozen=True, omit_defaults=True):
     """How to reach a node."""
@@ -40,6 +43,8 @@ class Status(Struct, frozen=True, omit_defaults=True):
     """Host memory that it keeps for offloads, even while it runs."""
     obstacle: str = ""
     """Why it cannot offload, for its owner to read."""
+    prepared: int = 0
+    """The last order for which this member of a replica has drained, or found its memory free."""
 
 
 class Load(Struct, frozen=True, omit_defaults=True):
@@ -53,7 +58,7 @@ class Load(Struct, frozen=True, omit_defaults=True):
     stopping_ns: int = 0
     """Time from a request's arrival to the confirmed stop, over all its pauses."""
     busy_ns: int = 0
-    """Time that a replica has had a request in hand."""
+    """Time that a replica has had a request in flight."""
     cpu_milli: int = 0
     memory_mib: int = 0
     gpu_milli: int | None = None
@@ -63,6 +68,13 @@ class Load(Struct, frozen=True, omit_defaults=True):
     power_mw: int | None = None
     """Its part of its GPUs' draw, which is split by measured use."""
     energy_mj: int | None = None
+
+    @property
+    def busy(self) -> bool:
+        """Where nothing measures its GPUs, or it has none, its CPU stands in for them."""
+        if self.gpu_milli is None:
+            return self.cpu_milli >= BUSY_CPU_MILLI
+        return self.gpu_milli >= BUSY_GPU_MILLI
 
 
 class DeviceLoad(Struct, frozen=True, omit_defaults=True):
@@ -78,7 +90,7 @@ class Demand(Struct, frozen=True, omit_defaults=True):
 
     service: str
     peak: float
-    """The most requests that were in hand or waiting at once."""
+    """The most requests that were in flight or waiting at once."""
     mean: float = 0
     requests: int = 0
     failures: int = 0

@@ -1,1 +1,1 @@
-"""Getting nodes and giving them back. A provider is the module that has its name."""
+"""Launching nodes and terminating them. A provider is the module that has its name."""

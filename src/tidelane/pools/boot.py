@@ -28,10 +28,10 @@ def boot_script(spec: PoolSpec, offer: Offer | None, ticket: str) -> str:
         flags.append(f"--emulate-gpus={spec.gpu.written()}")
     elif not devices and not spec.gpu:
         flags.append("--no-gpus")
-    # The loan counts from the joining, as the core assumed when it chose to rent. Less the boot,
+    # `max_duration` counts from the join, as the core assumed when it chose to rent. Less the boot,
     # it could be too short for the job that it is for, and so could every node after it.
-    loan_s = (spec.max_duration or 0) // SECOND
-    expiry = f" --expires-at=$(($(date +%s) + {loan_s}))" if loan_s else ""
+    duration_s = (spec.max_duration or 0) // SECOND
+    expiry = f" --expires-at=$(($(date +%s) + {duration_s}))" if duration_s else ""
     return _SCRIPT.format(
         setup=spec.setup or "", flags=shlex.join(flags), expiry=expiry, ticket=ticket
     )

@@ -25,10 +25,10 @@ from tidelane.pools.provider import Declined, Provider, ProviderContext, open_pr
 log = logging.getLogger(__name__)
 
 CALL_TIMEOUT_S = 120.0
-CALLS_AT_ONCE = 8
-AFTER_FAILURE_S = 5.0
+MAX_CONCURRENT_CALLS = 8
+RETRY_S = 5.0
 WHILE_CHANGING_S = 2.0
-BETWEEN_ROUNDS_S = 0.02
+MIN_INTERVAL_S = 0.02
 MAX_REASON = 400
 
 
@@ -37,49 +37,51 @@ class PoolDriver:
 
     def __init__(
         self,
-        site: ProviderContext,
+        context: ProviderContext,
         wake: asyncio.Event,
         records: Callable[[], tuple[PoolSpec | None, list[Machine]]],
-        tell: Callable[[Event], Awaitable[object]],
+        report: Callable[[Event], Awaitable[object]],
         inherited: Iterable[str],
     ) -> None:
-        self._site, self._wake, self._records, self._tell = site, wake, records, tell
+        self._context, self._wake, self._records, self._report = context, wake, records, report
         self._attempted = set(inherited)
         """Requests that this server or an earlier one may have made. None is made twice."""
         self._returned_s: dict[str, float] = {}
         self._opened: tuple[PoolSpec, Provider] | None = None
-        self._calls = asyncio.Semaphore(CALLS_AT_ONCE)
+        self._calls = asyncio.Semaphore(MAX_CONCURRENT_CALLS)
 
     async def run(self) -> None:
         """Ends when the pool is deleted and its last machine is gone."""
         try:
             while spec := self._records()[0]:
                 try:
-                    pause_s = await self.round(spec)
+                    pause_s = await self.reconcile(spec)
                 except TidelaneError as error:  # The server could not record a report.
                     log.warning("pool %s: %s", spec.name, error)
-                    pause_s = AFTER_FAILURE_S
-                await asyncio.sleep(BETWEEN_ROUNDS_S)
+                    pause_s = RETRY_S
+                await asyncio.sleep(MIN_INTERVAL_S)
                 await woken(self._wake, pause_s)
         finally:
             await self._close()
 
-    async def round(self, spec: PoolSpec) -> float:
-        """Survey, and then act on the records. Returns how long the next round can wait."""
+    async def reconcile(self, spec: PoolSpec) -> float:
+        """List the instances, and then act on the records. Returns the time until the next call."""
         began_ns = time.time_ns()
         try:
             async with asyncio.timeout(CALL_TIMEOUT_S):
                 provider = await self._provider(spec)
                 inventory = await provider.list_instances(self._records()[1])
         except Exception as error:
-            await self._tell(PoolFailed(spec.name, reason := _reason(spec, error)))
+            await self._report(PoolFailed(spec.name, reason := _reason(spec, error)))
             for request, machines in self._by_request(MachineStage.REQUESTED).items():
                 if request not in self._attempted:
-                    await self._tell(Requested(spec.name, _ids(machines), 0, reason, declined=True))
-            return AFTER_FAILURE_S
+                    await self._report(
+                        Requested(spec.name, _ids(machines), 0, reason, declined=True)
+                    )
+            return RETRY_S
         if self._records()[0] != spec:
             return 0
-        await self._tell(InventoryListed(spec.name, inventory, began_ns))
+        await self._report(InventoryListed(spec.name, inventory, began_ns))
         calls = [
             self._request(spec, provider, m)
             for m in self._by_request(MachineStage.REQUESTED).values()
@@ -89,7 +91,7 @@ class PoolDriver:
         calls += [
             self._terminate(spec, provider, machines)
             for request, machines in returning.items()
-            if time.monotonic() - self._returned_s.get(request, -AFTER_FAILURE_S) >= AFTER_FAILURE_S
+            if time.monotonic() - self._returned_s.get(request, -RETRY_S) >= RETRY_S
         ]
         for outcome in await asyncio.gather(*calls, return_exceptions=True):
             if isinstance(outcome, BaseException):
@@ -108,7 +110,7 @@ class PoolDriver:
             except Exception as failure:
                 error, declined = _reason(spec, failure), isinstance(failure, Declined)
         unsure_ns = int(provider.settle_s * SECOND)
-        await self._tell(Requested(spec.name, _ids(machines), unsure_ns, error, declined))
+        await self._report(Requested(spec.name, _ids(machines), unsure_ns, error, declined))
         self._attempted.discard(request)
 
     async def _terminate(self, spec: PoolSpec, provider: Provider, machines: list[Machine]) -> None:
@@ -116,14 +118,14 @@ class PoolDriver:
             async with self._calls, asyncio.timeout(CALL_TIMEOUT_S):
                 await provider.terminate(machines)
         except Exception as error:
-            await self._tell(ReturnFailed(spec.name, _ids(machines), _reason(spec, error)))
+            await self._report(ReturnFailed(spec.name, _ids(machines), _reason(spec, error)))
         finally:
             self._returned_s[machines[0].request] = time.monotonic()
 
     async def _provider(self, spec: PoolSpec) -> Provider:
         if self._opened is None or self._opened[0] != spec:
             await self._close()
-            self._opened = spec, open_provider(spec, self._site)
+            self._opened = spec, open_provider(spec, self._context)
         return self._opened[1]
 
     async def _close(self) -> None:

@@ -19,7 +19,7 @@ def renting(spec=None, **fields):
 def lab(count, **fields):
     names = [f"h{n}" for n in range(count)]
     cloud = Cloud(*map(node, names))
-    cloud.loans["lab"] = {name: Instance(name, InstanceState.HELD) for name in names}
+    cloud.instances["lab"] = {name: Instance(name, InstanceState.HELD) for name in names}
     spec = pool("lab", "hosts", nodes=None, bmc=dict.fromkeys(names, "ipmi://bmc"), **fields)
     cloud.add(spec, *(Offer(name, nodes=(name,)) for name in names))
     return cloud
@@ -36,7 +36,7 @@ def test_an_instance_whose_creation_seemed_to_fail_is_adopted_when_it_shows():
     cloud.send(Requested("burst", (machine.id,), 2 * MINUTE, "timed out"))
     cloud.inventory()
     cloud.wait("1m")
-    cloud.loans["burst"][machine.id] = Instance(machine.id, InstanceState.HELD)
+    cloud.instances["burst"][machine.id] = Instance(machine.id, InstanceState.HELD)
     cloud.boot()
 
     assert [m.id for m in cloud.machines()] == [machine.id]
@@ -48,7 +48,7 @@ def test_an_instance_without_a_record_is_ended():
     cloud = Cloud()
     cloud.add(pool("burst"))
 
-    cloud.loans["burst"]["stray"] = Instance("stray", InstanceState.HELD, "i-1")
+    cloud.instances["burst"]["stray"] = Instance("stray", InstanceState.HELD, "i-1")
     cloud.inventory()
 
     assert [(m.handle, m.stage) for m in cloud.machines()] == [("i-1", "returning")]
@@ -67,7 +67,7 @@ def test_a_job_cancelled_while_its_instance_is_created_leaves_none():
     cloud.take_back()
 
     assert not cloud.machines()
-    assert not cloud.loans["burst"]
+    assert not cloud.instances["burst"]
 
 
 def test_a_machine_that_will_not_end_keeps_costing_and_counting():
@@ -149,7 +149,7 @@ def test_a_node_that_wakes_too_slowly_is_passed_over_and_tried_again_later():
 def test_a_spot_notice_stops_the_job_and_gets_it_another_node():
     cloud, machine = renting()
 
-    cloud.loans["burst"][machine.id] = Instance(
+    cloud.instances["burst"][machine.id] = Instance(
         machine.id, InstanceState.ENDING, note="given a notice"
     )
     cloud.inventory()
@@ -159,17 +159,17 @@ def test_a_spot_notice_stops_the_job_and_gets_it_another_node():
     assert [m.stage for m in cloud.machines()] == ["returning", "requested"]
 
 
-def test_a_loan_that_is_gone_while_its_agent_speaks_does_not_run_the_job_twice():
+def test_an_instance_that_is_gone_while_its_agent_responds_does_not_run_the_job_twice():
     cloud, machine = renting()
     cloud.ignoring.add("train")
 
-    del cloud.loans["burst"][machine.id]
+    del cloud.instances["burst"][machine.id]
     cloud.inventory()
 
     assert cloud.state_of("train") == "stopping"
 
 
-def test_a_job_is_stopped_in_time_to_save_before_its_loan_ends():
+def test_a_job_is_stopped_in_time_to_save_before_its_node_expires():
     cloud = Cloud()
     cloud.add(pool("batch", "slurm", max_duration="1h"))
     cloud.submit(job("train", grace="5m"))
@@ -181,7 +181,7 @@ def test_a_job_is_stopped_in_time_to_save_before_its_loan_ends():
     assert cloud.evicted == ["train"]
 
 
-def test_a_lease_lets_a_silent_nodes_job_run_elsewhere():
+def test_a_lease_lets_an_unresponsive_nodes_job_run_elsewhere():
     cloud = Cloud(replace(node("a"), pool="lab"))
     cloud.submit(pool("lab", "hosts", lease="1m"))
     cloud.run(job("train"))
@@ -195,7 +195,7 @@ def test_a_lease_lets_a_silent_nodes_job_run_elsewhere():
     assert list(cloud.gpus("train")) == ["b"]
 
 
-def test_work_moves_back_when_own_room_returns_if_it_saves_its_progress():
+def test_work_moves_back_when_own_nodes_are_free_again_if_it_saves_its_progress():
     cloud, _ = renting()
     cloud.send(node("own"))
     cloud.wait("30m")

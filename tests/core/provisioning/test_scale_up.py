@@ -9,7 +9,7 @@ from tidelane.model.records import AdmissionHold
 from tidelane.model.units import HOUR
 
 
-def test_a_job_without_room_gets_a_node_which_goes_back_when_idle():
+def test_an_unschedulable_job_gets_a_node_which_goes_back_when_idle():
     cloud = Cloud()
     cloud.add(pool("burst", idle_timeout="10m"))
 
@@ -94,7 +94,7 @@ def test_a_selector_keeps_work_from_renting_elsewhere():
     assert cloud.running == {"private"}
 
 
-def test_a_job_waits_for_room_that_comes_sooner_than_a_rented_node():
+def test_a_job_waits_for_gpus_that_are_free_sooner_than_a_rented_node():
     cloud = Cloud(node("own"))
     cloud.add(pool("burst", price=5, lead_time="5m"))
     cloud.run(job("short", gpus=8, max_duration="3m"))
@@ -191,7 +191,7 @@ def test_a_job_says_that_it_waits_for_a_node_for_as_long_as_that_boots():
     assert cloud.why("train").remedies == []
 
 
-def test_a_replica_is_replaced_before_its_loan_ends():
+def test_a_replica_is_replaced_before_its_node_expires():
     cloud = Cloud()
     cloud.add(pool("batch", "slurm", max_duration="1h"))
     cloud.submit(service("chat", gpus=8, replicas=1))

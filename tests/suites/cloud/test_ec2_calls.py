@@ -48,7 +48,7 @@ def test_every_page_is_read_through_throttling(account, front):
     front.page_size = 5
     front.failures["DescribeInstances"] = [(503, "RequestLimitExceeded")] * 2
 
-    assert {loan.machine for loan in aws.list_instances().loans} == set("abcdefg")
+    assert {instance.machine for instance in aws.list_instances().instances} == set("abcdefg")
     assert any("NextToken" in call for call in front.calls)
 
 
@@ -104,4 +104,6 @@ def test_an_instance_that_a_stale_read_misses_is_not_taken_for_gone(front, tmp_p
 
     front.stale = True
 
-    assert [(loan.machine, loan.state) for loan in asyncio.run(look()).loans] == [("a", "unknown")]
+    assert [(instance.machine, instance.state) for instance in asyncio.run(look()).instances] == [
+        ("a", "unknown")
+    ]

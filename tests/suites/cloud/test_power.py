@@ -37,11 +37,11 @@ def lab(emulate, tmp_path_factory):
         "idle_timeout": "2s",
         "idle_watts": 2000,
     }
-    until(lambda: not survey(spec).trouble, 90)
+    until(lambda: not list_inventory(spec).trouble, 90)
     return spec
 
 
-def survey(spec):
+def list_inventory(spec):
     async def look():
         hosts = Hosts(parse_spec(spec))
         try:
@@ -56,8 +56,8 @@ def both_are(spec, power):
     """The IPMI emulator is left to the server: it has one thread, and ipmitool soon gives up."""
     if Path(spec["bmc_password_file"]).with_name("switch").read_text() != power:
         return False
-    [loan] = survey(spec | {"bmc": {"r": spec["bmc"]["r"]}}).loans
-    return loan.state == {"on": "held", "off": "gone"}[power]
+    [instance] = list_inventory(spec | {"bmc": {"r": spec["bmc"]["r"]}}).instances
+    return instance.state == {"on": "held", "off": "gone"}[power]
 
 
 def test_idle_hosts_are_powered_off_and_woken_for_a_gang(lab, live):
@@ -93,10 +93,10 @@ def test_idle_hosts_are_powered_off_and_woken_for_a_gang(lab, live):
 def test_a_wrong_password_and_an_unknown_certificate_are_told_apart(lab, tmp_path):
     (tmp_path / "wrong").write_text("guess")
 
-    wrong = survey(lab | {"bmc_password_file": str(tmp_path / "wrong")})
-    untrusted = survey(lab | {"bmc_ca_file": None})
+    wrong = list_inventory(lab | {"bmc_password_file": str(tmp_path / "wrong")})
+    untrusted = list_inventory(lab | {"bmc_ca_file": None})
 
-    assert all("refused the login" in loan.note for loan in wrong.loans)
+    assert all("refused the login" in instance.note for instance in wrong.instances)
     assert "its certificate is not trusted" in untrusted.trouble
 
 
@@ -109,4 +109,4 @@ def test_a_missing_password_file_is_named_with_the_place_where_it_was_sought(
     with pytest.raises(
         TidelaneError, match=f"^bmc_password_file, on the server: {tmp_path}/{name}"
     ):
-        survey(lab | {"bmc_password_file": name})
+        list_inventory(lab | {"bmc_password_file": name})

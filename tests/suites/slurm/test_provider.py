@@ -34,8 +34,12 @@ def pool(slurm, tmp_path, monkeypatch):
     return opened
 
 
-def loans(provider):
-    return [loan for loan in asyncio.run(provider.list_instances([])).loans if loan.state != "gone"]
+def instances(provider):
+    return [
+        instance
+        for instance in asyncio.run(provider.list_instances([])).instances
+        if instance.state != "gone"
+    ]
 
 
 def test_a_pilot_whose_sbatch_never_answered_is_found_and_only_ours_is(pool, tmp_path, monkeypatch):
@@ -51,10 +55,10 @@ def test_a_pilot_whose_sbatch_never_answered_is_found_and_only_ours_is(pool, tmp
             asyncio.run(ours.request([Machine("gang-0", "hpc"), Machine("gang-1", "hpc")]))
 
     assert not isinstance(failure.value, Declined)
-    found = loans(ours)
-    assert [loan.machine for loan in found] == ["gang-0", "gang-1"]
+    found = instances(ours)
+    assert [instance.machine for instance in found] == ["gang-0", "gang-1"]
     asyncio.run(ours.terminate([Machine(x.machine, "hpc", handle=x.handle) for x in found]))
-    assert (len(loans(ours)), len(loans(theirs))) == (0, 1)
+    assert (len(instances(ours)), len(instances(theirs))) == (0, 1)
 
 
 def test_a_pool_that_names_no_gpu_offers_whole_nodes_and_the_network(slurm, pool, tmp_path):
@@ -66,7 +70,7 @@ def test_a_pool_that_names_no_gpu_offers_whole_nodes_and_the_network(slurm, pool
 
     assert [device.model for device in anywhere.hardware.devices] == ["H100"] * 8
     assert (anywhere.alike, close.alike) == ((), ("leaf", "spine"))
-    assert "Switches=1@" in slurm.run("scontrol", "show", "job", loans(tree)[0].handle).stdout
+    assert "Switches=1@" in slurm.run("scontrol", "show", "job", instances(tree)[0].handle).stdout
     assert asyncio.run(blocks.list_instances([])).offers[1].alike == ("block",)
 
 

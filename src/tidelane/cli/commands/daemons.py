@@ -49,14 +49,14 @@ def up(
     database: Database = None,
 ) -> None:
     """Run a server, a gateway (on the next port) and this machine's agent, in the foreground."""
-    from tidelane.agent.devices import find_devices
+    from tidelane.agent.discovery import find_devices
     from tidelane.host.supervisor import Supervisor
 
     find_devices(emulate_gpus, no_gpus)
-    door = _flags(listen=listen, tls_cert=tls_cert, tls_key=tls_key)
+    listening = _flags(listen=listen, tls_cert=tls_cert, tls_key=tls_key)
     supervisor = Supervisor(
-        server=[*door, *_flags(port=port, advertise_url=advertise_url)],
-        gateway=[*door, *_flags(port=port and port + 1)],
+        server=[*listening, *_flags(port=port, advertise_url=advertise_url)],
+        gateway=[*listening, *_flags(port=port and port + 1)],
         agent=_flags(name=name, emulate_gpus=emulate_gpus) + ["--no-gpus"] * no_gpus,
         server_env={"TIDELANE_DATABASE": database} if database else {},
     )
@@ -104,7 +104,7 @@ def agent(
     ] = None,
     pool: Annotated[str, typer.Option(help="The pool that lent this node.")] = "",
     expires_at: Annotated[
-        float | None, typer.Option(help="When the loan ends, in seconds since 1970.")
+        float | None, typer.Option(help="When this node is taken back, in seconds since 1970.")
     ] = None,
     ticket_file: Annotated[
         Path | None,

@@ -30,7 +30,7 @@ def forecast(
     ] = None,
     peak_replicas: Annotated[
         float | None,
-        typer.Option(help="What that history's peak needs, if it is not in requests in hand."),
+        typer.Option(help="What that history's peak needs, if it is not in concurrent requests."),
     ] = None,
     as_json: AsJson = False,
 ) -> None:

@@ -54,8 +54,8 @@ def agent(
 
     listening = Listening(port, listen, advertise_url)
     options = AgentOptions(node_prefix + node, listening, emulate_gpus, pool=pool)
-    place = NodeConfig(node, pool, namespace, cgroups, pod_logs, home() / "controls")
-    run_daemon(serve_pods(options, place))
+    config = NodeConfig(node, pool, namespace, cgroups, pod_logs, home() / "controls")
+    run_daemon(serve_pods(options, config))
 
 
 @kubernetes.command()

@@ -31,14 +31,14 @@ def nodes(as_json: AsJson = False) -> None:
 def drain(
     node: Node,
     force: Annotated[
-        bool, typer.Option("--force", help="Take a silent node for dead, and requeue its jobs.")
+        bool, typer.Option("--force", help="Declare an unresponsive node dead; requeue its jobs.")
     ] = False,
 ) -> None:
     """Move work off a node, and keep new work from it."""
     client = Client()
     client.drain(node, force=force)
     if force and all(each.name != node for each in client.nodes()):
-        print(f"{plain(node)} is taken for dead, and its jobs are queued again.")
+        print(f"{plain(node)} is declared dead, and its jobs are queued again.")
     else:
         print(f"{plain(node)} is draining.")
 

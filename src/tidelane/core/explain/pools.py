@@ -10,9 +10,9 @@ from tidelane.model.units import SECOND, roughly
 
 
 def pool_views(state: ClusterState) -> list[PoolView]:
-    fleet = state.pools
-    deleted = {m.pool: Pool(m.last_spec) for m in fleet.machines.values() if m.last_spec}
-    return [_view(state, fleet, pool) for _, pool in sorted((deleted | fleet.pools).items())]
+    pools = state.pools
+    deleted = {m.pool: Pool(m.last_spec) for m in pools.machines.values() if m.last_spec}
+    return [_view(state, pools, pool) for _, pool in sorted((deleted | pools.by_name).items())]
 
 
 def awaited_node(state: ClusterState, workload: Workload) -> str:
@@ -21,10 +21,10 @@ def awaited_node(state: ClusterState, workload: Workload) -> str:
     return f"waits for a node that is on its way from the pool {pool}" if pool else ""
 
 
-def _view(state: ClusterState, fleet: Pools, pool: Pool) -> PoolView:
-    spec, machines = pool.spec, fleet.machines_of(pool.spec.name)
+def _view(state: ClusterState, pools: Pools, pool: Pool) -> PoolView:
+    spec, machines = pool.spec, pools.machines_of(pool.spec.name)
     condition, reason = _condition(state, pool, machines)
-    if spec.name not in fleet.pools:
+    if spec.name not in pools.by_name:
         condition, reason = "deleting", "its nodes are being given back"
     return PoolView(
         name=spec.name,
@@ -33,7 +33,7 @@ def _view(state: ClusterState, fleet: Pools, pool: Pool) -> PoolView:
         reason=reason,
         nodes=sum(info.open and info.node.pool == spec.name for info in state.node_infos.values()),
         least=spec.nodes.min,
-        most=None if spec.nodes.max == MAX_SPAN else spec.nodes.max,
+        max_nodes=None if spec.nodes.max == MAX_SPAN else spec.nodes.max,
         price=spec.price,
         hourly_cost=sum(m.gpus * m.price_micro for m in machines if m.held) / 10**6,
         machines=[_machine_view(machine) for machine in machines],
@@ -43,8 +43,8 @@ def _view(state: ClusterState, fleet: Pools, pool: Pool) -> PoolView:
 def _condition(state: ClusterState, pool: Pool, machines: list[Machine]) -> tuple[str, str]:
     if pool.failure or pool.trouble:
         return "troubled", pool.failure or pool.trouble
-    if resting := [s for s in pool.backoffs.values() if s.until_ns > state.now]:
-        last = max(resting, key=lambda backoff: backoff.until_ns)
+    if backing_off := [s for s in pool.backoffs.values() if s.until_ns > state.now]:
+        last = max(backing_off, key=lambda backoff: backoff.until_ns)
         again = roughly(last.until_ns - state.now)
         return "troubled", f"{last.reason.rstrip('.')}; it may be tried again in {again}"
     if pool.offers is None and pool.spec.elastic:

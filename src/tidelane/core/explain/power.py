@@ -43,12 +43,12 @@ def rating_of(state: ClusterState, node: str, pool: str) -> Rating | None:
 
 def draws(state: ClusterState) -> dict[str, Draw]:
     """Of every node that is heard from, and every own host whose power is managed."""
-    fleet = state.pools
+    pools = state.pools
     found = {
-        name: _draw_at_work(state, name) for name, node in state.nodes.items() if not node.silent
+        name: _draw_when_on(state, name) for name, node in state.nodes.items() if not node.silent
     }
-    for pool in fleet.pools.values():
-        on = {name for name in pool.spec.bmc if name in fleet.machines or name not in pool.off}
+    for pool in pools.by_name.values():
+        on = {name for name in pool.spec.bmc if name in pools.machines or name not in pool.off}
         for name in pool.spec.bmc.keys() - found.keys():
             rating = rating_of(state, name, pool.spec.name)
             if rating is None:
@@ -60,7 +60,7 @@ def draws(state: ClusterState) -> dict[str, Draw]:
     return found
 
 
-def _draw_at_work(state: ClusterState, name: str) -> Draw:
+def _draw_when_on(state: ClusterState, name: str) -> Draw:
     info = state.node_infos[name]
     measured = [d.power_mw for d in state.device_loads.get(name, ()) if d.power_mw is not None]
     if measured:

@@ -1,9 +1,9 @@
-"""Nodes come, fall silent, drain and go. Silence is not death."""
+"""Nodes join, stop responding, drain and leave. One that does not respond may still run work."""
 
 from msgspec.structs import replace
 
 from tidelane.core.lifecycle.nodes import drain_node, mark_silent, remove_node
-from tidelane.core.provisioning.offers import with_pool_facts
+from tidelane.core.provisioning.offers import with_pool_defaults
 from tidelane.core.provisioning.registration import CLOSED_BY_POOL, pool_of_node, sync_cordon
 from tidelane.core.state.cluster_state import ClusterState
 from tidelane.core.state.node_specs import described, keeping_used_devices
@@ -24,7 +24,7 @@ def on_node_joined(event: NodeJoined, state: ClusterState) -> None:
         before = None
     pool = pool_of_node(state, event.node, event.pool)
     spec = declared_pool(state, pool)
-    found = with_pool_facts(event.hardware, spec) if spec else event.hardware
+    found = with_pool_defaults(event.hardware, spec) if spec else event.hardware
     hardware = described(state, event.node, found)
     node = Node(
         event.node,

@@ -1,1 +1,1 @@
-"""The node autoscaler: when to get nodes from pools, and when to give them back."""
+"""The node autoscaler: when to scale pools up, and when to scale them down."""

@@ -16,37 +16,37 @@ from tidelane.model.reports import Contact
 from tidelane.model.states import Stage
 from tidelane.model.units import NEVER
 
-COMING = (MachineStage.REQUESTED, MachineStage.STARTING)
+UPCOMING = (MachineStage.REQUESTED, MachineStage.STARTING)
 
 
 class DryRun:
     def __init__(self, scheduler: Scheduler, migrations: Migrations) -> None:
         self._scheduler, self.may_move = scheduler, migrations.may_move
-        self.state, self.fleet = scheduler.state, scheduler.state.pools
+        self.state, self.pools = scheduler.state, scheduler.state.pools
         self.tries = 0
 
-    def pretend(self, pool: Pool, offer: Offer, machine: Machine) -> None:
+    def add_node(self, pool: Pool, offer: Offer, machine: Machine) -> None:
         """As if the machine had joined."""
-        state, loan_ns = self.state, pool.spec.max_duration
+        state, duration_ns = self.state, pool.spec.max_duration
         hardware = expected(state, pool, offer, machine.id)
         labels = dict.fromkeys(offer.alike, machine.request) | dict(hardware.labels)
         hardware = replace(hardware, labels=tuple(sorted(labels.items())))
-        expires_ns = NEVER if loan_ns is None else state.now + loan_ns
+        expires_ns = NEVER if duration_ns is None else state.now + duration_ns
         node = state.nodes.get(machine.id)
         if node and not node.silent:
             state.put(node.uncordoned())
         elif not (node and state.node_infos[node.id].allocations):
             state.put(Node(machine.id, hardware, hardware, Contact(), machine.pool, expires_ns))
 
-    def pretend_the_coming(self) -> None:
-        for pool in self.fleet.pools.values():
+    def add_upcoming_nodes(self) -> None:
+        for pool in self.pools.by_name.values():
             offers = {offer.name: offer for offer in pool.offers or ()}
-            for machine in self.fleet.machines_of(pool.spec.name):
-                if machine.stage in COMING and machine.leave_by_ns == NEVER:
-                    self.pretend(pool, offers.get(machine.offer, Offer("")), machine)
+            for machine in self.pools.machines_of(pool.spec.name):
+                if machine.stage in UPCOMING and machine.leave_by_ns == NEVER:
+                    self.add_node(pool, offers.get(machine.offer, Offer("")), machine)
 
     def schedule(self, workload: Workload, preempting: bool = True) -> list[str]:
-        """Start the job, or one more replica. Returns its nodes, or none if it found no room."""
+        """Start the job, or one more replica. Returns its nodes, or none if it does not fit."""
         state, mark = self.state, self.state.mark()
         self.tries += 1
         before = {member.id for member in state.members(workload.id)}

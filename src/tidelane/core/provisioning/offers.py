@@ -13,10 +13,10 @@ from tidelane.model.hardware import Hardware
 from tidelane.model.specs.node import NodeSpec
 from tidelane.model.specs.pool import PoolSpec
 
-PLENTY = 10**9
+UNLIMITED = 10**9
 
 
-def with_pool_facts(hardware: Hardware, spec: PoolSpec) -> Hardware:
+def with_pool_defaults(hardware: Hardware, spec: PoolSpec) -> Hardware:
     """Fills in what is not known of a node from its pool's spec."""
     facts = NodeSpec.model_construct(
         gpu=spec.gpu,
@@ -34,11 +34,13 @@ def expected(state: ClusterState, pool: Pool, offer: Offer, node: str = "") -> H
     if found := pool.found.get(offer.name):
         hardware = replace(found, labels=hardware.labels)
     try:
-        hardware = described(state, node, with_pool_facts(hardware, pool.spec))
+        hardware = described(state, node, with_pool_defaults(hardware, pool.spec))
     except Refused:  # A model whose memory is not known is taken for no GPU.
         return hardware
     return replace(
-        hardware, cpu_milli=hardware.cpu_milli or PLENTY, memory_mib=hardware.memory_mib or PLENTY
+        hardware,
+        cpu_milli=hardware.cpu_milli or UNLIMITED,
+        memory_mib=hardware.memory_mib or UNLIMITED,
     )
 
 
@@ -51,7 +53,7 @@ def kinds_on_offer(state: ClusterState) -> Iterator[Hardware | None]:
         if pool and pool.spec == spec and pool.offers:
             for offer in pool.offers:
                 hardware = expected(state, pool, offer, offer.nodes[0] if offer.nodes else "")
-                yield hardware if hardware.devices or hardware.cpu_milli < PLENTY else None
+                yield hardware if hardware.devices or hardware.cpu_milli < UNLIMITED else None
         else:
             hardware = expected(state, Pool(spec), Offer(""))
             yield hardware if hardware.devices else None

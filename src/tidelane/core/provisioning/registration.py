@@ -10,7 +10,7 @@ from tidelane.model.specs.pool import PoolSpec
 from tidelane.model.states import ClosedBy
 from tidelane.model.units import MINUTE
 
-MAX_DOUBT_NS = 5 * MINUTE
+MAX_UNLISTED_NS = 5 * MINUTE
 CLOSED_BY_POOL = (ClosedBy.NOT_BORROWED, ClosedBy.RETURNING)
 
 
@@ -27,9 +27,9 @@ def pool_of_node(state: ClusterState, name: str, claimed: str) -> str:
 
 
 def sync_cordon(state: ClusterState, node: Node) -> None:
-    """Call it whenever a node has joined or its loan has been seen."""
-    fleet, spec = state.pools, declared_pool(state, node.pool)
-    machine = fleet.machines.get(node.id)
+    """Cordon or uncordon a node to match its machine. Call it after a join or an inventory."""
+    pools, spec = state.pools, declared_pool(state, node.pool)
+    machine = pools.machines.get(node.id)
     coming = machine and machine.stage in (MachineStage.REQUESTED, MachineStage.STARTING)
     borrows = bool(spec and spec.borrows)
     if (
@@ -40,9 +40,9 @@ def sync_cordon(state: ClusterState, node: Node) -> None:
     ):
         joined = replace(machine, held=True, gpus=len(node.hardware.devices))
         if machine.stage is MachineStage.REQUESTED:  # The provider may not list it yet.
-            joined = replace(joined, unsure_until_ns=state.now + MAX_DOUBT_NS)
+            joined = replace(joined, unsure_until_ns=state.now + MAX_UNLISTED_NS)
         machine = advance(state, joined, MachineStage.JOINED)
-        if pool := fleet.pools.get(machine.pool):
+        if pool := pools.by_name.get(machine.pool):
             pool.found[machine.offer] = node.found
             pool.backoffs.pop(machine.id if machine.standing else machine.offer, None)
     if machine and machine.stage in (MachineStage.CLOSING, MachineStage.RETURNING):

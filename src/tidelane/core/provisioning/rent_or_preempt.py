@@ -14,25 +14,25 @@ def rents_instead(state: ClusterState, workload: Workload, lost_gpu_ns: int) -> 
 
     What differs is the work that they lose, against the time that it waits.
     """
-    fleet = state.pools
-    if not fleet.pools or workload.spec.tier == "online" or workload.is_service:
+    pools = state.pools
+    if not pools.by_name or workload.spec.tier == "online" or workload.is_service:
         return False
     gpus = max(workload.shape.gpus, 1) * workload.job.nodes.min
-    for pool in fleet.pools.values():
+    for pool in pools.by_name.values():
         # A node that is late is not waited for any longer.
         until_ns = workload.submitted_ns + 2 * pool.spec.lead_time
         worth_it = lost_gpu_ns > pool.spec.lead_time * gpus and state.now < until_ns
-        if worth_it and _could_house(state, fleet, pool, workload):
+        if worth_it and _could_provide(state, pools, pool, workload):
             state.set_alarm(f"evict for {workload.id}", until_ns, schedules=True)
             return True
     return False
 
 
-def _could_house(state: ClusterState, fleet: Pools, pool: Pool, job: Workload) -> bool:
+def _could_provide(state: ClusterState, pools: Pools, pool: Pool, job: Workload) -> bool:
     spec = pool.spec
     if pool.failure or spec.online_only or spec.patience or not may_rent(state, job):
         return False
-    machines = fleet.machines_of(spec.name)
+    machines = pools.machines_of(spec.name)
     coming = sum(m.stage in (MachineStage.REQUESTED, MachineStage.STARTING) for m in machines)
     if len(machines) - coming + job.job.nodes.min > spec.nodes.max:
         return False

@@ -1,4 +1,4 @@
-"""Which machines could go: the idle ones, and those whose work fits in room that stays."""
+"""Scaling down: the machines that are idle, or whose work fits on nodes that stay."""
 
 from collections import defaultdict
 
@@ -17,19 +17,19 @@ REPLICA_START_NS = 2 * MINUTE
 MAX_MISSES = 2
 
 
-def in_service(fleet: Pools, pool: Pool) -> list[Machine]:
+def in_service(pools: Pools, pool: Pool) -> list[Machine]:
     going = (MachineStage.CLOSING, MachineStage.RETURNING)
-    return [m for m in fleet.machines_of(pool.spec.name) if m.stage not in going]
+    return [m for m in pools.machines_of(pool.spec.name) if m.stage not in going]
 
 
 def find_surplus(dry_run: DryRun, scale_up: ScaleUp) -> set[str]:
-    """Within a rehearsal that has seated all needs. It also tops up minimums and reserves."""
-    state, fleet, surplus = dry_run.state, dry_run.fleet, set[str]()
+    """Runs in a dry run that has placed all pending work. Also tops up minimums and reserves."""
+    state, pools, surplus = dry_run.state, dry_run.pools, set[str]()
     spare: dict[str, int] = {}
     lacking: dict[str, int] = {}
     occupied: list[Machine] = []
-    for name, pool in fleet.pools.items():
-        machines = in_service(fleet, pool)
+    for name, pool in pools.by_name.items():
+        machines = in_service(pools, pool)
         held = len(machines) + sum(m.pool == name for m in scale_up.wanted.values())
         # An own host that an admin has drained is being worked on, so its power is left alone.
         machines = [m for m in machines if pool.spec.borrows or not _is_closed(state, m)]
@@ -42,7 +42,7 @@ def find_surplus(dry_run: DryRun, scale_up: ScaleUp) -> set[str]:
         spare[name] = held - len(idle[kept:]) - pool.spec.nodes.min
         # Work must not move into the reserve, or another node would be woken to refill it.
         for machine in idle:
-            _shut(state, machine)
+            _cordon(state, machine)
         if pool.spec.price or not pool.spec.borrows:
             occupied += [m for m in machines if m.held and not m.together and _work_on(state, m)]
     misses, vacated = 0, list[Machine]()
@@ -50,7 +50,7 @@ def find_surplus(dry_run: DryRun, scale_up: ScaleUp) -> set[str]:
     for machine in occupied:
         if spare[machine.pool] > 0 and all(_may_move(dry_run, a) for a in _work_on(state, machine)):
             mark = state.mark()
-            if _vacate(dry_run, machine, _work_on(state, machine)):
+            if _drain(dry_run, machine, _work_on(state, machine)):
                 vacated.append(machine)
                 spare[machine.pool] -= 1
             else:
@@ -62,18 +62,18 @@ def find_surplus(dry_run: DryRun, scale_up: ScaleUp) -> set[str]:
             lacking[machine.pool] -= 1
         else:
             surplus.add(machine.id)
-    for name, pool in fleet.pools.items():
+    for name, pool in pools.by_name.items():
         scale_up.top_up(pool, max(-spare[name], lacking[name]))
     return surplus
 
 
-def steadied(state: ClusterState, fleet: Pools, surplus: set[str]) -> set[str]:
-    """Which of several equal empty nodes a rehearsal fills is chance, and no reason to restart
+def stable_surplus(state: ClusterState, pools: Pools, surplus: set[str]) -> set[str]:
+    """Which of several equal empty nodes a dry run fills is chance, and no reason to restart
     an idle timer. So only their count is kept, and those that have been surplus longest stay so.
     """
     equals: dict[object, list[Machine]] = defaultdict(list)
-    for pool in fleet.pools.values():
-        for m in in_service(fleet, pool):
+    for pool in pools.by_name.values():
+        for m in in_service(pools, pool):
             node = state.nodes.get(m.id)
             if not (m.together or _work_on(state, m) or (m.held and _is_closed(state, m))):
                 kind = (node.hardware if node else m.id) if m.standing else m.offer
@@ -85,13 +85,13 @@ def steadied(state: ClusterState, fleet: Pools, surplus: set[str]) -> set[str]:
     return surplus
 
 
-def expiring(state: ClusterState, fleet: Pools) -> tuple[list[Machine], int]:
-    """The machines whose replicas need a new home by now, and when the next one's will."""
+def expiring(state: ClusterState, pools: Pools) -> tuple[list[Machine], int]:
+    """The machines whose replicas must move by now, and when the next one's must."""
     ending, next_ns = [], NEVER
-    for pool in fleet.pools.values():
+    for pool in pools.by_name.values():
         ahead_ns = 2 * pool.spec.lead_time + REPLICA_START_NS
         ahead_ns = min(ahead_ns, (pool.spec.max_duration or NEVER) // 2)
-        for machine in in_service(fleet, pool):
+        for machine in in_service(pools, pool):
             node = state.nodes.get(machine.id)
             if node and node.expires_ns != NEVER and _replicas_on(state, machine):
                 if node.expires_ns - ahead_ns <= state.now:
@@ -101,27 +101,27 @@ def expiring(state: ClusterState, fleet: Pools) -> tuple[list[Machine], int]:
     return ending, next_ns
 
 
-def rehouse(dry_run: DryRun, machine: Machine) -> bool:
-    """Whether the machine's replicas would find room now on nodes that outlast it."""
+def can_move_replicas(dry_run: DryRun, machine: Machine) -> bool:
+    """Whether the machine's replicas would fit now on nodes that outlast it."""
     state, mark = dry_run.state, dry_run.state.mark()
     ends_ns = state.nodes[machine.id].expires_ns
     for node in [n for n in state.nodes.values() if n.expires_ns <= ends_ns]:
         state.put(node.cordoned(ClosedBy.RETURNING))
     replicas = _replicas_on(state, machine)
-    housed = all(dry_run.schedule(state.workloads[replica.workload]) for replica in replicas)
+    placed = all(dry_run.schedule(state.workloads[replica.workload]) for replica in replicas)
     state.roll_back(mark)
-    return housed
+    return placed
 
 
-def _vacate(dry_run: DryRun, machine: Machine, work: list[Allocation]) -> bool:
+def _drain(dry_run: DryRun, machine: Machine, work: list[Allocation]) -> bool:
     state = dry_run.state
-    _shut(state, machine)
+    _cordon(state, machine)
     for allocation in work:
         state.drop(allocation)
     work.sort(key=lambda allocation: -len(allocation.devices))
     for allocation in work:
         nodes = dry_run.schedule(state.workloads[allocation.workload], preempting=False)
-        there = dry_run.fleet.machines.get(nodes[0]) if nodes else None
+        there = dry_run.pools.machines.get(nodes[0]) if nodes else None
         if not nodes or (there and (there.price_micro > machine.price_micro or not there.held)):
             return False
         if there is None and _is_new(state, nodes[0]):
@@ -130,7 +130,7 @@ def _vacate(dry_run: DryRun, machine: Machine, work: list[Allocation]) -> bool:
 
 
 def _is_new(state: ClusterState, node: str) -> bool:
-    """Whether the node exists only in this rehearsal."""
+    """Whether the node exists only in this dry run."""
     pool = state.pools.by_name.get(state.nodes[node].pool)
     return pool is not None and (pool.spec.borrows or node in pool.spec.bmc)
 
@@ -167,6 +167,6 @@ def _is_closed(state: ClusterState, machine: Machine) -> bool:
     return info is not None and not info.open
 
 
-def _shut(state: ClusterState, machine: Machine) -> None:
+def _cordon(state: ClusterState, machine: Machine) -> None:
     if node := state.nodes.get(machine.id):
         state.put(node if node.closed else node.cordoned(ClosedBy.RETURNING))

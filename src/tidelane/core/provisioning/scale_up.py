@@ -1,11 +1,11 @@
-"""Choosing what to get for work that finds no room: the cheapest, then the quickest."""
+"""Scaling up: choosing machines for unschedulable work, by price and by lead time."""
 
 from collections import Counter
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from tidelane.core.provisioning.dry_run import COMING, DryRun
+from tidelane.core.provisioning.dry_run import UPCOMING, DryRun
 from tidelane.core.provisioning.offers import expected
 from tidelane.core.provisioning.unschedulable import Need, may_rent
 from tidelane.core.scheduling.backfill import earliest_nodes, emptiest_first
@@ -26,21 +26,21 @@ class Source(NamedTuple):
 
 class ScaleUp:
     def __init__(self, dry_run: DryRun) -> None:
-        self._dry_run, self._state, self._fleet = dry_run, dry_run.state, dry_run.fleet
+        self._dry_run, self._state, self._pools = dry_run, dry_run.state, dry_run.pools
         self.wanted: dict[str, Machine] = {}
         self.awaited: dict[str, str] = {}
         self.again_ns = NEVER
         """When some work's patience ends."""
-        self._held = Counter(machine.pool for machine in self._fleet.machines.values())
+        self._held = Counter(machine.pool for machine in self._pools.machines.values())
         self._sources = [
             Source(pool, offer)
-            for pool in self._fleet.pools.values()
+            for pool in self._pools.by_name.values()
             for offer in pool.offers or ()
             if pool.may_ask_for(offer, self._state.now)
         ]
 
-    def has_room(self) -> bool:
-        return any(self._left(source.pool) > 0 for source in self._sources)
+    def can_add_nodes(self) -> bool:
+        return any(self._headroom(source.pool) > 0 for source in self._sources)
 
     def provide(self, need: Need) -> None:
         ranked: list[Source] | None = None
@@ -48,19 +48,19 @@ class ScaleUp:
             if self._dry_run.tries > MAX_TRIES:
                 return
             nodes = self._dry_run.schedule(workload)
-            if not nodes and self.has_room():
+            if not nodes and self.can_add_nodes():
                 ranked = self._ranked(workload) if ranked is None else ranked
-                nodes = next(filter(None, (self._get(s, workload) for s in ranked)), [])
-                nodes = nodes or self._get_mixed(ranked, workload)
+                nodes = next(filter(None, (self._add_nodes(s, workload) for s in ranked)), [])
+                nodes = nodes or self._add_mixed_nodes(ranked, workload)
             if not nodes:
                 return
             for node in nodes:
-                machine = self.wanted.get(node) or self._fleet.machines.get(node)
-                if machine and machine.stage in COMING:
+                machine = self.wanted.get(node) or self._pools.machines.get(node)
+                if machine and machine.stage in UPCOMING:
                     self.awaited[workload.id] = machine.pool
 
     def top_up(self, pool: Pool, missing: int) -> None:
-        """Get nodes that no work has asked for: a pool's minimum and its reserve."""
+        """Add nodes that no work has asked for: a pool's minimum and its reserve."""
         for source in sorted(self._sources, key=lambda s: s.pool.price_micro(s.offer)):
             while source.pool is pool and missing > 0 and (more := self._machines(source, 1)):
                 self._keep(more)
@@ -96,14 +96,14 @@ class ScaleUp:
         opening = earliest_nodes(self._state, workload, emptiest_first(self._state))
         return opening is None or opening.start_ns > self._state.now + pool.spec.lead_time
 
-    def _get(self, source: Source, workload: Workload) -> list[str]:
+    def _add_nodes(self, source: Source, workload: Workload) -> list[str]:
         size = workload.spec.nodes.min
-        machines = self._machines(source, min(size, self._left(source.pool)))
+        machines = self._machines(source, min(size, self._headroom(source.pool)))
         # A gang may need fewer new nodes than it has members. The second pass asks for just those.
         while machines:
             mark = self._state.mark()
             for machine in machines:
-                self._dry_run.pretend(*source, machine)
+                self._dry_run.add_node(*source, machine)
             nodes = self._dry_run.schedule(workload)
             used = [machine for machine in machines if machine.id in nodes]
             if used == machines:
@@ -113,7 +113,7 @@ class ScaleUp:
             machines = [replace(machine, rank=rank) for rank, machine in enumerate(used)]
         return []
 
-    def _get_mixed(self, ranked: list[Source], workload: Workload) -> list[str]:
+    def _add_mixed_nodes(self, ranked: list[Source], workload: Workload) -> list[str]:
         """A gang on named nodes of several kinds. One label is enough to make two kinds differ."""
         size = workload.spec.nodes.min
         named = [s for s in ranked if s.offer.nodes and not s.offer.together] if size > 1 else []
@@ -122,16 +122,16 @@ class ScaleUp:
         offered = [
             (source, machine)
             for source in named
-            for machine in self._machines(source, min(size, self._left(source.pool)))
+            for machine in self._machines(source, min(size, self._headroom(source.pool)))
         ]
         while offered:
             mark = self._state.mark()
             for source, machine in offered:
-                self._dry_run.pretend(*source, machine)
+                self._dry_run.add_node(*source, machine)
             nodes = self._dry_run.schedule(workload)
             used = [(source, machine) for source, machine in offered if machine.id in nodes]
             counts = Counter(machine.pool for _, machine in used)
-            if used == offered and all(counts[m.pool] <= self._left(s.pool) for s, m in used):
+            if used == offered and all(counts[m.pool] <= self._headroom(s.pool) for s, m in used):
                 for _, machine in used:
                     self._keep([machine])
                 return nodes
@@ -141,16 +141,16 @@ class ScaleUp:
 
     def _machines(self, source: Source, count: int) -> list[Machine]:
         pool, offer = source
-        if not 0 < count <= self._left(pool):
+        if not 0 < count <= self._headroom(pool):
             return []
-        request = self._fleet.new_request()
+        request = self._pools.new_request()
         if offer.nodes is None:
             stem = f"{pool.spec.name[:40]}-{request}"
             names = [stem] if count == 1 else [f"{stem}-{rank}" for rank in range(count)]
         else:
             names = []
             for name in offer.nodes:
-                if self._is_to_be_had(pool, name):
+                if self._is_available(pool, name):
                     names.append(name)
                     if len(names) == count:
                         break
@@ -169,8 +169,8 @@ class ScaleUp:
         )
         return [replace(first, id=name, rank=rank) for rank, name in enumerate(names)]
 
-    def _is_to_be_had(self, pool: Pool, name: str) -> bool:
-        if name in self.wanted or name in self._fleet.machines:
+    def _is_available(self, pool: Pool, name: str) -> bool:
+        if name in self.wanted or name in self._pools.machines:
             return False
         node = self._state.nodes.get(name)
         unused = (
@@ -178,11 +178,11 @@ class ScaleUp:
             or node.closed_by is ClosedBy.NOT_BORROWED
             or (node.silent and not node.closed)
         )
-        return unused and not pool.resting(name, self._state.now)
+        return unused and not pool.backing_off(name, self._state.now)
 
     def _keep(self, machines: list[Machine]) -> None:
         self.wanted |= {machine.id: machine for machine in machines}
         self._held[machines[0].pool] += len(machines)
 
-    def _left(self, pool: Pool) -> int:
+    def _headroom(self, pool: Pool) -> int:
         return pool.spec.nodes.max - self._held[pool.spec.name]

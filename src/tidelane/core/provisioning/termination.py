@@ -1,4 +1,4 @@
-"""A machine's way out: closed to new work, emptied, given back, and seen gone."""
+"""Removing a machine: it is cordoned, drained, terminated, and then confirmed gone."""
 
 from msgspec.structs import replace
 
@@ -24,21 +24,21 @@ def close(state: ClusterState, machine: Machine, note: str, evict: bool = True) 
         state.put(replace(closed, draining=True))
 
 
-def above_limit(state: ClusterState, machines: list[Machine], most: int) -> list[Machine]:
+def above_limit(state: ClusterState, machines: list[Machine], max_nodes: int) -> list[Machine]:
     """Those that go when a pool's limit is lowered: the emptiest."""
     going = (MachineStage.CLOSING, MachineStage.RETURNING)
     staying = [machine for machine in machines if machine.stage not in going]
     staying.sort(
         key=lambda m: len(state.node_infos[m.id].allocations) if m.id in state.node_infos else -1
     )
-    return staying[: max(len(staying) - most, 0)]
+    return staying[: max(len(staying) - max_nodes, 0)]
 
 
 def forget(state: ClusterState, machine: Machine, note: str) -> None:
     """The provider says that the machine is gone."""
     info = state.node_infos.get(machine.id)
     if info and info.allocations and not info.node.silent:
-        # Its agent still speaks, so its jobs may still run. The next survey comes back to it.
+        # Its agent still responds, so its jobs may still run. The next inventory retries.
         close(state, machine, note)
         return
     state.drop(machine)

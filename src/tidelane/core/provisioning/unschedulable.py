@@ -1,4 +1,4 @@
-"""Work that has no room, and whether it may have a node got for it."""
+"""Work that fits on no node, and whether a node may be rented for it."""
 
 from typing import NamedTuple
 
@@ -14,7 +14,7 @@ MAX_PER_CLASS = 4096
 
 
 class Need(NamedTuple):
-    """Equal requests in their order. When one finds no room, neither do the rest."""
+    """Equal requests in their order. When one does not fit, neither do the rest."""
 
     workloads: list[Workload]
     """A service is listed once for each replica."""

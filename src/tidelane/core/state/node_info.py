@@ -21,7 +21,7 @@ class NodeInfo:
     """Keeps two accounts, since a release counts only once it has been observed.
 
     `now` is what is physically free. `planned` is what will be free when every order in force is
-    carried out. Work may start in what both leave, and may be promised what `planned` leaves.
+    carried out. Work may start in what both leave, and may be nominated for what `planned` leaves.
     """
 
     __slots__ = (
@@ -66,7 +66,7 @@ class NodeInfo:
         return not overdraws(free, after)
 
     def swap(self, before: Allocation | None, after: Allocation | None) -> bool:
-        """Replace one allocation with another. Returns whether the free room changed."""
+        """Replace one allocation with another. Returns whether the free resources changed."""
         if after:
             self.allocations[after.id] = after
         elif before:

@@ -47,15 +47,15 @@ class Pool:
             wait_ns = min(FIRST_BACKOFF_NS << min(count, 16), MAX_BACKOFF_NS)
             self.backoffs[key] = Backoff(count, now_ns + wait_ns, reason)
 
-    def resting(self, key: str, now_ns: int) -> bool:
+    def backing_off(self, key: str, now_ns: int) -> bool:
         return key in self.backoffs and self.backoffs[key].until_ns > now_ns
 
     def may_ask_for(self, offer: Offer, now_ns: int) -> bool:
-        """What failed to come will not come on stricter terms, so those rest with it."""
-        if self.failure or self.resting(offer.name, now_ns):
+        """An offer also backs off while the same hardware with fewer constraints does."""
+        if self.failure or self.backing_off(offer.name, now_ns):
             return False
         return not offer.alike or not any(
-            self.resting(other.name, now_ns)
+            self.backing_off(other.name, now_ns)
             for other in self.offers or ()
             if other.hardware == offer.hardware and set(other.alike) < set(offer.alike)
         )
@@ -64,7 +64,7 @@ class Pool:
 class Pools:
     def __init__(self, state: StateStore) -> None:
         self._state = state
-        self.pools = {spec.name: Pool(spec) for spec in state.declared(PoolSpec)}
+        self.by_name = {spec.name: Pool(spec) for spec in state.declared(PoolSpec)}
         self.machines = state.table(Machine)
         self.by_pool: Grouping[str] = Grouping()
         self.awaited: dict[str, str] = {}

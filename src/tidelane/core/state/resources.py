@@ -1,4 +1,4 @@
-"""The free room of one node, as a value, and the arithmetic of booking it."""
+"""The free resources of one node, as a value, and the arithmetic of booking them."""
 
 from collections.abc import Sequence
 from functools import lru_cache
@@ -26,7 +26,7 @@ class Card(NamedTuple):
     spare_mib: int
     """Counts what may really be there: grants, residues and foreign processes."""
     sleeper_mib: int
-    """Room for residues, so that any one sleeper can wake beside the others."""
+    """Memory for residues, so that any one sleeping replica can wake beside the others."""
 
 
 class Free(NamedTuple):
@@ -74,17 +74,17 @@ def all_free(hardware: Hardware) -> Free:
 
 
 @lru_cache(maxsize=16_384)
-def need(shape: Shape, card_mib: int, hold: Held = EVERYTHING) -> Card:
+def need(shape: Shape, card_mib: int, held: Held = EVERYTHING) -> Card:
     milli, claim = shape.share_of(card_mib)
     grant = grant_mib(shape, card_mib)
     residue = (
-        min(grant, residue_mib(card_mib)) if hold.offload_memory and not hold.gpu_memory else 0
+        min(grant, residue_mib(card_mib)) if held.offload_memory and not held.gpu_memory else 0
     )
     return Card(
-        milli if hold.compute and shape.sharing is not Sharing.BURSTS else 0,
-        milli if hold.compute and shape.sharing is not Sharing.YIELDS else 0,
-        claim if hold.gpu_memory else 0,
-        grant if hold.gpu_memory else residue,
+        milli if held.compute and shape.sharing is not Sharing.BURSTS else 0,
+        milli if held.compute and shape.sharing is not Sharing.YIELDS else 0,
+        claim if held.gpu_memory else 0,
+        grant if held.gpu_memory else residue,
         residue,
     )
 
@@ -97,9 +97,9 @@ def accepts(models: tuple[str, ...], model: str) -> bool:
 
 
 @lru_cache(maxsize=65_536)
-def _card_after(card: Card, shape: Shape, card_mib: int, hold: Held, times: int) -> Card:
+def _card_after(card: Card, shape: Shape, card_mib: int, held: Held, times: int) -> Card:
     """Equal results are one object, which makes them quick to compare and small to keep."""
-    taken = need(shape, card_mib, hold)
+    taken = need(shape, card_mib, held)
     return Card(*(have - part * times for have, part in zip(card, taken, strict=True)))
 
 
@@ -108,19 +108,19 @@ def take(
     hardware: Hardware,
     shape: Shape,
     devices: tuple[int, ...],
-    hold: Held = EVERYTHING,
+    held: Held = EVERYTHING,
     times: int = 1,
     state_mib: int = 0,
     pinned_mib: int = 0,
 ) -> Free:
     """What is left after booking; `times=-1` gives the booking back."""
-    if hold is NOTHING:
+    if held is NOTHING:
         return free
     cards, memory_mib, resources = list(free.cards), shape.memory_mib, free.resources
     for index in devices:
         card_mib = hardware.devices[index].memory_mib
-        cards[index] = _card_after(cards[index], shape, card_mib, hold, times)
-    if hold.offload_memory:
+        cards[index] = _card_after(cards[index], shape, card_mib, held, times)
+    if held.offload_memory:
         grants = (grant_mib(shape, hardware.devices[index].memory_mib) for index in devices)
         pinned_mib = max(pinned_mib, state_mib or sum(grants))
     memory_mib += pinned_mib
@@ -132,10 +132,10 @@ def take(
 
 
 def book(
-    free: Free, hardware: Hardware, allocation: Allocation, hold: Held, times: int = 1
+    free: Free, hardware: Hardware, allocation: Allocation, held: Held, times: int = 1
 ) -> Free:
     sizes = allocation.state_mib, allocation.pinned_mib
-    return take(free, hardware, allocation.shape, allocation.devices, hold, times, *sizes)
+    return take(free, hardware, allocation.shape, allocation.devices, held, times, *sizes)
 
 
 def host_fits(free: Free, shape: Shape) -> bool:
@@ -175,17 +175,17 @@ def fits(free: Free, hardware: Hardware, shape: Shape) -> bool:
 
 def overdraws(before: Free, after: Free) -> bool:
     """Whether a booking took something that was not there."""
-    if _sinks(before[1:3], after[1:3]):
+    if _goes_negative(before[1:3], after[1:3]):
         return True
     for was, now in zip(before.cards, after.cards, strict=True):
-        if was is not now and _sinks(was, now):
+        if was is not now and _goes_negative(was, now):
             return True
-    return before.resources is not after.resources and _sinks(
+    return before.resources is not after.resources and _goes_negative(
         [0, *(n for _, n in before.resources)], [0, *(n for _, n in after.resources)]
     )
 
 
-def _sinks(was: Sequence[int], now: Sequence[int]) -> bool:
+def _goes_negative(was: Sequence[int], now: Sequence[int]) -> bool:
     return min(now) < 0 and any(b < 0 and b < a for a, b in zip(was, now, strict=True))
 
 

@@ -49,7 +49,7 @@ class PoolFields(PowerFields, Spec):
     type: Literal["pool"] = "pool"
     provider: Literal["hosts", "kubernetes", "slurm", "ec2"]
     nodes: Range = _by_provider("nodes")
-    """The fewest and the most nodes that it holds."""
+    """The minimum and maximum number of nodes that it holds."""
     reserve: Count = 0
     """Idle nodes to keep ready."""
     idle_timeout: Nanoseconds = 10 * MINUTE
@@ -57,15 +57,15 @@ class PoolFields(PowerFields, Spec):
     price: Price = 0
     """Per GPU-hour."""
     patience: Nanoseconds = 0
-    """How long offline work waits for other room before it gets a node here."""
+    """How long offline work waits for other nodes before one is added here."""
     online_only: bool = False
-    """Only online work makes it get a node."""
+    """Only online work makes it add a node."""
     lead_time: Nanoseconds = _by_provider("lead_time")
     """The usual time from asking for a node to its joining."""
     start_timeout: Nanoseconds = _by_provider("start_timeout")
     """A node that has not joined by then is given back."""
     max_duration: Nanoseconds | None = None
-    """How long a loan lasts."""
+    """How long each node is kept at most, counted from when it joins."""
     lease: Nanoseconds | None = None
     """A node that is cut off for this long ends its work, which is then queued again."""
     gpu: GpuAmount | None = None

@@ -79,13 +79,13 @@ class ScalingFields(Section):
     schedule: Annotated[tuple[Booking, ...], Field(max_length=100)] = ()
     """Times at which it needs at least so many replicas."""
     demand_query: Text | None = None
-    """PromQL for its requests in hand, if they do not come through the gateway."""
+    """PromQL for its requests in flight, if they do not come through the gateway."""
     spread: Text = "site"
     """A node label. While there are replicas enough, each of its values keeps one awake."""
 
     @model_validator(mode="after")
     def _bookings_fit(self) -> Self:
-        if (most := max((b.replicas for b in self.schedule), default=0)) > self.replicas.max:
-            span = f"{self.replicas.min}..{most}"
-            raise ValueError(f'its schedule asks for {most} replicas. Write "replicas: {span}".')
+        if (peak := max((b.replicas for b in self.schedule), default=0)) > self.replicas.max:
+            span = f"{self.replicas.min}..{peak}"
+            raise ValueError(f'its schedule asks for {peak} replicas. Write "replicas: {span}".')
         return self

@@ -20,15 +20,17 @@ class Ec2:
     settle_s = SETTLE_S
     list_every_s = 10.0  # A spot notice comes two minutes ahead.
 
-    def __init__(self, spec: PoolSpec, site: ProviderContext) -> None:
-        self._spec, self._site = spec, site
-        self._account = SubprocessProxy(partial(Ec2Client, spec.written(), site.cluster, site.url))
+    def __init__(self, spec: PoolSpec, context: ProviderContext) -> None:
+        self._spec, self._context = spec, context
+        self._client = SubprocessProxy(
+            partial(Ec2Client, spec.written(), context.cluster, context.url)
+        )
         self._last = Inventory()
         self._missing_since_s: dict[str, float] = {}
 
     async def list_instances(self, machines: Sequence[Machine]) -> Inventory:
-        self._last = inventory = await self._account.call(Ec2Client.list_instances)
-        shown, now_s = {loan.machine for loan in inventory.loans}, time.monotonic()
+        self._last = inventory = await self._client.call(Ec2Client.list_instances)
+        shown, now_s = {instance.machine for instance in inventory.instances}, time.monotonic()
         # An instance that has ended is listed as terminated for an hour, so one that is simply
         # not listed has more likely been read from a stale copy.
         self._missing_since_s = {
@@ -36,26 +38,28 @@ class Ec2:
             for m in machines
             if m.seen and m.id not in shown
         }
-        doubtful = [id_ for id_, at_s in self._missing_since_s.items() if now_s - at_s < SETTLE_S]
-        loans = inventory.loans + tuple(Instance(id_, InstanceState.UNKNOWN) for id_ in doubtful)
-        return Inventory(inventory.offers, loans, inventory.trouble)
+        unlisted = [id_ for id_, at_s in self._missing_since_s.items() if now_s - at_s < SETTLE_S]
+        instances = inventory.instances + tuple(
+            Instance(id_, InstanceState.UNKNOWN) for id_ in unlisted
+        )
+        return Inventory(inventory.offers, instances, inventory.trouble)
 
     async def request(self, machines: Sequence[Machine]) -> None:
         offer = next((o for o in self._last.offers if o.name == machines[0].offer), None)
         launches = [
-            InstanceLaunch(m.id, boot_script(self._spec, offer, self._site.ticket(m.id)))
+            InstanceLaunch(m.id, boot_script(self._spec, offer, self._context.ticket(m.id)))
             for m in machines
         ]
-        await self._account.call(Ec2Client.launch, machines[0].offer, launches)
+        await self._client.call(Ec2Client.launch, machines[0].offer, launches)
 
     async def terminate(self, machines: Sequence[Machine]) -> None:
-        await self._account.call(Ec2Client.terminate, {m.id: m.handle for m in machines})
+        await self._client.call(Ec2Client.terminate, {m.id: m.handle for m in machines})
 
     async def close(self) -> None:
-        self._account.close()
+        self._client.close()
 
 
-def open_pool(spec: PoolSpec, site: ProviderContext) -> Ec2:
+def open_pool(spec: PoolSpec, context: ProviderContext) -> Ec2:
     if not find_spec("boto3"):
         raise ModuleNotFoundError(name="boto3")
-    return Ec2(spec, site)
+    return Ec2(spec, context)

@@ -1,4 +1,4 @@
-"""The blocking calls to EC2. They run apart from the server."""
+"""The blocking calls to EC2. They run in a subprocess of the server."""
 
 import hashlib
 from collections import defaultdict
@@ -48,13 +48,13 @@ class Ec2Client:
         self._tags = {inventory.CLUSTER_TAG: cluster, inventory.POOL_TAG: spec.name}
         self._server_url = server_url
         self._types: dict[str, Mapping[str, Any] | None] = {}
-        self._instances: dict[str, list[str]] = {}
-        self._places: list[dict[str, Any]] = [{"SubnetId": subnet} for subnet in spec.subnets]
-        self._places = self._places or [{"Placement": {"AvailabilityZone": z}} for z in spec.zones]
+        self._ids_by_node: dict[str, list[str]] = {}
+        self._zones: list[dict[str, Any]] = [{"SubnetId": subnet} for subnet in spec.subnets]
+        self._zones = self._zones or [{"Placement": {"AvailabilityZone": z}} for z in spec.zones]
         # The standard mode backs off from throttling, which the default mode does less well.
         retries = {"mode": "standard", "total_max_attempts": 4}
         config = Config(retries=retries, connect_timeout=5, read_timeout=20)
-        with _in_words():
+        with _translated_errors():
             session = boto3.Session(profile_name=spec.profile, region_name=spec.region)
             # A client that was made without credentials would never look for them again.
             if session.get_credentials() is None:
@@ -66,15 +66,15 @@ class Ec2Client:
 
     def list_instances(self) -> Inventory:
         region = self._ec2.meta.region_name
-        with _in_words():
+        with _translated_errors():
             types = {name: self._type(name) for name in self._spec.instance_type}
-            loans = self._loans()
+            instances = self._instances()
         if trouble := self._why_none_could_join():
-            return Inventory((), loans, trouble)
-        if unknown := [name for name, facts in types.items() if not facts]:
+            return Inventory((), instances, trouble)
+        if unknown := [name for name, info in types.items() if not info]:
             trouble = f"{region} has no instance type {', '.join(unknown)}. Correct instance_type."
         offers = inventory.offers_of(self._spec, region, filter(None, types.values()))
-        return Inventory(tuple(offers), loans, trouble)
+        return Inventory(tuple(offers), instances, trouble)
 
     def launch(self, offer: str, launches: Sequence[InstanceLaunch]) -> None:
         """All in one zone. Each instance is a call of its own, since each has its own ticket."""
@@ -84,16 +84,16 @@ class Ec2Client:
             common = self._settings(offer)
         except Ec2Error as failure:
             raise Declined(str(failure)) from None
-        for place in list(self._places) or [{}]:
+        for zone in list(self._zones) or [{}]:
             started: dict[str, str] = {}
             try:
                 for each in launches:
-                    started[each.node] = self._run(each, common | place)
+                    started[each.node] = self._run(each, common | zone)
             except Ec2Error as failure:
                 short = failure.code in _TRY_ANOTHER_ZONE
-                if short and place:
-                    self._places.remove(place)
-                    self._places.append(place)
+                if short and zone:
+                    self._zones.remove(zone)
+                    self._zones.append(zone)
                 if started:
                     self.terminate(started)
                 if started or not (short or failure.certain):
@@ -106,10 +106,12 @@ class Ec2Client:
 
     def terminate(self, handles: Mapping[str, str]) -> None:
         """One at a time, since one id that EC2 does not know yet would fail them all."""
-        ids = {id_ for node, known in handles.items() for id_ in self._instances.get(node, [known])}
+        ids = {
+            id_ for node, known in handles.items() for id_ in self._ids_by_node.get(node, [known])
+        }
         for id_ in sorted(filter(None, ids)):
             try:
-                with _in_words():
+                with _translated_errors():
                     self._ec2.terminate_instances(InstanceIds=[id_])
             except Ec2Error as failure:
                 if failure.code != "InvalidInstanceID.NotFound":
@@ -118,7 +120,7 @@ class Ec2Client:
     def _type(self, name: str) -> Mapping[str, Any] | None:
         if name not in self._types:
             try:
-                with _in_words():
+                with _translated_errors():
                     found = self._ec2.describe_instance_types(InstanceTypes=[name])["InstanceTypes"]
             except Ec2Error as failure:
                 if not failure.code.startswith(("InvalidInstanceType", "InvalidParameterValue")):
@@ -127,26 +129,28 @@ class Ec2Client:
             self._types[name] = found[0] if found else None
         return self._types[name]
 
-    def _loans(self) -> tuple[Instance, ...]:
+    def _instances(self) -> tuple[Instance, ...]:
         ours = [{"Name": f"tag:{key}", "Values": [value]} for key, value in self._tags.items()]
-        instances = [
-            instance
+        descriptions = [
+            described
             for reservation in self._all("describe_instances", "Reservations", ours)
-            for instance in reservation["Instances"]
+            for described in reservation["Instances"]
         ]
         under_notice: set[str] = set()
-        if any(instance.get("InstanceLifecycle") == inventory.SPOT for instance in instances):
+        if any(described.get("InstanceLifecycle") == inventory.SPOT for described in descriptions):
             marked = [{"Name": "status-code", "Values": _NOTICES}]
             requests = self._all("describe_spot_instance_requests", "SpotInstanceRequests", marked)
             under_notice = {request.get("InstanceId", "") for request in requests}
-        loans: dict[str, Instance] = {}
-        self._instances = defaultdict(list)
-        for loan in (inventory.loan_of(instance, under_notice) for instance in instances):
-            if loan.state is not InstanceState.GONE:
-                self._instances[loan.machine].append(loan.handle)
-            if loan.state is not InstanceState.GONE or loan.machine not in loans:
-                loans[loan.machine] = loan
-        return tuple(loans.values())
+        instances: dict[str, Instance] = {}
+        self._ids_by_node = defaultdict(list)
+        for instance in (
+            inventory.instance_of(described, under_notice) for described in descriptions
+        ):
+            if instance.state is not InstanceState.GONE:
+                self._ids_by_node[instance.machine].append(instance.handle)
+            if instance.state is not InstanceState.GONE or instance.machine not in instances:
+                instances[instance.machine] = instance
+        return tuple(instances.values())
 
     def _all(self, call: str, key: str, filters: list[Any]) -> Iterator[Mapping[str, Any]]:
         paginator = self._ec2.get_paginator(call)
@@ -171,7 +175,7 @@ class Ec2Client:
         return {name: value for name, value in settings.items() if value}
 
     def _root_volume(self, size_mib: int) -> dict[str, Any]:
-        with _in_words():
+        with _translated_errors():
             images = self._ec2.describe_images(ImageIds=[self._spec.image])["Images"]
         if not images:
             raise Ec2Error(f"there is no image {self._spec.image}. Correct image.")
@@ -188,7 +192,7 @@ class Ec2Client:
         tags = [{"Key": key, "Value": value} for key, value in named.items()]
         # EC2 takes a token again only with the same parameters, so each zone gets its own.
         token = hashlib.sha256(repr((named, settings)).encode()).hexdigest()
-        with _in_words():
+        with _translated_errors():
             answer = self._ec2.run_instances(
                 MinCount=1,
                 MaxCount=1,
@@ -222,17 +226,17 @@ def _is_local(url: str) -> bool:
 
 
 @contextmanager
-def _in_words() -> Iterator[None]:
+def _translated_errors() -> Iterator[None]:
     from botocore import exceptions
 
     try:
         yield
     except exceptions.ClientError as error:
-        detail, facts = error.response.get("Error", {}), error.response.get("ResponseMetadata", {})
+        detail, info = error.response.get("Error", {}), error.response.get("ResponseMetadata", {})
         message = str(detail.get("Message", "")).partition(" Encoded authorization")[0]
         failure = Ec2Error(f"EC2 refused {error.operation_name}: {detail.get('Code')}: {message}")
         failure.code = str(detail.get("Code"))
-        failure.certain = facts.get("HTTPStatusCode", 500) < 500 and not facts.get("RetryAttempts")
+        failure.certain = info.get("HTTPStatusCode", 500) < 500 and not info.get("RetryAttempts")
         raise failure from None
     except exceptions.NoRegionError:
         raise Ec2Error('it has no region. Add one, like "region: us-east-1".') from None

@@ -1,4 +1,4 @@
-"""EC2's descriptions as offers and loans."""
+"""EC2's descriptions as offers and instances."""
 
 import re
 from collections.abc import Iterable, Iterator, Mapping
@@ -21,39 +21,39 @@ _STATES = {
 def offers_of(spec: PoolSpec, region: str, types: Iterable[Mapping[str, Any]]) -> Iterator[Offer]:
     """Spot on every type comes before on-demand on any."""
     markets = {True: [SPOT], False: [ON_DEMAND], "prefer": [SPOT, ON_DEMAND]}[spec.spot]
-    described = list(types)
+    type_infos = list(types)
     for market in markets:
-        for facts in described:
-            labels = {"instance_type": facts["InstanceType"], "market": market, "region": region}
+        for info in type_infos:
+            labels = {"instance_type": info["InstanceType"], "market": market, "region": region}
             hardware = Hardware(
-                tuple(_devices(facts)),
-                facts["VCpuInfo"]["DefaultVCpus"] * 1000,
-                facts["MemoryInfo"]["SizeInMiB"],
+                tuple(_devices(info)),
+                info["VCpuInfo"]["DefaultVCpus"] * 1000,
+                info["MemoryInfo"]["SizeInMiB"],
                 labels=tuple(sorted(labels.items())),
             )
             price = spec.spot_price if market == SPOT else None
-            yield Offer(f"{facts['InstanceType']}/{market}", hardware, price)
+            yield Offer(f"{info['InstanceType']}/{market}", hardware, price)
 
 
-def node_of(instance: Mapping[str, Any]) -> str:
-    tags = {tag["Key"]: tag["Value"] for tag in instance.get("Tags", ())}
-    return str(tags.get(NODE_TAG) or instance["InstanceId"])
+def node_of(described: Mapping[str, Any]) -> str:
+    tags = {tag["Key"]: tag["Value"] for tag in described.get("Tags", ())}
+    return str(tags.get(NODE_TAG) or described["InstanceId"])
 
 
-def loan_of(instance: Mapping[str, Any], under_notice: set[str]) -> Instance:
-    id_, status = instance["InstanceId"], instance["State"]["Name"]
+def instance_of(described: Mapping[str, Any], under_notice: set[str]) -> Instance:
+    id_, status = described["InstanceId"], described["State"]["Name"]
     state, note = _STATES.get(status, InstanceState.ENDING), ""
-    code = instance.get("StateReason", {}).get("Code", "")
+    code = described.get("StateReason", {}).get("Code", "")
     if state in (InstanceState.ENDING, InstanceState.GONE):
         cause = f" ({code})" if re.match(r"(Server|Client)\.", code) else ""
         note = f"{'stopped' if status.startswith('stop') else 'terminated'}{cause}"
     elif id_ in under_notice:
         state, note = InstanceState.ENDING, "given a spot notice"
-    return Instance(node_of(instance), state, id_, note)
+    return Instance(node_of(described), state, id_, note)
 
 
-def _devices(facts: Mapping[str, Any]) -> Iterator[Device]:
-    for gpus in facts.get("GpuInfo", {}).get("Gpus", ()):
+def _devices(info: Mapping[str, Any]) -> Iterator[Device]:
+    for gpus in info.get("GpuInfo", {}).get("Gpus", ()):
         model, memory_mib = gpus["Name"].upper(), gpus["MemoryInfo"]["SizeInMiB"]
         vendor = vendor_of(f"{gpus.get('Manufacturer', '')} {model}")
         # A type with a fraction of a GPU has a count of 0, and shows one device.

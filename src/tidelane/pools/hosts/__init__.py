@@ -1,4 +1,4 @@
-"""Own hosts, powered off and on through their BMCs. A host that is on is a loan that is held."""
+"""Own hosts, powered off and on through their BMCs. One that is on is a held instance."""
 
 import asyncio
 import time
@@ -14,9 +14,9 @@ from tidelane.pools.hosts.ipmi import Ipmi
 from tidelane.pools.hosts.redfish import Redfish
 from tidelane.pools.provider import ProviderContext
 
-ANSWER_WITHIN_S = 15.0
-BMCS_AT_ONCE = 32
-ASK_AGAIN_S = 60.0
+BMC_TIMEOUT_S = 15.0
+MAX_CONCURRENT_BMCS = 32
+RETRY_S = 60.0
 FORCE_AFTER_S = 600.0
 """How long a host gets to shut down by itself before its power is cut."""
 
@@ -37,25 +37,28 @@ class Hosts:
         self._spec = spec
         self._redfish = Redfish(spec.bmc_user, spec.bmc_ca_file)
         self._ipmi = Ipmi(spec.bmc_user)
-        self._slots = asyncio.Semaphore(BMCS_AT_ONCE)
+        self._slots = asyncio.Semaphore(MAX_CONCURRENT_BMCS)
         self._first_asked_s: dict[str, float] = {}
         self._last_asked_s: dict[str, float] = {}
 
     async def list_instances(self, machines: Sequence[Machine]) -> Inventory:
         password = self._password()
-        loans = await asyncio.gather(*(self._look(node, password) for node in self._spec.bmc))
+        instances = await asyncio.gather(
+            *(self._instance_of(node, password) for node in self._spec.bmc)
+        )
         for asked in (self._first_asked_s, self._last_asked_s):
             for request in asked.keys() - {machine.request for machine in machines}:
                 del asked[request]
-        unknown = [loan for loan in loans if loan.state is InstanceState.UNKNOWN]
+        unknown = [instance for instance in instances if instance.state is InstanceState.UNKNOWN]
         others = f" (and {len(unknown) - 1} more)" if len(unknown) > 1 else ""
         offers = tuple(
             Offer(
-                loan.machine, nodes=() if loan.state is InstanceState.UNKNOWN else (loan.machine,)
+                instance.machine,
+                nodes=() if instance.state is InstanceState.UNKNOWN else (instance.machine,),
             )
-            for loan in loans
+            for instance in instances
         )
-        return Inventory(offers, tuple(loans), f"{unknown[0].note}{others}" if unknown else "")
+        return Inventory(offers, tuple(instances), f"{unknown[0].note}{others}" if unknown else "")
 
     async def request(self, machines: Sequence[Machine]) -> None:
         password = self._password()
@@ -66,7 +69,7 @@ class Hosts:
 
     async def terminate(self, machines: Sequence[Machine]) -> None:
         request, now_s = machines[0].request, time.monotonic()
-        if now_s - self._last_asked_s.get(request, -ASK_AGAIN_S) < ASK_AGAIN_S:
+        if now_s - self._last_asked_s.get(request, -RETRY_S) < RETRY_S:
             return
         password = self._password()
         force = now_s - self._first_asked_s.get(request, now_s) > FORCE_AFTER_S
@@ -80,10 +83,10 @@ class Hosts:
     async def close(self) -> None:
         await self._redfish.close()
 
-    async def _look(self, node: str, password: str) -> Instance:
+    async def _instance_of(self, node: str, password: str) -> Instance:
         bmc, address = self._bmc(node)
         try:
-            async with self._slots, asyncio.timeout(ANSWER_WITHIN_S):
+            async with self._slots, asyncio.timeout(BMC_TIMEOUT_S):
                 on = await bmc.is_on(address, password)
         except (TidelaneError, TimeoutError) as error:
             note = f"cannot use the BMC of {node} at {address}: {str(error) or 'no answer'}"

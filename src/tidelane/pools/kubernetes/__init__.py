@@ -7,8 +7,8 @@ if TYPE_CHECKING:
     from tidelane.pools.provider import Provider, ProviderContext
 
 
-def open_pool(spec: "PoolSpec", site: "ProviderContext") -> "Provider":
+def open_pool(spec: "PoolSpec", context: "ProviderContext") -> "Provider":
     # Imported late, since the webhook and the agent need none of the server's side.
     from tidelane.pools.kubernetes.controller.provider import KubernetesPool
 
-    return KubernetesPool(spec, site)
+    return KubernetesPool(spec, context)

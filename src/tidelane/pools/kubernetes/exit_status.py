@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from tidelane.agent.runtime import Ending
 from tidelane.pools.kubernetes.client.objects import Pod
 
-_HOPELESS = ("ImagePullBackOff", "ErrImageNeverPull", "InvalidImageName")
+_FATAL_REASONS = ("ImagePullBackOff", "ErrImageNeverPull", "InvalidImageName")
 
 
 def launch_fault(pod: Pod) -> str:
     """The kubelet would try for ever, and keep the GPUs meanwhile."""
     waits = (status.state.waiting for status in pod.status.container_statuses)
-    return next((w.message or w.reason for w in waits if w and w.reason in _HOPELESS), "")
+    return next((w.message or w.reason for w in waits if w and w.reason in _FATAL_REASONS), "")
 
 
 def ending_of(pods: Sequence[Pod], stopped: bool) -> Ending:

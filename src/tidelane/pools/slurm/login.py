@@ -11,7 +11,7 @@ from subprocess import PIPE
 
 from tidelane.model.errors import TidelaneError
 
-PATIENCE_S = 30
+TIMEOUT_S = 30
 _SSH = ("ssh", "-T", "-o", "BatchMode=yes", "-o", "ConnectTimeout=10")
 # sbatch hands its environment to the job, and the server's holds passwords.
 _PASSED_ON = re.compile(
@@ -59,7 +59,7 @@ class Login:
         assert process.stderr
         complaints, lines = asyncio.create_task(process.stderr.read()), []
         try:
-            async with asyncio.timeout(PATIENCE_S):
+            async with asyncio.timeout(TIMEOUT_S):
                 with suppress(OSError, RuntimeError):  # It may have failed already.
                     process.stdin.write(text.encode())
                     process.stdin.close()
@@ -72,7 +72,7 @@ class Login:
                     raise CommandFailed(" ".join(said[-3:]) or f"{name} failed")
                 return "".join(lines)
         except TimeoutError:
-            raise TidelaneError(f"{name} did not answer within {PATIENCE_S}s") from None
+            raise TidelaneError(f"{name} did not answer within {TIMEOUT_S}s") from None
         finally:
             complaints.cancel()
             if process.returncode is None:

@@ -32,7 +32,7 @@ from tidelane.model.errors import TidelaneError
 from tidelane.model.tickets import Ticket
 from tidelane.model.units import NEVER, SECOND
 from tidelane.pools.slurm.pilot_config import PilotConfig
-from tidelane.pools.slurm.tenancy import Tenancy
+from tidelane.pools.slurm.pilot_runtime import PilotRuntime
 
 log = logging.getLogger("tidelane.pilot")
 
@@ -41,14 +41,14 @@ LAST_LOGS_S = 0.5
 _REFUSED = 2
 _PR_SET_CHILD_SUBREAPER = 36
 # Lightning, DeepSpeed and MPI would take the pilot's variables for their own job's.
-_OF_THE_PILOT = re.compile(r"(SLURMD?|SRUN|SBATCH|PMIX?)_.*|GPU_DEVICE_ORDINAL|ZE_AFFINITY_MASK")
+_PILOT_VARIABLES = re.compile(r"(SLURMD?|SRUN|SBATCH|PMIX?)_.*|GPU_DEVICE_ORDINAL|ZE_AFFINITY_MASK")
 
 
 def main() -> int:
     config = msgspec.json.decode(sys.stdin.buffer.readline(), type=PilotConfig)
     granted = [gpu for gpu in os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",") if gpu]
     options = _agent_options(config, granted)
-    for name in [name for name in os.environ if _OF_THE_PILOT.fullmatch(name)]:
+    for name in [name for name in os.environ if _PILOT_VARIABLES.fullmatch(name)]:
         del os.environ[name]
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     with tempfile.TemporaryDirectory(prefix="tidelane-", ignore_cleanup_errors=True) as home:
@@ -107,12 +107,12 @@ def _ask_slurm(*command: str) -> str:
 def _be_agent(options: AgentOptions, config: PilotConfig, granted: list[str]) -> int:
     async def work() -> None:
         assert options.ticket
-        tenancy = Tenancy(Processes(), granted if options.emulate_gpus else ())
-        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, tenancy.recall)
+        runtime = PilotRuntime(Processes(), granted if options.emulate_gpus else ())
+        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, runtime.recall)
         # Not through the loop, which might deliver a job's end first.
-        signal.signal(signal.SIGCONT, lambda *_: tenancy.forewarn())
-        alone = _until_forsaken(tenancy, options.ticket.url, config.alone_ns / SECOND)
-        await race(serve(options, tenancy), _until_vacated(tenancy), alone)
+        signal.signal(signal.SIGCONT, lambda *_: runtime.expect_cancel())
+        alone = _until_server_is_lost(runtime, options.ticket.url, config.alone_ns / SECOND)
+        await race(serve(options, runtime), _until_vacated(runtime), alone)
 
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     try:
@@ -126,21 +126,21 @@ def _be_agent(options: AgentOptions, config: PilotConfig, granted: list[str]) ->
     return 0
 
 
-async def _until_vacated(tenancy: Tenancy) -> None:
-    await tenancy.recalled.wait()
-    while tenancy.running:
+async def _until_vacated(runtime: PilotRuntime) -> None:
+    await runtime.recalled.wait()
+    while runtime.running:
         await asyncio.sleep(0.05)
     await asyncio.sleep(LAST_LOGS_S)
 
 
-async def _until_forsaken(tenancy: Tenancy, url: str, alone_s: float) -> None:
+async def _until_server_is_lost(runtime: PilotRuntime, url: str, alone_s: float) -> None:
     """A server that is gone for good cannot cancel its pilots."""
     server, needed_s = urlsplit(url), time.monotonic()
     port = server.port or (443 if server.scheme == "https" else 80)
     while time.monotonic() - needed_s < alone_s:
         await asyncio.sleep(alone_s / 10)
         with suppress(OSError):
-            if not tenancy.running:
+            if not runtime.running:
                 async with asyncio.timeout(10):
                     (await asyncio.open_connection(server.hostname, port))[1].close()
             needed_s = time.monotonic()

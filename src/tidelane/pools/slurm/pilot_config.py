@@ -1,4 +1,4 @@
-"""What a pilot is told, and the batch script that tells it."""
+"""A pilot's configuration, and the batch script that carries it."""
 
 import shlex
 
@@ -6,7 +6,7 @@ import msgspec
 
 from tidelane.model.hardware import Hardware
 
-_END = "END_OF_BRIEFING"
+_END = "END_OF_CONFIG"
 PROFILE = "/etc/profile"
 
 

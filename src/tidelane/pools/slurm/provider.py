@@ -25,8 +25,8 @@ from tidelane.pools.slurm.pilot_config import PilotConfig, batch_script
 
 ANYWHERE, ONE_LEAF, ONE_BLOCK = "pilot", "pilot under one switch", "pilot in one block"
 REMOTE_FOLDER = ".local/state/tidelane/pilots"
-_RELEARN_S = 600
-_LEAST_ALONE_NS = 10 * MINUTE
+_REFRESH_S = 600
+_MIN_ALONE_NS = 10 * MINUTE
 _ENDED = {
     "BOOT_FAIL": "lost to a failed boot",
     "CANCELLED": "cancelled in Slurm",
@@ -45,14 +45,14 @@ class SlurmPool:
     settle_s = 60.0
     list_every_s = 10.0
 
-    def __init__(self, spec: PoolSpec, site: ProviderContext) -> None:
-        self._spec, self._site, self._login = spec, site, Login(spec.ssh)
-        self._job_name, self._tag = f"tidelane-{spec.name}", f"tidelane:{site.cluster}:"
-        self._folder = REMOTE_FOLDER if spec.ssh else str(site.folder)
-        self._ask: PilotRequest | None = None
+    def __init__(self, spec: PoolSpec, context: ProviderContext) -> None:
+        self._spec, self._context, self._login = spec, context, Login(spec.ssh)
+        self._job_name, self._tag = f"tidelane-{spec.name}", f"tidelane:{context.cluster}:"
+        self._folder = REMOTE_FOLDER if spec.ssh else str(context.folder)
+        self._request: PilotRequest | None = None
         self._offers: tuple[Offer, ...] = ()
         self._topology = self._trouble = ""
-        self._relearn_s = 0.0
+        self._refresh_s = 0.0
         self._last: tuple[float, Sequence[Machine], Inventory] | None = None
 
     async def list_instances(self, machines: Sequence[Machine]) -> Inventory:
@@ -62,23 +62,23 @@ class SlurmPool:
             *("squeue", "--noheader", "--me", "--all", "--states=all"),
             *(f"--name={self._job_name}", "--format=%A|%T|%r|%k"),
         )
-        if time.monotonic() >= self._relearn_s:
-            await self._learn()
+        if time.monotonic() >= self._refresh_s:
+            await self._refresh_offers()
         held = {machine.id for machine in machines if machine.held}
-        inventory = Inventory(self._offers, tuple(self._loans(queue, held)), self._trouble)
+        inventory = Inventory(self._offers, tuple(self._instances(queue, held)), self._trouble)
         self._last = time.monotonic(), machines, inventory
         return inventory
 
     async def request(self, machines: Sequence[Machine]) -> None:
         spec, names = self._spec, [machine.id for machine in machines]
-        if not self._ask:
+        if not self._request:
             raise Declined(self._trouble)
         config = PilotConfig(
-            tickets=tuple(map(self._site.ticket, names)),
-            hardware=self._ask.hardware,
+            tickets=tuple(map(self._context.ticket, names)),
+            hardware=self._request.hardware,
             emulate_gpus=spec.emulate_gpus,
             limit_ns=spec.max_duration,
-            alone_ns=max(spec.idle_timeout, _LEAST_ALONE_NS),
+            alone_ns=max(spec.idle_timeout, _MIN_ALONE_NS),
             topology=self._topology,
         )
         chosen = {
@@ -90,7 +90,7 @@ class SlurmPool:
             "output": "pilot-%j.log",
         }
         options = [f"--{name}={value}" for name, value in chosen.items() if value]
-        options += [*self._ask.options, *spec.sbatch_options]
+        options += [*self._request.options, *spec.sbatch_options]
         # These come last, so that nothing overrides them. A requeued pilot's tickets are spent.
         options += [f"--job-name={self._job_name}", f"--comment={self._tag}{compress(names)}"]
         options += [f"--nodes={len(names)}", "--ntasks-per-node=1", "--no-requeue"]
@@ -123,24 +123,24 @@ class SlurmPool:
         fresh = machines == before and time.monotonic() - asked_s < self.list_every_s
         return bool(changing) and waiting and fresh
 
-    async def _learn(self) -> None:
+    async def _refresh_offers(self) -> None:
         """A fault here stops new pilots, while those that exist are still watched."""
         try:
             kinds = node_types_in(await self._login.run(*SINFO), self._spec.partition)
-            ask, labels = request_for(self._spec, kinds), await self._network_labels()
+            request, labels = request_for(self._spec, kinds), await self._network_labels()
         except TidelaneError as error:
-            self._ask, self._offers, self._trouble = None, (), str(error)
+            self._request, self._offers, self._trouble = None, (), str(error)
             return
-        promises: dict[str, tuple[str, ...]] = {ANYWHERE: ()}
+        shared_labels: dict[str, tuple[str, ...]] = {ANYWHERE: ()}
         if "block" in labels:
-            promises[ONE_BLOCK] = tuple(sorted(k for k in labels if k.startswith("block")))
+            shared_labels[ONE_BLOCK] = tuple(sorted(k for k in labels if k.startswith("block")))
         elif labels:
-            promises[ONE_LEAF] = tuple(sorted(labels))
+            shared_labels[ONE_LEAF] = tuple(sorted(labels))
         self._offers = tuple(
-            Offer(name, ask.hardware, together=True, alike=alike, queues=True)
-            for name, alike in promises.items()
+            Offer(name, request.hardware, together=True, alike=alike, queues=True)
+            for name, alike in shared_labels.items()
         )
-        self._ask, self._trouble, self._relearn_s = ask, "", time.monotonic() + _RELEARN_S
+        self._request, self._trouble, self._refresh_s = request, "", time.monotonic() + _REFRESH_S
 
     async def _network_labels(self) -> set[str]:
         if source := self._spec.topology:
@@ -155,15 +155,15 @@ class SlurmPool:
             return set()  # The cluster has no topology plugin.
         return {label for labels in nodes.values() for label in labels}
 
-    def _loans(self, queue: str, held: set[str]) -> Iterator[Instance]:
+    def _instances(self, queue: str, held: set[str]) -> Iterator[Instance]:
         for line in queue.splitlines():
             row = re.fullmatch(rf"(\d+)\|(\w+)\|(.*)\|{re.escape(self._tag)}(\S+)", line.strip())
             for name in expand(row[4]) if row else ():
                 assert row
-                state, note = self._meaning(row[1], row[2], row[3], name in held)
+                state, note = self._state_of(row[1], row[2], row[3], name in held)
                 yield Instance(name, state, row[1], note)
 
-    def _meaning(
+    def _state_of(
         self, job: str, state: str, reason: str, was_held: bool
     ) -> tuple[InstanceState, str]:
         if state == "RUNNING":

@@ -4,11 +4,11 @@ import { h, patch } from "./dom.js";
 import { capital, clock, day, moment, number, sum } from "./format.js";
 
 export const BANDS = {
-  serving: "A replica has a request in hand",
+  serving: "A replica has a request in flight",
   training: "A job runs",
   held: "Booked but not working: a replica between requests, or work that starts or stops",
   idle: "Free",
-  down: "Faulty, silent or closed",
+  down: "Faulty, closed or not responding",
 };
 const SIDE = 1000;
 const DAY = 86_400;
@@ -21,9 +21,9 @@ export function tideChart({ times, series, ahead }) {
   const future = ahead.filter(([time]) => time > now && time <= now + (now - first) / 4);
   const last = Math.max(future.at(-1)?.[0] ?? now, first + 1);
   const fleet = times.map((_, index) => sum(Object.keys(BANDS).map((band) => series[band][index] ?? 0)));
-  const most = Math.max(...fleet, 1);
+  const max = Math.max(...fleet, 1);
   // Demand may pass the fleet, but one spike must not flatten everything else.
-  const top = Math.min(Math.max(most, ...series.demand, ...series.forecast, ...future.map(([, gpus]) => gpus)), most * 1.25);
+  const top = Math.min(Math.max(max, ...series.demand, ...series.forecast, ...future.map(([, gpus]) => gpus)), max * 1.25);
   const x = (time) => (time - first) / (last - first);
   const y = (gpus) => 1 - Math.min(gpus / top, 1);
   const point = (time, gpus) => `${(x(time) * SIDE).toFixed(1)},${(y(gpus) * SIDE).toFixed(1)}`;

@@ -49,9 +49,9 @@ export function day(time) {
 
 export const moment = (time) => `${day(time)}, ${clock(time)}`;
 
-export function places(gpus, most = 2) {
+export function places(gpus, max = 2) {
   const all = Object.entries(gpus).map(([node, ids]) => (ids.length ? `${node}:${span(ids)}` : node));
-  return all.slice(0, most).join(" ") + (all.length > most ? ` +${counted(all.length - most, "node")}` : "");
+  return all.slice(0, max).join(" ") + (all.length > max ? ` +${counted(all.length - max, "node")}` : "");
 }
 
 function span(ids) {

@@ -8,7 +8,7 @@ import { badge, bar, card, empty, figure, heading, table, tabs, workloadLink } f
 export const EVERY_S = 30;
 const PERIODS = { today: "Today", week: "This week", month: "This month", "last-month": "Last month" };
 const GROUPINGS = { queue: "Queue", user: "User", pool: "Pool", model: "Model" };
-const MOST_ROWS = 15;
+const MAX_ROWS = 15;
 
 function asked({ period = "month", by = "queue" }) {
   return { period, by, timezone: Intl.DateTimeFormat().resolvedOptions().timeZone };
@@ -75,10 +75,10 @@ function lines(statement, by, amount) {
     ["GPU-hours", (line) => number(line.gpu_hours), "number"],
     ["Cost", (line) => amount(line.cost), "number"],
   ];
-  return [table(columns, ranked.slice(0, MOST_ROWS)), more(ranked, "The CSV file has them all.")];
+  return [table(columns, ranked.slice(0, MAX_ROWS)), more(ranked, "The CSV file has them all.")];
 }
 
-const more = (rows, where) => rows.length > MOST_ROWS && h("div.row.apart.soft", `And ${number(rows.length - MOST_ROWS)} more. ${where}`);
+const more = (rows, where) => rows.length > MAX_ROWS && h("div.row.apart.soft", `And ${number(rows.length - MAX_ROWS)} more. ${where}`);
 
 function budgetTable(budgets) {
   if (!budgets.length) return empty("No budget", "A spec with “type: budget” warns, holds or stops a queue's work when it has spent its share.");
@@ -111,5 +111,5 @@ function adviceTable(advice) {
     ["Saves", (a) => a.saving],
     ["Evidence", (a) => a.evidence, "prose"],
   ];
-  return [table(columns, advice.slice(0, MOST_ROWS)), more(advice, "“tidelane report rightsizing” lists them all.")];
+  return [table(columns, advice.slice(0, MAX_ROWS)), more(advice, "“tidelane report rightsizing” lists them all.")];
 }

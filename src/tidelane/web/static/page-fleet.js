@@ -10,10 +10,10 @@ import { href, hrefWith } from "./route.js";
 export const EVERY_S = 2;
 const USES = { s: "serving", b: "both", t: "training", h: "held", i: "idle", d: "down" };
 const LABELS = { s: "Serving", b: "Shared", t: "Training", h: "Held", i: "Idle", d: "Down" };
-const MOST_WITH_NAMES = 64;
+const MAX_WITH_NAMES = 64;
 const UNITS_IN_A_COLUMN = 20;
 const GAP = 1 / 48;
-const MOST_WITH_GAPS = 16; // Cut into MIG slices, a node has more cells than there is room for gaps.
+const MAX_WITH_GAPS = 16; // Cut into MIG slices, a node has more cells than there is room for gaps.
 
 export async function load() {
   const { nodes, pools } = await get("dashboard/map");
@@ -24,7 +24,7 @@ export function view([all, pools], { query }) {
   const lenders = pools.length > 0 && card("Pools", null, poolTable(pools));
   if (!all.length) return [heading(h("h1", "Fleet")), h("section.card", noNodes()), lenders];
   const nodes = sorted(all.filter((node) => matches(node, query)), (node) => node.name);
-  const draw = nodes.length > MOST_WITH_NAMES ? dense : roomy;
+  const draw = nodes.length > MAX_WITH_NAMES ? dense : roomy;
   const sites = groups(nodes, "site").map(([site, here]) =>
     card([site ? `Site ${site}` : "Nodes", h("span.soft", ` · ${size(here)}`)], legend(here), draw(groups(here, "rack"))),
   );
@@ -109,7 +109,7 @@ function picture(nodes) {
   const paths = Object.fromEntries(Object.keys(USES).map((letter) => [letter, ""]));
   nodes.forEach(({ gpus, state }, row) => {
     const cells = [...(gpus || (state === "silent" ? "d" : "i"))];
-    const width = 1 / cells.length - (cells.length > MOST_WITH_GAPS ? 0 : GAP);
+    const width = 1 / cells.length - (cells.length > MAX_WITH_GAPS ? 0 : GAP);
     cells.forEach((letter, column) => (paths[letter] += `M${column / cells.length} ${row}h${width}v.86h${-width}z`));
   });
   const shapes = Object.entries(paths).map(([letter, d]) => h("path", { class: USES[letter], d }));

@@ -9,7 +9,7 @@ import { href } from "./route.js";
 
 export const EVERY_S = 1;
 const WINDOWS = { "5m": "5 min", "1h": "Hour", "24h": "Day", "7d": "Week", "30d": "Month", "1y": "Year" };
-const MOST_ROWS = 6;
+const MAX_ROWS = 6;
 
 export function load({ query }) {
   return Promise.all([get("api/v1/overview"), get("api/v1/history", { window: query.window })]);
@@ -38,7 +38,7 @@ export function view([now, tide]) {
 
 function troublesOf({ nodes, workloads }) {
   return [
-    nodes.silent && h("a", { href: href("fleet", "", { text: "silent" }) }, `${counted(nodes.silent, "node")} silent`),
+    nodes.silent && h("a", { href: href("fleet", "", { text: "silent" }) }, `${counted(nodes.silent, "node")} not responding`),
     workloads.lost && h("a", { href: href("workloads", "", { show: "lost" }) }, `${counted(workloads.lost, "job")} lost`),
   ].filter(Boolean);
 }
@@ -96,7 +96,7 @@ function services({ services: all }) {
     ["Requests/s", (s) => number(s.requests_per_second), "number"],
     ["p99", (s) => (s.latency_p99_ms === null ? "–" : duration(s.latency_p99_ms / 1000)), "number"],
   ];
-  return table(columns, all.slice(0, MOST_ROWS));
+  return table(columns, all.slice(0, MAX_ROWS));
 }
 
 function latest({ handovers }) {
@@ -111,5 +111,5 @@ function latest({ handovers }) {
     ["Work lost", (o) => (o.lost_gpu_seconds ? gpuTime(o.lost_gpu_seconds / 3600).join(" ") : "none"), "number"],
     ["Last", (o) => `${age(o.time)} ago`, "number"],
   ];
-  return table(columns, handovers.slice(0, MOST_ROWS));
+  return table(columns, handovers.slice(0, MAX_ROWS));
 }

@@ -7,10 +7,10 @@ import { badge, empty, heading, table } from "./parts.js";
 import { href } from "./route.js";
 
 export const EVERY_S = 30;
-const MOST_HITS = 100;
+const MAX_HITS = 100;
 const EXAMPLES = ["model:H100 state:idle", "state:pending", "state:silent", "queue:default"];
 
-export const load = async ({ query }) => query.q?.trim() && get("api/v1/search", { q: query.q, limit: MOST_HITS });
+export const load = async ({ query }) => query.q?.trim() && get("api/v1/search", { q: query.q, limit: MAX_HITS });
 
 export function view(found, { query }) {
   const count = found && h("span.soft", `${counted(found.total, "result")} for `, h("code", query.q));

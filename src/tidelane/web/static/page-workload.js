@@ -7,7 +7,7 @@ import { followLog } from "./log.js";
 import { badge, card, facts, heading, nodeLink, table } from "./parts.js";
 
 export const EVERY_S = 1;
-const MOST_NODES = 12;
+const MAX_NODES = 12;
 
 export const load = ({ name }) => get(`dashboard/workloads/${encodeURIComponent(name)}`);
 
@@ -48,11 +48,11 @@ function explanation({ state, reason, remedies, expected_start_at: expected }) {
 
 function summary(w) {
   const nodes = Object.entries(w.gpus);
-  const where = nodes.slice(0, MOST_NODES).map(([node, ids]) => h("span", nodeLink(node), places({ "": ids })));
+  const where = nodes.slice(0, MAX_NODES).map(([node, ids]) => h("span", nodeLink(node), places({ "": ids })));
   return facts({
     Owner: w.owner,
     Queue: `${w.queue}, priority ${w.priority}`,
-    GPUs: nodes.length > 0 && h("div.row", where, nodes.length > MOST_NODES && `+${counted(nodes.length - MOST_NODES, "node")}`),
+    GPUs: nodes.length > 0 && h("div.row", where, nodes.length > MAX_NODES && `+${counted(nodes.length - MAX_NODES, "node")}`),
     URL: w.url && h("code", w.url),
     "Replicas ready": w.ready && number(w.ready),
     Submitted: moment(w.submitted_at),

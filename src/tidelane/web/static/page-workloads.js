@@ -12,7 +12,7 @@ const NOTHING = {
   running: ["Nothing is running", "Work that has its GPUs shows here."],
   waiting: ["Nothing is waiting", "Work that cannot start yet shows here, with the reason."],
   yielded: ["No job has yielded", "Paused and offloaded jobs show here. They keep their progress."],
-  lost: ["No job is lost", "A job is lost while its node is silent."],
+  lost: ["No job is lost", "A job is lost while its node is not responding."],
   ended: ["Nothing has ended yet", "The last thousand workloads to end show here."],
 };
 

@@ -25,8 +25,8 @@ class Admission:
     def admit(self, kind: str, given: Json, earlier: Json | None) -> Json:
         """The object as it should be stored. Raises `Refused`."""
         if kind == "Pod":
-            _check_marks(given, earlier)
-            if label_keys.QUEUE not in _marks(given, "labels"):
+            _check_metadata(given, earlier)
+            if label_keys.QUEUE not in _metadata(given, "labels"):
                 return given
             return (
                 _applied_again(deepcopy(given), earlier)
@@ -34,11 +34,11 @@ class Admission:
                 else self._gated(deepcopy(given))
             )
         if kind == "CronJob":
-            return _handed_to_jobs(deepcopy(given), earlier or {})
-        return _handed_down(kind, deepcopy(given), earlier or {})
+            return _propagate_to_jobs(deepcopy(given), earlier or {})
+        return _propagate_to_template(kind, deepcopy(given), earlier or {})
 
     def _gated(self, pod: Json) -> Json:
-        spec, annotations = pod["spec"], _marks(pod, "annotations")
+        spec, annotations = pod["spec"], _metadata(pod, "annotations")
         pod["metadata"]["annotations"] = annotations
         if spec.get("nodeName"):
             raise Refused(
@@ -69,10 +69,10 @@ class Admission:
                 )
             pod_patches.show_devices(container, label_keys.DEVICES if count else None)
         if job.offload != "none" and job.gpu:
-            _make_room_to_offload(spec, "spec.resources", job, job.gpu.count)
+            _add_offload_memory(spec, "spec.resources", job, job.gpu.count)
             for container in users:
                 gpus = job.gpu.count if len(users) == 1 else counts[container["name"]]
-                _make_room_to_offload(container, f"container {container['name']}", job, gpus)
+                _add_offload_memory(container, f"container {container['name']}", job, gpus)
         if job.offload == "vmm":
             for container in users:
                 pod_patches.set_variable(container, "TIDELANE_OFFLOAD", {"value": "vmm"})
@@ -84,13 +84,13 @@ class Admission:
         return pod
 
 
-def _marks(item: Json, kind: str) -> dict[str, str]:
+def _metadata(item: Json, kind: str) -> dict[str, str]:
     return item.get("metadata", {}).get(kind) or {}
 
 
-def _check_marks(pod: Json, earlier: Json | None) -> None:
+def _check_metadata(pod: Json, earlier: Json | None) -> None:
     for kind in ("labels", "annotations"):
-        old, new = _marks(earlier or {}, kind), _marks(pod, kind)
+        old, new = _metadata(earlier or {}, kind), _metadata(pod, kind)
         for key in sorted(old.keys() | new.keys()):
             if old.get(key) == new.get(key):
                 continue
@@ -117,10 +117,10 @@ def _check_marks(pod: Json, earlier: Json | None) -> None:
 
 def _applied_again(pod: Json, earlier: Json) -> Json:
     """`kubectl apply` puts back what was changed at admission, and resources may not change."""
-    if label_keys.TAKEN not in _marks(earlier, "annotations"):
+    if label_keys.TAKEN not in _metadata(earlier, "annotations"):
         return pod
     taken, spec, before = (
-        _marks(earlier, "annotations")[label_keys.TAKEN],
+        _metadata(earlier, "annotations")[label_keys.TAKEN],
         pod["spec"],
         earlier["spec"],
     )
@@ -129,7 +129,7 @@ def _applied_again(pod: Json, earlier: Json) -> Json:
         raise Refused(f"spec.containers: a pod's {label_keys.GPU} cannot change. Make a new pod.")
     for container in spec.get("initContainers", ()):
         _take_gpus(container)
-    if _marks(pod, "annotations").get(label_keys.PREFIX + "offload", "none") != "none":
+    if _metadata(pod, "annotations").get(label_keys.PREFIX + "offload", "none") != "none":
         for new, old in zip(
             (spec, *spec["containers"]), (before, *before["containers"]), strict=False
         ):
@@ -138,31 +138,33 @@ def _applied_again(pod: Json, earlier: Json) -> Json:
     return pod
 
 
-def _copy_marks(owner: Json, earlier: Json, template: Json) -> None:
+def _copy_metadata(owner: Json, earlier: Json, template: Json) -> None:
     """A controller's label and annotations go to its template, and leave it when they leave."""
     metadata = template.setdefault("metadata", {})
     for part in ("labels", "annotations"):
         own, before = (_for_pods(each, part) for each in (owner, earlier))
         if own or before:
-            kept = _marks(template, part).items() - before.items()
+            kept = _metadata(template, part).items() - before.items()
             metadata[part] = dict(sorted(kept)) | own
 
 
-def _handed_to_jobs(owner: Json, earlier: Json) -> Json:
-    _copy_marks(owner, earlier, job := owner["spec"]["jobTemplate"])
-    _handed_down("Job", deepcopy(job), {})  # Only to refuse now what each Job would be refused for.
+def _propagate_to_jobs(owner: Json, earlier: Json) -> Json:
+    _copy_metadata(owner, earlier, job := owner["spec"]["jobTemplate"])
+    _propagate_to_template(
+        "Job", deepcopy(job), {}
+    )  # Only to refuse now what each Job would be refused for.
     return owner
 
 
-def _handed_down(kind: str, owner: Json, earlier: Json) -> Json:
+def _propagate_to_template(kind: str, owner: Json, earlier: Json) -> Json:
     spec = owner["spec"]
-    _copy_marks(owner, earlier, spec["template"])
-    if label_keys.QUEUE not in _marks(spec["template"], "labels"):
+    _copy_metadata(owner, earlier, spec["template"])
+    if label_keys.QUEUE not in _metadata(spec["template"], "labels"):
         return owner
-    if label_keys.GANG in _marks(spec["template"], "annotations"):
+    if label_keys.GANG in _metadata(spec["template"], "annotations"):
         _prepare_gang(kind, spec)
     if kind == "Job":
-        _spare_retries(spec)
+        _ignore_evictions(spec)
     # A pod that is refused later shows only in its controller's events, so refuse it now.
     Admission().admit("Pod", spec["template"], None)
     return owner
@@ -171,13 +173,15 @@ def _handed_down(kind: str, owner: Json, earlier: Json) -> Json:
 def _for_pods(owner: Json, part: str) -> dict[str, str]:
     """Misspelt ones too, which are then refused as they are on a pod."""
     return {
-        key: text for key, text in _marks(owner, part).items() if key.startswith(label_keys.PREFIX)
+        key: text
+        for key, text in _metadata(owner, part).items()
+        if key.startswith(label_keys.PREFIX)
     }
 
 
 def _prepare_gang(kind: str, spec: Json) -> None:
     """A gang that its controller would never complete would stay gated for good."""
-    annotations = _marks(spec["template"], "annotations")
+    annotations = _metadata(spec["template"], "annotations")
     if kind == "Job" and label_keys.GANG_SIZE not in annotations:
         at_once = spec.get("parallelism", 1)
         in_all = spec.get("completions") or at_once
@@ -194,7 +198,7 @@ def _prepare_gang(kind: str, spec: Json) -> None:
         )
 
 
-def _spare_retries(job: Json) -> None:
+def _ignore_evictions(job: Json) -> None:
     """Kubernetes allows a failure policy only for pods that are not restarted in place."""
     if job["template"]["spec"].get("restartPolicy") == "Never":
         rules: list[Any] = job.setdefault("podFailurePolicy", {}).setdefault("rules", [])
@@ -233,13 +237,13 @@ def _choose_preemption(spec: Json, annotations: dict[str, str]) -> None:
             )
 
 
-def _make_room_to_offload(limited: Json, place: str, job: JobSpec, gpus: int) -> None:
+def _add_offload_memory(limited: Json, place: str, job: JobSpec, gpus: int) -> None:
     limits = limited.get("resources", {}).get("limits", {})
     if "memory" not in limits:
         return
     if job.gpu_memory is None:
         raise Refused(
-            f"{place}: its memory limit needs room for the GPU state that "
+            f"{place}: its memory limit must also cover the GPU state that "
             f'it offloads. Say how much that is with "{label_keys.PREFIX}gpu-memory: 40GiB".'
         )
     limits["memory"] = f"{mebibytes(milli(limits['memory'])) + gpus * job.gpu_memory}Mi"

@@ -29,16 +29,16 @@ class ApiError(TidelaneError):
         self.status = status
 
     @property
-    def passing(self) -> bool:
+    def retryable(self) -> bool:
         """Whether the same call may well succeed later."""
         return self.status in (NO_ANSWER, 401, 409, 429) or self.status >= 500
 
 
 class Api:
-    def __init__(self, access: RestConfig) -> None:
-        self._access = access
+    def __init__(self, config: RestConfig) -> None:
+        self._config = config
         self._session = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(ssl=access.tls), proxy=access.proxy
+            connector=aiohttp.TCPConnector(ssl=config.tls), proxy=config.proxy
         )
         self._quiet_until_s = 0.0
 
@@ -100,11 +100,11 @@ class Api:
         try:
             async with self._session.request(
                 method,
-                self._access.url + path,
+                self._config.url + path,
                 params=query,
                 data=None if body is None else msgspec.json.encode(body),
-                headers=await self._access.headers() | own,
-                server_hostname=self._access.server_name,
+                headers=await self._config.headers() | own,
+                server_hostname=self._config.server_name,
                 timeout=timeout,
             ) as answer:
                 if not answer.ok:
@@ -112,7 +112,7 @@ class Api:
                 yield answer
         except (aiohttp.ClientError, OSError) as error:
             cause = str(error) or "it took too long"
-            raise ApiError(NO_ANSWER, f"no answer from {self._access.url}: {cause}") from None
+            raise ApiError(NO_ANSWER, f"no answer from {self._config.url}: {cause}") from None
 
     async def _refusal(self, answer: aiohttp.ClientResponse) -> ApiError:
         text = await answer.text(errors="replace")
@@ -121,7 +121,7 @@ class Api:
             status = msgspec.json.decode(text, type=dict[str, Any])
         causes = [cause.get("reason") for cause in status.get("details", {}).get("causes", ())]
         if answer.status == 401:
-            self._access.forget_token()
+            self._config.forget_token()
         # A disruption budget answers 429 as well, and that is no reason for every call to wait.
         elif answer.status == 429 and "DisruptionBudget" not in causes:
             after = answer.headers.get("Retry-After", "")

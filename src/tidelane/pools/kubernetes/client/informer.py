@@ -19,17 +19,17 @@ EXPIRED, FROM_THE_FUTURE = 410, 504
 UNREADABLE = -1
 
 
-class _Position(ApiStruct, frozen=True):
+class _ListMeta(ApiStruct, frozen=True):
     resource_version: str = "0"
     more: str = msgspec.field(default="", name="continue")
 
 
 class _Page(ApiStruct, frozen=True):
-    metadata: _Position
+    metadata: _ListMeta
     items: list[msgspec.Raw]
 
 
-class _News(ApiStruct, frozen=True):
+class _WatchEvent(ApiStruct, frozen=True):
     type: str
     object: msgspec.Raw
 
@@ -56,7 +56,7 @@ class Informer(Generic[T]):
         while True:
             try:
                 if expired:
-                    await self.list_anew()
+                    await self.relist()
                     expired = False
                 await self._watch()
                 retry_s = FIRST_RETRY_S
@@ -76,7 +76,7 @@ class Informer(Generic[T]):
             self._put(item)
         return item
 
-    async def list_anew(self) -> None:
+    async def relist(self) -> None:
         found: dict[str, T] = {}
         query = {**self._query, "limit": str(PAGE)}
         while True:
@@ -100,17 +100,17 @@ class Informer(Generic[T]):
         async with self._api.watch(self._path, query) as lines:
             self.fault = ""
             async for line in lines:
-                news = msgspec.json.decode(line, type=_News)
-                if news.type == "ERROR":
-                    status = msgspec.json.decode(news.object, type=dict[str, Any])
+                event = msgspec.json.decode(line, type=_WatchEvent)
+                if event.type == "ERROR":
+                    status = msgspec.json.decode(event.object, type=dict[str, Any])
                     raise ApiError(status["code"], status.get("message", ""))
-                if news.type == "BOOKMARK":
-                    self._version = msgspec.json.decode(news.object, type=Object).version
+                if event.type == "BOOKMARK":
+                    self._version = msgspec.json.decode(event.object, type=Object).version
                     continue
-                item = self._decode(news.object)
+                item = self._decode(event.object)
                 self._version = item.version
                 self._put(item)
-                if news.type == "DELETED":
+                if event.type == "DELETED":
                     self._changed(self.by_uid.pop(item.uid), None)
 
     def _put(self, item: T) -> None:

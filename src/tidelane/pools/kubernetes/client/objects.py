@@ -234,10 +234,12 @@ class Node(Object, frozen=True):
     def ready(self) -> bool:
         return any(c.type == "Ready" and c.status == "True" for c in self.status.conditions)
 
-    def has_room_for(self, requests: dict[str, int]) -> int:
+    def capacity_for(self, requests: dict[str, int]) -> int:
         """How many pods with these requests it would hold if it were empty."""
-        room = self.status.allocatable
-        counts = (milli(room.get(name, "0")) // need for name, need in requests.items() if need)
+        allocatable = self.status.allocatable
+        counts = (
+            milli(allocatable.get(name, "0")) // need for name, need in requests.items() if need
+        )
         return min(counts, default=1)
 
 

@@ -1,4 +1,4 @@
-"""A queue of keys to attend to: each once however often it is added, and never twice at a time."""
+"""Keys to reconcile: each once however often it is added, and never by two workers at a time."""
 
 import asyncio
 import logging
@@ -14,18 +14,18 @@ FIRST_RETRY_S, LAST_RETRY_S = 0.1, 5.0
 
 
 class WorkQueue(Generic[K]):
-    def __init__(self, attend: Callable[[K], Awaitable[None]], at_once: int) -> None:
-        self._attend, self._at_once = attend, at_once
+    def __init__(self, reconcile: Callable[[K], Awaitable[None]], workers: int) -> None:
+        self._reconcile, self._workers = reconcile, workers
         self._queue: asyncio.Queue[K] = asyncio.Queue()
-        self._wanted: set[K] = set()
-        self._busy: set[K] = set()
+        self._dirty: set[K] = set()
+        self._processing: set[K] = set()
         self._timers: dict[K, asyncio.TimerHandle] = {}
         self._retry_s: dict[K, float] = {}
 
     def add(self, key: K) -> None:
-        if key not in self._wanted:
-            self._wanted.add(key)
-            if key not in self._busy:
+        if key not in self._dirty:
+            self._dirty.add(key)
+            if key not in self._processing:
                 self._queue.put_nowait(key)
 
     def add_after(self, key: K, delay_s: float) -> None:
@@ -34,24 +34,24 @@ class WorkQueue(Generic[K]):
         self._timers[key] = asyncio.get_running_loop().call_later(delay_s, self.add, key)
 
     async def run(self) -> None:
-        await asyncio.gather(*(self._work() for _ in range(self._at_once)))
+        await asyncio.gather(*(self._work() for _ in range(self._workers)))
 
     async def _work(self) -> None:
         while True:
             key = await self._queue.get()
-            self._wanted.remove(key)
-            self._busy.add(key)
+            self._dirty.remove(key)
+            self._processing.add(key)
             if timer := self._timers.pop(key, None):
                 timer.cancel()
             try:
-                await self._attend(key)
+                await self._reconcile(key)
                 self._retry_s.pop(key, None)
             except Exception as error:
                 self._failed(key, error)
-            self._busy.remove(key)
-            if key in self._wanted:
+            self._processing.remove(key)
+            if key in self._dirty:
                 self._queue.put_nowait(key)
-            await asyncio.sleep(0)  # A turn that needs no call must not hold up the server.
+            await asyncio.sleep(0)  # A key that needs no call must not hold up the server.
 
     def _failed(self, key: K, error: Exception) -> None:
         if key not in self._retry_s:

@@ -15,7 +15,7 @@ from tidelane.pools.kubernetes.client.objects import Node, Pod, mebibytes
 from tidelane.pools.kubernetes.controller.node_capacity import HOSTNAME, MODEL_LABELS, resource_name
 
 _SERVING_OWNERS = ("ReplicaSet",)
-_HIGHEST_PRIORITY = 10**9
+_MAX_PRIORITY = 10**9
 
 
 def identity_of(namespace: str, pool: str) -> Identity:
@@ -27,14 +27,14 @@ def settings_of(pod: Pod) -> JobSpec:
     return read_settings(pod.metadata.annotations, sum(pod.taken.values()))
 
 
-def seating(pods: Sequence[Pod], nodes: int) -> list[list[Pod]]:
+def pods_by_node(pods: Sequence[Pod], nodes: int) -> list[list[Pod]]:
     """The pods of each node. Those without GPUs, such as a launcher, go with the first."""
     workers = _workers(pods)
     each = len(workers) // nodes
-    seats = [workers[rank * each : (rank + 1) * each] for rank in range(nodes)]
-    seated = {pod.uid for pod in workers}
-    seats[0] += [pod for pod in pods if pod.uid not in seated]
-    return seats
+    groups = [workers[rank * each : (rank + 1) * each] for rank in range(nodes)]
+    placed = {pod.uid for pod in workers}
+    groups[0] += [pod for pod in pods if pod.uid not in placed]
+    return groups
 
 
 def job_for(
@@ -53,26 +53,26 @@ def job_for(
                 f"{first.name} and {other.name} differ in their GPUs, nodeSelector or "
                 f"{label_keys.PREFIX} annotations. Make them equal, or put them in two gangs."
             )
-    per_node = (gang and gang.per_node) or _most_per_node(workers, job, nodes)
+    per_node = (gang and gang.per_node) or _max_per_node(workers, job, nodes)
     if len(workers) % per_node or (per_node > 1 and not _is_whole(job)):
         message = f"{len(workers)} such pods cannot go {per_node} to a node. Remove it."
         raise Refused(Problem(message, label_keys.PODS_PER_NODE))
-    seats = seating(pods, len(workers) // per_node)
-    needs = _needs(seats)
+    groups = pods_by_node(pods, len(workers) // per_node)
+    needs = _needs(groups)
     selector, models = _selection(first, nodes)
     serves = any(owner.kind in _SERVING_OWNERS for owner in first.metadata.owner_references)
     labels = {k: v for k, v in first.metadata.labels.items() if not k.startswith(label_keys.PREFIX)}
     limit_s = first.spec.active_deadline_seconds
-    highest = HIGHEST_UNGRANTED_PRIORITY if "priority" in ungranted else _HIGHEST_PRIORITY
+    highest = HIGHEST_UNGRANTED_PRIORITY if "priority" in ungranted else _MAX_PRIORITY
     written = {
         "tier": "online" if serves and "tier" not in ungranted else None,
-        "priority": max(min(first.spec.priority, highest), -_HIGHEST_PRIORITY),
+        "priority": max(min(first.spec.priority, highest), -_MAX_PRIORITY),
         "max_duration": limit_s and f"{limit_s}s",
         **job.written(),
         "name": (gang.name if gang else first.name)[:128],
         "queue": first.metadata.labels[label_keys.QUEUE],
         "image": first.spec.containers[0].image,
-        "nodes": len(seats),
+        "nodes": len(groups),
         "cpu": needs.pop("cpu", 0) / 1000,
         "memory": f"{mebibytes(needs.pop('memory', 0))}MiB",
         "resources": {resource_name(k): v // 1000 for k, v in needs.items() if "/" in k},
@@ -95,24 +95,24 @@ def _is_whole(job: JobSpec) -> bool:
     return job.gpu is None or job.gpu.milli % WHOLE_GPU == 0
 
 
-def _most_per_node(workers: Sequence[Pod], job: JobSpec, nodes: Mapping[str, Node]) -> int:
+def _max_per_node(workers: Sequence[Pod], job: JobSpec, nodes: Mapping[str, Node]) -> int:
     if len(workers) == 1 or not _is_whole(job) or "podAntiAffinity" in workers[0].spec.affinity:
         return 1
     each = {**workers[0].requests(), label_keys.GPU: job.gpu.milli if job.gpu else 0}
     selector = workers[0].spec.node_selector.items()
     suitable = (node for node in nodes.values() if selector <= node.metadata.labels.items())
-    most = max((node.has_room_for(each) for node in suitable), default=1)
-    return max(n for n in range(1, min(max(most, 1), len(workers)) + 1) if len(workers) % n == 0)
+    maximum = max((node.capacity_for(each) for node in suitable), default=1)
+    return max(n for n in range(1, min(max(maximum, 1), len(workers)) + 1) if len(workers) % n == 0)
 
 
-def _needs(seats: list[list[Pod]]) -> dict[str, int]:
+def _needs(groups: list[list[Pod]]) -> dict[str, int]:
     """A job asks the same of every node, so this is the most that any one needs."""
-    most: dict[str, int] = {}
-    for seat in seats:
-        requests = [pod.requests() for pod in seat]
+    maximum: dict[str, int] = {}
+    for group in groups:
+        requests = [pod.requests() for pod in group]
         for name in {name for each in requests for name in each}:
-            most[name] = max(most.get(name, 0), sum(each.get(name, 0) for each in requests))
-    return most
+            maximum[name] = max(maximum.get(name, 0), sum(each.get(name, 0) for each in requests))
+    return maximum
 
 
 def _selection(pod: Pod, nodes: Mapping[str, Node]) -> tuple[dict[str, str], tuple[str, ...]]:

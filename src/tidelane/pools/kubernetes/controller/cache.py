@@ -1,4 +1,4 @@
-"""One pool's picture of its cluster: mirrors of four collections, and indexes over them."""
+"""One pool's cache of its cluster: informers for four collections, and indexes over them."""
 
 from collections import defaultdict
 from collections.abc import Callable
@@ -59,7 +59,7 @@ class ClusterCache:
         """Likewise."""
         self.templates: dict[str, PodTemplate] = {}
         self.holders = Index(self._held_node)
-        self.strangers = Index(self._strangers_node)
+        self.foreign_pods = Index(self._foreign_pod_node)
         """Live pods that Tidelane did not place, by node."""
         self.pinned = Index(self._pinned_node)
         """Live pods that have been given devices, by node."""
@@ -97,7 +97,7 @@ class ClusterCache:
         return {
             name: node
             for name, node in self.offered.items()
-            if node.gpus and not (self.why_closed(node) or self.rival(name))
+            if node.gpus and not (self.why_closed(node) or self.foreign_gpu_pod(name))
         }
 
     def is_held(self, node: str) -> bool:
@@ -106,38 +106,38 @@ class ClusterCache:
             for holder in self.holders[node]
         )
 
-    def rival(self, node: str) -> Pod | None:
+    def foreign_gpu_pod(self, node: str) -> Pod | None:
         """A pod to which Kubernetes has given some of the node's GPUs."""
         return next(
-            (pod for pod in self.strangers[node] if pod.requests().get(label_keys.GPU)), None
+            (pod for pod in self.foreign_pods[node] if pod.requests().get(label_keys.GPU)), None
         )
 
     def occupants(self, node: str) -> list[Pod]:
         return [pod for pod in self.pinned[node] if self.is_ours(pod)]
 
-    def is_made(self, pod: Pod) -> bool:
+    def is_created(self, pod: Pod) -> bool:
         """Whether it is the pod of a Tidelane spec."""
-        return self._bears(pod, label_keys.MADE_BY)
+        return self._has_label(pod, label_keys.MADE_BY)
 
     def node_of(self, pod: Pod) -> str:
         return self.prefix + pod.spec.node_name
 
     def is_ours(self, pod: Pod) -> bool:
-        """Only where the webhook guards them do a pod's marks prove anything."""
-        return self.is_made(pod) or pod.metadata.namespace in self.namespaces
+        """Only where the webhook guards them do a pod's labels prove anything."""
+        return self.is_created(pod) or pod.metadata.namespace in self.namespaces
 
-    def _bears(self, pod: Pod, label: str) -> bool:
+    def _has_label(self, pod: Pod, label: str) -> bool:
         metadata = pod.metadata
         return metadata.namespace == self.namespace and metadata.labels.get(label) == self.pool
 
     def _held_node(self, pod: Pod) -> str:
         return (
             pod.metadata.annotations.get(label_keys.NODE, "")
-            if self._bears(pod, label_keys.HOLDER)
+            if self._has_label(pod, label_keys.HOLDER)
             else ""
         )
 
-    def _strangers_node(self, pod: Pod) -> str:
+    def _foreign_pod_node(self, pod: Pod) -> str:
         ours = pod.allocation or self._held_node(pod)
         return "" if ours or pod.finished or not pod.spec.node_name else self.node_of(pod)
 
@@ -148,7 +148,7 @@ class ClusterCache:
     def _pod_changed(self, before: Pod | None, after: Pod | None) -> None:
         self.pinned.swap(before, after)
         self.of_workload.swap(before, after)
-        for node in self.holders.swap(before, after) | self.strangers.swap(before, after):
+        for node in self.holders.swap(before, after) | self.foreign_pods.swap(before, after):
             self.on_node(node)
         if pod := after or before:
             self.on_pod(pod)

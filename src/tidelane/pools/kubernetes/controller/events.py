@@ -25,8 +25,8 @@ class _Wait:
     pod: Pod
     reason: Callable[[], str]
     due_s: float
-    told: str = ""
-    told_s: float = 0
+    recorded: str = ""
+    recorded_s: float = 0
 
 
 class PendingEvents:
@@ -35,7 +35,7 @@ class PendingEvents:
         self._waits: dict[str, _Wait] = {}
 
     def waits(self, pod: Pod, reason: Callable[[], str]) -> None:
-        """The reason is asked for only when it is about to be told."""
+        """The reason is asked for only when it is about to be recorded."""
         due_s = time.monotonic() + FIRST_AFTER_S
         wait = self._waits.setdefault(pod.uid, _Wait(pod, reason, due_s))
         wait.reason = reason
@@ -43,14 +43,14 @@ class PendingEvents:
     def forget(self, pod: Pod) -> None:
         self._waits.pop(pod.uid, None)
 
-    async def tell(self, pod: Pod, word: str, message: str) -> bool:
+    async def record(self, pod: Pod, reason: str, message: str) -> bool:
         now, metadata = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ"), pod.metadata
         about = {"kind": "Pod", "namespace": metadata.namespace, "name": pod.name, "uid": pod.uid}
         event = {
             "metadata": {"generateName": f"{pod.name[:200]}-"},
             "involvedObject": about,
             "type": "Normal",
-            "reason": word,
+            "reason": reason,
             "message": message[:MAX_MESSAGE],
             "source": {"component": "tidelane"},
             "firstTimestamp": now,
@@ -68,8 +68,12 @@ class PendingEvents:
             due = (wait for wait in self._waits.values() if wait.due_s <= now_s)
             for wait in sorted(due, key=lambda wait: wait.due_s)[:MAX_PER_SWEEP]:
                 reason = wait.reason() if wait.pod.uid in self._waits else ""
-                news = reason != wait.told or now_s - wait.told_s > REPEAT_AFTER_S
-                if reason and news and await self.tell(wait.pod, "Waiting", reason):
-                    wait.told, wait.told_s, wait.due_s = reason, now_s, now_s + CHANGED_AFTER_S
+                changed = reason != wait.recorded or now_s - wait.recorded_s > REPEAT_AFTER_S
+                if reason and changed and await self.record(wait.pod, "Waiting", reason):
+                    wait.recorded, wait.recorded_s, wait.due_s = (
+                        reason,
+                        now_s,
+                        now_s + CHANGED_AFTER_S,
+                    )
                 else:
                     wait.due_s = now_s + SWEEP_S

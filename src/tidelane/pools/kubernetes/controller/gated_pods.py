@@ -20,9 +20,9 @@ from tidelane.pools.kubernetes.controller.cache import ClusterCache
 from tidelane.pools.kubernetes.controller.events import PendingEvents
 from tidelane.pools.kubernetes.controller.pod_reconciler import PodReconciler
 
-AT_ONCE = 256
+WORKERS = 256
 """These wait for the server's next commit, and share it."""
-ASK_AGAIN_S = 60.0
+REQUEUE_S = 60.0
 
 
 class FormingGang(NamedTuple):
@@ -38,13 +38,13 @@ class GatedPods:
         cache: ClusterCache,
         scheduler: SchedulerHandle,
         reconciler: PodReconciler,
-        reasons: PendingEvents,
+        events: PendingEvents,
     ) -> None:
         self._api, self._cache, self._scheduler = api, cache, scheduler
-        self._reconciler, self._reasons = reconciler, reasons
+        self._reconciler, self._events = reconciler, events
         self._forming: dict[FormingGang, set[str]] = defaultdict(set)
         self._refused: set[FormingGang] = set()
-        self._work_queue = WorkQueue(self._take_in, AT_ONCE)
+        self._work_queue = WorkQueue(self._submit_when_complete, WORKERS)
 
     async def run(self) -> None:
         await self._work_queue.run()
@@ -76,7 +76,7 @@ class GatedPods:
             and not (pod.terminating or pod.finished or uid in self._reconciler.claimed)
         )
 
-    async def _take_in(self, forming: FormingGang) -> None:
+    async def _submit_when_complete(self, forming: FormingGang) -> None:
         self._refused.discard(forming)
         uids = set(filter(self._is_new, self._forming.pop(forming, ())))
         if not uids:
@@ -92,7 +92,7 @@ class GatedPods:
         except (Refused, Forbidden) as refusal:
             self._explain(pods, f"refused: {refusal}")
             self._refused.add(forming)
-            self._work_queue.add_after(forming, ASK_AGAIN_S)
+            self._work_queue.add_after(forming, REQUEUE_S)
         else:
             self._work_queue.add(forming)
 
@@ -124,4 +124,4 @@ class GatedPods:
 
     def _explain(self, pods: list[Pod], reason: str) -> None:
         for pod in pods:
-            self._reasons.waits(pod, lambda: reason)
+            self._events.waits(pod, lambda: reason)

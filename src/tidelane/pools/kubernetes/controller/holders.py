@@ -33,7 +33,7 @@ class Holders:
             for holder in self._cache.holders[name]:
                 await self._api.delete(holder.path, holder.uid, at_once=gone)
 
-    async def upkeep(self, name: str, machine: Machine | None) -> None:
+    async def reconcile(self, name: str, machine: Machine | None) -> None:
         """Replace a holder that was deleted or has failed, before another pod takes its place."""
         if name not in self._cache.nodes:
             await self.release(name)
@@ -47,7 +47,7 @@ class Holders:
             if holder not in good[:1]:
                 await self._api.delete(holder.path, holder.uid)
 
-    def loan(self, name: str, machine: Machine | None) -> Instance | None:
+    def instance(self, name: str, machine: Machine | None) -> Instance | None:
         cache, holders = self._cache, self._cache.holders[name]
         if name not in cache.nodes:
             return Instance(name, InstanceState.GONE, note="deleted from Kubernetes")
@@ -70,6 +70,6 @@ class Holders:
         )
 
     def _obstacle(self, name: str) -> str:
-        if rival := self._cache.rival(name):
-            return f"given to the pod {rival.metadata.namespace}/{rival.name}"
+        if foreign_gpu_pod := self._cache.foreign_gpu_pod(name):
+            return f"given to the pod {foreign_gpu_pod.metadata.namespace}/{foreign_gpu_pod.name}"
         return self._cache.why_closed(self._cache.nodes[name])

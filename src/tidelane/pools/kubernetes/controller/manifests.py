@@ -146,8 +146,8 @@ def _resources(launch: Launch, spec: WorkloadSpec, node: Node) -> Json:
     limits = {offered[k]: str(count) for k, count in spec.resources.items() if k in offered}
     requests = {"cpu": f"{launch.cpu_milli}m", "memory": f"{launch.memory_mib}Mi"}
     if launch.memory_mib:
-        parked_mib = launch.gpu_memory_mib * len(launch.devices) * (spec.offload != "none")
-        limits["memory"] = f"{launch.memory_mib + parked_mib + (spec.shared_memory or 0)}Mi"
+        offloaded_mib = launch.gpu_memory_mib * len(launch.devices) * (spec.offload != "none")
+        limits["memory"] = f"{launch.memory_mib + offloaded_mib + (spec.shared_memory or 0)}Mi"
     return {"requests": requests, "limits": limits}
 
 

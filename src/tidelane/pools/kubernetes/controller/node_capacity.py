@@ -1,4 +1,4 @@
-"""What a Node object and its pods say of the room that Tidelane could use there."""
+"""What a Node object and its pods say of the resources that Tidelane could use there."""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -37,10 +37,10 @@ def devices_of(node: Node) -> tuple[Device, ...]:
     return (Device(model or "GPU", memory_mib),) * cards if memory_mib else ()
 
 
-def hardware_of(node: Node, strangers: Iterable[Pod]) -> Hardware:
+def hardware_of(node: Node, foreign_pods: Iterable[Pod]) -> Hardware:
     """What is left beside the pods that Tidelane does not place."""
     left = Counter({name: milli(amount) for name, amount in node.status.allocatable.items()})
-    for pod in strangers:
+    for pod in foreign_pods:
         left.subtract(pod.requests())
     labels = {key: value for key, value in node.metadata.labels.items() if key != HOSTNAME}
     labels = {short: labels[key] for key, short in _SHORT_NAMES.items() if key in labels} | labels

@@ -1,7 +1,7 @@
 """Keeping each workload's pods equal to what the core has decided.
 
-Every turn starts from the records and the mirror and remembers nothing that matters, so a failed
-call, a missed watch event and a restart are all mended in the same way: by another turn.
+It is level-triggered. Every pass starts from the records and the cache, so a failed call, a missed
+watch event and a restart are all mended in the same way: by reconciling again.
 """
 
 import asyncio
@@ -24,30 +24,30 @@ from tidelane.pools.kubernetes.client.api import Api, ApiError
 from tidelane.pools.kubernetes.client.objects import NAMESPACES, Pod, pods_in
 from tidelane.pools.kubernetes.client.work_queue import WorkQueue
 from tidelane.pools.kubernetes.controller import manifests
-from tidelane.pools.kubernetes.controller.adoption import seating
+from tidelane.pools.kubernetes.controller.adoption import pods_by_node
 from tidelane.pools.kubernetes.controller.cache import WORK_TEMPLATE, ClusterCache
 from tidelane.pools.kubernetes.controller.events import PendingEvents
 
-AT_ONCE = 32
-BIND_PATIENCE_S = 5.0
+WORKERS = 32
+BIND_TIMEOUT_S = 5.0
 """kube-scheduler may not have seen the last pod leave yet, and tries again by itself."""
-LOOK_AGAIN_S = 1.0
+REQUEUE_S = 1.0
 
 
 class PodReconciler:
     def __init__(
-        self, api: Api, cache: ClusterCache, scheduler: SchedulerHandle, reasons: PendingEvents
+        self, api: Api, cache: ClusterCache, scheduler: SchedulerHandle, events: PendingEvents
     ) -> None:
-        self._api, self._cache, self._scheduler, self._reasons = api, cache, scheduler, reasons
+        self._api, self._cache, self._scheduler, self._events = api, cache, scheduler, events
         self.claimed: dict[str, str] = {}
         """The workload of each user's pod that has one, by uid."""
         self._claims: dict[str, list[str]] = {}
         self._pinning: dict[str, Allocation] = {}
-        """Writes on their way, which the mirror does not show yet, by the pod's uid."""
+        """Writes on their way, which the cache does not show yet, by the pod's uid."""
         self._unbound_since_s: dict[str, float] = {}
-        self._work_queue = WorkQueue(self._attend, AT_ONCE)
+        self._work_queue = WorkQueue(self._reconcile, WORKERS)
         for workload in scheduler.state.workloads.values():
-            self._notice(workload)
+            self._claim_adopted_pods(workload)
         for allocation in scheduler.state.allocations.values():
             self._work_queue.add(allocation.workload)
 
@@ -63,13 +63,13 @@ class PodReconciler:
         for change in decision.changes:
             record = change.record
             if isinstance(record, Workload):
-                self._notice(record)
+                self._claim_adopted_pods(record)
             elif isinstance(record, Allocation) and record.node in self._cache.nodes:
                 self._work_queue.add(record.workload)
 
     def pod_changed(self, pod: Pod) -> None:
         if not pod.gated or pod.uid not in self._cache.pods.by_uid:
-            self._reasons.forget(pod)
+            self._events.forget(pod)
         if pod.spec.node_name or pod.uid not in self._cache.pods.by_uid:
             self._unbound_since_s.pop(pod.uid, None)
         if workload := self.claimed.get(pod.uid) or pod.workload:
@@ -80,11 +80,11 @@ class PodReconciler:
             for pod in self._cache.pinned[name]:
                 self._work_queue.add(pod.workload)
 
-    def _notice(self, workload: Workload) -> None:
+    def _claim_adopted_pods(self, workload: Workload) -> None:
         if uids := adopted_uids(workload.owner, workload.spec.labels, self._cache.pool):
             self.claim(workload.id, uids)
 
-    async def _attend(self, id_: str) -> None:
+    async def _reconcile(self, id_: str) -> None:
         cache, state = self._cache, self._scheduler.state
         workload, uids = state.workloads.get(id_), self._claims.get(id_, [])
         found = {pod.uid: pod for pod in cache.of_workload[id_] if cache.is_ours(pod)}
@@ -95,9 +95,11 @@ class PodReconciler:
         if workload and not workload.outcome:
             members = [m for m in state.members(id_) if state.nodes[m.node].pool == cache.pool]
             if uids:
-                calls += self._lead_adopted(workload, members, [found.get(uid) for uid in uids])
+                calls += self._reconcile_adopted(
+                    workload, members, [found.get(uid) for uid in uids]
+                )
             else:
-                calls += self._lead_made(workload, members, pods)
+                calls += self._reconcile_created(workload, members, pods)
         elif not any(pod.gated for pod in pods):
             for uid in self._claims.pop(id_, ()):
                 del self.claimed[uid]
@@ -109,12 +111,12 @@ class PodReconciler:
         allocation = self._scheduler.state.allocations.get(pod.allocation)
         if pod.finished:
             # Its agent has yet to read its exit code while it has an allocation.
-            return self._cache.is_made(pod) and allocation is None
+            return self._cache.is_created(pod) and allocation is None
         if not pod.allocation:
             return workload is None or workload.outcome is not None
         return allocation is None or allocation.stage in LEAVING
 
-    def _lead_made(
+    def _reconcile_created(
         self, workload: Workload, members: list[Allocation], pods: list[Pod]
     ) -> Iterable[Awaitable[None]]:
         by_allocation = {pod.allocation: pod for pod in pods}
@@ -129,23 +131,23 @@ class PodReconciler:
             elif (not pod or pod.gated) and self._may_start(workload, [member]):
                 yield self._start(workload, member, pod)
 
-    def _lead_adopted(
+    def _reconcile_adopted(
         self, workload: Workload, members: list[Allocation], listed: list[Pod | None]
     ) -> Iterable[Awaitable[None]]:
         pods = [pod for pod in listed if pod]
         if any(pod.status.phase == "Failed" and not pod.disrupted for pod in pods):
             # Its agent reports the failure once the node's other pods of the gang are gone.
             yield from (self._remove(pod) for pod in pods if not pod.finished)
-        elif cause := self._why_over(workload, members, listed):
+        elif cause := self._why_ended(workload, members, listed):
             self._scheduler.post(Cancel(workload.id, cause))
         elif len(pods) == len(listed) and (gated := [pod for pod in pods if pod.gated]):
             for pod in gated:
-                self._reasons.waits(pod, partial(self._reason, workload.id))
+                self._events.waits(pod, partial(self._reason, workload.id))
             if len(members) == workload.job.nodes.min and self._may_start(workload, members):
-                for member, seat in zip(members, seating(pods, len(members)), strict=True):
-                    yield from self._pin_all(member, seat)
+                for member, group in zip(members, pods_by_node(pods, len(members)), strict=True):
+                    yield from self._pin_all(member, group)
 
-    def _why_over(
+    def _why_ended(
         self, workload: Workload, members: list[Allocation], listed: list[Pod | None]
     ) -> str:
         """A user's pod runs once. Its controller makes the next, which is a new workload."""
@@ -176,7 +178,7 @@ class PodReconciler:
         if not pod.unschedulable:
             return ""
         since_s = self._unbound_since_s.setdefault(pod.uid, time.monotonic())
-        if (left_s := since_s + BIND_PATIENCE_S - time.monotonic()) > 0:
+        if (left_s := since_s + BIND_TIMEOUT_S - time.monotonic()) > 0:
             self._work_queue.add_after(workload.id, left_s)
             return ""
         return f"Kubernetes would not bind its pod: {pod.unschedulable}"
@@ -186,7 +188,7 @@ class PodReconciler:
             return False
         clear = all(self._cache.is_held(m.node) and self._is_clear(m) for m in members)
         if not clear:
-            self._work_queue.add_after(workload.id, LOOK_AGAIN_S)
+            self._work_queue.add_after(workload.id, REQUEUE_S)
         return clear
 
     def _is_clear(self, member: Allocation) -> bool:
@@ -212,11 +214,11 @@ class PodReconciler:
         devices = self._scheduler.state.nodes[member.node].hardware.devices
         return [devices[index].uuid or str(index) for index in member.devices]
 
-    def _pin_all(self, member: Allocation, seat: list[Pod]) -> Iterable[Awaitable[None]]:
-        names, users = self._names(member), [pod for pod in seat if pod.taken]
+    def _pin_all(self, member: Allocation, group: list[Pod]) -> Iterable[Awaitable[None]]:
+        names, users = self._names(member), [pod for pod in group if pod.taken]
         each = len(names) // max(len(users), 1)
         shares = {pod.uid: names[n * each : (n + 1) * each] for n, pod in enumerate(users)}
-        return (self._pin(pod, member, shares.get(pod.uid, [])) for pod in seat if pod.gated)
+        return (self._pin(pod, member, shares.get(pod.uid, [])) for pod in group if pod.gated)
 
     async def _pin(self, pod: Pod, member: Allocation, names: list[str]) -> None:
         cache = self._cache
@@ -233,7 +235,7 @@ class PodReconciler:
         try:
             cache.pods.note(await self._api.call("PATCH", pod.path, patch))
         except ApiError as error:
-            self._reasons.waits(pod, partial("Kubernetes refuses to place it: {}".format, error))
+            self._events.waits(pod, partial("Kubernetes refuses to place it: {}".format, error))
             raise
         finally:
             del self._pinning[pod.uid]
@@ -255,7 +257,7 @@ class PodReconciler:
         except Refused as refusal:
             self._fail(member, str(refusal))
         except ApiError as error:
-            if error.passing:
+            if error.retryable:
                 raise
             self._fail(member, f"Kubernetes refused its pod: {error}")
 
@@ -282,7 +284,7 @@ class PodReconciler:
             allocation = state.allocations.get(pod.allocation)
             workload = state.workloads.get(self.claimed.get(pod.uid, ""))
             if cause := (allocation and allocation.cause) or (workload and workload.note):
-                await self._reasons.tell(pod, "Evicted", cause)
+                await self._events.record(pod, "Evicted", cause)
 
     async def _has_ended_unseen(self, pod: Pod) -> bool:
         """An agent may tell of its end before the watch does, and eviction would take its logs."""

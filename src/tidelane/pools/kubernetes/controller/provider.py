@@ -30,48 +30,48 @@ from tidelane.pools.kubernetes.controller.pod_reconciler import PodReconciler
 from tidelane.pools.kubernetes.token_exchange import identify
 from tidelane.pools.provider import Declined, ProviderContext
 
-REST_PER_NODE_S = 1e-4
-"""A survey looks at every node, so in a large cluster surveys are further apart."""
+DELAY_PER_NODE_S = 1e-4
+"""An inventory looks at every node, so in a large cluster they are further apart."""
 
 
 class KubernetesPool:
     settle_s = 2 * CALL_TIMEOUT_S
     list_every_s = 10.0
 
-    def __init__(self, spec: PoolSpec, site: ProviderContext) -> None:
-        assert site.scheduler
-        self._spec, self._wake, self._scheduler = spec, site.wake, site.scheduler
+    def __init__(self, spec: PoolSpec, context: ProviderContext) -> None:
+        assert context.scheduler
+        self._spec, self._wake, self._scheduler = spec, context.wake, context.scheduler
         self._api = api = Api(load_rest_config(spec.kubeconfig, spec.context))
         self._cache = cache = ClusterCache(api, spec.name, spec.namespace, spec.node_prefix)
         self._holders = Holders(api, cache)
-        self._reasons = PendingEvents(api)
-        self._reconciler = PodReconciler(api, cache, site.scheduler, self._reasons)
-        self._intake = GatedPods(api, cache, site.scheduler, self._reconciler, self._reasons)
+        self._events = PendingEvents(api)
+        self._reconciler = PodReconciler(api, cache, context.scheduler, self._events)
+        self._gated_pods = GatedPods(api, cache, context.scheduler, self._reconciler, self._events)
         self._left: dict[str, Hardware] = {}
         cache.on_node, cache.on_pod = self._node_changed, self._pod_changed
-        site.scheduler.hosts[spec.name] = self
+        context.scheduler.hosts[spec.name] = self
         following = (informer.follow() for informer in cache.informers)
         self._task = asyncio.create_task(race(*following, self._run_work()))
 
     async def list_instances(self, machines: Sequence[Machine]) -> Inventory:
         cache = self._cache
-        await asyncio.sleep(len(cache.offered) * REST_PER_NODE_S)
+        await asyncio.sleep(len(cache.offered) * DELAY_PER_NODE_S)
         await self._check()
         by_name = {machine.id: machine for machine in machines}
         names, trouble = sorted(by_name.keys() | cache.holders.groups.keys()), ""
         for name in names:
             try:
-                await self._holders.upkeep(name, by_name.get(name))
+                await self._holders.reconcile(name, by_name.get(name))
             except ApiError as error:
                 trouble = f"cannot keep a holder on {name}: {error}"
                 break
         for node in self._scheduler.state.nodes.values():
             if node.pool == cache.pool:
                 self._describe(node, by_name.get(node.id))
-        loans = (self._holders.loan(name, by_name.get(name)) for name in names)
+        instances = (self._holders.instance(name, by_name.get(name)) for name in names)
         if not (offers := self._offers()):
             trouble = f"no ready node labelled {label_keys.POOL}={cache.pool} has all its GPUs free"
-        return Inventory(offers, tuple(filter(None, loans)), trouble)
+        return Inventory(offers, tuple(filter(None, instances)), trouble)
 
     async def request(self, machines: Sequence[Machine]) -> None:
         if gone := [machine.id for machine in machines if machine.id not in self._cache.nodes]:
@@ -80,7 +80,7 @@ class KubernetesPool:
             try:
                 await self._holders.create(machine.id)
             except ApiError as error:
-                if error.passing or machine is not machines[0]:
+                if error.retryable or machine is not machines[0]:
                     raise
                 raise Declined(f"Kubernetes refused a holder pod: {error}") from None
 
@@ -96,12 +96,12 @@ class KubernetesPool:
 
     def committed(self, decision: Decision) -> None:
         self._reconciler.committed(decision)
-        self._intake.committed(decision)
+        self._gated_pods.committed(decision)
 
     def left_of(self, node: str) -> Hardware | None:
         cache = self._cache
         if node not in self._left and node in cache.nodes and cache.pods.listed.is_set():
-            left = hardware_of(cache.nodes[node], cache.strangers[node])
+            left = hardware_of(cache.nodes[node], cache.foreign_pods[node])
             labels = dict(left.labels) | self._spec.labels
             self._left[node] = replace(left, labels=tuple(sorted(labels.items())))
         return self._left.get(node)
@@ -112,7 +112,7 @@ class KubernetesPool:
     async def _run_work(self) -> None:
         for informer in self._cache.informers:
             await informer.listed.wait()
-        await race(self._reconciler.run(), self._intake.run(), self._reasons.run())
+        await race(self._reconciler.run(), self._gated_pods.run(), self._events.run())
 
     async def _check(self) -> None:
         cache = self._cache
@@ -159,4 +159,4 @@ class KubernetesPool:
 
     def _pod_changed(self, pod: Pod) -> None:
         self._reconciler.pod_changed(pod)
-        self._intake.pod_changed(pod)
+        self._gated_pods.pod_changed(pod)

@@ -10,7 +10,7 @@ from tidelane.pools.kubernetes.controller.cache import ClusterCache
 
 QUIET_S = 2.0
 """A server that is still on its way out may make one more holder."""
-LOOK_EVERY_S = 0.25
+POLL_S = 0.25
 
 
 async def release(api: Api, pool: str, namespace: str, within_s: float) -> int:
@@ -24,7 +24,7 @@ async def release(api: Api, pool: str, namespace: str, within_s: float) -> int:
     began_s = busy_s = time.monotonic()
     while time.monotonic() - busy_s < QUIET_S:
         for informer in (cache.pods, cache.opted_in):
-            await informer.list_anew()
+            await informer.relist()
         work = [pod for pod in cache.pods.by_uid.values() if _is_work(cache, pod)]
         holders = [pod for node in cache.holders.groups for pod in cache.holders[node]]
         if left := work or holders:
@@ -38,10 +38,10 @@ async def release(api: Api, pool: str, namespace: str, within_s: float) -> int:
             if pod.uid not in deleted:
                 await api.delete(pod.path, pod.uid)
                 deleted.add(pod.uid)
-        await asyncio.sleep(LOOK_EVERY_S)
+        await asyncio.sleep(POLL_S)
     return len(deleted)
 
 
 def _is_work(cache: ClusterCache, pod: Pod) -> bool:
     placed = bool(pod.gated or pod.allocation) and not pod.finished
-    return cache.is_made(pod) or (placed and cache.is_ours(pod))
+    return cache.is_created(pod) or (placed and cache.is_ours(pod))

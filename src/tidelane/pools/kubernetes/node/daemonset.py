@@ -14,15 +14,15 @@ from tidelane.pools.kubernetes.client.kubeconfig import load_rest_config
 from tidelane.pools.kubernetes.node.processes import signal_all
 from tidelane.pools.kubernetes.node.runtime import NodeConfig, PodRuntime, read_task_state
 
-GUARD_REST_S = 0.2
+GUARD_POLL_S = 0.2
 
 
-async def serve_pods(options: AgentOptions, place: NodeConfig) -> None:
+async def serve_pods(options: AgentOptions, config: NodeConfig) -> None:
     api = Api(load_rest_config())
     try:
         with _reflex_lock() as lock:
             fcntl.flock(lock, fcntl.LOCK_SH)
-            pods = PodRuntime(api, place)
+            pods = PodRuntime(api, config)
             await race(pods.informer.follow(), serve(options, pods))
     finally:
         await api.close()
@@ -39,10 +39,10 @@ def guard() -> None:
         while True:
             fcntl.flock(lock, fcntl.LOCK_EX)
             for folder in home().glob("agents/*/tasks/*"):
-                if note := read_task_state(folder):
-                    signal_all(note.cgroups.values(), signal.SIGCONT)
+                if saved := read_task_state(folder):
+                    signal_all(saved.cgroups.values(), signal.SIGCONT)
             fcntl.flock(lock, fcntl.LOCK_UN)
-            time.sleep(GUARD_REST_S)
+            time.sleep(GUARD_POLL_S)
 
 
 def _reflex_lock() -> IO[bytes]:

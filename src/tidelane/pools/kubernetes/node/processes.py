@@ -7,7 +7,7 @@ from pathlib import Path
 
 from tidelane.agent.process_tree import signal_one
 
-DEEPEST = 6
+MAX_DEPTH = 6
 MAX_PASSES = 16
 
 
@@ -15,7 +15,7 @@ def find_cgroup(root: Path, uid: str) -> str | None:
     """The kubelet calls it `podUID`, or under systemd `kubepods-CLASS-podUID.slice`."""
     endings = (f"pod{uid}", f"pod{uid.replace('-', '_')}.slice")
     level = [str(root / "pids" if (root / "pids").is_dir() else root)]  # Version 1, or else 2.
-    for _ in range(DEEPEST):
+    for _ in range(MAX_DEPTH):
         level = [child for folder in level for child in _folders(folder)]
         if found := next((folder for folder in level if folder.endswith(endings)), None):
             return found

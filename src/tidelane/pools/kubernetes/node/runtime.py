@@ -28,7 +28,7 @@ from tidelane.pools.kubernetes.exit_status import ending_of, launch_fault
 from tidelane.pools.kubernetes.node import processes
 from tidelane.pools.kubernetes.node.logs import Tail
 
-LOOK_EVERY_S = 0.2
+POLL_S = 0.2
 
 
 @dataclass(frozen=True)
@@ -57,131 +57,131 @@ class PodGroup:
     """The pods of one allocation: one, or those of a gang that share this node."""
 
     def __init__(
-        self, place: NodeConfig, informer: Informer[Pod], folder: Path, note: TaskState
+        self, config: NodeConfig, informer: Informer[Pod], folder: Path, saved: TaskState
     ) -> None:
-        self._place, self._mirror, self._folder, self._note = place, informer, folder, note
+        self._config, self._informer, self._folder, self._state = config, informer, folder, saved
         self.host, self.port = "", pod_patches.port_of(folder.name)
         self._pods: dict[str, Pod] = {}
         """As last seen, which for a deleted pod may be before its end."""
-        self._tail = Tail(place.pod_logs, folder / LOG_FILE, note.log_offsets)
-        self._begun, self._news = asyncio.Event(), asyncio.Event()
+        self._tail = Tail(config.pod_logs, folder / LOG_FILE, saved.log_offsets)
+        self._begun, self._changed = asyncio.Event(), asyncio.Event()
         self._stopped = self._frozen = False
         self._saved = b""
         self._save()
 
     def see(self, pod: Pod) -> None:
         """Anyone can put a label on a pod, so only the expected ones count."""
-        uids = self._note.uids
-        if pod.uid in uids if uids else pod.metadata.namespace == self._place.namespace:
+        uids = self._state.uids
+        if pod.uid in uids if uids else pod.metadata.namespace == self._config.namespace:
             self._pods[pod.uid] = pod
-            self._news.set()
+            self._changed.set()
 
     async def begun(self) -> None:
         await self._begun.wait()
 
     def pids(self) -> list[int]:
-        return [pid for cgroup in self._note.cgroups.values() for pid in processes.pids_in(cgroup)]
+        return [pid for cgroup in self._state.cgroups.values() for pid in processes.pids_in(cgroup)]
 
     def freeze(self) -> list[int]:
         self._frozen = True
-        return processes.signal_all(self._note.cgroups.values(), signal.SIGSTOP)
+        return processes.signal_all(self._state.cgroups.values(), signal.SIGSTOP)
 
     def thaw(self) -> None:
         self._frozen = False
-        processes.signal_all(self._note.cgroups.values(), signal.SIGCONT)
+        processes.signal_all(self._state.cgroups.values(), signal.SIGCONT)
 
     def stop(self) -> None:
         """The server evicts it, and the kubelet's SIGTERM must find it awake."""
         self._stopped = True
         self.thaw()
-        self._news.set()
+        self._changed.set()
 
     async def ending(self) -> Ending:
         try:
             while True:
-                await self._look()
+                await self._poll()
                 ending = self._ending()
                 while self._tail.copy():
                     await asyncio.sleep(0)
                 self._save()
                 if ending:
                     return ending
-                await woken(self._news, LOOK_EVERY_S)
+                await woken(self._changed, POLL_S)
         finally:
             self._tail.close()
 
-    async def _look(self) -> None:
-        note, pods = self._note, list(self._pods.values())
+    async def _poll(self) -> None:
+        saved, pods = self._state, list(self._pods.values())
         for pod in pods:
             self._tail.look_for(pod)
             if name := pod.metadata.annotations.get(label_keys.CONTROL):
                 self._link(name)
-            if pod.uid not in note.cgroups:
-                find = asyncio.to_thread(processes.find_cgroup, self._place.cgroups, pod.uid)
+            if pod.uid not in saved.cgroups:
+                find = asyncio.to_thread(processes.find_cgroup, self._config.cgroups, pod.uid)
                 if cgroup := await find:
-                    note.cgroups[pod.uid] = cgroup
+                    saved.cgroups[pod.uid] = cgroup
         if running := [pod for pod in pods if pod.status.phase == "Running" and pod.status.pod_ip]:
             address = running[0].status.pod_ip
-            self.host, note.begun = f"[{address}]" if ":" in address else address, True
-        if note.begun and self._mirror.listed.is_set():
+            self.host, saved.begun = f"[{address}]" if ":" in address else address, True
+        if saved.begun and self._informer.listed.is_set():
             self._begun.set()
         if self._frozen:
             self.freeze()  # The kubelet may have started a container since.
 
     def _ending(self) -> Ending | None:
-        if not self._mirror.listed.is_set():
+        if not self._informer.listed.is_set():
             return None
         pods = list(self._pods.values())
-        live = [pod for pod in pods if pod.uid in self._mirror.by_uid and not pod.finished]
-        if live and not (self._note.uids or self._stopped) and (fault := launch_fault(live[0])):
+        live = [pod for pod in pods if pod.uid in self._informer.by_uid and not pod.finished]
+        if live and not (self._state.uids or self._stopped) and (fault := launch_fault(live[0])):
             return Ending(launched=False, fault=fault)
         # A pod that is deleted by force is gone from the API for seconds before it is gone.
-        if live or not (pods or self._stopped or self._note.begun) or self.pids():
+        if live or not (pods or self._stopped or self._state.begun) or self.pids():
             return None
         return ending_of(pods, self._stopped)
 
     def _link(self, name: str) -> None:
         if name.isalnum():
             with suppress(FileExistsError):
-                (self._place.controls / name).symlink_to(self._folder / control.FOLDER)
+                (self._config.controls / name).symlink_to(self._folder / control.FOLDER)
 
     def _save(self) -> None:
-        if (text := msgspec.json.encode(self._note)) != self._saved:
+        if (text := msgspec.json.encode(self._state)) != self._saved:
             with suppress(OSError):
                 write_private(self._folder / SHIM_FILE, text)
                 self._saved = text
 
 
 class PodRuntime:
-    def __init__(self, api: Api, place: NodeConfig) -> None:
-        self._place = place
+    def __init__(self, api: Api, config: NodeConfig) -> None:
+        self._config = config
         query = {
-            "fieldSelector": f"spec.nodeName={place.node}",
+            "fieldSelector": f"spec.nodeName={config.node}",
             "labelSelector": label_keys.ALLOCATION,
         }
         self.informer = Informer(api, Pod, PODS, self._changed, query)
         self._groups: WeakValueDictionary[str, PodGroup] = WeakValueDictionary()
-        place.controls.mkdir(parents=True, exist_ok=True)
+        config.controls.mkdir(parents=True, exist_ok=True)
 
     def prepare(self, folder: Path, launch: Launch) -> None:
         """A pod needs nothing in the folder."""
 
     async def start(self, folder: Path, launch: Launch, env: Mapping[str, str]) -> PodGroup:
-        for link in self._place.controls.iterdir():
+        for link in self._config.controls.iterdir():
             if not link.exists():
                 link.unlink()
-        uids = adopted_uids(launch.owner, launch.spec.get("labels", {}), self._place.pool)
+        uids = adopted_uids(launch.owner, launch.spec.labels, self._config.pool)
         return self._group(folder, TaskState(uids))
 
     async def adopt(self, folder: Path) -> PodGroup | None:
-        if (note := read_task_state(folder)) is None:
+        if (saved := read_task_state(folder)) is None:
             return None
-        group = self._group(folder, note)
+        group = self._group(folder, saved)
         group.thaw()
         return group
 
-    def _group(self, folder: Path, note: TaskState) -> PodGroup:
-        group = self._groups[folder.name] = PodGroup(self._place, self.informer, folder, note)
+    def _group(self, folder: Path, saved: TaskState) -> PodGroup:
+        group = self._groups[folder.name] = PodGroup(self._config, self.informer, folder, saved)
         for pod in self.informer.by_uid.values():
             if pod.allocation == folder.name:
                 group.see(pod)

@@ -17,25 +17,25 @@ from tidelane.agent.runtime import Ending, Running, Runtime
 from tidelane.model.protocol import Launch
 
 SIGNAL_LAG_S = 1.0
-FOREWARNING_S = 10.0
+CANCEL_WINDOW_S = 10.0
 
 
-class Tenancy:
+class PilotRuntime:
     def __init__(self, runtime: Runtime, emulated_gpus: Sequence[str]) -> None:
         """`emulated_gpus` are Slurm's numbers for the GPUs, where no driver tells them."""
         self._runtime, self._emulated_gpus = runtime, emulated_gpus
         self.running: set[Running] = set()
         self.recalled = asyncio.Event()
-        self._wary_until_s = 0.0
+        self._cancel_expected_until_s = 0.0
 
-    def forewarn(self) -> None:
+    def expect_cancel(self) -> None:
         """A cancellation begins with SIGCONT to every process. Preemption and time-outs do not."""
-        self._wary_until_s = time.monotonic() + FOREWARNING_S
+        self._cancel_expected_until_s = time.monotonic() + CANCEL_WINDOW_S
 
     async def await_certainty(self, at_least_s: float) -> None:
         """Return once it is known whether Slurm is taking the node back."""
         until_s = time.monotonic() + at_least_s
-        while (left_s := max(until_s, self._wary_until_s) - time.monotonic()) > 0:
+        while (left_s := max(until_s, self._cancel_expected_until_s) - time.monotonic()) > 0:
             if self.recalled.is_set():
                 return
             await asyncio.sleep(min(left_s, 0.05))
@@ -63,12 +63,12 @@ class Tenancy:
 
     def _watched(self, running: Running) -> Running:
         self.running.add(running)
-        return cast(Running, _Tenant(self, running))
+        return cast(Running, _PilotTask(self, running))
 
 
-class _Tenant:
-    def __init__(self, tenancy: Tenancy, running: Running) -> None:
-        self._tenancy, self._running = tenancy, running
+class _PilotTask:
+    def __init__(self, runtime: PilotRuntime, running: Running) -> None:
+        self._pilot, self._running = runtime, running
         self._ordered, self._began_s = asyncio.Event(), time.monotonic()
 
     def __getattr__(self, name: str) -> Any:
@@ -80,13 +80,13 @@ class _Tenant:
 
     async def ending(self) -> Ending:
         ending = await self._running.ending()
-        self._tenancy.running.discard(self._running)
+        self._pilot.running.discard(self._running)
         if not self._ordered.is_set():
             clean = ending.exit_code == 0 and not ending.stopped
             # A success waits no longer than it took, so that short jobs stay fast.
             patience_s = time.monotonic() - self._began_s if clean else SIGNAL_LAG_S
-            await self._tenancy.await_certainty(min(patience_s, SIGNAL_LAG_S))
-        if self._tenancy.recalled.is_set():
+            await self._pilot.await_certainty(min(patience_s, SIGNAL_LAG_S))
+        if self._pilot.recalled.is_set():
             await self._ordered.wait()
             return replace(ending, stopped=True)
         return ending
