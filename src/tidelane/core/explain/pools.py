@@ -33,7 +33,7 @@ def _view(state: ClusterState, pools: Pools, pool: Pool) -> PoolView:
         reason=reason,
         nodes=sum(info.open and info.node.pool == spec.name for info in state.node_infos.values()),
         least=spec.nodes.min,
-        max_nodes=None if spec.nodes.max == MAX_SPAN else spec.nodes.max,
+        most=None if spec.nodes.max == MAX_SPAN else spec.nodes.max,
         price=spec.price,
         hourly_cost=sum(m.gpus * m.price_micro for m in machines if m.held) / 10**6,
         machines=[_machine_view(machine) for machine in machines],
