@@ -54,9 +54,9 @@ class Cloud(Cluster):
             self.send(Requested(machine.pool, (machine.id,), MINUTE))
         self.list_instances()
 
-    def boot(self, gpus=8, loan_ns=None):
+    def boot(self, gpus=8, duration_ns=None):
         self.grant()
-        expires_ns = self.now + loan_ns if loan_ns else NEVER
+        expires_ns = self.now + duration_ns if duration_ns else NEVER
         for m in self.machines("starting"):
             self.send(
                 replace(node(m.id, gpus), pool=m.pool, contact=Contact(m.id), expires_ns=expires_ns)

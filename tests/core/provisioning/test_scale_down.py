@@ -34,7 +34,7 @@ def test_an_instance_whose_creation_seemed_to_fail_is_adopted_when_it_shows():
 
     cloud.restart()
     cloud.send(Requested("burst", (machine.id,), 2 * MINUTE, "timed out"))
-    cloud.inventory()
+    cloud.list_instances()
     cloud.wait("1m")
     cloud.instances["burst"][machine.id] = Instance(machine.id, InstanceState.HELD)
     cloud.boot()
@@ -49,7 +49,7 @@ def test_an_instance_without_a_record_is_ended():
     cloud.add(pool("burst"))
 
     cloud.instances["burst"]["stray"] = Instance("stray", InstanceState.HELD, "i-1")
-    cloud.inventory()
+    cloud.list_instances()
 
     assert [(m.handle, m.stage) for m in cloud.machines()] == [("i-1", "returning")]
 
@@ -79,7 +79,7 @@ def test_a_machine_that_will_not_end_keeps_costing_and_counting():
 
     for _ in range(5):
         cloud.send(ReturnFailed("burst", (machine.id,), "it is protected"))
-        cloud.inventory()
+        cloud.list_instances()
 
     view = cloud.view("burst")
     assert [(m.state, m.reason) for m in view.machines] == [("terminating", "it is protected")]
@@ -152,7 +152,7 @@ def test_a_spot_notice_stops_the_job_and_gets_it_another_node():
     cloud.instances["burst"][machine.id] = Instance(
         machine.id, InstanceState.ENDING, note="given a notice"
     )
-    cloud.inventory()
+    cloud.list_instances()
     cloud.wait("1m")
 
     assert cloud.evicted == ["train"]
@@ -164,7 +164,7 @@ def test_an_instance_that_is_gone_while_its_agent_responds_does_not_run_the_job_
     cloud.ignoring.add("train")
 
     del cloud.instances["burst"][machine.id]
-    cloud.inventory()
+    cloud.list_instances()
 
     assert cloud.state_of("train") == "stopping"
 
@@ -173,7 +173,7 @@ def test_a_job_is_stopped_in_time_to_save_before_its_node_expires():
     cloud = Cloud()
     cloud.add(pool("batch", "slurm", max_duration="1h"))
     cloud.submit(job("train", grace="5m"))
-    cloud.boot(loan_ns=HOUR)
+    cloud.boot(duration_ns=HOUR)
 
     cloud.wait("54m")
     assert cloud.evicted == []

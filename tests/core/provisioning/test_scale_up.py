@@ -195,12 +195,12 @@ def test_a_replica_is_replaced_before_its_node_expires():
     cloud = Cloud()
     cloud.add(pool("batch", "slurm", max_duration="1h"))
     cloud.submit(service("chat", gpus=8, replicas=1))
-    cloud.boot(loan_ns=HOUR)
+    cloud.boot(duration_ns=HOUR)
     (old,) = cloud.machines()
 
     cloud.wait("57m")
     assert list(cloud.gpus("chat")) == [old.id]
-    cloud.boot(loan_ns=HOUR)
+    cloud.boot(duration_ns=HOUR)
     cloud.wait("1s")
 
     assert [m.id for m in cloud.machines("returning")] == [old.id]
