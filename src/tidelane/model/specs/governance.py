@@ -62,7 +62,6 @@ class PresetSpec(Spec):
     cpu: Milli | None = None
     memory: Mebibytes | None = None
     nodes: Range | None = None
-    """For jobs only."""
     image: Text | None = None
     env: dict[Text, Text] | None = None
     selector: dict[Text, Text] | None = None
