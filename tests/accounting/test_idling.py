@@ -19,8 +19,7 @@ def notebook(monkeypatch):
     monkeypatch.setattr(interactive, "tell", lambda *_: asyncio.sleep(0))
     cluster = Cluster(node("a"))
     cluster.run(job("notebook", idle_timeout="30m"))
-    shell = SimpleNamespace(listeners=[], post=cluster.send)
-    idlers = interactive.Idlers(SimpleNamespace(state=cluster.state, cluster=shell))
+    idlers = interactive.Idlers(SimpleNamespace(state=cluster.state, post=cluster.send))
 
     async def spend(duration, **load):
         cluster.send(Measured("a", (Load(cluster.allocations("notebook")[0].id, **load),)))

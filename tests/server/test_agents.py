@@ -10,6 +10,7 @@ from tidelane.model.identity import Identity, Role
 from tidelane.model.protocol import Heartbeat, Hello, Report
 from tidelane.model.reports import Contact
 from tidelane.server.cluster import Cluster
+from tidelane.server.launch.launcher import Launcher
 from tidelane.server.links import agents
 from tidelane.server.links.logs import Logs
 from tidelane.server.links.peer import Peer
@@ -37,7 +38,7 @@ class HealthyAgent:
         pass
 
 
-def test_an_agent_that_joins_as_its_node_is_called_silent_is_made_to_join_again(
+def test_an_agent_that_joins_as_its_node_is_marked_not_responding_must_join_again(
     tmp_path, monkeypatch
 ):
     monkeypatch.setattr(agents, "HEARTBEAT_S", BEAT_S)
@@ -45,16 +46,18 @@ def test_an_agent_that_joins_as_its_node_is_called_silent_is_made_to_join_again(
 
     async def scenario():
         cluster = Cluster(Journal(database))
-        links, socket = agents.Agents(cluster, Logs(cluster, tmp_path)), HealthyAgent()
+        logs, socket = Logs(cluster, tmp_path, lambda chunk: chunk.data), HealthyAgent()
+        links = agents.Agents(cluster, logs, Launcher(cluster, []), lambda hello: hello)
+        cluster.listeners.append(links.committed)
         peer = Peer(socket, Hello | Heartbeat | Report)
         async with asyncio.TaskGroup() as group, asyncio.timeout(10):
             link = group.create_task(links.talk(peer, Identity("a", Role.AGENT)))
             await socket.greeted.wait()
             cluster.post(NodeSilent("a"))  # Its hello is not yet committed.
-            duties = [group.create_task(run()) for run in (cluster.run, links.watch_for_silence)]
+            tasks = [group.create_task(run()) for run in (cluster.run, links.monitor_heartbeats)]
             await link
-            for duty in duties:
-                duty.cancel()
+            for task in tasks:
+                task.cancel()
         return peer
 
     assert asyncio.run(scenario()).dismissed

@@ -15,13 +15,14 @@ from tidelane.model.specs.base import Spec
 from tidelane.model.specs.governance import PolicySpec, PresetSpec
 from tidelane.model.specs.money import BudgetSpec, PriceSpec
 from tidelane.model.specs.workloads import WorkloadSpec
+from tidelane.model.team_views import PolicyCheck
 from tidelane.policy.admission import Case, PolicyAdmission, in_force
 from tidelane.policy.permissions import overreach
 from tidelane.policy.presets import presets_for
 from tidelane.policy.reading import rules_of
 from tidelane.policy.rules import Finding, Rule
 from tidelane.policy.sandbox import CutOff
-from tidelane.server.context import Context
+from tidelane.server.cluster import Cluster
 from tidelane.server.launch.secrets import Vault
 
 
@@ -34,13 +35,14 @@ class Admitted:
 
 
 class SpecAdmission:
-    def __init__(self, server: Context) -> None:
-        self._server, self._gate, self._vault = server, PolicyAdmission(), server.part(Vault)
+    def __init__(self, cluster: Cluster, vault: Vault) -> None:
+        self._cluster, self._vault = cluster, vault
+        self._gate = PolicyAdmission()
         self._policies: list[PolicySpec] = []
         self._rules: list[Rule] = []
 
     def presets(self, also: Sequence[Spec] = ()) -> dict[str, PresetSpec]:
-        state = self._server.state
+        state = self._cluster.state
         own = [*state.declared(PresetSpec), *(s for s in also if isinstance(s, PresetSpec))]
         return presets_for(own, (node.hardware for node in state.nodes.values()))
 
@@ -48,7 +50,7 @@ class SpecAdmission:
         self, caller: Identity, specs: Sequence[Spec], pods: Sequence[Mapping[str, Any]]
     ) -> list[Admitted]:
         """A request's own policies and presets already hold for its workloads."""
-        vetted, applied = list(map(Admitted, specs)), self._server.state.declared(PolicySpec)
+        vetted, applied = list(map(Admitted, specs)), self._cluster.state.declared(PolicySpec)
         if any(isinstance(spec, PolicySpec) for spec in specs):
             for place, texts in (await asyncio.to_thread(self._gate.vet, specs, applied)).items():
                 vetted[place].warnings += texts
@@ -82,7 +84,7 @@ class SpecAdmission:
         # A tier or a priority that a policy filled in is an admin's own doing.
         filled = {f for f in ("tier", "priority") if getattr(spec, f) != getattr(case.spec, f)}
         problems = [
-            p for p in overreach(self._server.state, case.owner, spec) if p.field not in filled
+            p for p in overreach(self._cluster.state, case.owner, spec) if p.field not in filled
         ]
         secrets = {f"secrets.{variable}": name for variable, name in spec.secrets.items()}
         problems += self._vault.missing(case.owner.user, secrets)
@@ -97,7 +99,7 @@ class SpecAdmission:
             return (
                 name is None
                 or (kind, name) == ("queue", "default")
-                or f"{kind}/{name}" in self._server.state.declarations
+                or f"{kind}/{name}" in self._cluster.state.declarations
                 or any((other.type, other.name) == (kind, name) for other in specs)
             )
 
@@ -118,7 +120,7 @@ class SpecAdmission:
                 raise Refused(*missing)
 
     def _vet_price(self, spec: PriceSpec, specs: Sequence[Spec]) -> list[str]:
-        applied = {price.name: price for price in self._server.state.declared(PriceSpec)}
+        applied = {price.name: price for price in self._cluster.state.declared(PriceSpec)}
         together = applied | {s.name: s for s in specs if isinstance(s, PriceSpec)}
         for other in together.values() if spec.currency else ():
             if other.currency not in (None, spec.currency):
@@ -133,6 +135,23 @@ class SpecAdmission:
                 'again, and then this one with a later "since".'
             ]
         return []
+
+
+class PolicyDryRuns:
+    """They have their own process, and run one at a time, so that none holds up a submission."""
+
+    def __init__(self) -> None:
+        self._gate, self._lock = PolicyAdmission(), asyncio.Lock()
+
+    async def check(
+        self,
+        specs: Sequence[Spec],
+        applied: Sequence[PolicySpec],
+        cases: Sequence[Case],
+        presets: Mapping[str, PresetSpec],
+    ) -> PolicyCheck:
+        async with self._lock:
+            return await asyncio.to_thread(self._gate.trial, specs, applied, cases, presets)
 
 
 def _worded(finding: Finding) -> str:

@@ -1,8 +1,6 @@
 """The ASGI app: its routes, and errors in one form."""
 
-import pkgutil
 from dataclasses import asdict
-from importlib import import_module
 from typing import Any
 
 from fastapi import FastAPI, Request
@@ -16,11 +14,55 @@ import tidelane
 from tidelane.formats.yaml_tree import DEEPEST
 from tidelane.model import errors
 from tidelane.model.specs.parsing import cause_in_words
-from tidelane.server import routes
-from tidelane.server.auth.rate_limits import Limits, requests_per_s
+from tidelane.server.auth.rate_limits import RequestLimits, requests_per_s
 from tidelane.server.auth.roles import Viewer
 from tidelane.server.context import Context
+from tidelane.server.routes import (
+    costs,
+    dashboard,
+    energy,
+    forecasts,
+    health,
+    hosting,
+    interactive,
+    links,
+    nodes,
+    overview,
+    policies,
+    pools,
+    queues,
+    rightsizing,
+    search,
+    secrets,
+    specs,
+    tokens,
+    uploads,
+    workloads,
+)
 from tidelane.store.database import cause_of
+
+ROUTERS = (
+    costs.router,
+    dashboard.router,
+    energy.router,
+    forecasts.router,
+    health.router,
+    hosting.router,
+    interactive.router,
+    links.router,
+    nodes.router,
+    overview.router,
+    policies.router,
+    pools.router,
+    queues.router,
+    rightsizing.router,
+    search.router,
+    secrets.router,
+    specs.router,
+    tokens.router,
+    uploads.router,
+    workloads.router,
+)
 
 _STATUS: dict[type[Exception], int] = {
     errors.Refused: 422,
@@ -34,9 +76,9 @@ _STATUS: dict[type[Exception], int] = {
 def make_app(context: Context) -> FastAPI:
     app = FastAPI(title="Tidelane", version=tidelane.__version__, openapi_url=None)
     app.state.context = context
-    app.add_middleware(Limits, per_s=requests_per_s())
-    for module in pkgutil.iter_modules(routes.__path__):
-        app.include_router(import_module(f"{routes.__name__}.{module.name}").router)
+    app.add_middleware(RequestLimits, per_s=requests_per_s(), streamed=f"{uploads.router.prefix}/")
+    for router in ROUTERS:
+        app.include_router(router)
 
     @app.get("/api/v1/openapi.json", include_in_schema=False)
     async def openapi(_: Viewer) -> dict[str, Any]:

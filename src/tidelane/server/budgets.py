@@ -1,16 +1,23 @@
-"""Keeping budgets: reckoning them, telling the core, and sending their warnings."""
+"""Enforcing budgets: working out what is spent, telling the core, and sending warnings."""
 
 import asyncio
 import logging
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import asdict
 from typing import Any
 
 import aiohttp
+from sqlalchemy import Engine
 from sqlalchemy.exc import SQLAlchemyError
 
-from tidelane.accounting.budgets import BudgetCalculator, BudgetStatus, budgets_of, consequences
+from tidelane.accounting.budgets import (
+    Budget,
+    BudgetCalculator,
+    BudgetStatus,
+    budgets_of,
+    consequences,
+)
 from tidelane.host.daemon import race, woken
 from tidelane.model.changes import Decision
 from tidelane.model.errors import TidelaneError
@@ -20,52 +27,67 @@ from tidelane.model.records import Declaration
 from tidelane.model.specs.money import BudgetSpec
 from tidelane.model.team_views import BudgetView
 from tidelane.model.units import DAY, SECOND
-from tidelane.server.auth.audit import note
+from tidelane.server.auth.audit import AuditItem, AuditLog
 from tidelane.server.billing import Billing
-from tidelane.server.context import Context
-from tidelane.server.launch.secrets import Vault
+from tidelane.server.cluster import Cluster
 from tidelane.store.alerts import Alerts
 from tidelane.store.database import cause_of
+from tidelane.store.secrets import Secrets
 
 log = logging.getLogger(__name__)
 
-RECKON_EVERY_S = 5.0
+ENFORCE_EVERY_S = 5.0
 MAX_RETRY_S = 300.0
 GIVE_UP_AFTER_NS = DAY
 
 
 class Budgets:
-    def __init__(self, server: Context) -> None:
-        self._server, self._billing = server, server.part(Billing)
-        self._reckoner, self._alerts = BudgetCalculator(), Alerts(server.database)
-        self._turn = asyncio.Lock()
+    def __init__(
+        self,
+        cluster: Cluster,
+        database: Engine,
+        billing: Billing,
+        secrets: Secrets,
+        audit: AuditLog,
+    ) -> None:
+        self._cluster, self._billing, self._secrets, self._audit = cluster, billing, secrets, audit
+        self._calculator, self._alerts = BudgetCalculator(), Alerts(database)
+        self._lock = asyncio.Lock()
         self._declared, self._alerted = asyncio.Event(), asyncio.Event()
         self.views: list[BudgetView] = []
-        server.cluster.listeners.append(self._committed)
+        """As of the last time that they were enforced."""
 
-    async def keep(self) -> None:
-        await race(_repeat(self.reckon, self._declared), _repeat(self._deliver, self._alerted))
+    async def run(self) -> None:
+        await race(_repeat(self._enforce, self._declared), _repeat(self._deliver, self._alerted))
 
-    async def reckon(self) -> float:
+    async def current_views(self) -> list[BudgetView]:
+        async with self._lock:
+            return [each.view for each in await self._statuses(budgets_of(self._cluster.state))]
+
+    async def _statuses(self, budgets: Sequence[Budget]) -> list[BudgetStatus]:
+        if not budgets:
+            return []
+        books = self._billing.snapshot()
+        return await asyncio.to_thread(self._calculator.statuses, budgets, books)
+
+    async def _enforce(self) -> float:
         """Returns how soon to do it again."""
-        async with self._turn:
-            budgets, standings = budgets_of(self._server.state), list[BudgetStatus]()
-            if budgets:
-                books = self._billing.snapshot()
-                standings = await asyncio.to_thread(self._reckoner.standings, budgets, books)
-            if budgets != budgets_of(self._server.state):
+        async with self._lock:
+            budgets = budgets_of(self._cluster.state)
+            statuses = await self._statuses(budgets)
+            if budgets != budgets_of(self._cluster.state):
                 return 0
-            self.views = [standing.view for standing in standings]
-            events = consequences(standings, self._server.state)
-            await asyncio.gather(*map(self._server.cluster.ask, events))
-            for standing in standings:
-                self._warn(standing)
-        turns_ns = [s.end_ns if s.exhausted else min(s.runs_out_ns, s.end_ns) for s in standings]
-        return min([RECKON_EVERY_S, *((at_ns - time.time_ns()) / SECOND for at_ns in turns_ns)])
+            self.views = [status.view for status in statuses]
+            events = consequences(statuses, self._cluster.state)
+            await asyncio.gather(*map(self._cluster.ask, events))
+            for status in statuses:
+                self._warn(status)
+        turns_ns = [s.end_ns if s.exhausted else min(s.runs_out_ns, s.end_ns) for s in statuses]
+        return min([ENFORCE_EVERY_S, *((at_ns - time.time_ns()) / SECOND for at_ns in turns_ns)])
 
-    def _warn(self, standing: BudgetStatus) -> None:
+    def _warn(self, status: BudgetStatus) -> None:
         """Once for each threshold in a period, and anew if the limit is changed."""
-        view, percent = standing.view, standing.percent_passed
+        view, percent = status.view, status.percent_passed
         id_ = f"{view.name} {view.period_start} {view.limit} {view.unit} {percent}"
         if not percent or id_ in self._alerts.given:
             return
@@ -74,7 +96,7 @@ class Budgets:
             text += f" At this pace it runs out at {view.exhausted_by}."
         message = {"id": id_, "text": text, "percent": percent, "budget": asdict(view)}
         self._alerts.add(id_, time.time_ns(), message)
-        note(self._server, SERVER, "reckon", [(f"budget/{view.name}", view.state, text)])
+        self._audit.note(SERVER, "reckon", [AuditItem(f"budget/{view.name}", view.state, text)])
         self._alerted.set()
 
     async def _deliver(self) -> float:
@@ -92,13 +114,13 @@ class Budgets:
 
     async def _post(self, budget: str, message: dict[str, Any]) -> str:
         """Returns what went wrong, in words that do not give the URL away."""
-        declared = self._server.state.declarations.get(f"budget/{budget}")
+        declared = self._cluster.state.declarations.get(f"budget/{budget}")
         if not (declared and isinstance(spec := declared.spec, BudgetSpec)):
             return ""
         try:
             url = spec.webhook
             if spec.webhook_secret:
-                url = self._server.part(Vault).secrets.reveal(declared.owner, spec.webhook_secret)
+                url = self._secrets.reveal(declared.owner, spec.webhook_secret)
             if url is None:
                 return ""
             async with (
@@ -111,7 +133,7 @@ class Budgets:
         except (aiohttp.ClientError, OSError, ValueError) as error:
             return type(error).__name__
 
-    def _committed(self, _: list[Event], decision: Decision) -> None:
+    def committed(self, _: list[Event], decision: Decision) -> None:
         if any(isinstance(change.record, Declaration) for change in decision.changes):
             self._declared.set()
 
@@ -123,5 +145,5 @@ async def _repeat(work: Callable[[], Awaitable[float]], wake: asyncio.Event) -> 
         except (SQLAlchemyError, TidelaneError) as error:
             cause = cause_of(error) if isinstance(error, SQLAlchemyError) else error
             log.warning("cannot keep budgets just now: %s", cause)
-            again_s = RECKON_EVERY_S
+            again_s = ENFORCE_EVERY_S
         await woken(wake, max(again_s, 0.05))

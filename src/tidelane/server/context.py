@@ -1,51 +1,76 @@
-"""The parts of a running server, as routes reach them."""
+"""The components of a running server, as routes reach them."""
 
-import os
-from collections.abc import Callable
-from pathlib import Path
-from typing import Annotated, Any, TypeVar, cast
+from dataclasses import dataclass
+from typing import Annotated, cast
 
 from fastapi import Depends
 from fastapi.requests import HTTPConnection
+from sqlalchemy import Engine
 
 from tidelane.core.queries import ClusterState
+from tidelane.server.admission import PolicyDryRuns, SpecAdmission
+from tidelane.server.auth.audit import AuditLog
+from tidelane.server.auth.oidc import OidcAuthenticator
+from tidelane.server.auth.sockets import OpenSockets
+from tidelane.server.billing import Billing
+from tidelane.server.budgets import Budgets
 from tidelane.server.cluster import Cluster
+from tidelane.server.completions import Completions
+from tidelane.server.controllers.energy import EnergyMeter
+from tidelane.server.forecasts import Forecasts
 from tidelane.server.ha.leader import Leader
+from tidelane.server.hosting import Hosting
+from tidelane.server.launch.secrets import Vault
 from tidelane.server.links.agents import Agents
 from tidelane.server.links.gateways import Gateways
 from tidelane.server.links.logs import Logs
+from tidelane.server.measuring import UsageRecorder
+from tidelane.server.monitoring.metrics import Metrics
+from tidelane.server.monitoring.monitor import Monitor
+from tidelane.server.submission import Submitter
 from tidelane.store.archive import Archive
-from tidelane.store.journal import Journal
 from tidelane.store.tokens import Tokens
 
-T = TypeVar("T")
 
-
+@dataclass(frozen=True, kw_only=True)
 class Context:
-    """Made anew each time that this server becomes the leader. A standby has none."""
+    """Built by `wiring.py` each time that this server becomes the leader. A standby has none."""
 
-    def __init__(self, leader: Leader, home: Path, url: str) -> None:
-        self.leader, self.home, self.url = leader, home, url
-        self.database = database = leader.term.database
-        """It refuses every write once another server has taken over."""
-        self.cluster = Cluster(Journal(database))
-        self.archive = Archive(database)
-        self.tokens = Tokens(database)
-        self.logs = Logs(self.cluster, Path(os.environ.get("TIDELANE_LOGS") or home / "logs"))
-        self.agents = Agents(self.cluster, self.logs)
-        self.gateways = Gateways(self.cluster, self.tokens)
-        self.cluster.on_reload.append(self.gateways.refresh)
-        self._parts: dict[Callable[[Context], Any], Any] = {}
+    url: str
+    leader: Leader
+    database: Engine
+    """It refuses every write once another server has taken over."""
+    cluster: Cluster
+    archive: Archive
+    completions: Completions
+
+    tokens: Tokens
+    oidc: OidcAuthenticator
+    sockets: OpenSockets
+    audit: AuditLog
+    vault: Vault
+
+    admission: SpecAdmission
+    policy_dry_runs: PolicyDryRuns
+    submitter: Submitter
+
+    agents: Agents
+    gateways: Gateways
+    logs: Logs
+    hosting: Hosting
+
+    billing: Billing
+    budgets: Budgets
+    usage: UsageRecorder
+    energy: EnergyMeter
+
+    forecasts: Forecasts
+    monitor: Monitor
+    metrics: Metrics
 
     @property
     def state(self) -> ClusterState:
         return self.cluster.state
-
-    def part(self, make: Callable[["Context"], T]) -> T:
-        """The one instance of a part that only some routes need, made on first use."""
-        if make not in self._parts:
-            self._parts[make] = make(self)
-        return cast(T, self._parts[make])
 
 
 async def _context(connection: HTTPConnection) -> Context:

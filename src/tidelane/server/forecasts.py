@@ -3,8 +3,11 @@
 import asyncio
 import logging
 import time
+from collections.abc import Mapping
 from math import ceil
+from typing import NamedTuple
 
+from sqlalchemy import Engine
 from sqlalchemy.exc import SQLAlchemyError
 
 from tidelane.core.queries import can_sleep, replicas_now, replicas_wanted, scaling_of
@@ -17,7 +20,7 @@ from tidelane.model.events import DemandSeen, Event
 from tidelane.model.forecasts import SAMPLE_NS, ForecastView, Lead
 from tidelane.model.records import Workload
 from tidelane.model.units import SECOND
-from tidelane.server.context import Context
+from tidelane.server.cluster import Cluster
 from tidelane.store.database import cause_of
 from tidelane.store.demand import Chunk, load_chunks, save_chunks
 
@@ -26,20 +29,23 @@ log = logging.getLogger(__name__)
 SAVED_EVERY_NS = 15 * SECOND
 
 
+class _CachedOutline(NamedTuple):
+    slot: int
+    task: asyncio.Task[Outline]
+
+
 class Forecasts:
-    def __init__(self, server: Context) -> None:
-        self.troubles: dict[str, str] = {}
-        self._server = server
+    def __init__(self, cluster: Cluster, database: Engine, query_errors: Mapping[str, str]) -> None:
+        """`query_errors` has, by service, why its `demand_query` is failing."""
+        self._cluster, self._database, self._query_errors = cluster, database, query_errors
         self._by_service: dict[str, Forecaster] = {}
-        self._outlines: dict[str, tuple[int, asyncio.Task[Outline]]] = {}
+        self._outlines: dict[str, _CachedOutline] = {}
         self._due = asyncio.Event()
-        server.cluster.listeners.append(self._committed)
-        server.cluster.on_reload.append(self._renew_all)
 
     def of(self, service: Workload) -> Forecaster:
         if service.id not in self._by_service:
             forecaster = Forecaster()
-            for chunk in load_chunks(self._server.database, _key(service)):
+            for chunk in load_chunks(self._database, _key(service)):
                 forecaster.tracks[chunk.track].restore(chunk.number, chunk.samples)
             self._by_service[service.id] = forecaster
         return self._by_service[service.id]
@@ -52,11 +58,12 @@ class Forecasts:
 
     async def view(self, service: Workload) -> ForecastView:
         now_ns, concurrency = time.time_ns(), service.service.concurrency
-        if self._outlines.get(service.id, (0, None))[0] != now_ns // STEP_NS:
+        cached = self._outlines.get(service.id)
+        if cached is None or cached.slot != now_ns // STEP_NS:
             peaks = self.of(service).peaks.before(now_ns) / concurrency
             task = asyncio.create_task(asyncio.to_thread(outline, peaks, now_ns))
-            self._outlines[service.id] = now_ns // STEP_NS, task
-        engine = self._server.cluster.engine
+            cached = self._outlines[service.id] = _CachedOutline(now_ns // STEP_NS, task)
+        engine = self._cluster.engine
         scaling, demand = scaling_of(engine, service), replicas_now(engine.state, service)
         serving = min(ceil(demand), scaling.awake)
         leads = [
@@ -69,8 +76,8 @@ class Forecasts:
             if way != "wake" or can_sleep(service.service)
         ]
         counts = serving, scaling.awake - serving, scaling.asleep
-        found = await asyncio.shield(self._outlines[service.id][1])
-        trouble = self.troubles.get(service.id, "")
+        found = await asyncio.shield(cached.task)
+        trouble = self._query_errors.get(service.id, "")
         return ForecastView(
             service.name, demand, *counts, leads=leads, trouble=trouble, **found._asdict()
         )
@@ -88,35 +95,35 @@ class Forecasts:
             await woken(self._due, (SAMPLE_NS - time.time_ns() % SAMPLE_NS) / SECOND + 0.001)
 
     async def _renew(self) -> None:
-        for ended in self._by_service.keys() - self._server.state.services.keys():
+        for ended in self._by_service.keys() - self._cluster.state.services.keys():
             del self._by_service[ended]
             self._outlines.pop(ended, None)
-        for id_ in list(self._server.state.services):
-            state, now_ns = self._server.state, time.time_ns()
+        for id_ in list(self._cluster.state.services):
+            state, now_ns = self._cluster.state, time.time_ns()
             if id_ in state.services:
                 forecaster = self.of(service := state.workloads[id_])
                 forecaster.observe(now_ns, state.demand.requests(id_))
                 if forecaster.due_ns <= now_ns:
-                    scaling = scaling_of(self._server.cluster.engine, service)
+                    scaling = scaling_of(self._cluster.engine, service)
                     forecast = forecaster.forecast(
                         now_ns, service, scaling.wake_ns, scaling.start_ns
                     )
-                    self._server.cluster.post(forecast)
+                    self._cluster.post(forecast)
                     await asyncio.sleep(0.01)  # Others get their turn between two updates.
 
     def _save(self) -> None:
         chunks = [
             Chunk(_key(service), name, n, ((n + 1) * CHUNK + track.length) * track.step_ns, samples)
             for id_, forecaster in self._by_service.items()
-            if (service := self._server.state.workloads.get(id_))
+            if (service := self._cluster.state.workloads.get(id_))
             for name, track in forecaster.tracks.items()
             for n, samples in track.take_unsaved()
         ]
         if chunks:
-            save_chunks(self._server.database, chunks, time.time_ns())
+            save_chunks(self._database, chunks, time.time_ns())
 
-    def _committed(self, events: list[Event], decision: Decision) -> None:
-        state = self._server.state
+    def committed(self, events: list[Event], decision: Decision) -> None:
+        state = self._cluster.state
         for event in events:
             for demand in event.demands if isinstance(event, DemandSeen) else ():
                 if forecaster := self._by_service.get(demand.service):
@@ -132,7 +139,7 @@ class Forecasts:
             forecaster.due_ns = 0
         self._due.set()
 
-    def _renew_all(self) -> None:
+    def renew_all(self) -> None:
         for service in self._by_service:
             self._renew_soon(service)
 

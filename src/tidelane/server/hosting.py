@@ -12,39 +12,38 @@ from tidelane.model.identity import Identity
 from tidelane.model.protocol import Hello, Launch
 from tidelane.model.records import Allocation
 from tidelane.pools.hosting import HostingProvider
-from tidelane.server.context import Context
-from tidelane.server.submission import take_in
+from tidelane.server.cluster import Cluster
+from tidelane.server.launch.launcher import Launcher
+from tidelane.server.submission import Submitter
 
 
 class Hosting:
-    def __init__(self, context: Context) -> None:
-        self._context = context
+    def __init__(self, cluster: Cluster, launcher: Launcher, submitter: Submitter) -> None:
+        self._cluster, self._launcher, self._submitter = cluster, launcher, submitter
         self.hosts: dict[str, HostingProvider] = {}
-        context.cluster.listeners.append(self._committed)
-        context.agents.hello_hooks.append(self._described)
 
     @property
     def state(self) -> ClusterState:
-        return self._context.state
+        return self._cluster.state
 
     def post(self, event: Event) -> None:
-        self._context.cluster.post(event)
+        self._cluster.post(event)
 
     def launch(self, allocation: Allocation) -> Launch:
-        return self._context.agents.launch(allocation)
+        return self._launcher.launch(allocation)
 
     async def submit(
         self, caller: Identity, spec: dict[str, Any], key: str, pod: dict[str, Any] | None
     ) -> str:
         pods = [pod] if pod else []
-        applied = await take_in(self._context, caller, [spec], key=key, always_new=True, pods=pods)
+        applied = await self._submitter.submit(caller, [spec], key=key, always_new=True, pods=pods)
         return applied[0].id or ""
 
-    def _committed(self, _: list[Event], decision: Decision) -> None:
+    def committed(self, _: list[Event], decision: Decision) -> None:
         for host in self.hosts.values():
             host.committed(decision)
 
-    def _described(self, hello: Hello) -> Hello:
+    def amend(self, hello: Hello) -> Hello:
         """Until the provider has answered, what it last said holds."""
         if not (host := self.hosts.get(hello.pool)):
             return hello

@@ -1,14 +1,15 @@
-"""A server's life: standing by, leading, and standing by again."""
+"""A server's life: standing by, leading, and standing by again.
+
+All that a leader needs is imported with this module, so a standby takes over quickly.
+"""
 
 import asyncio
 import gc
 import logging
-import pkgutil
 import socket
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from importlib import import_module
 
 import uvicorn
 from starlette.types import ASGIApp
@@ -18,12 +19,11 @@ from tidelane.host.home import Access, claim, default_database, home, saved_acce
 from tidelane.host.listening import Listening
 from tidelane.model.errors import Unavailable
 from tidelane.model.identity import Role
-from tidelane.server import controllers, routes
 from tidelane.server.app import make_app
 from tidelane.server.context import Context
-from tidelane.server.controllers import begin_duties
 from tidelane.server.ha.leader import Leader
 from tidelane.server.ha.standby import Standby
+from tidelane.server.wiring import wire
 from tidelane.store.database import connect, explained
 from tidelane.store.leadership import Term
 from tidelane.store.migrations import bring_up_to_date
@@ -53,10 +53,6 @@ class _Server:
         self._announced = False
 
     async def run(self) -> None:
-        # A standby imports all that a leader needs, so that taking over is quick.
-        for package in (controllers, routes):
-            for module in pkgutil.iter_modules(package.__path__):
-                import_module(f"{package.__name__}.{module.name}")
         epoch = self._standby.join()
         try:
             while True:
@@ -86,9 +82,9 @@ class _Server:
             with explained("cannot use the database"):
                 with leader.term.database.begin() as connection:
                     bring_up_to_date(connection)
-                context = Context(leader, home(), self._url)
+                context, controllers = wire(leader, home(), self._url)
                 await race(
-                    *begin_duties(context),
+                    *(run() for run in controllers),
                     leader.hold(),
                     context.cluster.run(),
                     self._answer_requests(make_app(context), partial(self._open_up, context)),

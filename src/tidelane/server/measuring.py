@@ -4,6 +4,7 @@ import asyncio
 import logging
 import time
 
+from sqlalchemy import Engine
 from sqlalchemy.exc import SQLAlchemyError
 
 from tidelane.accounting.use import Use
@@ -13,7 +14,8 @@ from tidelane.model.records import Allocation, Workload
 from tidelane.model.states import Stage, WorkloadState
 from tidelane.model.units import SECOND
 from tidelane.server.billing import Billing
-from tidelane.server.context import Context
+from tidelane.server.cluster import Cluster
+from tidelane.store.archive import Archive
 from tidelane.store.database import cause_of
 from tidelane.store.uses import read_uses, save_uses
 
@@ -25,26 +27,27 @@ SAVED_AT_A_TIME = 200
 """Running work takes turns to be saved, so that a large fleet never stalls the server."""
 
 
-class Measuring:
-    def __init__(self, server: Context) -> None:
-        self._server = server
+class UsageRecorder:
+    def __init__(
+        self, cluster: Cluster, database: Engine, archive: Archive, billing: Billing
+    ) -> None:
+        self._cluster, self._database, self._billing = cluster, database, billing
         self.unsaved_endings: list[Use] = []
-        self.running = {use.id: use for use in read_uses(server.database, ended=False)}
+        self.running = {use.id: use for use in read_uses(database, ended=False)}
         self._changed: dict[str, None] = {}
         self._paused_ns: dict[str, int] = {}
         for id_ in list(self.running):
-            known = server.state.workloads.get(id_) or next(iter(server.archive.by_id(id_)), None)
+            known = cluster.state.workloads.get(id_) or next(iter(archive.by_id(id_)), None)
             if known and known.finished_ns:
                 self._end(known)
-        server.cluster.listeners.append(self._committed)
 
-    async def keep_saved(self) -> None:
+    async def run(self) -> None:
         while True:
             await asyncio.sleep(SAVE_EVERY_S)
             turn = list(self._changed)[:SAVED_AT_A_TIME]
             try:
                 if saved := self.unsaved_endings + [self.running[id_] for id_ in turn]:
-                    save_uses(self._server.database, saved, time.time_ns())
+                    save_uses(self._database, saved, time.time_ns())
             except SQLAlchemyError as error:
                 log.warning("cannot save measured use: %s", cause_of(error))
                 continue
@@ -52,7 +55,7 @@ class Measuring:
             for id_ in turn:
                 del self._changed[id_]
 
-    def _committed(self, events: list[Event], decision: Decision) -> None:
+    def committed(self, events: list[Event], decision: Decision) -> None:
         for event in events:
             if isinstance(event, Measured):
                 self._take(event)
@@ -64,7 +67,7 @@ class Measuring:
                 self._paused_ns.pop(record.id, None)
 
     def _take(self, measured: Measured) -> None:
-        state = self._server.state
+        state = self._cluster.state
         for load in measured.loads:
             member = state.allocations.get(load.allocation)
             if not (member and member.stage is Stage.RUNNING and member.node == measured.node):
@@ -81,7 +84,7 @@ class Measuring:
                 self._changed[use.id] = None
 
     def _new(self, member: Allocation) -> Use:
-        state = self._server.state
+        state = self._cluster.state
         workload, devices = (
             state.workloads[member.workload],
             state.nodes[member.node].hardware.devices,
@@ -94,7 +97,7 @@ class Measuring:
             member.shape,
             workload.is_service,
             card_mib=min((devices[index].memory_mib for index in member.devices), default=0),
-            price=self._server.part(Billing).price_of(member.node, workload.spec.tier),
+            price=self._billing.price_of(member.node, workload.spec.tier),
         )
 
     def _end(self, workload: Workload) -> None:

@@ -21,7 +21,6 @@ from tidelane.model.units import (
     format_size,
 )
 from tidelane.server.context import Context
-from tidelane.server.forecasts import Forecasts
 
 WARM_UP_NS = HOUR
 """Time for the replicas and jobs to start before the recorded demand begins."""
@@ -86,7 +85,7 @@ def _job_facts(server: Context, job: Workload) -> dict[str, str]:
 
 def _last_day(server: Context, service: Workload, first_slot: int) -> list[tuple[float, float]]:
     """Requests in hand, with the last point at the same time for every service."""
-    recorded = server.part(Forecasts).of(service).peaks.read(first_slot, PER_DAY)
+    recorded = server.forecasts.of(service).peaks.read(first_slot, PER_DAY)
     recorded[-1] = np.fmax(recorded[-1], server.state.demand.requests(service.id))
     slots = np.flatnonzero(~np.isnan(recorded))
     points = [((WARM_UP_NS + int(n) * STEP_NS) / SECOND, float(recorded[n])) for n in slots]

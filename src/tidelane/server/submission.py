@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from tidelane.core.queries import ClusterState
 from tidelane.model.errors import Forbidden, Problem, Refused
 from tidelane.model.events import Apply, Submission
 from tidelane.model.identity import Identity
@@ -15,65 +16,77 @@ from tidelane.model.specs.parsing import parse_spec
 from tidelane.model.specs.workloads import JobSpec, WorkloadSpec
 from tidelane.model.views import Applied
 from tidelane.server.admission import Admitted, SpecAdmission
-from tidelane.server.auth.audit import Deed, carry_out
-from tidelane.server.context import Context
+from tidelane.server.auth.audit import AuditItem, AuditLog
+from tidelane.server.cluster import Cluster
+from tidelane.store.archive import Archive
 
 ID_LENGTH = 12
 
 
-async def take_in(
-    server: Context,
-    caller: Identity,
-    written: Sequence[Any],
-    *,
-    key: str | None = None,
-    always_new: bool = False,
-    rerun: bool = False,
-    replace_running: bool = False,
-    dry_run: bool = False,
-    prune: bool = False,
-    pods: Sequence[Mapping[str, Any]] = (),
-) -> list[Applied]:
-    """`pods` has, for work that came from Kubernetes, the real pod behind each spec."""
-    vetted = await server.part(SpecAdmission).vet(caller, _parsed(caller, written), pods)
-    submissions = [
-        Submission(each.spec, _spelled(_id(caller, key, document), each.spec))
-        for document, each in enumerate(vetted)
-    ]
-    history = [
-        workload
-        for submission in submissions
-        for workload in _history(server, caller, submission, key is not None, always_new)
-    ]
-    event = Apply(
-        owner=caller.user,
-        submissions=tuple(submissions),
-        admin=caller.admin,
-        always_new=always_new,
-        rerun=rerun,
-        replace=replace_running,
-        dry_run=dry_run,
-        prune=prune,
-        history=tuple(history),
-    )
-    changes = [_changes(server, each.spec) for each in vetted]
+class Submitter:
+    def __init__(
+        self, cluster: Cluster, archive: Archive, admission: SpecAdmission, audit: AuditLog
+    ) -> None:
+        self._cluster, self._archive = cluster, archive
+        self._admission, self._audit = admission, audit
 
-    def deeds(answers: list[Applied]) -> list[Deed]:
-        applied = [
-            deed
-            for result, each, changed in zip(answers[: len(vetted)], vetted, changes, strict=True)
-            if result.action != "unchanged"
-            for deed in _deeds(result, each, changed)
+    async def submit(
+        self,
+        caller: Identity,
+        written: Sequence[Any],
+        *,
+        key: str | None = None,
+        always_new: bool = False,
+        rerun: bool = False,
+        replace_running: bool = False,
+        dry_run: bool = False,
+        prune: bool = False,
+        pods: Sequence[Mapping[str, Any]] = (),
+    ) -> list[Applied]:
+        """`pods` has, for work that came from Kubernetes, the real pod behind each spec."""
+        vetted = await self._admission.vet(caller, _parsed(caller, written), pods)
+        submissions = [
+            Submission(each.spec, _spelled(_id(caller, key, document), each.spec))
+            for document, each in enumerate(vetted)
         ]
-        pruned = [(f"{r.type}/{r.name}", r.action, "pruned") for r in answers[len(vetted) :]]
-        return [] if dry_run else applied + pruned
+        history = [
+            workload
+            for submission in submissions
+            for workload in _history(self._archive, caller, submission, key is not None, always_new)
+        ]
+        event = Apply(
+            owner=caller.user,
+            submissions=tuple(submissions),
+            admin=caller.admin,
+            always_new=always_new,
+            rerun=rerun,
+            replace=replace_running,
+            dry_run=dry_run,
+            prune=prune,
+            history=tuple(history),
+        )
+        changes = [_changes(self._cluster.state, each.spec) for each in vetted]
 
-    answers = await carry_out(server, caller, "submit" if always_new else "apply", event, deeds)
-    results, pruned = answers[: len(vetted)], answers[len(vetted) :]
-    return [
-        replace(result, warnings=result.warnings + each.warnings)
-        for result, each in zip(results, vetted, strict=True)
-    ] + pruned
+        def items(answers: list[Applied]) -> list[AuditItem]:
+            applied = [
+                item
+                for result, each, changed in zip(
+                    answers[: len(vetted)], vetted, changes, strict=True
+                )
+                if result.action != "unchanged"
+                for item in _audit_items(result, each, changed)
+            ]
+            pruned = [
+                AuditItem(f"{r.type}/{r.name}", r.action, "pruned") for r in answers[len(vetted) :]
+            ]
+            return [] if dry_run else applied + pruned
+
+        answers = await self._audit.ask(caller, "submit" if always_new else "apply", event, items)
+        results, pruned = answers[: len(vetted)], answers[len(vetted) :]
+        return [
+            replace(result, warnings=result.warnings + each.warnings)
+            for result, each in zip(results, vetted, strict=True)
+        ] + pruned
 
 
 def _parsed(caller: Identity, written: Sequence[Any]) -> list[Spec]:
@@ -92,11 +105,11 @@ def _parsed(caller: Identity, written: Sequence[Any]) -> list[Spec]:
     return specs
 
 
-def _changes(server: Context, spec: Spec) -> str:
+def _changes(state: ClusterState, spec: Spec) -> str:
     """For the audit log. A workload's command and variables are its owner's business."""
     if isinstance(spec, WorkloadSpec):
         return f"queue {spec.queue}"
-    declared = server.state.declarations.get(f"{spec.type}/{spec.name}")
+    declared = state.declarations.get(f"{spec.type}/{spec.name}")
     before = declared.spec.written() if declared else {"type": spec.type, "name": spec.name}
     after = spec.written()
     return "; ".join(
@@ -115,11 +128,11 @@ def _shown(value: object) -> str:
     return str(value).lower() if value is None or isinstance(value, bool) else str(value)
 
 
-def _deeds(result: Applied, vetted: Admitted, changes: str) -> Iterator[Deed]:
+def _audit_items(result: Applied, vetted: Admitted, changes: str) -> Iterator[AuditItem]:
     target = f"{result.type}/{result.name}"
-    yield target, result.action, f"id {result.id}, {changes}" if result.id else changes
+    yield AuditItem(target, result.action, f"id {result.id}, {changes}" if result.id else changes)
     for finding in vetted.findings:
-        yield target, "violation", f"policy {finding.policy}: {finding.message}"
+        yield AuditItem(target, "violation", f"policy {finding.policy}: {finding.message}")
 
 
 def _id(caller: Identity, key: str | None, document: int) -> str:
@@ -135,9 +148,9 @@ def _spelled(id_: str, spec: Spec) -> str:
 
 
 def _history(
-    server: Context, caller: Identity, submission: Submission, keyed: bool, always_new: bool
+    archive: Archive, caller: Identity, submission: Submission, keyed: bool, always_new: bool
 ) -> list[Workload]:
-    spec, archive = submission.spec, server.archive
+    spec = submission.spec
     found = archive.by_id(submission.id) if keyed else []
     if isinstance(spec, JobSpec):
         if not always_new:

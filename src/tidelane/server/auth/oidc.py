@@ -16,8 +16,9 @@ from tidelane.model.identity import Identity, Role, digest
 from tidelane.model.specs.access import OidcSpec, check_secure
 from tidelane.model.specs.fields import check_name
 from tidelane.model.units import NEVER, SECOND
-from tidelane.server.context import Context
-from tidelane.store.tokens import Token
+from tidelane.server.cluster import Cluster
+from tidelane.server.links.gateways import Gateways
+from tidelane.store.tokens import Token, Tokens
 
 # Only signatures by a private key: with HS256, anyone could sign with the public one.
 ALGORITHMS = [f"{kind}{bits}" for kind in ("RS", "PS", "ES") for bits in (256, 384, 512)] + [
@@ -52,11 +53,10 @@ class _KeyRing:
         return keys
 
 
-class Providers:
-    def __init__(self, server: Context) -> None:
-        self._server = server
+class OidcAuthenticator:
+    def __init__(self, cluster: Cluster, tokens: Tokens, gateways: Gateways) -> None:
+        self._cluster, self._tokens, self._gateways = cluster, tokens, gateways
         self._rings: dict[str, _KeyRing] = {}
-        server.cluster.listeners.append(self._committed)
 
     async def identify(self, token: str) -> Identity:
         try:
@@ -81,21 +81,21 @@ class Providers:
         raise Unauthenticated(f"the OIDC token is not accepted: {cause}. Sign in again.")
 
     def _trusting(self, issuer: object) -> list[OidcSpec]:
-        return [spec for spec in self._server.state.declared(OidcSpec) if spec.issuer == issuer]
+        return [spec for spec in self._cluster.state.declared(OidcSpec) if spec.issuer == issuer]
 
     def _remember(self, token: str, identity: Identity, expires_s: int) -> Identity:
         """So that a token is verified once, and gateways take it too."""
-        tokens, key = self._server.tokens, digest(token)
+        tokens, key = self._tokens, digest(token)
         good = [(known, each) for known, each in tokens.vouched.items() if not each.expired]
         tokens.vouched = dict(good[-MAX_REMEMBERED:])
         tokens.vouched[key] = Token(key, identity, time.time_ns(), min(expires_s * SECOND, NEVER))
-        self._server.gateways.refresh()
+        self._gateways.refresh()
         return identity
 
-    def _committed(self, _: list[Event], decision: Decision) -> None:
+    def committed(self, _: list[Event], decision: Decision) -> None:
         if any(change.record.id.startswith("oidc/") for change in decision.changes):
-            self._server.tokens.vouched.clear()
-            self._server.gateways.refresh()
+            self._tokens.vouched.clear()
+            self._gateways.refresh()
 
 
 async def _fetch_keys(issuer: str) -> list[jwt.PyJWK]:

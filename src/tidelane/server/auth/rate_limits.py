@@ -14,21 +14,20 @@ MAX_BODY_BYTES = 8 << 20
 REQUESTS_PER_S = 1000
 BURST_S = 10
 REMEMBERED_CALLERS = 10_000
-STREAMED: list[str] = []
-"""Prefixes of paths whose routes stream the body, and hold it to a limit of their own."""
 
 _TOO_LARGE = f"the request is above the limit of {MAX_BODY_BYTES >> 20}MiB. Send it in parts."
 
 
-class Limits:
-    def __init__(self, app: ASGIApp, per_s: int) -> None:
-        self._app, self._per_s = app, per_s
+class RequestLimits:
+    def __init__(self, app: ASGIApp, per_s: int, streamed: str) -> None:
+        """Routes below the path `streamed` hold their bodies to a limit of their own."""
+        self._app, self._per_s, self._streamed = app, per_s, streamed
         self._paid_until_s: dict[int, float] = {}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
-        headers, streamed = Headers(scope=scope), scope["path"].startswith(tuple(STREAMED))
+        headers, streamed = Headers(scope=scope), scope["path"].startswith(self._streamed)
         if not self._admits(scope, headers):
             message = f"you are above the limit of {self._per_s} requests a second. Slow down."
             refusal = JSONResponse({"error": message}, 429, {"Retry-After": "1"})

@@ -1,18 +1,14 @@
 """Every route names the roles that may call it, by taking one of the identities below."""
 
 from collections.abc import AsyncIterator
-from contextlib import suppress
 from typing import Annotated
-from weakref import WeakSet
 
-from fastapi import Depends, WebSocket, WebSocketDisconnect
+from fastapi import Depends, WebSocket
 from fastapi.requests import HTTPConnection
-from starlette.status import WS_1008_POLICY_VIOLATION
 
 from tidelane.model.errors import Forbidden, Unauthenticated
 from tidelane.model.identity import PEOPLE, Identity, Role, bearer_token
 from tidelane.model.records import Workload
-from tidelane.server.auth.audit import audited
 from tidelane.server.context import Context
 
 
@@ -20,26 +16,11 @@ def token_of(connection: HTTPConnection) -> str:
     return bearer_token(connection.headers.get("authorization", ""))
 
 
-class OpenSockets:
-    """A WebSocket shows its token only once, and must not outlive it."""
-
-    def __init__(self, server: Context) -> None:
-        self._tokens = server.tokens
-        self.sockets: WeakSet[WebSocket] = WeakSet()
-
-    async def close_lapsed(self) -> None:
-        for socket in list(self.sockets):
-            if self._tokens.identify(token_of(socket)) is None:
-                self.sockets.discard(socket)
-                with suppress(RuntimeError, WebSocketDisconnect):
-                    await socket.close(WS_1008_POLICY_VIOLATION, "the token is no longer valid.")
-
-
 async def identify(connection: HTTPConnection) -> Identity:
     context: Context = connection.app.state.context
     caller = await _holder(context, token_of(connection))
     if isinstance(connection, WebSocket):
-        context.part(OpenSockets).sockets.add(connection)
+        context.sockets.add(connection, token_of(connection))
     return caller
 
 
@@ -54,9 +35,7 @@ async def _holder(context: Context, token: str) -> Identity:
     if known:
         return known.identity
     if token.count(".") == 2:
-        from tidelane.server.auth.oidc import Providers
-
-        return await context.part(Providers).identify(token)
+        return await context.oidc.identify(token)
     raise Unauthenticated("the token is not known to this server. Ask an admin for a new one.")
 
 
@@ -73,7 +52,8 @@ class Needs:
             return
         action = connection.scope["endpoint"].__name__.replace("_", " ")
         target = connection.scope["path"].removeprefix("/api/v1/")
-        with audited(connection.app.state.context, caller, action, target):
+        context: Context = connection.app.state.context
+        with context.audit.request(caller, action, target):
             yield self.checked(caller)
 
     def checked(self, caller: Identity) -> Identity:

@@ -5,14 +5,14 @@ from pathlib import Path
 
 from tidelane.host.home import saved_access
 from tidelane.model.tickets import Ticket
-from tidelane.server.context import Context
+from tidelane.store.tokens import Tokens
 
 _CERTIFICATE = r"-----BEGIN CERTIFICATE-----.*?-----END CERTIFICATE-----\s*"
 
 
-def issue_ticket(context: Context, node: str, pool: str, lifetime_ns: int) -> str:
-    token = context.tokens.create_join(node, lifetime_ns)
-    return Ticket(context.url, node, token, pool, _certificates()).written()
+def issue_ticket(tokens: Tokens, url: str, node: str, pool: str, lifetime_ns: int) -> str:
+    token = tokens.create_join(node, lifetime_ns)
+    return Ticket(url, node, token, pool, _certificates()).written()
 
 
 def _certificates() -> str:

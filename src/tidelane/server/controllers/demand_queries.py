@@ -9,44 +9,47 @@ from tidelane.model.forecasts import SAMPLE_NS
 from tidelane.model.records import Workload
 from tidelane.model.reports import Demand
 from tidelane.model.units import SECOND
-from tidelane.server.context import Context
-from tidelane.server.controllers import Controller
-from tidelane.server.forecasts import Forecasts
+from tidelane.server.cluster import Cluster
+from tidelane.server.prometheus import query_now
 
 log = logging.getLogger(__name__)
 
 
-def begin(context: Context) -> Controller:
-    return _follow(context)
+class DemandQueries:
+    """A query that fails leaves the last value in force, so that an outage scales nothing down."""
 
+    def __init__(self, cluster: Cluster) -> None:
+        self._cluster = cluster
+        self._demands: dict[str, Demand] = {}
+        self.errors: dict[str, str] = {}
+        """By service, why its last query failed."""
 
-async def _follow(context: Context) -> None:
-    """A query that fails leaves the last value in force, so that an outage sheds no replica."""
-    last: dict[str, Demand] = {}
-    troubles = context.part(Forecasts).troubles
-    while True:
-        services = [context.state.workloads[id_] for id_ in context.state.services]
-        services = [service for service in services if service.service.demand_query]
+    async def run(self) -> None:
+        while True:
+            state = self._cluster.state
+            services = [state.workloads[id_] for id_ in state.services]
+            services = [service for service in services if service.service.demand_query]
+            await self._poll(services)
+            await asyncio.sleep(SAMPLE_NS / SECOND if services else 1)
+
+    async def _poll(self, services: list[Workload]) -> None:
         answers = await asyncio.gather(*map(_demand, services))
-        before, last, logged = last, {}, dict(troubles)
-        troubles.clear()
+        before, self._demands, logged = self._demands, {}, dict(self.errors)
+        self.errors.clear()
         for service, answer in zip(services, answers, strict=True):
             if isinstance(answer, Demand):
-                last[service.id] = answer
+                self._demands[service.id] = answer
                 continue
             if logged.get(service.id) != answer:
                 log.warning("no demand for %s: %s", service.name, answer)
-            troubles[service.id] = answer
+            self.errors[service.id] = answer
             if service.id in before:
-                last[service.id] = before[service.id]
-        if last or before:
-            context.cluster.post(DemandSeen("prometheus", tuple(last.values())))
-        await asyncio.sleep(SAMPLE_NS / SECOND if services else 1)
+                self._demands[service.id] = before[service.id]
+        if self._demands or before:
+            self._cluster.post(DemandSeen("prometheus", tuple(self._demands.values())))
 
 
 async def _demand(service: Workload) -> Demand | str:
-    from tidelane.server.prometheus import query_now
-
     try:
         requests = await query_now(service.service.demand_query or "")
     except TidelaneError as error:

@@ -5,13 +5,13 @@ import logging
 import time
 from operator import add
 
+from sqlalchemy import Engine
 from sqlalchemy.exc import SQLAlchemyError
 
 from tidelane.core.queries import draws
 from tidelane.model.errors import TidelaneError
 from tidelane.model.units import HOUR, MINUTE, SECOND
-from tidelane.server.context import Context
-from tidelane.server.controllers import Controller
+from tidelane.server.cluster import Cluster
 from tidelane.store.energy import Use, add_use, use_between
 
 log = logging.getLogger(__name__)
@@ -22,20 +22,16 @@ NODES_PER_S = 100
 SAVE_EVERY_NS = MINUTE
 
 
-def begin(context: Context) -> Controller:
-    return context.part(Meter).run()
-
-
-class Meter:
-    def __init__(self, context: Context) -> None:
-        self._context = context
+class EnergyMeter:
+    def __init__(self, cluster: Cluster, database: Engine) -> None:
+        self._cluster, self._database = cluster, database
         self._unsaved: dict[tuple[str, str], Use] = {}
         self._sampled_ns = self._saved_ns = time.time_ns()
         self._counters_mj: dict[str, int] = {}
 
     async def run(self) -> None:
         while True:
-            await asyncio.sleep(max(SAMPLE_EVERY_S, len(self._context.state.nodes) / NODES_PER_S))
+            await asyncio.sleep(max(SAMPLE_EVERY_S, len(self._cluster.state.nodes) / NODES_PER_S))
             self._sample()
             if self._sampled_ns >= self._saved_ns + SAVE_EVERY_NS:
                 try:
@@ -45,11 +41,19 @@ class Meter:
 
     def read(self, from_ns: int, until_ns: int) -> dict[tuple[str, str], Use]:
         self._sample()
-        self._save()
-        return use_between(self._context.database, from_ns - from_ns % HOUR, until_ns)
+        from_ns -= from_ns % HOUR
+        uses = use_between(self._database, from_ns, until_ns)
+        if from_ns <= self._unsaved_hour_ns < until_ns:
+            for key, use in self._unsaved.items():
+                uses[key] = Use(*map(add, uses.get(key, Use()), use))
+        return uses
+
+    @property
+    def _unsaved_hour_ns(self) -> int:
+        return self._saved_ns - self._saved_ns % HOUR
 
     def _sample(self) -> None:
-        now_ns, state, counters = time.time_ns(), self._context.state, {}
+        now_ns, state, counters = time.time_ns(), self._cluster.state, {}
         span_s, self._sampled_ns = max(now_ns - self._sampled_ns, 0) / SECOND, now_ns
         for node, draw in draws(state).items():
             joules = draw.watts * span_s
@@ -66,5 +70,5 @@ class Meter:
 
     def _save(self) -> None:
         if self._unsaved:
-            add_use(self._context.database, self._saved_ns - self._saved_ns % HOUR, self._unsaved)
+            add_use(self._database, self._unsaved_hour_ns, self._unsaved)
         self._unsaved, self._saved_ns = {}, self._sampled_ns

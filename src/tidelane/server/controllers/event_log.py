@@ -5,17 +5,11 @@ import logging
 from tidelane.model.changes import Decision
 from tidelane.model.events import Event
 from tidelane.model.units import SECOND
-from tidelane.server.context import Context
 
 log = logging.getLogger("tidelane.events")
 
 
-def begin(context: Context) -> None:
-    if log.isEnabledFor(logging.DEBUG):
-        context.cluster.listeners.append(_tell)
-
-
-def _tell(_: list[Event], decision: Decision) -> None:
+def log_timeline(_: list[Event], decision: Decision) -> None:
     for notice in decision.timeline:
         fields = {
             "event": notice.event,

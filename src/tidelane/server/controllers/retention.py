@@ -10,16 +10,22 @@ from pathlib import Path
 
 from tidelane.model.errors import Refused
 from tidelane.model.units import parse_duration, parse_size
-from tidelane.server.context import Context
-from tidelane.server.controllers import Controller
+from tidelane.server.cluster import Cluster
 
 SWEEP_EVERY_S = 600.0
 
 
-def begin(context: Context) -> Controller:
-    keep_ns = _setting("TIDELANE_KEEP_LOGS", "30d", parse_duration)
-    most_mib = _setting("TIDELANE_LOGS_SIZE", "50GiB", parse_size)
-    return _keep_sweeping(context, keep_ns, most_mib << 20)
+class LogRetention:
+    def __init__(self, cluster: Cluster, folder: Path) -> None:
+        self._cluster, self._folder = cluster, folder
+        self._keep_ns = _setting("TIDELANE_KEEP_LOGS", "30d", parse_duration)
+        self._max_bytes = _setting("TIDELANE_LOGS_SIZE", "50GiB", parse_size) << 20
+
+    async def run(self) -> None:
+        while True:
+            await asyncio.sleep(SWEEP_EVERY_S)
+            live, before_ns = self._cluster.state.workloads, time.time_ns() - self._keep_ns
+            await asyncio.to_thread(sweep, self._folder, live, before_ns, self._max_bytes)
 
 
 def _setting(name: str, default: str, parse: Callable[[str], int]) -> int:
@@ -29,14 +35,7 @@ def _setting(name: str, default: str, parse: Callable[[str], int]) -> int:
         raise Refused(f"{name}: {error}") from None
 
 
-async def _keep_sweeping(context: Context, keep_ns: int, most_bytes: int) -> None:
-    while True:
-        await asyncio.sleep(SWEEP_EVERY_S)
-        live, before_ns = context.state.workloads, time.time_ns() - keep_ns
-        await asyncio.to_thread(sweep, context.logs.folder, live, before_ns, most_bytes)
-
-
-def sweep(folder: Path, live: Container[str], before_ns: int, most_bytes: int) -> None:
+def sweep(folder: Path, live: Container[str], before_ns: int, max_bytes: int) -> None:
     found = []
     for logs in folder.glob("*"):
         with suppress(OSError):
@@ -46,6 +45,6 @@ def sweep(folder: Path, live: Container[str], before_ns: int, most_bytes: int) -
                 found.append((written_ns, sum(file.st_size for file in files), logs.name))
     total = sum(size for _, size, _ in found)
     for written_ns, size, workload in sorted(found):
-        if workload not in live and (written_ns < before_ns or total > most_bytes):
+        if workload not in live and (written_ns < before_ns or total > max_bytes):
             shutil.rmtree(folder / workload, ignore_errors=True)
             total -= size

@@ -4,10 +4,10 @@ from collections.abc import Iterable, Mapping
 
 from msgspec.structs import replace
 
+from tidelane.core.queries import ClusterState
 from tidelane.model.errors import Problem, TidelaneError
 from tidelane.model.protocol import Launch, LogChunk
 from tidelane.model.records import Allocation
-from tidelane.server.context import Context
 from tidelane.store.secrets import Secrets
 
 MIN_MASKED_START = 4
@@ -40,9 +40,8 @@ class Mask:
 
 
 class Vault:
-    def __init__(self, server: Context) -> None:
-        self._server = server
-        self.secrets = Secrets(server.database, server.home / "secrets.key")
+    def __init__(self, secrets: Secrets) -> None:
+        self.secrets = secrets
         self._masks: dict[str, Mask] = {}
 
     def missing(self, owner: str, names_by_field: Mapping[str, str]) -> list[Problem]:
@@ -54,8 +53,8 @@ class Vault:
                 problems.append(Problem(str(error), field))
         return problems
 
-    def fill(self, allocation: Allocation, launch: Launch) -> Launch:
-        wanted = self._server.state.workloads[allocation.workload].spec.secrets
+    def with_secrets(self, state: ClusterState, allocation: Allocation, launch: Launch) -> Launch:
+        wanted = state.workloads[allocation.workload].spec.secrets
         try:
             values = {key: self.secrets.reveal(launch.owner, name) for key, name in wanted.items()}
         except TidelaneError as error:
@@ -64,10 +63,10 @@ class Vault:
         if values:
             self._masks.setdefault(allocation.id, Mask(values.values()))
             if len(self._masks) > MAX_MASKS:
-                live = self._server.state.allocations
+                live = state.allocations
                 self._masks = {id_: mask for id_, mask in self._masks.items() if id_ in live}
         return replace(launch, env=launch.env | values) if values else launch
 
-    def censor(self, chunk: LogChunk) -> bytes:
+    def redact(self, chunk: LogChunk) -> bytes:
         mask = self._masks.get(chunk.allocation)
         return mask.over(chunk.offset, chunk.data) if mask else chunk.data

@@ -34,8 +34,8 @@ with tempfile.TemporaryDirectory(prefix="tidelane-") as folder:
 """
 
 
-def batch_launch(
-    state: ClusterState, secret: bytes, allocation: Allocation, launch: Launch
+def with_slurm_runner(
+    secret: bytes, state: ClusterState, allocation: Allocation, launch: Launch
 ) -> Launch:
     workload = state.workloads[allocation.workload]
     job = workload.spec

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Callable
 
+from tidelane.core.queries import declared_pool
 from tidelane.host.daemon import race
 from tidelane.model.changes import Decision
 from tidelane.model.errors import Forbidden, Refused
@@ -13,38 +14,34 @@ from tidelane.model.protocol import (
     Assignment,
     Heartbeat,
     Hello,
-    Launch,
     LogChunk,
     LogsWanted,
     Orders,
     Report,
 )
-from tidelane.model.records import Allocation, Node
+from tidelane.model.records import Allocation, Declaration, Node
 from tidelane.model.specs.fields import check_name
+from tidelane.model.specs.pool import PoolSpec
 from tidelane.model.states import STAGE_RESOURCES, Stage
 from tidelane.server.cluster import Cluster
-from tidelane.server.launch.environment import launch_of
+from tidelane.server.launch.launcher import Launcher
 from tidelane.server.links.logs import Logs
 from tidelane.server.links.peer import Peer
+from tidelane.server.links.replica_barriers import ReplicaBarriers
 
-# Silence is counted in beats of the server's own loop, so its being frozen condemns no node.
-BEATS_OF_SILENCE = 10
+# Beats are counted by the server's own loop, so a frozen server marks no node as not responding.
+MAX_MISSED_BEATS = 10
 BEATS_AFTER_HANG_UP = 2
 
 
 class Agents:
-    def __init__(self, cluster: Cluster, logs: Logs) -> None:
-        self._cluster, self._logs = cluster, logs
+    def __init__(
+        self, cluster: Cluster, logs: Logs, launcher: Launcher, amend: Callable[[Hello], Hello]
+    ) -> None:
+        """`amend` adds what a pool knows of a node and its agent cannot."""
+        self._cluster, self._logs, self._launcher, self._amend = cluster, logs, launcher, amend
         self.peers: dict[str, Peer] = {}
-        self.launch_hooks: list[Callable[[Allocation, Launch], Launch]] = []
-        """Each may add to a launch what the journal must not hold, such as secrets."""
-        self.hello_hooks: list[Callable[[Hello], Hello]] = []
-        """Each may add what a pool knows of a node and its agent cannot."""
-        self.lease_of: Callable[[Node], int] = lambda _: 0
         self._beats_left: dict[str, int] = {}
-        self._launches: dict[str, Launch] = {}
-        cluster.listeners.append(self._committed)
-        cluster.on_reload.append(self._dismiss_all)
 
     async def talk(self, peer: Peer, caller: Identity) -> None:
         hello = await peer.receive()
@@ -63,7 +60,7 @@ class Agents:
         await self._cluster.ask(self._joined(hello))
         if earlier := self.peers.get(node):
             earlier.dismiss()
-        self.peers[node], self._beats_left[node] = peer, BEATS_OF_SILENCE
+        self.peers[node], self._beats_left[node] = peer, MAX_MISSED_BEATS
         try:
             await race(peer.keep_told(lambda: self._orders(node)), self._listen(peer, node))
         finally:
@@ -71,28 +68,29 @@ class Agents:
                 del self.peers[node]
                 self._beats_left[node] = BEATS_AFTER_HANG_UP
 
-    async def watch_for_silence(self) -> None:
+    async def monitor_heartbeats(self) -> None:
         while True:
             await asyncio.sleep(HEARTBEAT_S)
             for node in self._cluster.state.nodes.values():
                 if node.silent:
                     self._beats_left.pop(node.id, None)
                 else:
-                    self._beats_left[node.id] = self._beats_left.get(node.id, BEATS_OF_SILENCE) - 1
+                    self._beats_left[node.id] = self._beats_left.get(node.id, MAX_MISSED_BEATS) - 1
                     if self._beats_left[node.id] > 0:
                         continue
                     self._cluster.post(NodeSilent(node.id))
-                # Only a Hello ends silence, and this link's may have come just before it began.
+                # Only a Hello clears the mark, and this link's may have come just before it.
                 if peer := self.peers.get(node.id):
                     peer.dismiss()
 
     async def _listen(self, peer: Peer, node: str) -> None:
         while True:
             message = await peer.receive()
-            self._beats_left[node] = BEATS_OF_SILENCE
+            self._beats_left[node] = MAX_MISSED_BEATS
             match message:
                 case Report():
                     self._cluster.post(Observed(node, message.statuses))
+                    self._resend(self._barriers.reported(self._cluster.state, node, message.statuses))
                 case Heartbeat():
                     self._cluster.post_batched(Measured(node, message.loads, message.devices))
                 case Hello() if message.node == node:
@@ -102,42 +100,40 @@ class Agents:
                         await peer.send(LogsWanted(message.allocation, end))
 
     def _joined(self, hello: Hello) -> NodeJoined:
-        for hook in self.hello_hooks:
-            hello = hook(hello)
+        hello = self._amend(hello)
         return NodeJoined(hello.node, hello.hardware, hello.contact, hello.pool, hello.expires_ns)
 
     def _orders(self, node: str) -> Orders:
-        info = self._cluster.state.node_infos[node]
+        info, launch = self._cluster.state.node_infos[node], self._launcher.launch
         assignments = tuple(
-            Assignment(a.id, goal, a.order, self.launch(a), a.stage is not Stage.STARTING, a.cause)
+            Assignment(a.id, goal, a.order, launch(a), a.stage is not Stage.STARTING, a.cause)
             for a in info.allocations.values()
             if (goal := STAGE_RESOURCES[a.stage].goal)
         )
-        position = self._cluster.journal.position
-        return Orders(position, assignments, info.node.hardware, self.lease_of(info.node))
+        pool = declared_pool(self._cluster.state, info.node.pool)
+        lease_ns = (pool.lease or 0) if pool else 0
+        return Orders(self._cluster.journal.position, assignments, info.node.hardware, lease_ns)
 
-    def launch(self, allocation: Allocation) -> Launch:
-        if allocation.id not in self._launches:
-            launch = launch_of(self._cluster.state, allocation)
-            for hook in self.launch_hooks:
-                launch = hook(allocation, launch)
-            self._launches[allocation.id] = launch
-        return self._launches[allocation.id]
-
-    def _committed(self, _: list[Event], decision: Decision) -> None:
+    def committed(self, _: list[Event], decision: Decision) -> None:
         for change in decision.changes:
             record, before, after = change.record, change.before, change.after
+            self._resend(self._barriers.changed(self._cluster.state, change))
             if isinstance(record, Allocation):
-                if after is None:
-                    self._launches.pop(record.id, None)
                 if _order_of(before) != _order_of(after) and (peer := self.peers.get(record.node)):
                     peer.stale.set()
             elif isinstance(record, Node) and (peer := self.peers.get(record.id)):
                 if after is None:
                     peer.dismiss()
                 peer.stale.set()
+            elif isinstance(record, Declaration) and isinstance(record.spec, PoolSpec):
+                self._resend_leases(record.spec.name)
 
-    def _dismiss_all(self) -> None:
+    def _resend_leases(self, pool: str) -> None:
+        for name, peer in self.peers.items():
+            if (node := self._cluster.state.nodes.get(name)) and node.pool == pool:
+                peer.stale.set()
+
+    def dismiss_all(self) -> None:
         for peer in self.peers.values():
             peer.dismiss()
 

@@ -45,7 +45,6 @@ class Gateways:
         self._jobs_with_ports = {w.id for w in workloads if not w.is_service and is_routed(w)}
         self.url: str | None = None
         """That of the gateway which has been linked longest, or else of the last one seen."""
-        cluster.listeners.append(self._committed)
 
     def refresh(self) -> None:
         for peer in self._urls:
@@ -96,7 +95,7 @@ class Gateways:
             workload.id, prefix, endpoints, spec.concurrency, spec.queue_timeout, spec.auth
         )
 
-    def _committed(self, _: list[Event], decision: Decision) -> None:
+    def committed(self, _: list[Event], decision: Decision) -> None:
         services, jobs, stale = self._cluster.state.services, self._jobs_with_ports, False
         for change in decision.changes:
             match change.record:

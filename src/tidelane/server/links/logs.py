@@ -17,29 +17,27 @@ log = logging.getLogger(__name__)
 POLL_S = 0.05
 POLL_S_PER_FILE = 0.002
 """Following a service of a thousand replicas must not take the server's core."""
-REMEMBERED_LEAVERS = 10_000
+MAX_EXITED = 10_000
 
 
 class Logs:
     """One file for each allocation, in a folder for each workload."""
 
-    def __init__(self, cluster: Cluster, folder: Path) -> None:
-        self._cluster, self.folder = cluster, folder
-        self._left: dict[str, Allocation] = {}
+    def __init__(self, cluster: Cluster, folder: Path, redact: Callable[[LogChunk], bytes]) -> None:
+        """`redact` gives what to keep of a chunk, at the same length."""
+        self._cluster, self.folder, self._redact = cluster, folder, redact
+        self._exited: dict[str, Allocation] = {}
         """An evicted job's last lines arrive after its exit, so that they delay no hand-over."""
-        self.censor: Callable[[LogChunk], bytes] = lambda chunk: chunk.data
-        """Gives what to keep of a chunk, at the same length."""
-        cluster.listeners.append(self._committed)
 
     def append(self, node: str, chunk: LogChunk) -> int | None:
         """Returns where the copy ends, if the chunk does not go on from there."""
         id_ = chunk.allocation
-        allocation = self._cluster.state.allocations.get(id_) or self._left.get(id_)
+        allocation = self._cluster.state.allocations.get(id_) or self._exited.get(id_)
         if allocation is None or allocation.node != node:
             return None
         file = LogFile(self.folder / allocation.workload / f"{id_}.log")
         try:
-            return file.append(chunk.offset, self.censor(chunk), chunk.after_gap)
+            return file.append(chunk.offset, self._redact(chunk), chunk.after_gap)
         except OSError as error:
             log.warning("cannot keep the log of %s: %s", id_, error.strerror)
             return None
@@ -51,8 +49,8 @@ class Logs:
             record = self._cluster.state.workloads.get(workload)
             last_pass = not follow or record is None or record.finished_ns is not None
             starts = logs_in(folder)
-            for name in sorted(starts, key=_numbers):
-                if rank in (None, _numbers(name)[-1]):
+            for (_, _, its_rank, *_), name in sorted((_numbers(workload, n), n) for n in starts):
+                if rank in (None, its_rank):
                     for data in files.setdefault(name, LogFile(folder / name)).news(starts[name]):
                         yield data
                         await asyncio.sleep(0)  # The scheduler shares this thread.
@@ -60,14 +58,14 @@ class Logs:
                 return
             await asyncio.sleep(max(POLL_S, len(files) * POLL_S_PER_FILE))
 
-    def _committed(self, _: list[Event], decision: Decision) -> None:
+    def committed(self, _: list[Event], decision: Decision) -> None:
         for change in decision.changes:
             if change.after is None and isinstance(change.before, Allocation):
-                self._left[change.before.id] = change.before
-                if len(self._left) > REMEMBERED_LEAVERS:
-                    del self._left[next(iter(self._left))]
+                self._exited[change.before.id] = change.before
+                if len(self._exited) > MAX_EXITED:
+                    del self._exited[next(iter(self._exited))]
 
 
-def _numbers(name: str) -> list[int]:
-    """An allocation's id ends in its attempt, serial and rank."""
-    return [int(part) for part in name.removesuffix(".log").split("-")[-3:]]
+def _numbers(workload: str, name: str) -> list[int]:
+    """An allocation's attempt, serial and rank and, but for the first, its place in a replica."""
+    return [int(part) for part in name.removeprefix(f"{workload}-").removesuffix(".log").split("-")]

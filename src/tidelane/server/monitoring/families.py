@@ -27,7 +27,7 @@ Samples = Iterable[tuple[Labels, float]]
 class Families:
     """A value keeps its own series for as long as the server runs, so no counter jumps."""
 
-    def __init__(self, _: object = None) -> None:
+    def __init__(self) -> None:
         self._admitted: dict[str, set[str]] = defaultdict(set)
 
     def gauge(self, name: str, help_: str, labels: Labels, samples: Samples) -> Metric:

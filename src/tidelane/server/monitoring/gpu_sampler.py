@@ -13,7 +13,7 @@ from tidelane.model.records import Allocation
 from tidelane.model.reports import Load
 from tidelane.model.states import STAGE_RESOURCES, ClosedBy, Stage
 from tidelane.model.units import SECOND, WHOLE_GPU
-from tidelane.server.views import node_state
+from tidelane.server.node_status import node_status
 
 
 @dataclass(slots=True)
@@ -146,7 +146,7 @@ class GpuSampler:
         sample.memory_mib.capacity += hardware.memory_mib
         sample.memory_mib.booked += hardware.memory_mib - info.now.memory_mib
         sample.emulated |= hardware.emulated
-        condition, _ = node_state(node)
+        condition = node_status(node).state
         sample.nodes[node.pool, condition] += 1
         site, rack = info.labels.get("site", ""), info.labels.get("rack", "")
         model = hardware.devices[0].model if count else ""

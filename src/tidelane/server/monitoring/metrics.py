@@ -12,7 +12,7 @@ from tidelane.model.states import FINISHED, WorkloadState
 from tidelane.model.units import SECOND
 from tidelane.server.billing import Billing
 from tidelane.server.budgets import Budgets
-from tidelane.server.context import Context
+from tidelane.server.cluster import Cluster
 from tidelane.server.monitoring.counters import Traffic
 from tidelane.server.monitoring.families import Families
 from tidelane.server.monitoring.history import USES
@@ -21,14 +21,16 @@ from tidelane.server.monitoring.monitor import Monitor
 _MIB = 1 << 20
 
 
-def exposition(server: Context) -> bytes:
-    return generate_latest(_Scrape(server))
+class Metrics(Collector):
+    def __init__(
+        self, cluster: Cluster, monitor: Monitor, billing: Billing, budgets: Budgets
+    ) -> None:
+        self._cluster, self._monitor = cluster, monitor
+        self._billing, self._budgets = billing, budgets
+        self._make = Families()
 
-
-class _Scrape(Collector):
-    def __init__(self, server: Context) -> None:
-        self._server, self._state = server, server.state
-        self._watch, self._make = server.part(Monitor), server.part(Families)
+    def exposition(self) -> bytes:
+        return generate_latest(self)
 
     def collect(self) -> Iterator[Metric]:
         yield from self._gpus()
@@ -42,8 +44,8 @@ class _Scrape(Collector):
         yield from self._itself()
 
     def _gpus(self) -> Iterator[Metric]:
-        make, counters, total = self._make, self._watch.counters, self._watch.counters.total
-        groups = self._watch.sample.gpus.items()
+        make, counters, total = self._make, self._monitor.counters, self._monitor.counters.total
+        groups = self._monitor.sample.gpus.items()
         yield make.gauge(
             "gpus",
             "GPUs by what they do. The uses add up to the fleet.",
@@ -78,7 +80,7 @@ class _Scrape(Collector):
         )
 
     def _hosts(self) -> Iterator[Metric]:
-        make, sample = self._make, self._watch.sample
+        make, sample = self._make, self._monitor.sample
         yield make.gauge("nodes", "Nodes by state.", ("pool", "state"), sample.nodes.items())
         for name, unit, host, scale in (
             ("cpu", "cores", sample.cpu_milli, 0.001),
@@ -92,7 +94,7 @@ class _Scrape(Collector):
                 yield make.single(f"{name}_{part}_{unit}", help_, getattr(host, part) * scale)
 
     def _queues(self) -> Iterator[Metric]:
-        make, state, counts = self._make, self._state, self._watch.workload_index.counts
+        make, state, counts = self._make, self._cluster.state, self._monitor.workload_index.counts
         yield make.gauge(
             "workloads",
             "Workloads that have not ended, by state.",
@@ -129,11 +131,11 @@ class _Scrape(Collector):
             "queue_wait_seconds",
             "From a job's submission to its first start.",
             ("queue",),
-            (((queue,), waits) for queue, waits in self._watch.counters.waits.items()),
+            (((queue,), waits) for queue, waits in self._monitor.counters.waits.items()),
         )
 
     def _handovers(self) -> Iterator[Metric]:
-        counters = self._watch.counters
+        counters = self._monitor.counters
         yield self._make.histogram(
             "handover_seconds",
             "From the need for a GPU until the job on it was seen to have given way.",
@@ -147,10 +149,12 @@ class _Scrape(Collector):
         )
 
     def _services(self) -> Iterator[Metric]:
-        make, state, by = self._make, self._state, ("service",)
+        make, state, by = self._make, self._cluster.state, ("service",)
         services = [state.workloads[id_] for id_ in state.services]
         named = [((f"{service.owner}/{service.name}",), service) for service in services]
-        traffic = [(name, self._watch.counters.traffic.get(s.id) or Traffic()) for name, s in named]
+        traffic = [
+            (name, self._monitor.counters.traffic.get(s.id) or Traffic()) for name, s in named
+        ]
         yield make.gauge(
             "service_ready_replicas",
             "Replicas that can answer.",
@@ -163,7 +167,7 @@ class _Scrape(Collector):
             by,
             ((name, replicas_now(state, service)) for name, service in named),
         )
-        known = self._watch.outlook.by_service
+        known = self._monitor.outlook.by_service
         expected = [(name, known[service.id]) for name, service in named if service.id in known]
         yield make.gauge(
             "service_forecast_replicas",
@@ -197,7 +201,7 @@ class _Scrape(Collector):
         )
 
     def _pools(self) -> Iterator[Metric]:
-        make, pools = self._make, pool_views(self._state)
+        make, pools = self._make, pool_views(self._cluster.state)
         yield make.gauge(
             "pool_machines",
             "A pool's machines, from the request to the confirmed return.",
@@ -215,7 +219,7 @@ class _Scrape(Collector):
         )
 
     def _power(self) -> Iterator[Metric]:
-        known = [draw for draw in draws(self._state).values() if draw.source != "unknown"]
+        known = [draw for draw in draws(self._cluster.state).values() if draw.source != "unknown"]
         yield self._make.gauge(
             "power_watts",
             "Power drawn: by GPUs as NVML measures it, or by whole nodes as declared.",
@@ -229,15 +233,15 @@ class _Scrape(Collector):
         )
 
     def _money(self) -> Iterator[Metric]:
-        make, currency = self._make, self._server.part(Billing).currency
-        groups = self._watch.sample.gpus.items()
+        make, currency = self._make, self._billing.currency
+        groups = self._monitor.sample.gpus.items()
         yield make.gauge(
             "cost_per_second",
             "What the GPUs cost just now, used or not.",
             ("pool", "currency"),
             (((pool, currency), sums.hourly_cost / 3600) for (pool, _), sums in groups),
         )
-        spent = [((currency,), self._watch.counters.total.cost)]
+        spent = [((currency,), self._monitor.counters.total.cost)]
         yield make.counter("cost", "What the GPUs have cost, used or not.", ("currency",), spent)
         yield make.worst(
             "budget_spent_ratio",
@@ -245,7 +249,7 @@ class _Scrape(Collector):
             ("budget",),
             (
                 ((budget.name,), budget.spent / budget.limit if budget.limit else 1)
-                for budget in self._server.part(Budgets).views
+                for budget in self._budgets.views
             ),
         )
 
@@ -256,9 +260,9 @@ class _Scrape(Collector):
             "step_seconds",
             "One decision of the scheduler, with its commit.",
             (),
-            [((), self._watch.counters.steps)],
+            [((), self._monitor.counters.steps)],
         )
-        failing = bool(self._server.cluster.failure)
+        failing = bool(self._cluster.failure)
         yield make.single("commit_failing", "1 if the last commit failed.", failing)
         for family in PROCESS_COLLECTOR.collect():
             family.name = f"tidelane_{family.name}"

@@ -8,19 +8,21 @@ from itertools import chain
 from typing import Any
 
 import msgspec
+from sqlalchemy import Engine
 from sqlalchemy.exc import SQLAlchemyError
 
 from tidelane.model.changes import Decision
 from tidelane.model.events import DemandSeen, Event, Measured
 from tidelane.model.records import Allocation
 from tidelane.server.billing import Billing
-from tidelane.server.context import Context
+from tidelane.server.cluster import Cluster
 from tidelane.server.forecasts import Forecasts
 from tidelane.server.monitoring.counters import Counters
 from tidelane.server.monitoring.demand_outlook import Outlook, demand_gpus
 from tidelane.server.monitoring.gpu_sampler import GpuSample, GpuSampler
 from tidelane.server.monitoring.history import History
 from tidelane.server.monitoring.workload_index import REMEMBERED_ENDINGS, WorkloadIndex
+from tidelane.store.archive import Archive
 from tidelane.store.database import cause_of
 from tidelane.store.history import Period
 
@@ -38,20 +40,24 @@ SAVE_EVERY_S = 60.0
 
 
 class Monitor:
-    def __init__(self, server: Context) -> None:
-        self._server = server
-        self.history = History(server.database)
+    def __init__(
+        self,
+        cluster: Cluster,
+        database: Engine,
+        archive: Archive,
+        forecasts: Forecasts,
+        billing: Billing,
+    ) -> None:
+        self._cluster = cluster
+        self.history = History(database)
         self.counters = Counters()
-        self.workload_index = WorkloadIndex(
-            server.state, server.archive.recent(REMEMBERED_ENDINGS)[::-1]
-        )
-        self.outlook = Outlook(server.part(Forecasts).of)
+        self.workload_index = WorkloadIndex(cluster.state, archive.recent(REMEMBERED_ENDINGS)[::-1])
+        self.outlook = Outlook(forecasts.of)
         self.sample = GpuSample()
         self._beats_ns: dict[str, int] = {}
-        self._surveyor = GpuSampler(self._beats_ns, server.part(Billing).price_of, self._paused)
+        self._sampler = GpuSampler(self._beats_ns, billing.price_of, self._paused)
         self._answers: dict[Hashable, bytes] = {}
         self._sampled_s = time.monotonic()
-        server.cluster.listeners.append(self._committed)
 
     def answer(self, question: Hashable, work_out: Callable[[], object]) -> bytes:
         """JSON that is worked out once for each pass, however many ask."""
@@ -66,7 +72,7 @@ class Monitor:
                 try:
                     worked_s = await self.look()
                 except Exception:
-                    log.exception("cannot survey the fleet")
+                    log.exception("cannot sample the fleet")
                     worked_s = MAX_REST_S
                 if time.monotonic() - saved_s > SAVE_EVERY_S:
                     saved_s = time.monotonic()
@@ -77,13 +83,13 @@ class Monitor:
 
     async def look(self) -> float:
         """One pass. Returns the seconds of work that it took."""
-        state, sample = self._server.state, GpuSample()
+        state, sample = self._cluster.state, GpuSample()
         if self.workload_index.state is not state:
             self.workload_index = WorkloadIndex(state, self.workload_index.ended)
         work = chain(
             self.workload_index.catch_up(),
             self.outlook.renew(state, time.time_ns()),
-            self._surveyor.walk(state, sample),
+            self._sampler.walk(state, sample),
         )
         worked_s = await _in_slices(work)
         self.sample, self._answers = sample, {}
@@ -93,7 +99,7 @@ class Monitor:
         return worked_s
 
     def _sample(self) -> None:
-        state, gpus = self._server.state, self.sample.gpus.values()
+        state, gpus = self._cluster.state, self.sample.gpus.values()
         before_s, self._sampled_s = self._sampled_s, time.monotonic()
         seconds = min(self._sampled_s - before_s, MAX_SAMPLE_S)
         ahead = self.outlook.ahead(state, time.time_ns())
@@ -116,9 +122,9 @@ class Monitor:
         except SQLAlchemyError as error:
             log.warning("cannot save the fleet's history: %s", cause_of(error))
 
-    def _committed(self, events: list[Event], decision: Decision) -> None:
-        state = self._server.state
-        self.counters.steps.observe(self._server.cluster.last_step_s)
+    def committed(self, events: list[Event], decision: Decision) -> None:
+        state = self._cluster.state
+        self.counters.steps.observe(self._cluster.last_step_s)
         for event in events:
             if isinstance(event, Measured):
                 self._beats_ns[event.node] = state.now
@@ -129,7 +135,7 @@ class Monitor:
             self.counters.notice(state, notice)
 
     def _paused(self, allocation: Allocation, count: int, took_s: float) -> None:
-        job = self._server.state.workloads[allocation.workload]
+        job = self._cluster.state.workloads[allocation.workload]
         reason = f"a replica on {allocation.node} had requests"
         self.counters.hand_over(time.time(), "pause", job, reason, count, took_s)
 

@@ -1,4 +1,4 @@
-"""The HTTP surface. The app takes the `router` of each module here, with its lifespan.
+"""The HTTP surface. `app.py` lists the `router` of each module here.
 
 Handlers are coroutines, since the state may be read only from the loop that writes it.
 """

@@ -18,8 +18,6 @@ from tidelane.model.specs.money import MICRO
 from tidelane.model.team_views import BudgetView, PriceView, Statement
 from tidelane.model.units import NEVER, SECOND
 from tidelane.server.auth.roles import Viewer
-from tidelane.server.billing import Billing
-from tidelane.server.budgets import Budgets
 from tidelane.server.context import Server
 from tidelane.store.cluster_id import cluster_id
 
@@ -49,7 +47,7 @@ async def cost(
     a month or a day such as 2026-03, a quarter such as 2026-Q1, or today, yesterday, month,
     last-month and so on. `queue` takes in the queues below it.
     """
-    books = server.part(Billing).snapshot()
+    books = server.billing.snapshot()
     try:
         zone = zone_of(timezone)
         start_ns, end_ns = _span(period, start, end, books.now_ns, zone)
@@ -82,7 +80,7 @@ async def cost(
 @router.get("/prices")
 async def prices(server: Server, _: Viewer) -> list[PriceView]:
     """Every price that is or has been in force, per GPU-hour, oldest first."""
-    history = sorted(server.part(Billing).snapshot().prices.history, key=lambda p: p.since_ns)
+    history = sorted(server.billing.snapshot().prices.history, key=lambda p: p.since_ns)
     return [
         PriceView(
             price.source,
@@ -99,8 +97,7 @@ async def prices(server: Server, _: Viewer) -> list[PriceView]:
 
 @router.get("/budgets")
 async def budgets(server: Server, _: Viewer) -> list[BudgetView]:
-    await server.part(Budgets).reckon()
-    return server.part(Budgets).views
+    return await server.budgets.current_views()
 
 
 def _span(

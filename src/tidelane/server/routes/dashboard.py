@@ -15,7 +15,6 @@ from tidelane.model.records import Workload
 from tidelane.model.states import WorkloadState
 from tidelane.server.auth.roles import Viewer, owns
 from tidelane.server.context import Context, Server
-from tidelane.server.monitoring.monitor import Monitor
 from tidelane.server.monitoring.workload_index import words_of
 from tidelane.server.names import resolve, telling
 from tidelane.server.views import node_view, timeline_of, workload_view
@@ -71,9 +70,9 @@ async def asset(name: str) -> Response:
 
 @router.get("/dashboard/map")
 async def fleet_map(server: Server, _: Viewer) -> Response:
-    watch = server.part(Monitor)
-    body = watch.answer(
-        "map", lambda: {"nodes": watch.sample.map, "pools": pool_views(server.state)}
+    monitor = server.monitor
+    body = monitor.answer(
+        "map", lambda: {"nodes": monitor.sample.map, "pools": pool_views(server.state)}
     )
     return Response(body, media_type="application/json")
 
@@ -98,7 +97,7 @@ async def page_of_workloads(
     page: Annotated[int, Query(ge=0, le=10**6)] = 0,
 ) -> Response:
     asked = show, text, queue, page
-    body = server.part(Monitor).answer(asked, lambda: _page(server, *asked))
+    body = server.monitor.answer(asked, lambda: _page(server, *asked))
     return Response(body, media_type="application/json")
 
 
@@ -123,7 +122,7 @@ async def one_workload(server: Server, caller: Viewer, name: str) -> Response:
 def _page(server: Context, show: Shown, text: str, queue: str, page: int) -> object:
     state, workload_index, needle = (
         server.state,
-        server.part(Monitor).workload_index,
+        server.monitor.workload_index,
         text.strip().lower(),
     )
     found: Iterable[Workload]

@@ -11,7 +11,6 @@ from tidelane.model.fleet_views import EnergyView
 from tidelane.model.units import NEVER
 from tidelane.server.auth.roles import Viewer
 from tidelane.server.context import Server
-from tidelane.server.controllers.energy import Meter
 
 router = APIRouter(prefix="/api/v1", tags=["accounting"])
 
@@ -38,5 +37,5 @@ async def energy(
             use.on_s / 3600,
             use.off_s / 3600,
         )
-        for (node, source), use in sorted(server.part(Meter).read(from_ns, until_ns).items())
+        for (node, source), use in sorted(server.energy.read(from_ns, until_ns).items())
     ]

@@ -14,8 +14,8 @@ from tidelane.model.records import Workload
 from tidelane.model.units import SECOND
 from tidelane.server.auth.roles import Admin, Member, Viewer, check_owns
 from tidelane.server.context import Context, Server
-from tidelane.server.forecasts import Forecasts
 from tidelane.server.names import resolve, telling
+from tidelane.server.prometheus import query_range
 from tidelane.server.scenario_export import snapshot_of
 
 router = APIRouter(prefix="/api/v1", tags=["forecasts"])
@@ -40,14 +40,12 @@ class Seed(BaseModel):
 
 @router.get("/workloads/{name}/forecast")
 async def forecast(server: Server, caller: Viewer, name: str) -> ForecastView:
-    return await server.part(Forecasts).view(_service(server, caller, name))
+    return await server.forecasts.view(_service(server, caller, name))
 
 
 @router.post("/workloads/{name}/history", status_code=204)
 async def seed_history(server: Server, caller: Member, name: str, seed: Seed) -> None:
     """Add earlier demand. It replaces what is on record for the same times."""
-    from tidelane.server.prometheus import query_range
-
     check_owns(caller, service := _service(server, caller, name))
     now_s = time.time()
     from_s, points = now_s - KEPT_NS / SECOND, dict(seed.points)
@@ -61,7 +59,7 @@ async def seed_history(server: Server, caller: Member, name: str, seed: Seed) ->
     if seed.peak_replicas:
         scale = seed.peak_replicas * service.service.concurrency / (max(requests) or 1)
         requests = [each * scale for each in requests]
-    server.part(Forecasts).seed(service, times_s, requests)
+    server.forecasts.seed(service, times_s, requests)
 
 
 @router.get("/snapshot")

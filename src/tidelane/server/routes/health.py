@@ -29,6 +29,6 @@ async def readiness(server: Server) -> dict[str, str]:
 @router.get("/metrics", response_class=Response)
 async def metrics(server: Server, _: Viewer) -> Response:
     """Prometheus's text format."""
-    from tidelane.server.monitoring.metrics import exposition
-
-    return Response(exposition(server), media_type="text/plain; version=0.0.4; charset=utf-8")
+    return Response(
+        server.metrics.exposition(), media_type="text/plain; version=0.0.4; charset=utf-8"
+    )

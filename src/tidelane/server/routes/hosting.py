@@ -6,9 +6,8 @@ from fastapi import APIRouter, Header
 
 from tidelane.model.errors import Unauthenticated, Unavailable
 from tidelane.model.identity import bearer_token
-from tidelane.server.auth.audit import note
+from tidelane.server.auth.audit import AuditItem
 from tidelane.server.context import Server
-from tidelane.server.hosting import Hosting
 
 router = APIRouter(prefix="/api/v1", include_in_schema=False)
 
@@ -20,10 +19,10 @@ async def join(
     """A DaemonSet's pods are all alike, so they cannot each be handed the token of their node."""
     if (credential := bearer_token(authorization)).count(".") != 2:
         raise Unauthenticated('send a service account\'s token as "Authorization: Bearer TOKEN".')
-    if not (host := server.part(Hosting).hosts.get(pool)):
+    if not (host := server.hosting.hosts.get(pool)):
         raise Unavailable(f'there is no kubernetes pool "{pool}" yet. Apply its spec.')
     who = await host.vouch(credential)
     server.tokens.revoke(lambda token: token.identity == who)
     token = server.tokens.create(who.user, who.role)
-    note(server, who, "join", [(f"pool/{pool}", "joined", f"{who.role} {who.user}")])
+    server.audit.note(who, "join", [AuditItem(f"pool/{pool}", "joined", f"{who.role} {who.user}")])
     return {"token": token}

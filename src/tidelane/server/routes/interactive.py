@@ -15,7 +15,7 @@ from tidelane.model.identity import LINK_PARAMETER, WHOLE_PATH, Identity, Role, 
 from tidelane.model.records import Allocation, Workload
 from tidelane.model.shell import EXEC_PREFIX, Exit
 from tidelane.model.states import Stage
-from tidelane.server.auth.audit import audited, note
+from tidelane.server.auth.audit import AuditItem
 from tidelane.server.auth.roles import Member, Needs, check_owns, identify, token_of
 from tidelane.server.context import Context, Server
 from tidelane.server.links.gateways import endpoint_of, prefix_of
@@ -61,12 +61,14 @@ async def enter(server: Server, socket: WebSocket, name: str, rank: int | None =
 
 
 def _admitted(server: Context, caller: Identity, name: str, rank: int | None) -> Allocation:
-    with audited(server, caller, "exec", f"workloads/{name}"):
+    with server.audit.request(caller, "exec", f"workloads/{name}"):
         job = telling(resolve(server, _MAY_ENTER.checked(caller), name))
         check_owns(caller, job)
         member = _running(server, job, rank)
         detail = f"id {job.id} of {job.owner} on {member.node}"
-        note(server, caller, "exec", [(f"{job.spec.type}/{job.name}", "entered", detail)])
+        server.audit.note(
+            caller, "exec", [AuditItem(f"{job.spec.type}/{job.name}", "entered", detail)]
+        )
         return member
 
 

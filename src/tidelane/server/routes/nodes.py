@@ -4,7 +4,7 @@ from fastapi import APIRouter
 
 from tidelane.model.events import Drain, Undrain
 from tidelane.model.views import NodeView
-from tidelane.server.auth.audit import carry_out
+from tidelane.server.auth.audit import AuditItem
 from tidelane.server.auth.roles import Admin, Viewer
 from tidelane.server.context import Server
 from tidelane.server.views import node_view
@@ -20,11 +20,11 @@ async def nodes(server: Server, _: Viewer) -> list[NodeView]:
 @router.post("/{node}/drain", status_code=204)
 async def drain(server: Server, caller: Admin, node: str, force: bool = False) -> None:
     """Move its work elsewhere. With `force`, a silent node is taken for dead and forgotten."""
-    deed = f"node/{node}", "done", "by force" if force else ""
-    await carry_out(server, caller, "drain", Drain(node, force=force), lambda _: [deed])
+    item = AuditItem(f"node/{node}", "done", "by force" if force else "")
+    await server.audit.ask(caller, "drain", Drain(node, force=force), lambda _: [item])
 
 
 @router.post("/{node}/undrain", status_code=204)
 async def undrain(server: Server, caller: Admin, node: str) -> None:
-    deed = f"node/{node}", "done", ""
-    await carry_out(server, caller, "undrain", Undrain(node), lambda _: [deed])
+    item = AuditItem(f"node/{node}", "done")
+    await server.audit.ask(caller, "undrain", Undrain(node), lambda _: [item])

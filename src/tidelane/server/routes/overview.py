@@ -6,7 +6,6 @@ from tidelane.model.overview import Overview, Tide
 from tidelane.server.auth.roles import Viewer
 from tidelane.server.context import Server
 from tidelane.server.monitoring.history import Window
-from tidelane.server.monitoring.monitor import Monitor
 from tidelane.server.monitoring.overview import overview_of, tide_of
 
 router = APIRouter(prefix="/api/v1", tags=["overview"])
@@ -15,14 +14,16 @@ router = APIRouter(prefix="/api/v1", tags=["overview"])
 @router.get("/overview", response_model=Overview)
 async def overview(server: Server, _: Viewer) -> Response:
     """What GPUs, nodes, services and jobs are doing. It is up to five seconds old."""
-    watch = server.part(Monitor)
-    body = watch.answer("overview", lambda: overview_of(watch, server.state))
+    monitor = server.monitor
+    body = monitor.answer("overview", lambda: overview_of(monitor, server.state))
     return Response(body, media_type="application/json")
 
 
 @router.get("/history", response_model=Tide)
 async def history(server: Server, _: Viewer, window: Window | None = None) -> Response:
     """GPUs serving, training and idle over time, and what lending them has brought in."""
-    watch = server.part(Monitor)
-    body = watch.answer(("history", window), lambda: tide_of(server, window))
+    monitor, currency = server.monitor, server.billing.currency
+    body = monitor.answer(
+        ("history", window), lambda: tide_of(monitor, server.state, currency, window)
+    )
     return Response(body, media_type="application/json")

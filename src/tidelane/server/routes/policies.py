@@ -1,6 +1,5 @@
 """Trying rules without applying them, and the presets on offer."""
 
-import asyncio
 from typing import Any
 
 from fastapi import APIRouter
@@ -11,11 +10,9 @@ from tidelane.model.specs.governance import PolicySpec
 from tidelane.model.specs.parsing import parse_spec
 from tidelane.model.specs.workloads import WorkloadSpec
 from tidelane.model.team_views import PolicyCheck
-from tidelane.policy.admission import Case, PolicyAdmission
-from tidelane.server.admission import SpecAdmission
-from tidelane.server.auth.audit import note
+from tidelane.policy.admission import Case
 from tidelane.server.auth.roles import Member, Viewer, owns
-from tidelane.server.context import Context, Server
+from tidelane.server.context import Server
 
 router = APIRouter(prefix="/api/v1", tags=["policy"])
 
@@ -27,20 +24,13 @@ class CheckRequest(BaseModel):
     running: bool = False
 
 
-class _Trials:
-    """Their own process, one at a time, so that a long trial holds up no submission."""
-
-    def __init__(self, _: Context) -> None:
-        self.gate, self.turn = PolicyAdmission(), asyncio.Lock()
-
-
 @router.post("/policy/check")
 async def check_policy(server: Server, caller: Member, body: CheckRequest) -> PolicyCheck:
     """What the applied policies, and those in `specs`, say of the workloads in `specs`.
 
     With `running`, also of those that have not ended: the caller's or, for an admin, everyone's.
     """
-    note(server, caller, "check policy")
+    server.audit.note(caller, "check policy")
     specs = [parse_spec(data, document) for document, data in enumerate(body.specs)]
     cases = [
         Case(caller, spec, document=document)
@@ -56,13 +46,11 @@ async def check_policy(server: Server, caller: Member, body: CheckRequest) -> Po
             for w in active.values()
             if owns(caller, w)
         )
-    applied, presets = server.state.declared(PolicySpec), server.part(SpecAdmission).presets(specs)
-    trials = server.part(_Trials)
-    async with trials.turn:
-        return await asyncio.to_thread(trials.gate.trial, specs, applied, cases, presets)
+    applied, presets = server.state.declared(PolicySpec), server.admission.presets(specs)
+    return await server.policy_dry_runs.check(specs, applied, cases, presets)
 
 
 @router.get("/presets")
 async def presets(server: Server, _: Viewer) -> list[dict[str, Any]]:
     """The built-in sizes as they are on this fleet, and the applied ones."""
-    return [preset.written() for preset in server.part(SpecAdmission).presets().values()]
+    return [preset.written() for preset in server.admission.presets().values()]

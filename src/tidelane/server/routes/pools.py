@@ -36,4 +36,5 @@ async def invite(server: Server, _: Admin, body: Invitation) -> dict[str, str]:
             f'the pool "{pool.name}" runs work only on nodes that it gets from {pool.provider}. '
             "Name a hosts pool, or none."
         )
-    return {"node": body.node, "ticket": issue_ticket(server, body.node, body.pool, HOUR)}
+    ticket = issue_ticket(server.tokens, server.url, body.node, body.pool, HOUR)
+    return {"node": body.node, "ticket": ticket}

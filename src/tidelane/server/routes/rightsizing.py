@@ -11,7 +11,6 @@ from tidelane.model.team_views import Advice
 from tidelane.model.units import SECOND
 from tidelane.server.auth.roles import Viewer
 from tidelane.server.context import Server
-from tidelane.server.measuring import Measuring
 from tidelane.store.uses import read_uses
 
 router = APIRouter(prefix="/api/v1", tags=["accounting"])
@@ -32,7 +31,7 @@ async def rightsizing(
 
     Work that has not succeeded must have been measured for `min_time` seconds.
     """
-    measuring, since_ns = server.part(Measuring), max(time.time_ns() - int(since * SECOND), 0)
+    measuring, since_ns = server.usage, max(time.time_ns() - int(since * SECOND), 0)
     ended = read_uses(server.database, True, since_ns, MAX_FINISHED) + measuring.unsaved_endings
     # Of the runs of one name, the latest speaks for all.
     latest = {(use.owner, use.name): use for use in sorted(ended, key=lambda use: use.last_ns)}

@@ -8,10 +8,9 @@ from tidelane.model.errors import Forbidden
 from tidelane.model.identity import Identity
 from tidelane.model.specs.fields import Name, Text
 from tidelane.model.team_views import SecretView
-from tidelane.server.auth.audit import note_in
+from tidelane.server.auth.audit import AuditItem, note_in
 from tidelane.server.auth.roles import Member
 from tidelane.server.context import Server
-from tidelane.server.launch.secrets import Vault
 
 router = APIRouter(prefix="/api/v1/secrets", tags=["identity"])
 
@@ -19,7 +18,7 @@ router = APIRouter(prefix="/api/v1/secrets", tags=["identity"])
 @router.get("")
 async def secrets(server: Server, caller: Member) -> list[SecretView]:
     """The names of the caller's secrets or, for an admin, of everyone's."""
-    return server.part(Vault).secrets.listed(None if caller.admin else caller.user)
+    return server.vault.secrets.listed(None if caller.admin else caller.user)
 
 
 @router.put("/{name}", status_code=204)
@@ -32,10 +31,8 @@ async def set_secret(
 ) -> None:
     """Work that already runs keeps the value that it started with."""
     owner = _owner(caller, user)
-    deeds = [(f"secret/{owner}/{name}", "set", "")]
-    server.part(Vault).secrets.put(
-        owner, name, value, lambda c: note_in(c, caller, "set secret", deeds)
-    )
+    items = [AuditItem(f"secret/{owner}/{name}", "set")]
+    server.vault.secrets.put(owner, name, value, lambda c: note_in(c, caller, "set secret", items))
 
 
 @router.delete("/{name}", status_code=204)
@@ -43,10 +40,8 @@ async def delete_secret(
     server: Server, caller: Member, name: Name, user: Name | None = None
 ) -> None:
     owner = _owner(caller, user)
-    deeds = [(f"secret/{owner}/{name}", "deleted", "")]
-    server.part(Vault).secrets.remove(
-        owner, name, lambda c: note_in(c, caller, "delete secret", deeds)
-    )
+    items = [AuditItem(f"secret/{owner}/{name}", "deleted")]
+    server.vault.secrets.remove(owner, name, lambda c: note_in(c, caller, "delete secret", items))
 
 
 def _owner(caller: Identity, user: str | None) -> str:

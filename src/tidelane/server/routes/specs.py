@@ -12,11 +12,10 @@ from tidelane.model.identity import Identity
 from tidelane.model.records import Workload
 from tidelane.model.specs.parsing import SPEC_TYPES
 from tidelane.model.views import Applied, WorkloadView
-from tidelane.server.auth.audit import audited, carry_out
+from tidelane.server.auth.audit import AuditItem
 from tidelane.server.auth.roles import Member, Viewer, check_owns
 from tidelane.server.context import Context, Server
 from tidelane.server.names import by_id, resolve
-from tidelane.server.submission import take_in
 from tidelane.server.views import workload_view
 
 router = APIRouter(prefix="/api/v1", tags=["specs"])
@@ -40,9 +39,8 @@ async def apply(
     server: Server, caller: Member, body: ApplyRequest, key: Key = None
 ) -> list[Applied]:
     """Make the cluster match these specs: all of them, or none."""
-    with audited(server, caller, "apply", _named(body.specs)):
-        return await take_in(
-            server,
+    with server.audit.request(caller, "apply", _named(body.specs)):
+        return await server.submitter.submit(
             caller,
             body.specs,
             key=key,
@@ -60,8 +58,8 @@ async def submit(
     """Make a new job. Repeating an `Idempotency-Key` gives the same job."""
     if job.setdefault("type", "job") != "job":
         raise Refused(Problem("only jobs are submitted. Apply other specs.", "type"))
-    with audited(server, caller, "submit", _named([job])):
-        [applied] = await take_in(server, caller, [job], key=key, always_new=True)
+    with server.audit.request(caller, "submit", _named([job])):
+        [applied] = await server.submitter.submit(caller, [job], key=key, always_new=True)
     view = workload_view(server, by_id(server, applied.id or "")[0])
     return replace(view, warnings=applied.warnings)
 
@@ -104,14 +102,16 @@ async def delete(server: Server, caller: Member, type: str, name: str) -> list[A
     if kind not in _WORKLOADS:
         if not caller.admin:
             raise Forbidden(f"only an admin may delete a {kind}.")
-        deed = f"{kind}/{name}", "deleted", ""
-        return await carry_out(server, caller, "delete", Undeclare(kind, name), lambda _: [deed])
+        item = AuditItem(f"{kind}/{name}", "deleted")
+        return await server.audit.ask(caller, "delete", Undeclare(kind, name), lambda _: [item])
     first, *others = _owned(server, caller, kind, name)
     for workload in others:
         server.cluster.post(Cancel(workload.id, f"deleted by {caller.user}"))
     cancel = Cancel(first.id, f"deleted by {caller.user}")
-    deed = f"{kind}/{first.spec.name}", "deleted", f"id {first.array or first.id} of {first.owner}"
-    await carry_out(server, caller, "delete", cancel, lambda _: [deed])
+    item = AuditItem(
+        f"{kind}/{first.spec.name}", "deleted", f"id {first.array or first.id} of {first.owner}"
+    )
+    await server.audit.ask(caller, "delete", cancel, lambda _: [item])
     return [Applied(kind, first.spec.name, "deleted", first.id)]
 
 

@@ -12,8 +12,8 @@ from tidelane.model.specs.fields import Name, Nanoseconds, Texts
 from tidelane.model.team_views import AuditEntry, Caller, NewToken, TokenView
 from tidelane.model.units import DAY, NEVER, SECOND
 from tidelane.policy.permissions import open_queues
-from tidelane.server.auth.audit import note_in
-from tidelane.server.auth.roles import Admin, Joiner, OpenSockets, Viewer, token_of
+from tidelane.server.auth.audit import AuditItem, note_in
+from tidelane.server.auth.roles import Admin, Joiner, Viewer, token_of
 from tidelane.server.context import Context, Server
 from tidelane.store.audit import read_entries
 from tidelane.store.tokens import JOIN_LIFETIME_NS, Token, Witness
@@ -87,7 +87,7 @@ async def revoke_token(server: Server, caller: Viewer, name: str) -> list[TokenV
             )
         raise NotFound(f'no token has the id or user "{name}". See "tidelane token list".')
     server.gateways.refresh()
-    await server.part(OpenSockets).close_lapsed()
+    await server.sockets.close_lapsed()
     return [TokenView(**_facts(token)) for token in revoked]
 
 
@@ -129,8 +129,10 @@ def _facts(token: Token) -> dict[str, Any]:
 
 def _noting(caller: Identity, action: str, outcome: str) -> Witness:
     def witness(connection: Connection, tokens: list[Token]) -> None:
-        deeds = [(f"token/{token.id}", outcome, _holder(token.identity)) for token in tokens]
-        note_in(connection, caller, action, deeds)
+        items = [
+            AuditItem(f"token/{token.id}", outcome, _holder(token.identity)) for token in tokens
+        ]
+        note_in(connection, caller, action, items)
 
     return witness
 

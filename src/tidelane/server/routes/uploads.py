@@ -17,13 +17,11 @@ from tidelane.model.identity import Identity, Role
 from tidelane.model.specs.pool import PoolSpec
 from tidelane.model.specs.upload import DIGEST
 from tidelane.model.units import DAY
-from tidelane.server.auth import rate_limits
 from tidelane.server.auth.roles import Member, Needs, Viewer
 from tidelane.server.context import Server
 from tidelane.store.uploads import PART_BYTES, Uploads
 
 router = APIRouter(prefix="/api/v1/uploads", tags=["uploads"])
-rate_limits.STREAMED.append("/api/v1/uploads/")
 
 KEEP_UNUSED_NS = 7 * DAY
 Digest = Annotated[str, Path(pattern=DIGEST)]

@@ -1,7 +1,6 @@
 """Looking at workloads and acting on them. In a path, `owner/name` is spelled `owner:name`."""
 
 import asyncio
-from collections import defaultdict
 from collections.abc import AsyncIterator, Callable
 from contextlib import suppress
 from typing import Annotated
@@ -10,30 +9,17 @@ from fastapi import APIRouter, Query
 from fastapi.responses import StreamingResponse
 
 from tidelane.core.queries import explain, explain_array
-from tidelane.model.changes import Decision
 from tidelane.model.events import Cancel, Event, SetHeld
 from tidelane.model.identity import Identity
 from tidelane.model.records import Workload
 from tidelane.model.views import Explanation, WorkloadDetail, WorkloadView
-from tidelane.server.auth.audit import carry_out
+from tidelane.server.auth.audit import AuditItem
 from tidelane.server.auth.roles import Member, Viewer, check_owns, owns
 from tidelane.server.context import Context, Server
 from tidelane.server.names import by_id, resolve, telling
 from tidelane.server.views import workload_detail, workload_view
 
 router = APIRouter(prefix="/api/v1/workloads", tags=["workloads"])
-
-
-class _Endings:
-    def __init__(self, server: Context) -> None:
-        self.awaited: dict[str, asyncio.Event] = defaultdict(asyncio.Event)
-        server.cluster.listeners.append(self._committed)
-
-    def _committed(self, _: list[Event], decision: Decision) -> None:
-        for change in decision.changes if self.awaited else ():
-            after = change.after
-            if isinstance(after, Workload) and after.finished_ns and after.id in self.awaited:
-                self.awaited.pop(after.id).set()
 
 
 @router.get("")
@@ -74,7 +60,7 @@ async def wait(
             for workload in found:
                 live = server.state.workloads.get(workload.id)
                 if live and live.finished_ns is None:
-                    await server.part(_Endings).awaited[workload.id].wait()
+                    await server.completions.wait(workload.id)
     return _fresh_view(server, found)
 
 
@@ -128,12 +114,12 @@ async def _act(
     *others, last = [workload for workload in found if not workload.outcome] or found[:1]
     for workload in others:
         server.cluster.post(event(workload.id))
-    deed = (
+    item = AuditItem(
         f"{last.spec.type}/{last.spec.name}",
         "done",
         f"id {last.array or last.id} of {last.owner}",
     )
-    await carry_out(server, caller, action, event(last.id), lambda _: [deed])
+    await server.audit.ask(caller, action, event(last.id), lambda _: [item])
     return _fresh_view(server, found)
 
 

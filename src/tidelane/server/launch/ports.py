@@ -10,23 +10,19 @@ from tidelane.core.queries import ClusterState
 from tidelane.model.identity import WHOLE_PATH
 from tidelane.model.protocol import Launch
 from tidelane.model.records import Allocation
-from tidelane.server.context import Context
 from tidelane.server.links.gateways import prefix_of
 
 # Above the ports that Linux hands out by itself.
 _SPARE_PORTS = range(61_000, 65_536)
 
 
-def begin(context: Context) -> None:
-    def with_port(allocation: Allocation, launch: Launch) -> Launch:
-        if not launch.spec.get("port"):
-            return launch
-        port = _port_of(context.state, allocation)
-        base = quote(prefix_of(context.state.workloads[allocation.workload]), "/@+") + WHOLE_PATH
-        env = {"PORT": str(port), "TIDELANE_BASE_URL": base, **launch.env}
-        return replace(launch, env=env, spec=launch.spec | {"port": port})
-
-    context.agents.launch_hooks.append(with_port)
+def with_port(state: ClusterState, allocation: Allocation, launch: Launch) -> Launch:
+    if not launch.spec.port:
+        return launch
+    port = _port_of(state, allocation)
+    base = quote(prefix_of(state.workloads[allocation.workload]), "/@+") + WHOLE_PATH
+    env = {"PORT": str(port), "TIDELANE_BASE_URL": base, **launch.env}
+    return replace(launch, env=env, spec=replace(launch.spec, port=port))
 
 
 def _port_of(state: ClusterState, allocation: Allocation) -> int | None:
