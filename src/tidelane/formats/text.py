@@ -1,20 +1,17 @@
 """Files as editors and spreadsheets save them, into plain text."""
 
-import codecs
+import json
+import logging
 import re
 import sys
 from pathlib import Path
 
 from tidelane.model.errors import Problem, Refused
 
+log = logging.getLogger(__name__)
+
 MIB = 1 << 20
 _PACKED = (b"PK\x03\x04", b"\x1f\x8b", b"\xd0\xcf\x11\xe0")
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 
 
 def place_of(path: Path) -> str:
@@ -40,10 +37,7 @@ def read_text(path: Path, limit_bytes: int) -> str:
     if data.startswith(_PACKED):
         message = "it is a workbook or an archive. Unpack it, or save it as CSV."
         raise Refused(Problem(message, place=place_of(path)))
-    text = _decode(data)
-    if "\0" in text:
-        raise Refused(Problem("it is not a text file. Save it as UTF-8.", place=place_of(path)))
-    return _unfenced(text.replace("\r\n", "\n").replace("\r", "\n"))
+    return _unfenced(_with_unix_line_ends(_decode(data, place_of(path))))
 
 
 def _unfenced(text: str) -> str:
@@ -54,11 +48,36 @@ def _unfenced(text: str) -> str:
     return text
 
 
-def _decode(data: bytes) -> str:
-    encoding = next((name for mark, name in _MARKS if data.startswith(mark)), "utf-8-sig")
-    if encoding == "utf-8-sig" and len(data) > 1 and (data[0] == 0) != (data[1] == 0):
-        encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
+def _decode(data: bytes, place: str) -> str:
+    # JSON's rule holds for any text that begins with a byte-order mark or an ASCII character.
+    encoding = json.detect_encoding(data)
+    if "\0" in data.decode(encoding, "ignore"):
+        raise Refused(Problem("it is not a text file. Save it as UTF-8.", place=place))
+    # Read as Windows-1252, each character of UTF-8 beyond ASCII would turn into others.
+    if encoding == "utf-8" and not data.isascii() and data.decode("utf-8", "ignore").isascii():
+        encoding = "cp1252"
     try:
-        return data.decode(encoding)
-    except UnicodeDecodeError:
-        return data.decode("cp1252", errors="replace")
+        text = data.decode(encoding)
+    except UnicodeDecodeError as error:
+        before = error.object[: error.start].decode(encoding, "ignore")
+        message = (
+            f"the byte 0x{error.object[error.start]:02X} does not fit the encoding of the rest. "
+            "Retype that character, and save the file as UTF-8."
+        )
+        raise Refused(Problem(message, place=f"{place}:{_last_line(before)}")) from None
+    if encoding == "cp1252":
+        log.warning(
+            "%s:%d is not UTF-8, so the file is read as Windows-1252. "
+            "If it is in another encoding, save it as UTF-8.",
+            place,
+            _last_line(re.split(r"[^\0-\x7f]", text, maxsplit=1)[0]),
+        )
+    return text
+
+
+def _with_unix_line_ends(text: str) -> str:
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _last_line(text: str) -> int:
+    return _with_unix_line_ends(text).count("\n") + 1
