@@ -132,7 +132,7 @@ class Storm:
         for name, provider in self.providers.items():
             provider.tick()
             try:
-                await self.drivers[name].round(declared_pool(self.cloud.state, name))
+                await self.drivers[name].reconcile(declared_pool(self.cloud.state, name))
             except Crash:
                 self.dead, self.crashes = False, self.crashes + 1
                 self.cloud.restart()
@@ -144,7 +144,7 @@ class Storm:
     def _start_drivers(self):
         inherited = {machine.request for machine in self.cloud.machines()}
         self.drivers = {
-            name: driver.Driver(provider, None, self._records_of(name), self._tell, inherited)
+            name: driver.PoolDriver(provider, None, self._records_of(name), self._tell, inherited)
             for name, provider in self.providers.items()
         }
 
@@ -169,7 +169,7 @@ def weather(seed):
     def unexpected(*_, exc_info):
         raise exc_info
 
-    # Each driver is given its provider in place of a site.
+    # Each driver is given its provider in place of a context.
     with (
         patch.multiple(driver, time=clock, open_provider=lambda _, provider: provider),
         patch.object(driver.log, "error", unexpected),

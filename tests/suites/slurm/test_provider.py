@@ -15,8 +15,7 @@ from tidelane.model.specs.parsing import parse_spec
 from tidelane.model.tickets import Ticket
 from tidelane.model.units import SECOND
 from tidelane.pools.provider import Declined, ProviderContext
-from tidelane.pools.slurm import login, open_pool
-from tidelane.pools.slurm import pilot_config as briefings
+from tidelane.pools.slurm import login, open_pool, pilot_config
 from tidelane.pools.slurm.pilot_config import PilotConfig, batch_script
 
 
@@ -50,7 +49,7 @@ def test_a_pilot_whose_sbatch_never_answered_is_found_and_only_ours_is(pool, tmp
 
     with monkeypatch.context() as patch:
         patch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
-        patch.setattr(login, "PATIENCE_S", 2)
+        patch.setattr(login, "TIMEOUT_S", 2)
         with pytest.raises(TidelaneError, match="sbatch did not answer") as failure:
             asyncio.run(ours.request([Machine("gang-0", "hpc"), Machine("gang-1", "hpc")]))
 
@@ -78,7 +77,7 @@ def test_setup_has_the_sites_modules_and_the_python_may_lie_at_home(slurm, tmp_p
     (tmp_path / "profile").write_text('PATH=/nowhere; module() { export LOADED="$2"; }; false')
     (tmp_path / "my python").write_text('#!/bin/sh\necho "$LOADED"')
     (tmp_path / "my python").chmod(0o755)
-    monkeypatch.setattr(briefings, "PROFILE", tmp_path / "profile")
+    monkeypatch.setattr(pilot_config, "PROFILE", tmp_path / "profile")
     briefing = PilotConfig((), Hardware(cpu_milli=1000), False, None, alone_ns=SECOND)
     script = batch_script(briefing, "module load cuda", "~/my python")
 
