@@ -158,3 +158,10 @@ def test_presets_match_cpu_and_memory_to_the_gpus():
     assert size_of("gpu-1", [own]) == ["L4:1", 2, None]
     with pytest.raises(Refused, match=r'there is no preset "gpu8"\. Did you mean "gpu-8"'):
         size_of("gpu8")
+
+
+def test_a_rule_counts_every_node_of_every_replica(rulebook):
+    rules = rulebook({"validate": SMALL, "message": "Use pretrain."})
+
+    assert rules.messages(type="service", gpu=2, nodes=2, replicas="1..2") == []
+    assert rules.messages(type="service", gpu=2, nodes=2, replicas="1..3") == ["Use pretrain."]

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from tidelane.model.amounts import Span
 from tidelane.model.identity import Identity
 from tidelane.model.shape import shape_of
 from tidelane.model.specs.workloads import JobSpec, ServiceSpec, WorkloadSpec
@@ -23,7 +24,7 @@ def workload_subject(owner: Identity, spec: WorkloadSpec) -> dict[str, Any]:
         value = getattr(spec, name)
         if isinstance(written, str) and isinstance(value, int):
             view[name] = value if written.endswith("iB") else parse_duration(written) // SECOND
-        elif hasattr(value, "most"):
+        elif isinstance(value, Span):
             view[name] = value.max
     shape = shape_of(spec)
     milli = shape.gpus * (shape.milli or WHOLE_GPU)
@@ -33,7 +34,7 @@ def workload_subject(owner: Identity, spec: WorkloadSpec) -> dict[str, Any]:
         "owner": owner.user,
         "groups": list(owner.groups),
         "gpu": format_milli(milli),
-        "gpus": format_milli(milli * view.get("nodes", view.get("replicas", 1))),
+        "gpus": format_milli(milli * spec.nodes.max * view.get("replicas", 1)),
         "models": list(shape.models),
     }
     if isinstance(spec.run, tuple):

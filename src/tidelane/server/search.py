@@ -181,9 +181,8 @@ def _workloads(state: ClusterState, finished: Sequence[Workload]) -> Kind[Worklo
         return _models(held) if held else workload.shape.models
 
     def gpus(workload: Workload) -> int | float:
-        least = 1 if workload.is_service else workload.job.nodes.min
         each = workload.shape.gpus * (workload.shape.milli or WHOLE_GPU)
-        return format_milli(each * (len(state.members(workload.id)) or least))
+        return format_milli(each * (len(state.members(workload.id)) or workload.spec.nodes.min))
 
     def condition(workload: Workload) -> str:
         waits = not (workload.outcome or workload.is_service or state.members(workload.id))

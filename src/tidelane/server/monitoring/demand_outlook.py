@@ -67,4 +67,5 @@ def demand_gpus(state: ClusterState) -> float:
 
 
 def _gpus_each(service: Workload) -> float:
-    return service.shape.gpus * (service.shape.milli or WHOLE_GPU) / WHOLE_GPU
+    shape = service.shape
+    return service.spec.nodes.min * shape.gpus * (shape.milli or WHOLE_GPU) / WHOLE_GPU
