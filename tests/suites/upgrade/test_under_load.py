@@ -4,9 +4,10 @@ import json
 import os
 import signal
 import threading
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from urllib.parse import urlsplit
 
+import psutil
 import pytest
 
 from harness.live import Live, is_gone, is_stopped, until
@@ -43,6 +44,15 @@ class Cluster(Live):
         self.processes[name].wait(30)
         self.kill(name)
         self.install(name, version, *arguments)
+
+    def close(self):
+        """Work outlives its agent, and `Live` knows only today's way to find it."""
+        for name in list(self.processes):
+            self.kill(name)
+        for process in psutil.process_iter():
+            with suppress(psutil.Error):
+                if process.environ().get("PYTHONPATH", "").startswith(f"{self.folder}/"):
+                    process.kill()
 
     def get(self, path):
         status, body = self.http(f"{self.access['url']}/api/v1/{path}")
@@ -264,12 +274,6 @@ def check_restrictions_lift(cluster):
     cluster.runs("over-budget")
 
 
-def cancel_everything(cluster):
-    for workload in cluster.client.workloads():
-        cluster.client.cancel(workload.id)
-    until(lambda: not cluster.client.workloads())
-
-
 def test_work_goes_on_through_an_upgrade(cluster, release, today):
     cluster.bring_up(release, release, GPUS)
     url = fill_with_work(cluster)
@@ -297,7 +301,9 @@ def test_work_goes_on_through_an_upgrade(cluster, release, today):
     assert cluster.answering_pid(url) == replica
     assert {each.name for each in cluster.client.workloads() if each.restarts} <= {"evictable"}
 
-    cancel_everything(cluster)
+    for workload in cluster.client.workloads():
+        cluster.client.cancel(workload.id)
+    until(lambda: not cluster.client.workloads())
     assert all(map(is_gone, [replica, *(pid for _, pid in cluster.starts())]))
 
 
@@ -311,4 +317,3 @@ def test_a_new_agent_and_gateway_work_with_a_released_server(cluster, release, t
 
     with requests_to(cluster, url):
         check_preemption(cluster, "urgent", url)
-    cancel_everything(cluster)
