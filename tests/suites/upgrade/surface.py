@@ -32,7 +32,7 @@ WORDS |= {"rung", "use"}
 READS = """
     ps -a, describe gang, describe echo, describe resting, describe victim, why victim, nodes,
     queues, pools, presets, get, audit, whoami, dashboard, top --once, search H100, search gang,
-    forecast echo, link notebook, secret list, token list, report cost, report budgets,
+    link notebook, secret list, token list, report cost, report budgets,
     report energy, report prices, report rightsizing --min-time 0s, policy check --running
 """
 CLUSTER = """
@@ -238,7 +238,7 @@ def metrics(live):
     text = live.http(f"{live.access['url']}/metrics")[1].decode()
     for family in text_string_to_metric_families(text):
         yield "metrics", family.name, "of type", family.type
-        for sample in family.samples:
+        for sample in () if "forecast" in family.name else family.samples:  # They come late.
             for label, value in sample.labels.items():
                 yield "metrics", sample.name, label, *[value] * (label in WORDS)
 
@@ -285,6 +285,7 @@ def start_work(live):
     live.reaches("victim", "pending")
     for name in ("gateway_latency_seconds_count", "budget_spent_ratio", "power_watts"):
         until(lambda name=name: any(fact[1] == f"tidelane_{name}" for fact in metrics(live)))
+    until(lambda: "paused" in json.loads(run("top --once --json"))["workloads"])
     until(lambda: json.loads(run("top --once --json"))["services"])
 
 
@@ -343,6 +344,8 @@ def with_a_cluster(folder):
         yield from start_work(live)
         for line in READS.split(","):
             yield from printed(line.strip())
+        # A forecast has entries only once the clock has passed a multiple of five minutes.
+        yield from (fact for fact in printed("forecast echo") if len(fact) <= 3)
         api = f"{live.access['url']}/api/v1"
         yield from routes(json.loads(live.http(f"{api}/openapi.json")[1]))
         for name, status, body in (
