@@ -287,6 +287,7 @@ def start_work(live):
         until(lambda name=name: any(fact[1] == f"tidelane_{name}" for fact in metrics(live)))
     until(lambda: "paused" in json.loads(run("top --once --json"))["workloads"])
     until(lambda: json.loads(run("top --once --json"))["services"])
+    until(lambda: json.loads(run("report rightsizing --min-time 0s --json")))
 
 
 def variables():
