@@ -67,7 +67,7 @@ def test_an_array_is_explained_by_its_first_job_that_waits():
     cluster.submit(job("sweep", array=5))
     cluster.finish("sweep.0", exit_code=1)
 
-    why = explain_array(cluster.state, [cluster.workload(f"sweep.{n}") for n in range(5)])
+    why = explain_array(cluster.state, cluster.state.arrays[cluster.workload("sweep.0").array])
 
     assert (why.name, why.state) == ("sweep.3", "pending")
     assert why.reason.endswith("; its array has 2 waiting, 2 started, 1 failed")

@@ -26,7 +26,7 @@ def test_a_backup_is_one_private_file_that_brings_everything_back(url, tmp_path)
 
     assert [(f.name, f.stat().st_mode & 0o77) for f in folder.iterdir()] == [("monday.db", 0)]
     assert by_id(Journal(open_database(other)).load()) == by_id(cluster.state.records())
-    assert Archive(open_database(other)).latest("ada", "done")[0].exit_code == 3
+    assert Archive(open_database(other)).by_id(cluster.workload("done").id).exit_code == 3
 
 
 def test_after_a_move_work_goes_on_in_the_new_database_and_not_in_the_old(url, tmp_path):

@@ -28,7 +28,7 @@ def test_a_finished_job_leaves_the_core_and_stays_in_the_archive(url):
     cluster.wait("1h")
 
     archive = Archive(cluster.journal.database)
-    [kept] = archive.latest("ada", "train")
+    kept = archive.by_id(archive.latest_id("ada", "train"))
     assert not cluster.state.workloads
     assert kept.exit_code == 3
     assert [n.event for n in archive.timeline(kept.id, 10)] == ["submitted", "started", "failed"]

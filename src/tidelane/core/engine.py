@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from functools import partial
 
 from tidelane.core.handlers.table import HANDLERS
+from tidelane.core.lifecycle.backlog import work_off_backlog
 from tidelane.core.lifecycle.binding import bind_nominated
 from tidelane.core.lifecycle.timeouts import expire
 from tidelane.core.provisioning.autoscaler import PoolAutoscaler
@@ -42,6 +43,7 @@ class Engine:
         state.ring_alarms()
         expire(state)
         reconcile_machines(state)
+        work_off_backlog(state)
         # 2. Start the gangs whose victims have left since the last step.
         bind_nominated(state)
         # 3. Services go before jobs, since they outrank them.

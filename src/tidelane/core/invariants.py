@@ -39,6 +39,9 @@ def check_invariants(state: ClusterState) -> None:
             _a_job_runs_once_and_starts_whole(state, workload)
         condition, reason = status_of(state, workload)
         assert reason or condition != WorkloadState.PENDING, f"{workload.name} gives no reason"
+        assert all(state.submitted(d.workload) for d in workload.waits_for), (
+            f"{workload.name} waits for what is forgotten"
+        )
 
 
 def check_limits(state: ClusterState) -> None:
@@ -64,9 +67,9 @@ def check_limits(state: ClusterState) -> None:
 def _nothing_is_handed_out_twice(state: ClusterState) -> None:
     used: Counter[Hashable] = Counter()
 
-    def use(a: Allocation, what: Hashable, amount: int, most: int) -> None:
+    def use(a: Allocation, what: Hashable, amount: int, capacity: int) -> None:
         used[a.node, what] += amount
-        assert not amount or used[a.node, what] <= most, f"{a.node} is overbooked in {what}"
+        assert not amount or used[a.node, what] <= capacity, f"{a.node} is overbooked in {what}"
 
     for a in state.allocations.values():
         hardware, hold = state.nodes[a.node].hardware, STAGE_RESOURCES[a.stage].now
@@ -92,10 +95,10 @@ def _each_replica_is_whole(state: ClusterState, service: Workload) -> None:
 
 
 def _a_job_runs_once_and_starts_whole(state: ClusterState, job: Workload) -> None:
-    members, least = state.members(job.id), job.job.nodes.min
+    members, min_nodes = state.members(job.id), job.job.nodes.min
     ranks, nodes = {m.rank for m in members}, {m.node for m in members}
     assert len(ranks) == len(nodes) == len(members), f"{job.name} runs twice"
-    assert all(member.size >= least for member in members), f"{job.name} started in part"
-    if promised := sum(member.stage is Stage.NOMINATED for member in members):
-        started = len(members) - promised
-        assert started >= least or not started, f"{job.name} started in part"
+    assert all(member.size >= min_nodes for member in members), f"{job.name} started in part"
+    if nominated := sum(member.stage is Stage.NOMINATED for member in members):
+        started = len(members) - nominated
+        assert started >= min_nodes or not started, f"{job.name} started in part"

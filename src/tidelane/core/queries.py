@@ -10,7 +10,9 @@ from tidelane.core.explain.pools import pool_views
 from tidelane.core.explain.power import draws
 from tidelane.core.explain.queues import queue_views
 from tidelane.core.explain.status import ready_replicas, status_of
-from tidelane.core.explain.why import explain, explain_array
+from tidelane.core.explain.why import explain, explain_array, representative
+from tidelane.core.lifecycle.arrays import unmade_job
+from tidelane.core.lifecycle.submission import is_active, newest_named
 from tidelane.core.provisioning.offers import expected
 from tidelane.core.services.replica_index import ReplicaIndex
 from tidelane.core.services.targets import Target, can_sleep, replicas_now
@@ -23,8 +25,9 @@ from tidelane.model.records import Workload
 
 __all__ = [
     "ClusterState", "NodeInfo", "Pool", "Scaling", "can_sleep", "declared_pool", "draws",
-    "expected", "explain", "explain_array", "grant_mib", "overlay", "pool_views", "queue_views",
-    "queues_below", "ready_replicas", "replicas_now", "replicas_wanted", "scaling_of", "status_of",
+    "expected", "explain", "explain_array", "grant_mib", "is_active", "newest_named", "overlay",
+    "pool_views", "queue_views", "queues_below", "ready_replicas", "replicas_now",
+    "replicas_wanted", "representative", "scaling_of", "status_of", "unmade_job",
 ]  # fmt: skip
 
 

@@ -3,7 +3,7 @@
 from msgspec import Struct
 
 from tidelane.model.hardware import Hardware
-from tidelane.model.records import AdmissionHold, Workload
+from tidelane.model.records import AdmissionHold, Submitted
 from tidelane.model.reports import Contact, Demand, DeviceLoad, Load, Status
 from tidelane.model.specs.base import Spec
 from tidelane.model.units import NEVER
@@ -31,7 +31,7 @@ class Apply(Event, frozen=True):
     replace: bool = False
     dry_run: bool = False
     prune: bool = False
-    history: tuple[Workload, ...] = ()
+    history: tuple[Submitted, ...] = ()
     """Finished workloads that these specs may refer to, which the core no longer holds."""
 
 
@@ -42,6 +42,7 @@ class Undeclare(Event, frozen=True):
 
 class Cancel(Event, frozen=True):
     workload: str
+    """The id of a workload, or of a whole array."""
     reason: str = "cancelled"
 
 
@@ -50,15 +51,14 @@ class SetHeld(Event, frozen=True):
     held: bool
 
 
-class Warn(Event, frozen=True):
-    """Shown as the reason of a running job, until an empty one takes it back."""
+class WarningDelivered(Event, frozen=True):
+    """An idle job's warning has reached its node, or cannot. Only now may the job be ended."""
 
     workload: str
-    warning: str
 
 
 class SetAdmissionHolds(Event, frozen=True):
-    """Every embargo that is in force from now on."""
+    """Every hold that is in force from now on."""
 
     holds: tuple[AdmissionHold, ...]
 
@@ -88,7 +88,7 @@ class Drain(Event, frozen=True):
     node: str
     reason: str = "drained"
     force: bool = False
-    """Take a silent node for dead."""
+    """Take a node that is not responding for dead."""
 
 
 class Undrain(Event, frozen=True):

@@ -3,6 +3,8 @@
 They are stored as they are declared here, so a new field needs a default.
 """
 
+import re
+from bisect import bisect_left
 from typing import Literal
 
 from msgspec import Struct
@@ -38,7 +40,7 @@ class Node(Record, frozen=True):
     contact: Contact
     pool: str = ""
     expires_ns: int = NEVER
-    """When its loan ends."""
+    """When its pool takes it back."""
     silent_since_ns: int | None = None
     closed: str = ""
     """Why it takes no new work, for people to read; empty while it does."""
@@ -57,8 +59,9 @@ class Node(Record, frozen=True):
         return replace(self, closed_by=ClosedBy.NOBODY, closed="", draining=False)
 
 
-class Dependency(Struct, frozen=True):
+class Dependency(Struct, frozen=True, gc=False):
     workload: str
+    """The id of a job, or of a whole array."""
     needs: Literal["success", "failure", "end"]
 
 
@@ -99,6 +102,8 @@ class Workload(Record, frozen=True):
     exit_code: int | None = None
     started_ns: int | None = None
     finished_ns: int | None = None
+    throttled: bool = False
+    """It waits for its turn under its array's limit on parallel jobs."""
 
     @property
     def job(self) -> JobSpec:
@@ -122,6 +127,71 @@ class Workload(Record, frozen=True):
     @property
     def is_service(self) -> bool:
         return type(self.spec) is ServiceSpec
+
+
+class JobArray(Record, frozen=True):
+    """What is true of an array as a whole, so that nothing has to walk over its jobs.
+
+    Submitting, cancelling, pausing and resuming change only the template. A sweep then brings the
+    jobs into line with it, a slice in each step.
+    """
+
+    template: Workload
+    """What its jobs are made from. They are numbered upwards from its number."""
+    size: int
+    made: int = 0
+    """How many of its jobs, from the first, have been given a record."""
+    swept: int = 0
+    """How many of its jobs, from the first, have been brought into line with the template."""
+    outcomes: dict[WorkloadState, int] = {}
+    """How many of its jobs have finished in each way."""
+    result: Workload | None = None
+    """Of its finished jobs, the first that did not succeed, or else the first."""
+    finished_ns: int | None = None
+
+    def job_at(self, place: int) -> Workload:
+        """The record that a job starts with."""
+        template = self.template
+        index = template.job.array_indexes()[place]
+        return replace(
+            template,
+            id=f"{self.id}.{index}",
+            name=f"{template.name}.{index}",
+            number=template.number + place,
+            array=self.id,
+            array_index=index,
+            throttled=0 < template.job.array_parallel <= place,
+            outcome=None,
+        )
+
+    def unmade(self, id_: str) -> Workload | None:
+        """The job of that id, if the sweep has yet to make it."""
+        if not (index := re.fullmatch(r".*\.([0-9]{1,18})", id_)):
+            return None
+        place = bisect_left(self.template.job.array_indexes(), int(index[1]), self.made)
+        return job if place < self.size and (job := self.job_at(place)).id == id_ else None
+
+    def is_unswept(self, job: Workload) -> bool:
+        return job.number >= self.template.number + self.swept
+
+    def counting(self, job: Workload) -> "JobArray":
+        """With one more of its jobs finished."""
+        assert job.outcome
+        outcomes = self.outcomes | {job.outcome: self.outcomes.get(job.outcome, 0) + 1}
+        result = min(
+            job, self.result or job, key=lambda w: (w.outcome is WorkloadState.SUCCEEDED, w.number)
+        )
+        finished_ns = job.finished_ns if sum(outcomes.values()) == self.size else None
+        return replace(self, outcomes=outcomes, result=result, finished_ns=finished_ns)
+
+
+Submitted = Workload | JobArray
+"""What a name or an id stands for."""
+
+
+def template_of(submitted: Submitted) -> Workload:
+    """The record that has its name, owner and spec."""
+    return submitted.template if isinstance(submitted, JobArray) else submitted
 
 
 class Allocation(Record, frozen=True):

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from sqlalchemy.exc import SQLAlchemyError
 
@@ -24,6 +24,9 @@ log = logging.getLogger(__name__)
 MAX_SLEEP_S = 60.0
 AFTER_FAILURE_S = 1.0
 BATCH_WITHIN_S = 0.05
+REST_PER_WORK = 0.5
+"""A request takes many turns of the event loop, and would wait for a slice of backlog in each."""
+MAX_REST_S = 0.02
 
 Listener = Callable[[list[Event], Decision], None]
 
@@ -46,6 +49,7 @@ class Cluster:
         """Why the last commit failed; empty if it did not."""
         self._inbox: list[tuple[Event, asyncio.Future[Answer] | None]] = []
         self._wake = asyncio.Event()
+        self._snapshot: Iterator[None] | None = None
         self._stopped: Unavailable | None = None
 
     @property
@@ -78,10 +82,15 @@ class Cluster:
         """Raises `Unavailable` when the database is out of reach or has another leader."""
         try:
             while True:
+                began_s = time.perf_counter()
                 if not self._step():
                     await asyncio.sleep(AFTER_FAILURE_S)
-                sleep_s = (self.engine.next_step_ns - time.time_ns()) / SECOND
-                await woken(self._wake, min(max(sleep_s, 0.001), MAX_SLEEP_S))
+                self._advance_snapshot()
+                due_s = (
+                    0 if self._snapshot else (self.engine.next_step_ns - time.time_ns()) / SECOND
+                )
+                rest_s = min((time.perf_counter() - began_s) * REST_PER_WORK, MAX_REST_S)
+                await woken(self._wake, min(max(due_s, rest_s, 0.001), MAX_SLEEP_S))
         finally:
             self._stopped = Unavailable("this server has stopped leading. Try again.")
             _answer(self._inbox, [self._stopped] * len(self._inbox))
@@ -109,15 +118,23 @@ class Cluster:
             except Exception:
                 log.exception("a listener failed")
         _answer(inbox, decision.answers)
-        if self.journal.wants_snapshot:
+        return True
+
+    def _advance_snapshot(self) -> None:
+        if self._snapshot is None and self.journal.wants_snapshot:
+            self._snapshot = self.journal.snapshot_in_slices(self.state.records())
+        if self._snapshot:
             try:
-                self.journal.snapshot(self.state.records())
+                next(self._snapshot)
+            except StopIteration:
+                self._snapshot = None
             except SQLAlchemyError as error:
                 log.warning("cannot write a snapshot: %s", cause_of(error))
-        return True
+                self._snapshot = None
 
     def _start_over(self) -> None:
         """Memory is ahead of the disk, so go back to the disk."""
+        self._snapshot = None
         with explained("cannot read the database"):
             self.engine = Engine(self.journal.load())
         self.state.now = time.time_ns()

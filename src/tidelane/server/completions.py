@@ -1,11 +1,11 @@
-"""Waiting for workloads to end."""
+"""Waiting for workloads and arrays to end."""
 
 import asyncio
 from collections import defaultdict
 
 from tidelane.model.changes import Decision
 from tidelane.model.events import Event
-from tidelane.model.records import Workload
+from tidelane.model.records import Submitted
 
 
 class Completions:
@@ -19,5 +19,5 @@ class Completions:
     def committed(self, _: list[Event], decision: Decision) -> None:
         for change in decision.changes if self._awaited else ():
             after = change.after
-            if isinstance(after, Workload) and after.finished_ns and after.id in self._awaited:
+            if isinstance(after, Submitted) and after.finished_ns and after.id in self._awaited:
                 self._awaited.pop(after.id).set()

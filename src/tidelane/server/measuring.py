@@ -37,8 +37,8 @@ class UsageRecorder:
         self._changed: dict[str, None] = {}
         self._paused_ns: dict[str, int] = {}
         for id_ in list(self.running):
-            known = cluster.state.workloads.get(id_) or next(iter(archive.by_id(id_)), None)
-            if known and known.finished_ns:
+            known = cluster.state.workloads.get(id_) or archive.by_id(id_)
+            if isinstance(known, Workload) and known.finished_ns:
                 self._end(known)
 
     async def run(self) -> None:

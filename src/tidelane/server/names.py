@@ -1,46 +1,45 @@
 """What a NAME stands for."""
 
+from tidelane.core.queries import ClusterState, newest_named, representative, unmade_job
 from tidelane.model.errors import NotFound
 from tidelane.model.identity import Identity
-from tidelane.model.records import Workload
-from tidelane.model.states import WorkloadState
+from tidelane.model.records import JobArray, Submitted, Workload, template_of
 from tidelane.server.context import Context
+from tidelane.store.archive import Archive
 
 
-def resolve(server: Context, caller: Identity, name: str) -> list[Workload]:
-    """One workload, or all the jobs of an array."""
+def resolve(server: Context, caller: Identity, name: str) -> Submitted:
+    """One workload, or a whole array."""
+    state, archive = server.state, server.archive
     owner, _, bare = name.replace("/", ":").rpartition(":")
-    found = by_id(server, name) or latest(server, owner or caller.user, bare)
+    owner = owner or caller.user
+    found = by_id(state, archive, name) or _latest(state, archive, owner, bare)
+    stem, _, index = bare.rpartition(".")
+    if not found and isinstance(array := _latest(state, archive, owner, stem), JobArray):
+        found = by_id(state, archive, f"{array.id}.{index}")
     if not found:
-        array = latest(server, owner or caller.user, bare.rpartition(".")[0])
-        found = [job for job in array if job.name == bare]
-    if not found:
-        others = [w.owner for w in server.state.workloads.values() if w.name == bare]
+        others = [user for user, named in state.by_name.groups if named in (bare, stem)]
+        others = [user for user in others if user != owner]
         hint = f'Did you mean "{others[0]}/{bare}"?' if others else 'See "tidelane ps -a".'
         raise NotFound(f'there is no workload "{name.replace(":", "/")}". {hint}')
     return found
 
 
-def by_id(server: Context, id_: str) -> list[Workload]:
-    state = server.state
-    if id_ in state.workloads:
-        return [state.workloads[id_]]
-    known = {workload.id: workload for workload in server.archive.by_id(id_)}
-    known |= {each: state.workloads[each] for each in state.arrays[id_]}
-    return sorted(known.values(), key=lambda workload: workload.number)
+def resolve_one(server: Context, caller: Identity, name: str) -> Workload:
+    """One workload, or the job that speaks for an array."""
+    return representative(server.state, resolve(server, caller, name))
 
 
-def latest(server: Context, owner: str, name: str) -> list[Workload]:
-    named = [server.state.workloads[id_] for id_ in server.state.by_name[owner, name]]
-    named += server.archive.latest(owner, name)
-    newest = max(named, key=lambda w: (w.submitted_ns, w.number), default=None)
-    if newest is None:
-        return []
-    return by_id(server, newest.array) if newest.array else [newest]
+def by_id(state: ClusterState, archive: Archive, id_: str) -> Submitted | None:
+    return state.submitted(id_) or unmade_job(state, id_) or archive.by_id(id_)
 
 
-def telling(workloads: list[Workload]) -> Workload:
-    """The job that speaks for an array: one that has not ended, else one that did not succeed."""
-    return min(
-        workloads, key=lambda w: (w.finished_ns is not None, w.outcome is WorkloadState.SUCCEEDED)
-    )
+def _latest(state: ClusterState, archive: Archive, owner: str, name: str) -> Submitted | None:
+    finished_id = archive.latest_id(owner, name)
+    finished = by_id(state, archive, finished_id) if finished_id else None
+    named = filter(None, (newest_named(state, owner, name), finished))
+    return max(named, key=lambda s: submission_order(template_of(s)), default=None)
+
+
+def submission_order(workload: Workload) -> tuple[int, int]:
+    return workload.submitted_ns, workload.number

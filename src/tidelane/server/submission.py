@@ -10,7 +10,6 @@ from tidelane.core.queries import ClusterState
 from tidelane.model.errors import Forbidden, Problem, Refused
 from tidelane.model.events import Apply, Submission
 from tidelane.model.identity import Identity
-from tidelane.model.records import Workload
 from tidelane.model.specs.base import Spec
 from tidelane.model.specs.parsing import parse_spec
 from tidelane.model.specs.workloads import JobSpec, WorkloadSpec
@@ -49,11 +48,9 @@ class Submitter:
             Submission(each.spec, _spelled(_id(caller, key, document), each.spec))
             for document, each in enumerate(vetted)
         ]
-        history = [
-            workload
-            for submission in submissions
-            for workload in _history(self._archive, caller, submission, key is not None, always_new)
-        ]
+        ids = (i for s in submissions for i in self._referred_to(caller, s, key, always_new))
+        forgotten = (i for i in dict.fromkeys(ids) if i and not self._cluster.state.submitted(i))
+        history = filter(None, map(self._archive.by_id, forgotten))
         event = Apply(
             owner=caller.user,
             submissions=tuple(submissions),
@@ -87,6 +84,20 @@ class Submitter:
             replace(result, warnings=result.warnings + each.warnings)
             for result, each in zip(results, vetted, strict=True)
         ] + pruned
+
+    def _referred_to(
+        self, caller: Identity, submission: Submission, key: str | None, always_new: bool
+    ) -> Iterator[str | None]:
+        """The ids of the finished work that the core may need to know of."""
+        spec = submission.spec
+        if key is not None:
+            yield submission.id
+        if isinstance(spec, JobSpec):
+            if not always_new:
+                yield self._archive.latest_id(caller.user, spec.name)
+            for name in (*spec.after, *spec.after_any, *spec.after_failure):
+                yield name
+                yield self._archive.latest_id(caller.user, name)
 
 
 def _parsed(caller: Identity, written: Sequence[Any]) -> list[Spec]:
@@ -145,16 +156,3 @@ def _id(caller: Identity, key: str | None, document: int) -> str:
 def _spelled(id_: str, spec: Spec) -> str:
     """Slurm scripts do arithmetic on their job's id, so theirs is decimal."""
     return str(10**14 + int(id_, 16)) if isinstance(spec, JobSpec) and spec.slurm else id_
-
-
-def _history(
-    archive: Archive, caller: Identity, submission: Submission, keyed: bool, always_new: bool
-) -> list[Workload]:
-    spec = submission.spec
-    found = archive.by_id(submission.id) if keyed else []
-    if isinstance(spec, JobSpec):
-        if not always_new:
-            found += archive.latest(caller.user, spec.name)
-        for name in (*spec.after, *spec.after_any, *spec.after_failure):
-            found += archive.by_id(name) or archive.latest(caller.user, name)
-    return found

@@ -1,10 +1,10 @@
 """Records as JSON. A spec is stored as its author wrote it."""
 
 from collections.abc import Iterable
-from typing import Any, Generic, TypeVar
+from types import UnionType
+from typing import Any, Generic, TypeVar, get_args
 
 import msgspec
-from msgspec.structs import replace
 
 from tidelane.model.changes import Change
 from tidelane.model.fleet import Machine
@@ -12,6 +12,7 @@ from tidelane.model.records import (
     AdmissionHold,
     Allocation,
     Declaration,
+    JobArray,
     Node,
     Record,
     Usage,
@@ -19,45 +20,39 @@ from tidelane.model.records import (
 )
 from tidelane.model.specs.base import Spec
 from tidelane.model.specs.parsing import parse_spec
-from tidelane.model.states import ClosedBy
 
 T = TypeVar("T")
-Stored = Node | Workload | Allocation | Declaration | AdmissionHold | Usage | Machine
-
-_CLOSED_IN_WORDS = {
-    "not borrowed from its pool": ClosedBy.NOT_BORROWED,
-    "going back to its pool": ClosedBy.RETURNING,
-    "held back by its pool": ClosedBy.PROVIDER,
-}
+Stored = Node | Workload | JobArray | Allocation | Declaration | AdmissionHold | Usage | Machine
 
 
 class Batch(msgspec.Struct, omit_defaults=True):
-    """One commit's changes, or a whole snapshot."""
+    """One commit's changes, or a slice of a snapshot."""
 
     put: list[Stored] = []
     dropped: list[tuple[str, str]] = []
     """The kind and id of each."""
 
 
-def key_of(record: Record) -> tuple[str, str]:
-    return str(record.__struct_config__.tag), record.id
+Key = tuple[str, str]
+"""A record's kind and id."""
+
+_TAGS = {kind: str(kind.__struct_config__.tag) for kind in get_args(Stored)}
 
 
-def batch_of(changes: Iterable[Change]) -> Batch:
-    """Only the last change to each record is kept."""
-    last: dict[tuple[str, str], Any] = {key_of(change.record): change.after for change in changes}
+def key_of(record: Record) -> Key:
+    return _TAGS[type(record)], record.id
+
+
+def latest_of(changes: Iterable[Change]) -> dict[Key, Any]:
+    """What has become of each record: its last version, or None if it was dropped."""
+    return {key_of(change.record): change.after for change in changes}
+
+
+def batch_of(latest: dict[Key, Any]) -> Batch:
     return Batch(
-        [record for record in last.values() if record],
-        [key for key, record in last.items() if record is None],
+        [record for record in latest.values() if record],
+        [key for key, record in latest.items() if record is None],
     )
-
-
-def upgraded(record: Record) -> Record:
-    """Fills in what a record of an earlier release says only in words."""
-    if isinstance(record, Node) and record.closed and not record.closed_by:
-        known = (by for words, by in _CLOSED_IN_WORDS.items() if record.closed.startswith(words))
-        return replace(record, closed_by=next(known, ClosedBy.DRAIN))
-    return record
 
 
 def _spec_out(value: object) -> object:
@@ -74,8 +69,8 @@ encode = msgspec.json.Encoder(enc_hook=_spec_out).encode
 
 
 class Decoder(Generic[T]):
-    def __init__(self, kind: type[T]) -> None:
-        self._decoder = msgspec.json.Decoder(kind, dec_hook=_spec_in)
+    def __init__(self, kind: type[T] | UnionType) -> None:
+        self._decoder: msgspec.json.Decoder[T] = msgspec.json.Decoder(kind, dec_hook=_spec_in)
 
     def __call__(self, data: bytes) -> T:
         return self._decoder.decode(data)

@@ -31,8 +31,7 @@ def undeclare(state: ClusterState, kind: str, name: str) -> None:
     if not (declaration := state.declarations.get(f"{kind}/{name}")):
         raise NotFound(f'there is no {kind} "{name}".')
     if kind == "queue":
-        users = sum(w.spec.queue == name and not w.outcome for w in state.workloads.values())
-        if users and name != "default":
+        if name != "default" and (users := _active_in(state, name)):
             raise Refused(f"queue {name} has {counted(users, 'workload')}. Cancel them first.")
         if children := [queue.name for queue in state.declared(QueueSpec) if queue.parent == name]:
             raise Refused(f"queue {name} is the parent of {', '.join(children)}. Move them first.")
@@ -57,6 +56,14 @@ def check_declarations(state: ClusterState, specs: Sequence[Spec]) -> list[Probl
                 message = f"the parents form a ring: {' > '.join([*line, parent])}. Break it."
                 problems.append(Problem(message, "parent", document))
     return problems
+
+
+def _active_in(state: ClusterState, queue: str) -> int:
+    single = [w for w in state.workloads.values() if not (w.array or w.outcome)]
+    arrays = [a for a in state.arrays.values() if not a.template.outcome]
+    return sum(w.spec.queue == queue for w in single) + sum(
+        a.size - sum(a.outcomes.values()) for a in arrays if a.template.spec.queue == queue
+    )
 
 
 def _describe_nodes_anew(state: ClusterState) -> None:

@@ -1,18 +1,18 @@
 """What applying a whole folder means beyond its specs: what goes, and what work ends with it."""
 
 from tidelane.core.admission.declarations import undeclare
-from tidelane.core.lifecycle.completion import end
+from tidelane.core.lifecycle.submission import cancel, is_active
 from tidelane.core.provisioning.termination import above_limit
 from tidelane.core.state.cluster_state import ClusterState
 from tidelane.core.state.pools import declared_pool
 from tidelane.model.errors import Problem, Refused
 from tidelane.model.events import Apply
 from tidelane.model.fleet import Machine
-from tidelane.model.records import Declaration
+from tidelane.model.records import Declaration, template_of
 from tidelane.model.specs.base import Spec
 from tidelane.model.specs.pool import PoolSpec
 from tidelane.model.specs.queue import QueueSpec
-from tidelane.model.states import LEAVING, WorkloadState
+from tidelane.model.states import LEAVING
 from tidelane.model.units import counted
 from tidelane.model.views import Applied
 
@@ -44,13 +44,16 @@ def prune(state: ClusterState, event: Apply) -> list[Applied]:
     """Remove what the caller has applied before and leaves out now. An admin owns all the rest."""
     kept = {f"{each.spec.type}/{each.spec.name}" for each in event.submissions}
     results: dict[str, Applied] = {}
-    for id_ in list(state.workloads):
-        work = state.workloads[id_]
-        key = f"{work.spec.type}/{work.spec.name}"
-        if work.owner == event.owner and not (work.ad_hoc or work.outcome or key in kept):
-            gone = Applied(work.spec.type, work.spec.name, "deleted", work.array or id_)
-            results.setdefault(key, gone).ends.extend([work.name] if state.members(id_) else [])
-            end(state, work, WorkloadState.CANCELLED, "pruned")
+    own = [
+        i for (owner, _), ids in state.by_name.groups.items() if owner == event.owner for i in ids
+    ]
+    for submitted in filter(None, map(state.submitted, own)):
+        work = template_of(submitted)
+        key = f"{work.spec.type}/{work.name}"
+        if not (work.ad_hoc or key in kept) and is_active(submitted):
+            gone = results.setdefault(key, Applied(work.spec.type, work.name, "deleted", work.id))
+            gone.ends.extend(w.name for w in state.placed_jobs(work.id) if w.outcome is None)
+            cancel(state, submitted, "pruned")
     unwanted = [d for d in state.declarations.values() if event.admin and d.id not in kept]
     for declaration in sorted(unwanted, key=lambda d: (-_depth(state, d), d.id)):
         spec = declaration.spec

@@ -5,7 +5,7 @@ from tidelane.core.state.cluster_state import ClusterState
 from tidelane.core.state.queues import QuotaAccount
 from tidelane.core.state.resources import accepts
 from tidelane.model.errors import Problem, Refused
-from tidelane.model.shape import shape_of
+from tidelane.model.shape import Shape
 from tidelane.model.specs.queue import ANY_MODEL, CPU, MEMORY, QueueSpec, format_quota
 from tidelane.model.specs.workloads import WorkloadSpec
 from tidelane.model.units import NEVER, format_milli
@@ -22,11 +22,11 @@ def check_guarantee(state: ClusterState, spec: QueueSpec) -> None:
             raise Refused(Problem(message, "guarantee"))
 
 
-def check_quota(state: ClusterState, spec: WorkloadSpec, admin: bool) -> None:
+def check_quota(state: ClusterState, spec: WorkloadSpec, shape: Shape, admin: bool) -> None:
     queue = state.queues[spec.queue]
     if not queue.limited and (admin or spec.preemption != "never"):
         return
-    shape, members = shape_of(spec), spec.nodes.min
+    members = spec.nodes.min
     # With no model named, only the accounts that count on every model are charged.
     charge = queue.charge(shape, "", shape.gpus * shape.milli)
     for account, amount in charge.limited:

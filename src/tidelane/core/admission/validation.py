@@ -1,43 +1,45 @@
 """Refusing at once what could never run, so that it does not wait for ever."""
 
+from functools import lru_cache
+
 from tidelane.core.provisioning.offers import kinds_on_offer
 from tidelane.core.state.cluster_state import ClusterState
 from tidelane.core.state.resources import accepts, all_free, fits
 from tidelane.model.errors import Problem, Refused, suggestion
-from tidelane.model.events import Apply
 from tidelane.model.hardware import Hardware
-from tidelane.model.shape import Shape, shape_of
+from tidelane.model.shape import Shape
 from tidelane.model.specs.queue import QueueSpec
 from tidelane.model.specs.workloads import WorkloadSpec
 from tidelane.model.units import format_milli, format_size
 
 
-def check_workload(state: ClusterState, event: Apply, spec: WorkloadSpec) -> None:
+def check_workload(state: ClusterState, spec: WorkloadSpec, shape: Shape) -> None:
     if spec.queue != "default" and f"queue/{spec.queue}" not in state.declarations:
         queues = {"default", *(queue.name for queue in state.declared(QueueSpec))}
         message = f'there is no queue "{spec.queue}". {suggestion(spec.queue, queues)}'
         raise Refused(Problem(message, "queue"))
     offered = set(kinds_on_offer(state))
-    kinds = {kind for kind in offered if kind} | state.capacity.kinds.keys()
-    if None not in offered and (problem := misfit(shape_of(spec), kinds)):
+    kinds = frozenset(filter(None, offered)).union(state.capacity.kinds)
+    if None not in offered and (problem := _misfit(shape, kinds)):
         raise Refused(problem)
 
 
-def misfit(shape: Shape, kinds: set[Hardware]) -> Problem | None:
+@lru_cache(maxsize=1024)
+def _misfit(shape: Shape, kinds: frozenset[Hardware]) -> Problem | None:
     """Why no such node could hold the shape, even if empty. With none known, one may come."""
     if not kinds or any(fits(all_free(kind), kind, shape) for kind in kinds):
         return None
     models = sorted({device.model for kind in kinds for device in kind.devices})
     cards = [[d for d in kind.devices if accepts(shape.models, d.model)] for kind in kinds]
-    most = max(map(len, cards))
+    max_gpus = max(map(len, cards))
     if shape.gpus and not models:
         return Problem("no node has a GPU. Join one that has, or emulate some.", "gpu")
-    if shape.gpus and not most:
+    if shape.gpus and not max_gpus:
         wanted = " or ".join(shape.models) or "whole GPU"
         return Problem(f"no node has any {wanted}. The fleet has: {', '.join(models)}.", "gpu")
-    if shape.gpus > most:
-        message = f"no node has {shape.gpus} GPUs (the most is {most})."
-        each = max(n for n in range(1, most + 1) if shape.gpus % n == 0)
+    if shape.gpus > max_gpus:
+        message = f"no node has {shape.gpus} GPUs (the most is {max_gpus})."
+        each = max(n for n in range(1, max_gpus + 1) if shape.gpus % n == 0)
         across = shape.gpus // each
         return Problem(
             f'{message} For {shape.gpus} across {across} nodes, write "gpu: {each}" and '
@@ -64,5 +66,5 @@ def misfit(shape: Shape, kinds: set[Hardware]) -> Problem | None:
     return None
 
 
-def _too_much(field: str, holder: str, asked: str, most: object) -> Problem:
-    return Problem(f"no {holder} has {asked} (the most is {most}). Ask for less.", field)
+def _too_much(field: str, holder: str, asked: str, maximum: object) -> Problem:
+    return Problem(f"no {holder} has {asked} (the most is {maximum}). Ask for less.", field)

@@ -3,7 +3,7 @@
 from tidelane.core.explain.pending_reasons import pending_reason
 from tidelane.core.explain.pools import awaited_node
 from tidelane.core.state.cluster_state import ClusterState
-from tidelane.model.records import Allocation, Workload
+from tidelane.model.records import Allocation, Workload, template_of
 from tidelane.model.states import LEAVING, Stage, WorkloadState
 from tidelane.model.units import counted, roughly
 
@@ -35,14 +35,16 @@ def status_of(state: ClusterState, workload: Workload) -> tuple[WorkloadState, s
     members = state.members(workload.id)
     if workload.is_service and workload.outcome is None:
         return _service_status(state, workload, members)
-    if silent := [m.node for m in members if state.nodes[m.node].silent]:
-        reason = f"its node {silent[0]} is not responding, and it may still run there"
+    if lost := [m.node for m in members if state.nodes[m.node].silent]:
+        reason = f"its node {lost[0]} is not responding, and it may still run there"
         ending = f"; it counts as {workload.outcome} once it has ended" if workload.outcome else ""
         return WorkloadState.LOST, reason + ending
     staying = [member for member in members if member.stage not in LEAVING]
     if members and not staying:
         return WorkloadState.STOPPING, members[0].cause
     if not members:
+        if (array := state.arrays.get(workload.array)) and array.template.outcome:
+            return WorkloadState.STOPPING, array.template.note
         return WorkloadState.PENDING, _why_pending(state, workload)
     first = staying[0]
     if first.stage is Stage.NOMINATED:
@@ -74,10 +76,15 @@ def _service_status(
 
 
 def _why_pending(state: ClusterState, job: Workload) -> str:
-    if job.held:
+    unswept = state.is_unswept(job)
+    if state.arrays[job.array].template.held if unswept else job.held:
         return "paused by its owner"
-    if job.waits_for:
-        return f"waits for {state.workloads[job.waits_for[0].workload].name} to end"
+    if job.waits_for and (awaited := state.submitted(job.waits_for[0].workload)):
+        return f"waits for {template_of(awaited).name} to end"
+    if job.throttled:
+        return f"waits for its turn; its array runs {job.job.array_parallel} at a time"
+    if unswept:
+        return "the jobs of its array are still being queued"
     if job.not_before_ns:
         return f"{job.note}; trying again in {roughly(job.not_before_ns - state.now)}"
     outcome = state.pending.class_of[job.id].outcome

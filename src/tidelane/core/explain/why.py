@@ -1,7 +1,8 @@
 """Why a workload is in its state, what would change that, and when it should start."""
 
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterator
 from dataclasses import replace
 
 from tidelane.core.explain.pending_reasons import pending_reason
@@ -11,7 +12,7 @@ from tidelane.core.scheduling.backfill import earliest_nodes, emptiest_first
 from tidelane.core.scheduling.order import JobOrder
 from tidelane.core.state.cluster_state import ClusterState
 from tidelane.core.state.pending import Cause
-from tidelane.model.records import Workload
+from tidelane.model.records import JobArray, Submitted, Workload
 from tidelane.model.states import WorkloadState
 from tidelane.model.units import NEVER, SECOND, counted
 from tidelane.model.views import Explanation
@@ -47,16 +48,36 @@ def explain(state: ClusterState, workload: Workload) -> Explanation:
     return Explanation(workload.name, condition, reason, remedies, start_at)
 
 
-def explain_array(state: ClusterState, jobs: Sequence[Workload]) -> Explanation:
+def explain_array(state: ClusterState, array: JobArray) -> Explanation:
     """By its first job that waits, or else its first that has not ended, and a count of all."""
-    by_progress: dict[str, list[Workload]] = {"waiting": [], "started": []}
-    for job in sorted(jobs, key=lambda job: job.outcome is WorkloadState.SUCCEEDED):
-        progress = job.outcome or ("started" if state.members(job.id) else "waiting")
-        by_progress.setdefault(progress, []).append(job)
-    groups = {progress: group for progress, group in by_progress.items() if group}
-    first = explain(state, next(iter(groups.values()))[0])
-    counts = ", ".join(f"{len(group)} {progress}" for progress, group in groups.items())
-    return replace(first, reason="; ".join(filter(None, (first.reason, f"its array has {counts}"))))
+    placed = state.placed_jobs(array.id)
+    waiting = array.size - sum(array.outcomes.values()) - len(placed)
+    counts = Counter[str](waiting=0, started=0)
+    counts[array.template.outcome or "waiting"] += waiting
+    counts.update(job.outcome or array.template.outcome or "started" for job in placed)
+    for outcome, count in array.outcomes.items():
+        counts[outcome] += count
+    listed = sorted((+counts).items(), key=lambda item: item[0] is WorkloadState.SUCCEEDED)
+    summary = "its array has " + ", ".join(f"{count} {progress}" for progress, count in listed)
+    unplaced = (job for job in unfinished_jobs(state, array) if not state.is_placed(job.id))
+    first = explain(state, next(unplaced, None) or representative(state, array))
+    return replace(first, reason="; ".join(filter(None, (first.reason, summary))))
+
+
+def representative(state: ClusterState, submitted: Submitted) -> Workload:
+    """The job that speaks for an array: one that has not ended, else one that did not succeed."""
+    if isinstance(submitted, Workload):
+        return submitted
+    job = next(unfinished_jobs(state, submitted), submitted.result)
+    assert job
+    return job
+
+
+def unfinished_jobs(state: ClusterState, array: JobArray) -> Iterator[Workload]:
+    """Those that have yet to be made come last, as they will be."""
+    yield from map(state.workloads.__getitem__, state.dependencies.unfinished[array.id])
+    unmade = map(array.job_at, range(array.made, array.size))
+    yield from (job for job in unmade if job.id not in state.workloads)
 
 
 def _jobs_ahead(state: ClusterState, job: Workload) -> int:

@@ -9,18 +9,16 @@ from tidelane.core.admission.prune import ended_by, prune, remove_declaration
 from tidelane.core.admission.quota import check_guarantee, check_quota
 from tidelane.core.admission.validation import check_workload
 from tidelane.core.admission.warnings import warnings_for
-from tidelane.core.lifecycle.completion import end
-from tidelane.core.lifecycle.submission import latest, submit, with_id
+from tidelane.core.lifecycle.submission import cancel, find, is_active, latest, submit
 from tidelane.core.state.cluster_state import ClusterState
 from tidelane.model.errors import Problem, Refused
 from tidelane.model.events import Apply, Submission, Undeclare
-from tidelane.model.records import Workload
-from tidelane.model.shape import shape_of
+from tidelane.model.records import Workload, template_of
+from tidelane.model.shape import Shape, shape_of
 from tidelane.model.specs.base import Spec
 from tidelane.model.specs.queue import QueueSpec
 from tidelane.model.specs.scaling import ScalingFields
 from tidelane.model.specs.workloads import ServiceSpec, WorkloadSpec
-from tidelane.model.states import WorkloadState
 from tidelane.model.views import Applied
 
 _NEEDS_NO_NEW_REPLICAS = {
@@ -66,35 +64,44 @@ def _apply_one(state: ClusterState, event: Apply, submission: Submission) -> App
         ends = ended_by(state, spec)
         return Applied(spec.type, spec.name, declare(state, spec, event.owner), ends=ends)
 
-    if repeated := with_id(state, event, submission.id):
-        if not _same(repeated[0].spec, spec):
+    if repeated := find(state, submission.id, event.history):
+        if not _same(template_of(repeated).spec, spec):
             raise Refused("this idempotency key was used for another spec. Use a new key.")
         return Applied(spec.type, spec.name, "unchanged", submission.id)
 
     always_new = event.always_new and not isinstance(spec, ServiceSpec)
-    earlier = [] if always_new else latest(state, event, spec.name)
-    live = [workload for workload in earlier if workload.finished_ns is None]
-    active = [workload for workload in live if workload.outcome is None]
-    if active and active[0].spec.type != spec.type:
-        message = f"you have a {active[0].spec.type} of this name. Cancel it, or rename this one."
-        raise Refused(Problem(message, "name"))
-    if isinstance(spec, ServiceSpec) and active:
-        return _update_service(state, event, active[0], spec)
-    same = bool(earlier) and not isinstance(spec, ServiceSpec) and _same(earlier[0].spec, spec)
-    if same and (active or not event.rerun):
-        return Applied(spec.type, spec.name, "unchanged", earlier[0].array or earlier[0].id)
+    earlier = None if always_new else latest(state, event, spec.name)
+    if earlier is None:
+        submit(state, event, submission, _admit(state, event, spec))
+        return Applied(spec.type, spec.name, "created", submission.id)
 
-    check_workload(state, event, spec)
-    check_quota(state, spec, event.admin)
-    running = [workload for workload in active if state.members(workload.id)]
+    before, active = template_of(earlier), is_active(earlier)
+    if active and before.spec.type != spec.type:
+        message = f"you have a {before.spec.type} of this name. Cancel it, or rename this one."
+        raise Refused(Problem(message, "name"))
+    if isinstance(spec, ServiceSpec):
+        if active:
+            return _update_service(state, event, before, spec)
+    elif (active or not event.rerun) and _same(before.spec, spec):
+        return Applied(spec.type, spec.name, "unchanged", earlier.id)
+
+    shape = _admit(state, event, spec)
+    running = [w.name for w in state.placed_jobs(earlier.id) if active and w.outcome is None]
     if running and not event.replace:
         message = "this job is running with another spec. Add --replace to stop it and start anew."
         raise Refused(Problem(message, "name"))
-    for workload in active:
-        end(state, state.workloads[workload.id], WorkloadState.CANCELLED, "replaced by a new spec")
-    submit(state, event, submission, behind=[w.id for w in live if state.members(w.id)])
-    action = "replaced" if earlier and spec.type == "job" else "created"
-    return Applied(spec.type, spec.name, action, submission.id, [w.name for w in running])
+    cancel(state, earlier, "replaced by a new spec")
+    submit(state, event, submission, shape, [earlier.id] if state.placed_jobs(earlier.id) else [])
+    action = "replaced" if spec.type == "job" else "created"
+    return Applied(spec.type, spec.name, action, submission.id, running)
+
+
+def _admit(state: ClusterState, event: Apply, spec: WorkloadSpec) -> Shape:
+    """Refuse it if it could never run, and return what it needs of a node."""
+    shape = shape_of(spec)
+    check_workload(state, spec, shape)
+    check_quota(state, spec, shape, event.admin)
+    return shape
 
 
 def _update_service(
@@ -102,14 +109,13 @@ def _update_service(
 ) -> Applied:
     if _same(service.spec, spec):
         return Applied(spec.type, spec.name, "unchanged", service.id)
-    check_workload(state, event, spec)
-    check_quota(state, spec, event.admin)
+    shape = _admit(state, event, spec)
     rolls_out = not _same(service.spec, spec, but=_NEEDS_NO_NEW_REPLICAS)
     state.put(
         replace(
             service,
             spec=spec,
-            shape=shape_of(spec),
+            shape=shape,
             by_admin=event.admin,
             version=service.version + rolls_out,
             failures=0,

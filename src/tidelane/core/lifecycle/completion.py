@@ -2,7 +2,6 @@
 
 from msgspec.structs import replace
 
-from tidelane.core.lifecycle.array_throttle import is_on_array, leave_throttle, refill_throttle
 from tidelane.core.lifecycle.transitions import record_event, stop
 from tidelane.core.state.cluster_state import ClusterState
 from tidelane.model.changes import EventReason, TimelineEvent
@@ -20,12 +19,13 @@ MAX_BACKOFF_NS = 5 * MINUTE
 def end(state: ClusterState, workload: Workload, outcome: WorkloadState, note: str) -> None:
     """Stop a workload for good. It finishes when its allocations are gone."""
     if workload.outcome is None:
-        leave_throttle(state, workload)
-        state.put(replace(workload, outcome=outcome, note=note, not_before_ns=0, waits_for=()))
-        for member in state.members(workload.id):
-            stop(state, member, note)
-        if not state.members(workload.id):
-            _finish(state, state.workloads[workload.id])
+        workload = replace(workload, outcome=outcome, note=note, not_before_ns=0, waits_for=())
+        if members := state.members(workload.id):
+            state.put(workload)
+            for member in members:
+                stop(state, member, note)
+        if not state.is_placed(workload.id):
+            _finish(state, workload)
 
 
 def released(
@@ -35,6 +35,7 @@ def released(
     state.drop(allocation)
     state.loads.pop(allocation.id, None)
     state.arrived.pop(allocation.id, None)
+    state.idle_clocks.pop(allocation.id, None)
     if cause:
         allocation = replace(allocation, cause=cause)
     # A job that was about to be evicted may still have finished by itself.
@@ -147,38 +148,14 @@ def _backoff_ns(earlier_failures: int) -> int:
     return min(FIRST_BACKOFF_NS << min(earlier_failures, 16), MAX_BACKOFF_NS)
 
 
-def _finish(state: ClusterState, first: Workload, last: Allocation | None = None) -> None:
-    """Mark a workload finished, and settle the jobs that waited for it, however long the chain."""
-    if last:
-        refill_throttle(state, first)
-    finishing = [first]
-    for workload in finishing:
-        state.put(replace(workload, finished_ns=state.now, not_before_ns=0, waits_for=()))
-        failed = workload.outcome is WorkloadState.FAILED
-        event = EventReason.FAILED if failed else EventReason.FINISHED
-        gpus = {last.node: last.devices} if last and workload is first else {}
-        state.timeline.append(
-            TimelineEvent(state.now, event, workload.id, workload.name, gpus, workload.note)
-        )
-        for id_ in list(state.dependents[workload.id]):
-            dependent = state.put(settle_dependency(state.workloads[id_], workload))
-            if dependent.outcome:
-                finishing.append(dependent)
-
-
-def settle_dependency(waiter: Workload, finished: Workload) -> Workload:
-    """The waiter with one dependency less, or cancelled if it can never be met."""
-    succeeded = finished.outcome is WorkloadState.SUCCEEDED
-    needs = {d.needs for d in waiter.waits_for if d.workload == finished.id}
-    rest = tuple(d for d in waiter.waits_for if d.workload != finished.id)
-    if "failure" in needs and finished.array:
-        # An array has failed if any of its jobs has.
-        others = {d for d in rest if d.needs == "failure" and is_on_array(d, finished.array)}
-        if not succeeded:
-            rest = tuple(replace(d, needs="end") if d in others else d for d in rest)
-        elif others:
-            needs.remove("failure")
-    if ("failure" if succeeded else "success") in needs:
-        note = f"it depended on {finished.name}, which ended as {finished.outcome}"
-        return replace(waiter, outcome=WorkloadState.CANCELLED, note=note, waits_for=())
-    return replace(waiter, waits_for=rest)
+def _finish(state: ClusterState, workload: Workload, last: Allocation | None = None) -> None:
+    """The jobs that wait for it are settled from the backlog."""
+    workload = state.put(replace(workload, finished_ns=state.now, not_before_ns=0, waits_for=()))
+    if array := state.arrays.get(workload.array):
+        state.put(array.counting(workload))
+    failed = workload.outcome is WorkloadState.FAILED
+    event = EventReason.FAILED if failed else EventReason.FINISHED
+    gpus = {last.node: last.devices} if last else {}
+    state.timeline.append(
+        TimelineEvent(state.now, event, workload.id, workload.name, gpus, workload.note)
+    )

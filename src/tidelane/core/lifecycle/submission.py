@@ -1,18 +1,20 @@
-"""Making the records of a new workload: its array and its dependencies."""
+"""Finding, submitting and cancelling what a user names: one workload, or a whole array."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Literal
 
 from msgspec.structs import replace
 
-from tidelane.core.lifecycle.completion import end, settle_dependency
+from tidelane.core.lifecycle.arrays import begin_sweep, create, unmade_job
+from tidelane.core.lifecycle.completion import end
+from tidelane.core.lifecycle.dependencies import settled
 from tidelane.core.state.cluster_state import ClusterState
-from tidelane.model.changes import EventReason, TimelineEvent
 from tidelane.model.errors import Problem, Refused
 from tidelane.model.events import Apply, Submission
-from tidelane.model.records import Dependency, Workload
-from tidelane.model.shape import shape_of
+from tidelane.model.records import Dependency, JobArray, Submitted, Workload, template_of
+from tidelane.model.shape import Shape
 from tidelane.model.specs.workloads import JobSpec, WorkloadSpec
+from tidelane.model.states import WorkloadState
 
 _NEEDS: dict[str, Literal["success", "failure", "end"]] = {
     "after": "success",
@@ -21,84 +23,86 @@ _NEEDS: dict[str, Literal["success", "failure", "end"]] = {
 }
 
 
-def with_id(state: ClusterState, event: Apply, id_: str) -> list[Workload]:
-    """The workload of that id, or the jobs of the array of that id."""
-    known = {w.id: w for w in event.history if id_ in (w.id, w.array)}
-    live = [id_] if id_ in state.workloads else state.arrays[id_]
-    return list((known | {each: state.workloads[each] for each in live}).values())
+def find(state: ClusterState, id_: str, history: Sequence[Submitted] = ()) -> Submitted | None:
+    """A job of an array that has yet to be made is made now, out of turn."""
+    if found := state.submitted(id_):
+        return found
+    if unmade := unmade_job(state, id_):
+        return create(state, unmade)
+    return next((each for each in history if each.id == id_), None) if history else None
 
 
-def latest(state: ClusterState, event: Apply, name: str) -> list[Workload]:
-    """The caller's newest workload of a name: one record, or all those of an array."""
-    named = {w.id: w for w in event.history if (w.owner, w.spec.name) == (event.owner, name)}
-    named |= {id_: state.workloads[id_] for id_ in state.by_name[event.owner, name]}
-    newest = max(named.values(), key=lambda w: (w.submitted_ns, w.number), default=None)
-    if newest is None or not newest.array:
-        return [newest] if newest else []
-    return sorted((w for w in named.values() if w.array == newest.array), key=lambda w: w.number)
+def latest(state: ClusterState, event: Apply, name: str) -> Submitted | None:
+    """The caller's newest workload or array of a name."""
+    past = (w for w in map(template_of, event.history) if (w.owner, w.name) == (event.owner, name))
+    live = newest_named(state, event.owner, name)
+    named = [*past, template_of(live)] if live else past
+    newest = max(named, key=lambda w: (w.submitted_ns, w.number), default=None)
+    return find(state, newest.id, event.history) if newest else None
+
+
+def newest_named(state: ClusterState, owner: str, name: str) -> Submitted | None:
+    named = state.by_name.groups.get((owner, name))
+    return state.submitted(next(reversed(named))) if named else None
+
+
+def is_active(submitted: Submitted) -> bool:
+    """Whether it has neither ended nor been told to."""
+    return submitted.finished_ns is None and template_of(submitted).outcome is None
 
 
 def submit(
-    state: ClusterState, event: Apply, submission: Submission, behind: Sequence[str] = ()
+    state: ClusterState,
+    event: Apply,
+    submission: Submission,
+    shape: Shape,
+    behind: Sequence[str] = (),
 ) -> None:
-    """`behind` names attempts that it replaces, which must be gone before it starts."""
+    """`behind` names what it replaces, which must be gone before it starts."""
     spec = submission.spec
     assert isinstance(spec, WorkloadSpec)
     job = spec if isinstance(spec, JobSpec) else None
-    awaited = _awaited(state, event, job) if job else []
-    template = Workload(
+    awaited = dict(_awaited(state, event, job)) if job else {}
+    workload = Workload(
         id=submission.id,
         name=spec.name,
         owner=event.owner,
         spec=spec,
-        shape=shape_of(spec),
-        number=0,
+        shape=shape,
+        number=state.last_number + 1,
         submitted_ns=state.now,
         start_on=submission.start_on,
         by_admin=event.admin,
         ad_hoc=event.always_new,
-        waits_for=tuple(d for d, _ in awaited) + tuple(Dependency(w, "end") for w in behind if job),
+        waits_for=(*awaited, *(Dependency(id_, "end") for id_ in behind)) if job else (),
     )
-    for workload in _elements(template, job) if job and job.array else [template]:
-        workload = replace(workload, number=state.last_number + 1)
-        for _, other in awaited:
-            if other.finished_ns is not None and workload.outcome is None:
-                workload = settle_dependency(workload, other)
-        state.timeline.append(
-            TimelineEvent(state.now, EventReason.SUBMITTED, workload.id, workload.name)
+    for other in awaited.values():
+        workload = settled(workload, other)
+    if job and job.array:
+        state.put(JobArray(workload.id, workload, len(job.array_indexes())))
+    elif workload.outcome:
+        end(state, create(state, replace(workload, outcome=None)), workload.outcome, workload.note)
+    else:
+        create(state, workload)
+
+
+def cancel(state: ClusterState, submitted: Submitted, note: str) -> None:
+    if isinstance(submitted, Workload):
+        end(state, submitted, WorkloadState.CANCELLED, note)
+    elif is_active(submitted):
+        ended = replace(
+            submitted.template, outcome=WorkloadState.CANCELLED, note=note, waits_for=()
         )
-        stored = state.put(replace(workload, outcome=None))
-        if workload.outcome:
-            end(state, stored, workload.outcome, workload.note)
+        begin_sweep(state, submitted, ended)
 
 
-def _elements(template: Workload, job: JobSpec) -> list[Workload]:
-    """A limit on parallel jobs chains them into that many lanes."""
-    elements: list[Workload] = []
-    for place, index in enumerate(job.array_indexes()):
-        waits_for = template.waits_for
-        if job.array_parallel and place >= job.array_parallel:
-            waits_for += (Dependency(elements[place - job.array_parallel].id, "end"),)
-        elements.append(
-            replace(
-                template,
-                id=f"{template.id}.{index}",
-                name=f"{template.name}.{index}",
-                array=template.id,
-                array_index=index,
-                waits_for=waits_for,
-            )
-        )
-    return elements
-
-
-def _awaited(state: ClusterState, event: Apply, job: JobSpec) -> list[tuple[Dependency, Workload]]:
-    awaited = []
+def _awaited(
+    state: ClusterState, event: Apply, job: JobSpec
+) -> Iterator[tuple[Dependency, Submitted]]:
     for field, needs in _NEEDS.items():
         for name in getattr(job, field):
-            others = with_id(state, event, name) or latest(state, event, name)
-            if not others or others[0].is_service:
+            other = find(state, name, event.history) or latest(state, event, name)
+            if not other or template_of(other).is_service:
                 message = f'you have no job "{name}". Submit it first, or put it above this one.'
                 raise Refused(Problem(message, field))
-            awaited += [(Dependency(other.id, needs), other) for other in others]
-    return awaited
+            yield Dependency(other.id, needs), other

@@ -22,10 +22,8 @@ def expire(state: ClusterState) -> None:
     while record := state.pop_due():
         if isinstance(record, Allocation):
             _allocation_late(state, record)
-        elif isinstance(record, Workload) and record.finished_ns is None:
+        elif isinstance(record, Workload):
             state.put(replace(record, not_before_ns=0))
-        else:
-            state.drop(record)
 
 
 def _allocation_late(state: ClusterState, allocation: Allocation) -> None:

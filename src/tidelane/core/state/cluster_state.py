@@ -2,12 +2,14 @@
 
 from collections import Counter
 from collections.abc import Iterable
+from dataclasses import dataclass
 from itertools import permutations
 from operator import attrgetter, gt
 from typing import NamedTuple
 
 from tidelane.core.state.capacity import ClusterCapacity
 from tidelane.core.state.demand import DemandTracker
+from tidelane.core.state.dependencies import Dependencies
 from tidelane.core.state.grouping import Grouping
 from tidelane.core.state.node_groups import ChangeLog, NodeGroups
 from tidelane.core.state.node_info import NodeInfo
@@ -18,7 +20,15 @@ from tidelane.core.state.queues import QueueTree
 from tidelane.core.state.store import StateStore
 from tidelane.model.changes import Change, TimelineEvent
 from tidelane.model.forecasts import Forecast
-from tidelane.model.records import Allocation, Node, Record, Workload
+from tidelane.model.records import (
+    Allocation,
+    JobArray,
+    Node,
+    Record,
+    Submitted,
+    Workload,
+    template_of,
+)
 from tidelane.model.reports import DeviceLoad, Load
 from tidelane.model.states import NOMINATED, STAGE_RESOURCES, SUSPENDED, Stage
 from tidelane.model.units import NEVER
@@ -29,9 +39,25 @@ _RELEASES = frozenset((a, b) for a, b in permutations(Stage, 2) if any(map(gt, _
 """Changes of stage that give something up."""
 
 
+def _load_order(record: Record) -> tuple[bool, str, int]:
+    """An array comes just before its jobs, and allocations come after all workloads."""
+    if isinstance(record, Workload) and record.array:
+        return False, record.array, record.number
+    return isinstance(record, Allocation), record.id, 0
+
+
 class MissingReplicas(NamedTuple):
     replicas: int
     outcome: Outcome
+
+
+@dataclass(slots=True)
+class IdleClock:
+    reported_ns: int
+    idle_ns: int = 0
+    warned: bool = False
+    delivered: bool = False
+    """Whether the warning has reached the job, or failed to. The job does not end before."""
 
 
 class ClusterState(StateStore):
@@ -54,9 +80,9 @@ class ClusterState(StateStore):
         """Those that have not been told to end."""
         self.pending = PendingQueue()
         self.by_name: Grouping[tuple[str, str]] = Grouping()
-        """Workloads by owner and name."""
-        self.arrays: Grouping[str] = Grouping()
-        self.dependents: Grouping[str] = Grouping()
+        """Arrays, and workloads that are in none, by owner and name. Oldest first."""
+        self.dependencies = Dependencies(self)
+        self._placed_by_array: Grouping[str] = Grouping()
         self.nominated: Grouping[str] = Grouping()
         """Allocations that wait for preempted work to leave their devices, by workload."""
         self.suspended: Grouping[str] = Grouping()
@@ -72,8 +98,10 @@ class ClusterState(StateStore):
         self._priority_of: dict[str, Priority] = {}
         self.watch(Node, self._index_node)
         self.watch(Workload, self._index_workload)
+        self.watch(JobArray, self._index_name)
         self.watch(Allocation, self._index_allocation)
-        self.load(sorted(records, key=lambda r: (isinstance(r, Allocation), r.id)))
+        self.load(sorted(records, key=_load_order))
+        self.by_name.sort(key=self._number_of)
         self.queues = QueueTree(self, self.capacity)
         self.pools = Pools(self)
         self.node_groups = NodeGroups(self.node_infos, self.change_logs)
@@ -81,6 +109,8 @@ class ClusterState(StateStore):
         # These are reported, and not journaled: after a restart they are reported again.
         self.loads: dict[str, Load] = {}
         self.device_loads: dict[str, tuple[DeviceLoad, ...]] = {}
+        self.idle_clocks: dict[str, IdleClock] = {}
+        """Of the jobs with an `idle_timeout`, by their first member."""
         self.offload_times = OffloadTimes(self)
         self.demand = DemandTracker(self)
         self.forecasts: dict[str, Forecast] = {}
@@ -96,6 +126,9 @@ class ClusterState(StateStore):
         self.pending.emptied.clear()
         decided, self.changes, self.timeline = (self.changes, self.timeline), [], []
         return decided
+
+    def next_due_ns(self) -> int:
+        return self.now if self.dependencies.backlog else super().next_due_ns()
 
     def members(self, workload: str) -> list[Allocation]:
         """All of a workload's allocations, by rank."""
@@ -115,6 +148,21 @@ class ClusterState(StateStore):
     def is_placed(self, workload: str) -> bool:
         return workload in self._members
 
+    def placed_jobs(self, id_: str) -> list[Workload]:
+        """The workload of that id if it is placed, or the placed jobs of the array of that id."""
+        placed = [id_] if id_ in self._members else self._placed_by_array[id_]
+        return [self.workloads[each] for each in placed]
+
+    def is_unswept(self, job: Workload) -> bool:
+        """Whether what was last asked of its array has yet to reach it."""
+        array = self.arrays.get(job.array)
+        return array is not None and array.is_unswept(job)
+
+    def queue_if_ready(self, job: Workload) -> None:
+        waits = job.held or job.not_before_ns or job.waits_for or job.throttled
+        if not (job.outcome or waits or job.is_service or (job.array and self.is_unswept(job))):
+            self.pending.add(job)
+
     @property
     def lowest_priority(self) -> Priority | None:
         """Of the placed workloads that may be preempted."""
@@ -128,6 +176,9 @@ class ClusterState(StateStore):
             self.in_transit.pop(name, None)
         else:
             self.in_transit[name] = info
+
+    def _number_of(self, id_: str) -> int:
+        return (self.workloads.get(id_) or self.arrays[id_].template).number
 
     def _index_node(self, before: Node | None, after: Node | None) -> None:
         self.node_changes += 1
@@ -147,31 +198,33 @@ class ClusterState(StateStore):
                 self.faulty[after.id] = None
         self.node_changed(info)
 
+    def _index_name(self, before: Submitted | None, after: Submitted | None) -> None:
+        if before and not after:
+            first = template_of(before)
+            self.by_name.discard((first.owner, first.name), first.id)
+        elif after and not before:
+            first = template_of(after)
+            self.by_name.add((first.owner, first.name), first.id)
+            size = after.size if isinstance(after, JobArray) else 1
+            self.last_number = max(self.last_number, first.number + size - 1)
+
     def _index_workload(self, before: Workload | None, after: Workload | None) -> None:
         if before:
             self.needs_scheduling |= self.pending.discard(before)
-            for dependency in before.waits_for:
-                self.dependents.discard(dependency.workload, before.id)
-            if not after:
-                self.by_name.discard((before.owner, before.spec.name), before.id)
-                self.arrays.discard(before.array, before.id)
-                self.services.pop(before.id, None)
         if not after:
+            assert before
+            self._index_name(before, None)
+            self.services.pop(before.id, None)
             return
-        if not before:
-            self.by_name.add((after.owner, after.spec.name), after.id)
-            if after.array:
-                self.arrays.add(after.array, after.id)
-            self.last_number = max(self.last_number, after.number)
-        for dependency in after.waits_for:
-            self.dependents.add(dependency.workload, after.id)
+        if not (before or after.array):
+            self._index_name(None, after)
         if after.is_service:
             if after.outcome is None:
                 self.services[after.id] = None
             else:
                 self.services.pop(after.id, None)
         if after.id not in self._members:
-            self._queue_if_ready(after)
+            self.queue_if_ready(after)
         elif before:
             if before.spec is not after.spec:
                 self._index_placed(after)
@@ -214,7 +267,7 @@ class ClusterState(StateStore):
             if not self._members[owner]:
                 del self._members[owner]
                 self._index_placed(self.workloads[owner])
-                self._queue_if_ready(self.workloads[owner])
+                self.queue_if_ready(self.workloads[owner])
 
     def _frees(self, before: Allocation, after: Allocation | None) -> bool:
         if after is None or not (before.stage is Stage.RESTORING and after.stage is Stage.RUNNING):
@@ -224,6 +277,8 @@ class ClusterState(StateStore):
         return before.workload in self.elastic or any(wants_memory)
 
     def _index_placed(self, workload: Workload) -> None:
+        if workload.array:
+            self._placed_by_array.set(workload.array, workload.id, workload.id in self._members)
         if priority := self._priority_of.pop(workload.id, None):
             self._priorities[priority] -= 1
             if not self._priorities[priority]:
@@ -237,7 +292,3 @@ class ClusterState(StateStore):
             self._priorities[priority] += 1
         if spec.nodes.min < spec.nodes.max:
             self.elastic[workload.id] = None
-
-    def _queue_if_ready(self, job: Workload) -> None:
-        if not (job.outcome or job.held or job.not_before_ns or job.waits_for or job.is_service):
-            self.pending.add(job)

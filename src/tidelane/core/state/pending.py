@@ -172,3 +172,14 @@ class PendingQueue:
         if not jobs:
             self.emptied[alike.key] = self.classes.pop(alike.key)
         return place == 0
+
+    def discard_numbers(self, numbers: range) -> None:
+        """Take out a run of jobs, such as an array's, without a search for each."""
+        for alike in list(self.classes.values()):
+            start = bisect_left(alike.jobs, numbers.start, key=NUMBER)
+            stop = bisect_left(alike.jobs, numbers.stop, key=NUMBER)
+            for job in alike.jobs[start:stop]:
+                del self.class_of[job.id]
+            del alike.jobs[start:stop]
+            if not alike.jobs:
+                self.emptied[alike.key] = self.classes.pop(alike.key)

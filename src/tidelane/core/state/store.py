@@ -6,7 +6,16 @@ from heapq import heappop, heappush
 from typing import Any, NamedTuple, TypeVar
 
 from tidelane.model.changes import Change, TimelineEvent
-from tidelane.model.records import AdmissionHold, Allocation, Declaration, Node, Record, Workload
+from tidelane.model.records import (
+    AdmissionHold,
+    Allocation,
+    Declaration,
+    JobArray,
+    Node,
+    Record,
+    Submitted,
+    Workload,
+)
 from tidelane.model.specs.base import Spec
 from tidelane.model.units import MINUTE, NEVER
 
@@ -23,8 +32,6 @@ def due_ns(record: Record) -> int:
     if isinstance(record, Allocation):
         return min(record.deadline_ns, record.ends_ns)
     if isinstance(record, Workload):
-        if record.finished_ns is not None:
-            return record.finished_ns + KEEP_FINISHED_NS
         return record.not_before_ns or NEVER
     return NEVER
 
@@ -51,6 +58,7 @@ class StateStore:
         self._tables: dict[type[Record], dict[str, Any]] = defaultdict(dict)
         self.nodes = self.table(Node)
         self.workloads = self.table(Workload)
+        self.arrays = self.table(JobArray)
         self.allocations = self.table(Allocation)
         self.declarations = self.table(Declaration)
         self.holds = self.table(AdmissionHold)
@@ -63,6 +71,8 @@ class StateStore:
         self.changes: list[Change] = []
         self.timeline: list[TimelineEvent] = []
         self._timers: list[tuple[int, bool, str]] = []
+        self._finished: list[tuple[int, str]] = []
+        """A heap of the times at which finished work is forgotten."""
         self._alarms: dict[str, Alarm] = {}
 
     def table(self, kind: type[R]) -> dict[str, R]:
@@ -78,6 +88,9 @@ class StateStore:
 
     def records(self) -> list[Record]:
         return [record for table in self._tables.values() for record in table.values()]
+
+    def submitted(self, id_: str) -> Submitted | None:
+        return self.workloads.get(id_) or self.arrays.get(id_)
 
     def declared(self, kind: type[S]) -> list[S]:
         specs = (d.spec for d in self.declarations.values() if isinstance(d.spec, kind))
@@ -118,6 +131,8 @@ class StateStore:
 
     def next_due_ns(self) -> int:
         timer_ns = self._timers[0][0] if self._next_timed() else NEVER
+        if self._finished:
+            timer_ns = min(timer_ns, self._finished[0][0])
         return min(timer_ns, min(self._alarms.values()).at_ns) if self._alarms else timer_ns
 
     def pop_due(self) -> Record | None:
@@ -126,6 +141,16 @@ class StateStore:
             return None
         heappop(self._timers)
         return record
+
+    def forget_finished(self, limit: int) -> None:
+        """Drop up to `limit` workloads and arrays that finished long enough ago."""
+        for _ in range(limit):
+            if not self._finished or self._finished[0][0] > self.now:
+                return
+            at_ns, id_ = heappop(self._finished)
+            record = self.submitted(id_)
+            if record and record.finished_ns == at_ns - KEEP_FINISHED_NS:  # Or it was rolled back.
+                self.drop(record)
 
     def _next_timed(self) -> Record | None:
         while self._timers:
@@ -147,7 +172,10 @@ class StateStore:
                 heappush(self._timers, (at_ns, kind is Allocation, record.id))
         else:
             del self._tables[kind][record.id]
-        if kind is not Allocation and kind is not Workload:
+        if kind is Workload or kind is JobArray:
+            if after and after.finished_ns is not None:
+                heappush(self._finished, (after.finished_ns + KEEP_FINISHED_NS, record.id))
+        elif kind is not Allocation:
             self.needs_scheduling = True
         for watcher in self._watchers[kind]:
             watcher(before, after)

@@ -1,6 +1,7 @@
 """What a Slurm script asks for beyond an ordinary job. `tidelane sbatch` writes this section."""
 
 import re
+from functools import lru_cache
 from typing import Annotated, Literal
 
 from pydantic import AfterValidator, Field
@@ -14,6 +15,7 @@ REQUEUE_EXIT_CODE = 231
 MAX_TASKS = 100_000
 
 
+@lru_cache(maxsize=64)
 def array_indexes(text: str) -> list[int]:
     """Read `1,4,10-20:5`."""
     indexes: set[int] = set()

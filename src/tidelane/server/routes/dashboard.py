@@ -16,7 +16,7 @@ from tidelane.model.states import WorkloadState
 from tidelane.server.auth.roles import Viewer, owns
 from tidelane.server.context import Context, Server
 from tidelane.server.monitoring.workload_index import words_of
-from tidelane.server.names import resolve, telling
+from tidelane.server.names import resolve_one
 from tidelane.server.views import node_view, timeline_of, workload_view
 from tidelane.web import STATIC
 
@@ -103,7 +103,7 @@ async def page_of_workloads(
 
 @router.get("/dashboard/workloads/{name}")
 async def one_workload(server: Server, caller: Viewer, name: str) -> Response:
-    workload = telling(resolve(server, caller, name))
+    workload = resolve_one(server, caller, name)
     own = owns(caller, workload)
     logs = (server.logs.folder / workload.id).glob("*.log*") if own else ()
     return _json(

@@ -14,7 +14,7 @@ from tidelane.model.records import Workload
 from tidelane.model.units import SECOND
 from tidelane.server.auth.roles import Admin, Member, Viewer, check_owns
 from tidelane.server.context import Context, Server
-from tidelane.server.names import resolve, telling
+from tidelane.server.names import resolve_one
 from tidelane.server.prometheus import query_range
 from tidelane.server.scenario_export import snapshot_of
 
@@ -69,7 +69,7 @@ async def snapshot(server: Server, _: Admin) -> Snapshot:
 
 
 def _service(server: Context, caller: Identity, name: str) -> Workload:
-    workload = telling(resolve(server, caller, name))
+    workload = resolve_one(server, caller, name)
     if not workload.is_service:
         raise Refused(f"{workload.name} is a job, and only a service has a forecast.")
     if workload.outcome:

@@ -20,7 +20,7 @@ from tidelane.server.auth.roles import Member, Needs, check_owns, identify, toke
 from tidelane.server.context import Context, Server
 from tidelane.server.links.gateways import endpoint_of, prefix_of
 from tidelane.server.links.node_client import door_of
-from tidelane.server.names import resolve, telling
+from tidelane.server.names import resolve_one
 
 router = APIRouter(prefix="/api/v1/workloads", tags=["workloads"])
 
@@ -35,7 +35,7 @@ class Link:
 @router.get("/{name}/link")
 async def link(server: Server, caller: Member, name: str, request: Request) -> Link:
     """A URL that signs a browser in to the job's port, for as long as the caller's token lasts."""
-    job = telling(resolve(server, caller, name))
+    job = resolve_one(server, caller, name)
     check_owns(caller, job)
     if job.is_service or not job.job.port:
         raise Refused(f'{job.name} is no job with a port. Add one to its spec, like "port: 8888".')
@@ -62,7 +62,7 @@ async def enter(server: Server, socket: WebSocket, name: str, rank: int | None =
 
 def _admitted(server: Context, caller: Identity, name: str, rank: int | None) -> Allocation:
     with server.audit.request(caller, "exec", f"workloads/{name}"):
-        job = telling(resolve(server, _MAY_ENTER.checked(caller), name))
+        job = resolve_one(server, _MAY_ENTER.checked(caller), name)
         check_owns(caller, job)
         member = _running(server, job, rank)
         detail = f"id {job.id} of {job.owner} on {member.node}"

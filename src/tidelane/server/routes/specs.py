@@ -6,16 +6,17 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Body, Header
 from pydantic import BaseModel, ConfigDict
 
+from tidelane.core.queries import is_active
 from tidelane.model.errors import Forbidden, NotFound, Problem, Refused, suggestion
 from tidelane.model.events import Cancel, Undeclare
 from tidelane.model.identity import Identity
-from tidelane.model.records import Workload
+from tidelane.model.records import Submitted, Workload, template_of
 from tidelane.model.specs.parsing import SPEC_TYPES
 from tidelane.model.views import Applied, WorkloadView
 from tidelane.server.auth.audit import AuditItem
 from tidelane.server.auth.roles import Member, Viewer, check_owns
 from tidelane.server.context import Context, Server
-from tidelane.server.names import by_id, resolve
+from tidelane.server.names import resolve, resolve_one
 from tidelane.server.views import workload_view
 
 router = APIRouter(prefix="/api/v1", tags=["specs"])
@@ -60,7 +61,7 @@ async def submit(
         raise Refused(Problem("only jobs are submitted. Apply other specs.", "type"))
     with server.audit.request(caller, "submit", _named([job])):
         [applied] = await server.submitter.submit(caller, [job], key=key, always_new=True)
-    view = workload_view(server, by_id(server, applied.id or "")[0])
+    view = workload_view(server, resolve_one(server, caller, applied.id or ""))
     return replace(view, warnings=applied.warnings)
 
 
@@ -79,13 +80,12 @@ async def specs(
     """Declarations, and the caller's workloads that have not ended, as they were written."""
     kind = _spec_type(type) if type else None
     if kind in _WORKLOADS and name:
-        return [_owned(server, caller, kind, name)[0].spec.written()]
+        return [template_of(_owned(server, caller, kind, name)).spec.written()]
     state = server.state
-    own = {
-        w.spec.name: w.spec
-        for w in state.workloads.values()
-        if w.owner == caller.user and not w.outcome
-    }
+    names = (named for owner, named in state.by_name.groups if owner == caller.user)
+    ids = (id_ for named in names for id_ in state.by_name[caller.user, named])
+    active = map(template_of, filter(is_active, filter(None, map(state.submitted, ids))))
+    own = {workload.name: workload.spec for workload in active}
     declared = [state.declarations[id_].spec for id_ in sorted(state.declarations)]
     found = [
         s for s in (*declared, *own.values()) if kind in (None, s.type) and name in (None, s.name)
@@ -104,10 +104,9 @@ async def delete(server: Server, caller: Member, type: str, name: str) -> list[A
             raise Forbidden(f"only an admin may delete a {kind}.")
         item = AuditItem(f"{kind}/{name}", "deleted")
         return await server.audit.ask(caller, "delete", Undeclare(kind, name), lambda _: [item])
-    first, *others = _owned(server, caller, kind, name)
-    for workload in others:
-        server.cluster.post(Cancel(workload.id, f"deleted by {caller.user}"))
-    cancel = Cancel(first.id, f"deleted by {caller.user}")
+    found = _owned(server, caller, kind, name)
+    first = found if isinstance(found, Workload) else found.job_at(0)
+    cancel = Cancel(found.id, f"deleted by {caller.user}")
     item = AuditItem(
         f"{kind}/{first.spec.name}", "deleted", f"id {first.array or first.id} of {first.owner}"
     )
@@ -115,12 +114,12 @@ async def delete(server: Server, caller: Member, type: str, name: str) -> list[A
     return [Applied(kind, first.spec.name, "deleted", first.id)]
 
 
-def _owned(server: Context, caller: Identity, kind: str, name: str) -> list[Workload]:
-    workloads = resolve(server, caller, name)
-    check_owns(caller, workloads[0])
-    if workloads[0].spec.type != kind:
-        raise NotFound(f'"{name}" is a {workloads[0].spec.type}, not a {kind}.')
-    return workloads
+def _owned(server: Context, caller: Identity, kind: str, name: str) -> Submitted:
+    found = resolve(server, caller, name)
+    check_owns(caller, workload := template_of(found))
+    if workload.spec.type != kind:
+        raise NotFound(f'"{name}" is a {workload.spec.type}, not a {kind}.')
+    return found
 
 
 def _spec_type(word: str) -> str:

@@ -8,45 +8,46 @@ from typing import Annotated
 from fastapi import APIRouter, Query
 from fastapi.responses import StreamingResponse
 
-from tidelane.core.queries import explain, explain_array
+from tidelane.core.queries import explain, explain_array, representative
 from tidelane.model.events import Cancel, Event, SetHeld
 from tidelane.model.identity import Identity
-from tidelane.model.records import Workload
+from tidelane.model.records import JobArray, template_of
 from tidelane.model.views import Explanation, WorkloadDetail, WorkloadView
 from tidelane.server.auth.audit import AuditItem
 from tidelane.server.auth.roles import Member, Viewer, check_owns, owns
 from tidelane.server.context import Context, Server
-from tidelane.server.names import by_id, resolve, telling
+from tidelane.server.listing import listing
+from tidelane.server.names import resolve, resolve_one
 from tidelane.server.views import workload_detail, workload_view
 
 router = APIRouter(prefix="/api/v1/workloads", tags=["workloads"])
 
 
-@router.get("")
+@router.get("", response_model=list[WorkloadView])
 async def workloads(
     server: Server,
     _: Viewer,
     finished: bool = False,
     limit: Annotated[int, Query(ge=0, le=100_000)] = 10_000,
-) -> list[WorkloadView]:
+) -> StreamingResponse:
     """What has not ended and, with `finished`, the last `limit` that have. Oldest first."""
-    found = [w for w in server.state.workloads.values() if w.finished_ns is None]
-    found += server.archive.recent(limit) if finished else []
-    found.sort(key=lambda workload: (workload.submitted_ns, workload.number))
-    return [workload_view(server, workload) for workload in found]
+    views = listing(server, limit if finished else 0)
+    return StreamingResponse(views, media_type="application/json")
 
 
 @router.get("/{name}")
 async def describe(server: Server, caller: Viewer, name: str) -> WorkloadDetail:
     """Its state, allocations and timeline. Only its owner and admins see its spec."""
-    workload = telling(resolve(server, caller, name))
+    workload = resolve_one(server, caller, name)
     return workload_detail(server, workload, with_spec=owns(caller, workload))
 
 
 @router.get("/{name}/why")
 async def why(server: Server, caller: Viewer, name: str) -> Explanation:
     found = resolve(server, caller, name)
-    return explain_array(server.state, found) if found[1:] else explain(server.state, found[0])
+    if isinstance(found, JobArray) and found.size > 1:
+        return explain_array(server.state, found)
+    return explain(server.state, representative(server.state, found))
 
 
 @router.get("/{name}/wait")
@@ -55,13 +56,11 @@ async def wait(
 ) -> WorkloadView:
     """Answers when it has ended, or after `timeout` seconds with its state then."""
     found = resolve(server, caller, name)
-    with suppress(TimeoutError):
-        async with asyncio.timeout(timeout):
-            for workload in found:
-                live = server.state.workloads.get(workload.id)
-                if live and live.finished_ns is None:
-                    await server.completions.wait(workload.id)
-    return _fresh_view(server, found)
+    if found.finished_ns is None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(timeout):
+                await server.completions.wait(found.id)
+    return workload_view(server, resolve_one(server, caller, found.id))
 
 
 @router.get("/{name}/logs", response_class=StreamingResponse)
@@ -75,10 +74,12 @@ async def logs(
 ) -> StreamingResponse:
     """Its standard output and error, less the first `skip` bytes."""
     found = resolve(server, caller, name)
-    check_owns(caller, found[0])
+    check_owns(caller, template_of(found))
+    jobs = map(found.job_at, range(found.size)) if isinstance(found, JobArray) else [found]
 
     async def chunks(unwanted: int) -> AsyncIterator[bytes]:
-        for workload in found:
+        for workload in jobs:
+            await asyncio.sleep(0)  # The scheduler shares this thread.
             async for chunk in server.logs.read(workload.id, follow, rank):
                 if unwanted < len(chunk):
                     yield chunk[unwanted:]
@@ -110,22 +111,11 @@ async def _act(
     server: Context, caller: Identity, action: str, name: str, event: Callable[[str], Event]
 ) -> WorkloadView:
     found = resolve(server, caller, name)
-    check_owns(caller, found[0])
-    *others, last = [workload for workload in found if not workload.outcome] or found[:1]
-    for workload in others:
-        server.cluster.post(event(workload.id))
+    check_owns(caller, target := template_of(found))
     item = AuditItem(
-        f"{last.spec.type}/{last.spec.name}",
+        f"{target.spec.type}/{target.spec.name}",
         "done",
-        f"id {last.array or last.id} of {last.owner}",
+        f"id {target.array or target.id} of {target.owner}",
     )
-    await server.audit.ask(caller, action, event(last.id), lambda _: [item])
-    return _fresh_view(server, found)
-
-
-def _fresh_view(server: Context, found: list[Workload]) -> WorkloadView:
-    fresh = [
-        w if w.finished_ns else server.state.workloads.get(w.id) or by_id(server, w.id)[0]
-        for w in found
-    ]
-    return workload_view(server, telling(fresh))
+    await server.audit.ask(caller, action, event(found.id), lambda _: [item])
+    return workload_view(server, resolve_one(server, caller, found.id))
