@@ -2,12 +2,12 @@ import pytest
 
 from tidelane.agent import containers
 from tidelane.model.errors import TidelaneError
-from tidelane.model.protocol import Launch
+from tidelane.model.protocol import Launch, LaunchSpec
 
 
 def test_podman_is_given_gpus_only_where_a_cdi_file_names_them(tmp_path, monkeypatch):
     monkeypatch.setattr(containers, "CDI_FOLDERS", [tmp_path])
-    launch = Launch("job", "job", "root", (), {}, None, (0,), 0, spec={"image": "pytorch"})
+    launch = Launch("job", "job", "root", (), {}, None, (0,), 0, spec=LaunchSpec("pytorch"))
 
     def command():
         return containers.run_command(

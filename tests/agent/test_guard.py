@@ -25,8 +25,8 @@ class Card:
         return Memory(80 * GIB - sum(held.values()), sum(held.values()), held)
 
 
-def job(pid, goal=Goal.RUN, phase=Phase.RUNNING, granted_gib=72, serving=None):
-    launch, faults = SimpleNamespace(gpu_memory_mib=granted_gib * GIB, serving=serving), []
+def job(pid, goal=Goal.RUN, phase=Phase.RUNNING, granted_gib=72, is_service=False):
+    launch, faults = SimpleNamespace(gpu_memory_mib=granted_gib * GIB, is_service=is_service), []
     return SimpleNamespace(
         id=str(pid),
         devices=(0,),
@@ -63,8 +63,8 @@ def test_a_job_may_pass_its_grant_beside_a_sleeper_until_that_is_told_to_wake():
 
 
 @pytest.mark.parametrize(("held_gib", "stopped"), [(40, False), (55, True)])
-def test_a_replica_past_its_grant_is_stopped_once_it_takes_anothers_room(held_gib, stopped):
-    replica, trainer = job(1, granted_gib=30, serving=True), job(2, granted_gib=30)
+def test_a_replica_past_its_grant_is_stopped_once_it_takes_anothers_memory(held_gib, stopped):
+    replica, trainer = job(1, granted_gib=30, is_service=True), job(2, granted_gib=30)
 
     asyncio.run(guarding(Card({1: held_gib, 2: 5}), replica, trainer).patrol())
 
@@ -88,26 +88,28 @@ def test_a_job_that_can_empty_its_cache_is_told_and_has_a_moment_to_do_so(shrink
 def test_work_waits_for_its_grant_and_counts_what_it_holds_itself():
     waking, card = job(1), Card({1: 3, 9: 70}, {1: 3, 9: 9}, {1: 3, 9: 8}, {})
 
-    asyncio.run(guarding(card, waking).room_for(waking))
+    asyncio.run(guarding(card, waking).await_memory(waking))
 
     assert card.ahead == [{}]
 
 
 def test_memory_that_never_shows_free_fails_the_wait_with_the_figures(monkeypatch):
-    monkeypatch.setattr(guard, "ROOM_PATIENCE_S", 0.02)
+    monkeypatch.setattr(guard, "MEMORY_PATIENCE_S", 0.02)
     waiting = job(1)
 
     with pytest.raises(Failed, match="GPU 0 has 60GiB free, and it was granted 72GiB"):
-        asyncio.run(guarding(Card({9: 20}), waiting).room_for(waiting))
+        asyncio.run(guarding(Card({9: 20}), waiting).await_memory(waiting))
 
 
 @pytest.mark.parametrize(("foreign_gib", "blamed"), [(6, True), (20, False)])
-def test_a_parked_job_is_blamed_only_if_its_going_would_make_room(monkeypatch, foreign_gib, blamed):
+def test_an_offloaded_job_is_blamed_only_if_its_going_would_free_enough(
+    monkeypatch, foreign_gib, blamed
+):
     monkeypatch.setattr(guard, "RESIDUE_PATIENCE_S", -1)
     monkeypatch.setattr(guard, "PATROL_S", 0)
-    waiting, parked = job(1), job(2, Goal.OFFLOAD, Phase.OFFLOADED)
+    waiting, offloaded = job(1), job(2, Goal.OFFLOAD, Phase.OFFLOADED)
     card = Card({2: 4, 9: foreign_gib}, {})
 
-    asyncio.run(guarding(card, waiting, parked).room_for(waiting))
+    asyncio.run(guarding(card, waiting, offloaded).await_memory(waiting))
 
-    assert parked.faults == ["it left 4GiB on GPU 0"] * blamed
+    assert offloaded.faults == ["it left 4GiB on GPU 0"] * blamed

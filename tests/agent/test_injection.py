@@ -2,18 +2,18 @@ import ast
 import subprocess
 import sys
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 
 from tidelane.agent import injection
+from tidelane.model.protocol import Launch
 
 
 def python(folder, code, *flags, own_path=None):
     env = {"PYTHONPATH": str(own_path)} if own_path else {}
     if folder:
         folder.mkdir(exist_ok=True)
-        env |= injection.install(folder, SimpleNamespace(spec={}, env=env, serving=None))
+        env |= injection.install(folder, Launch("id", "name", "owner", (), env, None, (), 0))
     command = [sys.executable, *flags, "-c", code]
     done = subprocess.run(command, env=env, capture_output=True, text=True, check=True)
     return done.stdout + done.stderr

@@ -3,11 +3,12 @@ import pytest
 from tidelane.agent.memory_limits import framework_env
 from tidelane.agent.plugin.guest import REPORT_FILE, Grant
 from tidelane.agent.plugin.host import Plugin, Report
-from tidelane.model.protocol import Launch, Serving
+from tidelane.model.protocol import Launch, LaunchSpec, Serving
 from tidelane.model.units import GIB
 
 
 def launch(env=None, serving=None, **spec):
+    spec = LaunchSpec(**spec)
     return Launch("id", "name", "owner", (), env or {}, None, (0,), 0, serving=serving, spec=spec)
 
 

@@ -7,7 +7,8 @@ from types import SimpleNamespace
 import pytest
 
 from harness.cards import FAKE_NVML, Cards
-from tidelane.agent.devices import Declared, find_devices, visibility
+from tidelane.agent.devices import Declared, visibility
+from tidelane.agent.discovery import find_devices
 from tidelane.agent.reflex import Reflex
 from tidelane.agent.sampler import Sampler
 from tidelane.model.hardware import Device, DeviceLink, Hardware

@@ -29,7 +29,7 @@ async def command_for(
     home, folders = str(Path.home()), [outside] if os.path.isdir(outside) else []
     if account:
         own.mkdir(exist_ok=True)
-        if account.home is None or launch.spec.get("image"):
+        if account.home is None or launch.spec.image:
             (own / "home").mkdir(mode=0o700, exist_ok=True)
             os.chown(own / "home", account.uid, account.gid)
             folders.append(home := str(own / "home"))
@@ -38,16 +38,14 @@ async def command_for(
         env = {"HOME": home, "USER": account.name, "LOGNAME": account.name, **env}
     workdir = launch.workdir
     user = account and {"uid": account.uid, "gid": account.gid, "groups": account.groups}
-    if launch.spec.get("snapshot") and (
-        launch.spec.get("upload") or not os.path.isdir(workdir or "")
-    ):
+    if launch.spec.snapshot and (launch.spec.upload or not os.path.isdir(workdir or "")):
         folders.append(workdir := await asyncio.to_thread(_fetch, folder, own, launch, account))
-    # What it parks in host memory is booked apart, but counts against its limit.
-    parked_mib = launch.gpu_memory_mib * len(launch.devices)
-    memory_mib = launch.memory_mib and launch.memory_mib + parked_mib * _offloads(launch)
+    # What it offloads to host memory is booked apart, but counts against its limit.
+    offloaded_mib = launch.gpu_memory_mib * len(launch.devices)
+    memory_mib = launch.memory_mib and launch.memory_mib + offloaded_mib * _offloads(launch)
     command: dict[str, Any] = {"grace_s": launch.grace_ns / SECOND}
     kept = None
-    if not (launch.serving or checkpoints.VARIABLE in env):
+    if not (launch.is_service or checkpoints.VARIABLE in env):
         places = _checkpoint_places(launch, account)
         writable = (path for path in places if checkpoints.make(path, user))
         if kept := await asyncio.to_thread(next, writable, None):
@@ -55,11 +53,9 @@ async def command_for(
             if env.get("NODE_RANK", "0") == "0":
                 shared = env.get("NNODES", "1") != "1"
                 command["checkpoints"] = {"path": kept, "user": user, "shared": shared}
-    elif os.path.isabs(chosen := env.get(checkpoints.VARIABLE, "")) and not launch.spec.get(
-        "image"
-    ):
+    elif os.path.isabs(chosen := env.get(checkpoints.VARIABLE, "")) and not launch.spec.image:
         await asyncio.to_thread(checkpoints.make, chosen, user)
-    if launch.spec.get("image"):
+    if launch.spec.image:
         engine = containers.find_engine()
         argv = containers.run_command(
             engine, folder, launch, env,
@@ -94,7 +90,7 @@ def _checkpoint_places(launch: Launch, account: UnixAccount | None) -> list[str]
 
 
 def _offloads(launch: Launch) -> bool:
-    return bool(launch.spec.get("offload", "none") != "none")
+    return launch.spec.offload != "none"
 
 
 def _fetch(folder: Path, own: Path, launch: Launch, account: UnixAccount | None) -> str:

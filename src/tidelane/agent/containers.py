@@ -46,7 +46,7 @@ def run_command(
     memory_mib: int,
     checkpoint_dir: str | None = None,
 ) -> list[str]:
-    image, podman = str(launch.spec["image"]), "podman" in os.path.basename(engine)
+    image, podman = str(launch.spec.image), "podman" in os.path.basename(engine)
     if account and _FROM_THE_DISK.match(image):
         raise TidelaneError("only root may take an image from the node's disk. Name a registry")
     env, flags = dict(env), [f"--name={name_of(folder)}", "--init", "--network=host"]
@@ -65,7 +65,7 @@ def run_command(
     # RDMA locks memory. Podman hands the agent's limit on, and a flag would drop its defaults.
     if not podman and resource.getrlimit(resource.RLIMIT_MEMLOCK)[0] == resource.RLIM_INFINITY:
         flags.append("--ulimit=memlock=-1")
-    volumes = [Volume.parse(text) for text in launch.spec.get("volumes", ())]
+    volumes = [Volume.parse(text) for text in launch.spec.volumes]
     flags += (f"--volume={path}:{path}" for path in own_folders)
     if workdir:
         flags.append(f"--workdir={workdir}")
@@ -108,7 +108,7 @@ async def init_pid(engine: str, folder: Path) -> int:
 
 def _shared_memory_mib(launch: Launch, memory_mib: int) -> int:
     """An engine's 64 MB is too little for loaders and NCCL. Only what is used takes memory."""
-    if asked := launch.spec.get("shared_memory"):
+    if asked := launch.spec.shared_memory:
         return parse_size(asked)
     return memory_mib or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2 >> 20
 

@@ -1,4 +1,4 @@
-"""A node's accelerators: found through NVML, or emulated."""
+"""A node's accelerators as the agent reads them, whoever made them."""
 
 import os
 from collections.abc import Iterable, Sequence
@@ -6,11 +6,8 @@ from typing import NamedTuple, Protocol
 
 import psutil
 
-from tidelane.model.amounts import Gpus
-from tidelane.model.errors import Refused, TidelaneError
-from tidelane.model.hardware import Device, Hardware, known_memory_mib, vendor_of
+from tidelane.model.hardware import Device, Hardware
 from tidelane.model.reports import DeviceLoad
-from tidelane.model.units import parse_size
 
 _VISIBILITY = {
     "nvidia": "CUDA_VISIBLE_DEVICES",
@@ -79,22 +76,6 @@ def host_with(
     return Hardware(devices, cpu_milli, memory_mib, links, emulated=emulated)
 
 
-def find_devices(emulate: str | None, without_gpus: bool) -> Devices:
-    if emulate:
-        return Declared(_emulated(emulate))
-    if without_gpus:
-        return Declared()
-    from tidelane.agent.nvml import Nvml
-
-    try:
-        return Nvml()
-    except TidelaneError as error:
-        raise TidelaneError(
-            f"found no GPU ({error}). To try Tidelane on the CPU add --emulate-gpus H100:8; "
-            "for a node without NVIDIA GPUs add --no-gpus."
-        ) from None
-
-
 def visibility(devices: Devices, hardware: Hardware, indexes: Sequence[int]) -> dict[str, str]:
     """Every vendor's variable is set, so that a job without devices sees none."""
     env = {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
@@ -106,18 +87,3 @@ def visibility(devices: Devices, hardware: Hardware, indexes: Sequence[int]) -> 
         # HIP obeys NVIDIA's variable too, within what its own leaves. Empty would hide them all.
         env[_VISIBILITY["nvidia"]] = ",".join(map(str, range(len(indexes))))
     return env
-
-
-def _emulated(text: str) -> tuple[Device, ...]:
-    wanted, _, size = text.partition("@")
-    try:
-        gpus = Gpus.parse(wanted)
-        model = gpus.models[0] if gpus.models else "H100"
-        memory_mib = parse_size(size) if size else known_memory_mib(model)
-    except ValueError as error:
-        raise Refused(f"--emulate-gpus: {error}") from None
-    if not memory_mib:
-        raise Refused(
-            f"--emulate-gpus: the memory of a {model} is not known. Add it, like {wanted}@24GiB."
-        )
-    return (Device(model, memory_mib, vendor=vendor_of(model)),) * gpus.count

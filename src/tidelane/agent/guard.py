@@ -12,10 +12,10 @@ from tidelane.model.units import format_size
 
 PATROL_S = 0.2
 PATROLS_TO_SHRINK = 5
-ROOM_POLL_S = 0.005
+MEMORY_POLL_S = 0.005
 RESIDUE_PATIENCE_S = 2.0
 """How long memory may take to show as free before an offloaded job is blamed for it."""
-ROOM_PATIENCE_S = 60.0
+MEMORY_PATIENCE_S = 60.0
 SLACK_MIB = 256
 """The driver's own use varies by this much, and foreign use is rounded by it."""
 
@@ -58,7 +58,7 @@ class Guard:
     def _hold_to_grants(
         self, sharers: Sequence[Task], index: int, held_mib: Mapping[str, int], free_mib: int
     ) -> None:
-        """A job is killed. A replica is stopped, and only when it has taken another's room."""
+        """A job is killed. A replica is stopped, and only when it has taken another's memory."""
         staying = [task for task in sharers if task.assignment.goal is not Goal.STOP]
         owed_mib = sum(max(t.assignment.launch.gpu_memory_mib - held_mib[t.id], 0) for t in staying)
         crowded = owed_mib > free_mib + SLACK_MIB
@@ -67,19 +67,19 @@ class Guard:
             if held_mib[task.id] <= launch.gpu_memory_mib + SLACK_MIB:
                 continue
             if task.can_shrink and patrols < PATROLS_TO_SHRINK:
-                # A paused job cannot shrink, so it gets more time unless others lack room.
+                # A paused job cannot shrink, so it gets more time unless others lack memory.
                 self._overruns[task.id, index] = patrols + (crowded or not task.is_paused)
                 continue
             fault = (
                 f"it used {format_size(held_mib[task.id])} of GPU {index}, which it shares, and "
                 f"was granted {format_size(launch.gpu_memory_mib)}. Raise its gpu_memory."
             )
-            if not launch.serving:
+            if not launch.is_service:
                 task.kill(fault)
             elif crowded and task in staying:
                 task.abandon(fault)
 
-    async def room_for(self, task: Task) -> None:
+    async def await_memory(self, task: Task) -> None:
         """Returns when each of its GPUs shows as much free as it was granted."""
         began_s, granted_mib = time.monotonic(), task.assignment.launch.gpu_memory_mib
         for index in task.devices:
@@ -88,23 +88,23 @@ class Guard:
                 if there_mib + SLACK_MIB >= granted_mib:
                     break
                 waited_s = time.monotonic() - began_s
-                if waited_s > ROOM_PATIENCE_S:
+                if waited_s > MEMORY_PATIENCE_S:
                     there, granted = format_size(there_mib), format_size(granted_mib)
                     raise Failed(f"GPU {index} has {there} free, and it was granted {granted}")
                 if waited_s > RESIDUE_PATIENCE_S:
                     self._blame_residue(task, index, memory, granted_mib - there_mib - SLACK_MIB)
-                await asyncio.sleep(PATROL_S if waited_s > RESIDUE_PATIENCE_S else ROOM_POLL_S)
+                await asyncio.sleep(PATROL_S if waited_s > RESIDUE_PATIENCE_S else MEMORY_POLL_S)
 
     def _blame_residue(self, waiting: Task, index: int, memory: Memory, short_mib: int) -> None:
-        """No work is given up for room that would still be too small."""
-        parked = [
+        """No work is given up for memory that would still be too small."""
+        offloaded = [
             (held_mib, task.id)
             for task in self._tasks.values()
             if task is not waiting and task.status.phase is Phase.OFFLOADED
             if (held_mib := _held_mib(task, memory))
         ]
-        if sum(held_mib for held_mib, _ in parked) >= short_mib:
-            held_mib, id_ = max(parked)
+        if sum(held_mib for held_mib, _ in offloaded) >= short_mib:
+            held_mib, id_ = max(offloaded)
             self._tasks[id_].complain(f"it left {format_size(held_mib)} on GPU {index}")
 
     async def _memory(self, index: int) -> Memory | None:

@@ -15,20 +15,20 @@ def install(folder: Path, launch: Launch) -> dict[str, str]:
     """Copy the package into a task's control folder, and return the variables that load it."""
     if not (hooks := _hooks(launch)):
         return {}
-    inherited = None if launch.spec.get("image") else os.environ.get("PYTHONPATH")
+    inherited = None if launch.spec.image else os.environ.get("PYTHONPATH")
     paths = (_copy_package(folder, hooks), launch.env.get("PYTHONPATH", inherited))
     return {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
 
 
 def _hooks(launch: Launch) -> list[str]:
     """The groups of hooks in `tidelane.torch._injection` that it is to have."""
-    hooks = ["offload"] if launch.spec.get("offload") in ("torch", "vmm") else []
+    hooks = ["offload"] if launch.spec.offload in ("torch", "vmm") else []
     # Our PYTHONPATH would hide the one of an image, so a job that has an image has to ask.
     asked = hooks or launch.env.get("TIDELANE_AUTO_RESUME") == "1"
-    if not launch.serving and (asked or not launch.spec.get("image")):
+    if not launch.is_service and (asked or not launch.spec.image):
         hooks.append("trainers")
         # A Slurm script starts its ranks by itself.
-        if "," in launch.env.get("TIDELANE_NODES", "") and not launch.spec.get("slurm"):
+        if "," in launch.env.get("TIDELANE_NODES", "") and launch.spec.slurm is None:
             hooks.append("gang")
     return hooks
 

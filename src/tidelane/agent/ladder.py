@@ -11,7 +11,8 @@ from tidelane.agent.freezer import Freezer
 from tidelane.agent.offload import Failed, Mover
 from tidelane.agent.offload.attached import Attached
 from tidelane.agent.offload.driver import Driver, EmulatedDriver
-from tidelane.agent.offload.servers import mover_for
+from tidelane.agent.offload.servers import SERVERS, Follower, Sleeper
+from tidelane.agent.plugin.host import Plugin
 from tidelane.agent.reflex import Reflex
 from tidelane.agent.replica import Replica
 from tidelane.agent.runtime import Running
@@ -31,6 +32,7 @@ class Ladder:
         running: Running,
         replica: Replica | None,
         control: Control,
+        plugin: Plugin,
         reflex: Reflex,
         session: aiohttp.ClientSession,
         hardware: Hardware,
@@ -40,19 +42,22 @@ class Ladder:
         self._freezer, self._attached = Freezer(running), Attached(control)
         self._prepared = False
         self.mover: Mover = self._attached
-        match self._launch.spec.get("offload"):
+        match self._launch.spec.offload:
             case "driver" if hardware.emulated:
                 self.mover = EmulatedDriver(self._freezer, self._launch, hardware)
             case "driver":
                 self.mover = Driver(running, self._launch, hardware)
             case "vllm" | "sglang" if replica:
-                self.mover = mover_for(self._launch, replica, session)
+                routes = SERVERS[self._launch.spec.offload](session, replica.url)
+                self.mover = Sleeper(routes, plugin, running.pids, self._launch)
+            case "vllm" | "sglang":
+                self.mover = Follower(plugin, self._launch)
 
-    async def run(self, room: Callable[[], Awaitable[None]] | None) -> None:
-        """`room` is given if it is offloaded, and returns when its memory can be had."""
+    async def run(self, may_restore: Callable[[], Awaitable[None]] | None) -> None:
+        """`may_restore` is given if it is offloaded, and returns when its memory can be had."""
         self._freezer.release(_HOLDER)
-        if room:
-            await room()
+        if may_restore:
+            await may_restore()
             await self.mover.back()
         self._control.order(Goal.RUN)
         if self._launch.yields:
@@ -72,9 +77,10 @@ class Ladder:
         self._freezer.apply(_HOLDER)
         return await self._freezer.stopped()
 
-    async def offload(self) -> None:
-        if self._replica and not await self._replica.hush():
+    async def offload(self, barrier: Callable[[], Awaitable[None]]) -> None:
+        if self._replica and not await self._replica.quiesce():
             raise Failed("its requests did not end in time")
+        await barrier()
         self._set_free()
         await self.mover.out()
 

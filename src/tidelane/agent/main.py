@@ -10,7 +10,8 @@ from urllib.parse import urlsplit
 
 import msgspec
 
-from tidelane.agent.devices import find_devices, visibility
+from tidelane.agent.devices import visibility
+from tidelane.agent.discovery import find_devices
 from tidelane.agent.processes import Processes
 from tidelane.agent.proxy import Proxy
 from tidelane.agent.registration import redeem
@@ -53,7 +54,7 @@ async def serve(options: AgentOptions, runtime: Runtime | None = None) -> None:
     if options.ticket:
         await redeem(options.ticket, folder)
     tls = options.listening.tls()
-    listener, contact = _open_door(folder / "contact.json", options.listening)
+    listener, contact = _bind_proxy(folder / "contact.json", options.listening)
     machine = devices.hardware()
     found = scheduled = msgspec.structs.replace(
         machine,
@@ -90,7 +91,7 @@ async def serve(options: AgentOptions, runtime: Runtime | None = None) -> None:
             await race(stay_linked(AGENT_PATH, ToAgent, talk), keep_to_lease(tasks))
 
 
-def _open_door(path: Path, listening: Listening) -> tuple[socket.socket, Contact]:
+def _bind_proxy(path: Path, listening: Listening) -> tuple[socket.socket, Contact]:
     """Keep the last port and key if possible, so that gateways' routes stay good over a restart."""
     try:
         contact = msgspec.json.decode(path.read_bytes(), type=Contact)

@@ -12,7 +12,7 @@ _JAX_FRACTIONS = ("XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION")
 
 def framework_env(launch: Launch, grant: Grant) -> dict[str, str]:
     """What the spec or the node has set is left alone."""
-    in_image = bool(launch.spec.get("image"))
+    in_image = bool(launch.spec.image)
     given = launch.env if in_image else {**os.environ, **launch.env}
     # TensorFlow has no variable for a limit, so it is told to take only what it uses.
     env = {"TF_FORCE_GPU_ALLOW_GROWTH": "true"}
@@ -22,7 +22,7 @@ def framework_env(launch: Launch, grant: Grant) -> dict[str, str]:
             env["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
         else:
             env[_JAX_FRACTIONS[0]] = f"{fraction:.4f}"
-    if launch.serving:
+    if launch.is_service:
         # Or each probe generates a token, on a GPU that a job is using.
         env["SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION"] = "false"
     return {name: value for name, value in env.items() if name not in given}

@@ -1,4 +1,4 @@
-"""A task's log on its node, of which only the tail takes up room."""
+"""A task's log on its node, of which only the tail takes up disk space."""
 
 import ctypes
 import os
@@ -19,7 +19,7 @@ def next_chunk(allocation: str, path: str, offset: int) -> LogChunk | None:
         start = max(offset, tail)
         data = os.pread(file.fileno(), CHUNK_BYTES, start)
         if tail:
-            # The job holds the file open, so it cannot be cut. A hole frees the room all the same.
+            # The job holds the file open, so it cannot be cut. A hole frees the space all the same.
             span = ctypes.c_int64(0), ctypes.c_int64(tail)
             ctypes.CDLL(None).fallocate(file.fileno(), _PUNCH_HOLE_KEEPING_SIZE, *span)
     return LogChunk(allocation, start, data, after_gap=start > offset)

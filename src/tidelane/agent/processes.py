@@ -44,7 +44,7 @@ class Process:
             self._connection.send(shim.STOP)
 
     def enter(self, descriptors: list[int]) -> None:
-        """Have the shim start one more process in the job, as `visit.begin` describes."""
+        """Have the shim start one more process in the job, as `exec.begin` describes."""
         socket.send_fds(self._connection, [shim.ENTER], descriptors)
 
     async def ending(self) -> Ending:

@@ -1,4 +1,4 @@
-"""The door in front of a node's work. A request for a replica sets off the reflex here."""
+"""The proxy in front of a node's work. A request for a replica sets off the reflex here."""
 
 import asyncio
 import hmac
@@ -33,7 +33,7 @@ class Proxy:
         if from_server and wanted.startswith((EXEC_PREFIX, NOTICE_PREFIX)):
             return await self._for_server(request, wanted)
         task = self._tasks.by_id.get(wanted)
-        if task and task.running and (port := task.assignment.launch.spec.get("port")):
+        if task and task.running and (port := task.assignment.launch.spec.port):
             url, owner = (
                 f"http://{task.running.host}:{port}{request.raw_path}",
                 task.assignment.launch.owner,

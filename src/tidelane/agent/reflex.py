@@ -32,7 +32,7 @@ class Yielder:
     earlier_paused_ns: int = 0
     resuming: asyncio.TimerHandle | None = None
     thawing: asyncio.TimerHandle | None = None
-    excused: bool = False
+    exempted: bool = False
     """It is giving way by order, and has to run to do so."""
 
     @property
@@ -91,7 +91,7 @@ class Reflex:
         control: Control | None = None,
     ) -> None:
         yielder = self.yielders.setdefault(allocation, Yielder(devices, freezer, control))
-        yielder.excused = False
+        yielder.exempted = False
         if self._busy(yielder):
             yielder.pause()
 
@@ -100,7 +100,7 @@ class Reflex:
             if yielder.resuming:
                 yielder.resuming.cancel()
             yielder.resume()
-            yielder.excused = True
+            yielder.exempted = True
 
     def unregister(self, allocation: str) -> None:
         self.exempt(allocation)
@@ -128,7 +128,7 @@ class Reflex:
                     )
 
     def _on(self, devices: Sequence[int]) -> list[Yielder]:
-        liable = (yielder for yielder in self.yielders.values() if not yielder.excused)
+        liable = (yielder for yielder in self.yielders.values() if not yielder.exempted)
         return [yielder for yielder in liable if any(d in devices for d in yielder.devices)]
 
     def _busy(self, yielder: Yielder) -> bool:

@@ -8,29 +8,25 @@ from contextlib import contextmanager, suppress
 import aiohttp
 
 from tidelane.agent.offload.servers import SERVERS
-from tidelane.agent.plugin.host import Plugin
 from tidelane.agent.runtime import Running
 from tidelane.model.protocol import Launch
 from tidelane.model.units import SECOND
 
 FIRST_PROBE_S = 0.02
-SLOWEST_STARTING_PROBE_S = 0.25
+MAX_STARTING_PROBE_S = 0.25
 PROBE_EVERY_S = 2.0
 PROBE_TIMEOUT_S = 10.0
 MISSES_TO_FAIL = 3
 
 
 class Replica:
-    def __init__(
-        self, launch: Launch, running: Running, plugin: Plugin, port: int, asleep: bool
-    ) -> None:
+    def __init__(self, launch: Launch, running: Running, port: int, asleep: bool) -> None:
         assert launch.serving
         self._serving, self._host, self._port = launch.serving, running.host, port
         self.url = f"http://{running.host}:{port}"
-        self.plugin, self.pids = plugin, running.pids
         self.ready = False
         self.accepting = not asleep
-        self._routes, self._asleep = SERVERS.get(launch.spec.get("offload", "none")), asleep
+        self._routes, self._asleep = SERVERS.get(launch.spec.offload), asleep
         self._probing = asyncio.Lock()
         self._in_hand = 0
         self._idle = asyncio.Event()
@@ -65,7 +61,7 @@ class Replica:
         with suppress(TimeoutError):
             await asyncio.wait_for(self._idle.wait(), self._serving.drain_ns / SECOND)
 
-    async def hush(self) -> bool:
+    async def quiesce(self) -> bool:
         """Let nothing reach it, probes included. Returns whether its requests ended in time."""
         await self.drain()
         async with self._probing:
@@ -80,7 +76,7 @@ class Replica:
         pause_s = FIRST_PROBE_S
         while not await self._probe(session):
             await asyncio.sleep(pause_s)
-            pause_s = min(pause_s * 1.2, SLOWEST_STARTING_PROBE_S)
+            pause_s = min(pause_s * 1.2, MAX_STARTING_PROBE_S)
         self.ready = True
         became_ready()
         misses = 0

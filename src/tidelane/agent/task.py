@@ -28,14 +28,17 @@ from tidelane.host.daemon import race, woken
 from tidelane.host.home import write_private
 from tidelane.host.listening import free_port
 from tidelane.model.hardware import Hardware
-from tidelane.model.protocol import Assignment, Launch
+from tidelane.model.protocol import Assignment, Barrier, Launch
 from tidelane.model.reports import Status
 from tidelane.model.states import Goal, Phase
+from tidelane.model.units import SECOND
 
 log = logging.getLogger(__name__)
 
-MEMO_FILE = "task.json"
+RECORD_FILE = "task.json"
 PLUGIN_POLL_S = 0.1
+LEADER_MARGIN_S = 5.0
+"""How long past its leader's time to drain a follower waits for word of it."""
 
 
 class TaskRecord(msgspec.Struct):
@@ -43,7 +46,7 @@ class TaskRecord(msgspec.Struct):
 
     assignment: Assignment
     port: int = 0
-    parked: bool = False
+    offloaded: bool = msgspec.field(default=False, name="parked")
     """Set before an offload begins, and cleared when its state is back."""
 
 
@@ -64,14 +67,14 @@ class NodeContext:
     device_env: Callable[[Launch], Mapping[str, str]]
     changed: Callable[["Task"], None]
     hardware: Callable[[], Hardware]
-    room_for: Callable[["Task"], Awaitable[None]]
+    await_memory: Callable[["Task"], Awaitable[None]]
     profiling: Profiling
 
 
 class Task:
-    def __init__(self, node: NodeContext, folder: Path, memo: TaskRecord) -> None:
-        self._node, self.folder, self._memo = node, folder, memo
-        self.id = memo.assignment.allocation
+    def __init__(self, node: NodeContext, folder: Path, record: TaskRecord) -> None:
+        self._node, self.folder, self._record = node, folder, record
+        self.id = record.assignment.allocation
         self.status = Status(self.id, Phase.STARTING)
         self.running: Running | None = None
         self.replica: Replica | None = None
@@ -82,10 +85,11 @@ class Task:
         self._ordered, self._told_to_stop = asyncio.Event(), asyncio.Event()
         self._ending: Ending | None = None
         self._fault = ""
+        self._prepared, self._barrier_moved = 0, asyncio.Event()
 
     @property
     def assignment(self) -> Assignment:
-        return self._memo.assignment
+        return self._record.assignment
 
     @property
     def devices(self) -> tuple[int, ...]:
@@ -93,13 +97,20 @@ class Task:
 
     def assign(self, assignment: Assignment) -> None:
         """Its launch stays as it was: a changed spec gets new allocations."""
-        if assignment.order > self.assignment.order and self.assignment.goal is not Goal.STOP:
-            self._take(replace(assignment, launch=self.assignment.launch))
+        current = self.assignment
+        if assignment.order > current.order and current.goal is not Goal.STOP:
+            self._take(replace(assignment, launch=current.launch))
+        elif (assignment.order, assignment.goal) == (current.order, current.goal):
+            was_loading = self._is_loading
+            self._record.assignment = replace(current, barrier=assignment.barrier)
+            self._barrier_moved.set()
+            if was_loading:
+                self._ordered.set()
 
     def abandon(self, fault: str = "") -> None:
         """Stop it on the node's own authority."""
         self._fault = self._fault or fault
-        self._take(replace(self.assignment, goal=Goal.STOP))
+        self._take(replace(self.assignment, goal=Goal.STOP, barrier=Barrier.OPEN))
 
     def kill(self, fault: str) -> None:
         """The same without grace, for work that is harming others."""
@@ -128,6 +139,14 @@ class Task:
         yielder = self._node.reflex.yielders.get(self.id)
         return self.status.phase is Phase.PAUSED or bool(yielder and yielder.paused_since_ns)
 
+    @property
+    def _is_loading(self) -> bool:
+        """A follower has no health check, so it is taken to be ready when its leader is."""
+        assignment = self.assignment
+        if assignment.launch.leader:
+            return not assignment.order and assignment.barrier is not Barrier.OPEN
+        return self.replica is not None and not self.replica.ready
+
     def refresh(self) -> None:
         """Tell of a new checkpoint, or of a change in how it could offload."""
         if self.running:
@@ -152,7 +171,8 @@ class Task:
         self._report(Phase.EXITED, self.assignment.order, **asdict(ending))
 
     def _take(self, assignment: Assignment) -> None:
-        self._memo.assignment = assignment
+        self._record.assignment = assignment
+        self._barrier_moved.set()
         if self.replica and assignment.goal is not Goal.RUN:
             self.replica.accepting = False
         (self._told_to_stop if assignment.goal is Goal.STOP else self._ordered).set()
@@ -168,7 +188,7 @@ class Task:
         if self.assignment.started:
             return Ending(fault="its node has no trace of it")
         if self.devices and not node.hardware().emulated:
-            await race(self._await_room(), self._await_stop())
+            await race(self._await_memory(), self._await_stop())
             if self._told_to_stop.is_set():
                 return Ending(stopped=True)
         self.folder.mkdir(mode=0o700, exist_ok=True)
@@ -178,17 +198,17 @@ class Task:
         env |= self._plugin.install(launch, env)
         if launch.devices:
             env |= framework_env(launch, node.profiling.grant(launch))
-        if server := SERVERS.get(launch.spec.get("offload", "none")):
+        if server := SERVERS.get(launch.spec.offload):
             env |= server.env
-        if launch.serving:
-            self._memo.port = free_port()
-            env["PORT"] = str(self._memo.port)
+        if launch.is_service:
+            self._record.port = free_port()
+            env["PORT"] = str(self._record.port)
         await self._control.open()
         self._save()
         return await node.runtime.start(self.folder, launch, env)
 
-    async def _await_room(self) -> None:
-        await self._node.room_for(self)
+    async def _await_memory(self) -> None:
+        await self._node.await_memory(self)
 
     async def _await_stop(self) -> None:
         await self._told_to_stop.wait()
@@ -201,24 +221,53 @@ class Task:
         watches = []
         if isinstance(running, Awaited):
             await race(running.begun(), self._await_stop())
-            self._memo.port = running.port
+            self._record.port = running.port
         if launch.serving:
-            memo = self._memo
-            self.replica = Replica(launch, running, self._plugin, memo.port, memo.parked)
+            record = self._record
+            self.replica = Replica(launch, running, record.port, record.offloaded)
             watches += [self._watch_health(self.replica), self._attend_start()]
+        elif launch.leader and self.devices:
+            watches.append(self._attend_follower_start())
         self._ladder = Ladder(
-            self.assignment, running, self.replica, self._control, node.reflex, node.session,
-            node.hardware(),
+            self.assignment, running, self.replica, self._control, self._plugin, node.reflex,
+            node.session, node.hardware(),
         )  # fmt: skip
         if self.assignment.goal is Goal.STOP:
             self._told_to_stop.set()
         await race(self._follow_orders(self._ladder), self._await_stop(), *watches)
-        if self.replica and not self._fault:
-            await self.replica.drain()
+        if not self._fault:
+            await race(self._let_requests_end(), self._await_barrier(Barrier.BROKEN))
         node.reflex.unregister(self.id)
         self._control.announce_stop()
         running.stop()
         await asyncio.Event().wait()
+
+    async def _let_requests_end(self) -> None:
+        if self.replica:
+            await self.replica.drain()
+            self._report_prepared()
+        elif leader := self.assignment.launch.leader:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(leader.drain_ns / SECOND + LEADER_MARGIN_S):
+                    await self._pass_barrier()
+
+    async def _pass_barrier(self) -> None:
+        """Returns when every member of its replica is prepared for the order."""
+        self._report_prepared()
+        await self._await_barrier(Barrier.OPEN)
+
+    def _report_prepared(self) -> None:
+        if self.assignment.barrier is Barrier.CLOSED:
+            self._prepared = self.assignment.order
+            self.refresh()
+
+    async def _await_barrier(self, wanted: Barrier) -> None:
+        while self.assignment.barrier is not wanted:
+            await woken(self._barrier_moved)
+
+    async def _await_restore(self) -> None:
+        await self._await_memory()
+        await self._pass_barrier()
 
     async def _watch_health(self, replica: Replica) -> None:
         def became_ready() -> None:
@@ -234,9 +283,18 @@ class Task:
             await self._give_grant()  # For a program that starts its server once it is ready.
         await asyncio.Event().wait()
 
-    async def _let_profile(self) -> None:
+    async def _attend_follower_start(self) -> None:
+        """It takes no turn to load, or two replicas could each hold a node of the other."""
+        await self._await_plugin()
+        await self._give_grant()
+        await asyncio.Event().wait()
+
+    async def _await_plugin(self) -> None:
         while self._plugin.report().missing_flags is None:
             await asyncio.sleep(PLUGIN_POLL_S)
+
+    async def _let_profile(self) -> None:
+        await self._await_plugin()
         async with self._node.profiling.alone(self.assignment.launch):
             await self._give_grant()
             await asyncio.Event().wait()
@@ -265,20 +323,20 @@ class Task:
 
     async def _carry_out(self, goal: Goal, ladder: Ladder) -> Phase | None:
         # Written first: an agent that came back to an older order would undo this one.
-        self._memo.parked |= goal is Goal.OFFLOAD
+        self._record.offloaded |= goal is Goal.OFFLOAD
         if self.assignment.order:
             self._save()
         if goal is Goal.PAUSE:
             await ladder.pause()
             return Phase.PAUSED
         if goal is Goal.OFFLOAD:
-            await ladder.offload()
+            await ladder.offload(self._pass_barrier)
             return Phase.OFFLOADED
-        if goal is Goal.STOP or (self.replica and not self.replica.ready):
+        if goal is Goal.STOP or self._is_loading:
             return None
-        await ladder.run(self._await_room if self._memo.parked else None)
-        if self._memo.parked:
-            self._memo.parked = False
+        await ladder.run(self._await_restore if self._record.offloaded else None)
+        if self._record.offloaded:
+            self._record.offloaded = False
             self._save()
         return Phase.RUNNING
 
@@ -287,7 +345,7 @@ class Task:
 
     def _news(self) -> dict[str, Any]:
         outlook = self._ladder.mover.outlook()._asdict() if self._ladder else {}
-        return {"saved_ns": self._control.saved_ns(), **outlook}
+        return {"saved_ns": self._control.saved_ns(), "prepared": self._prepared, **outlook}
 
     def _publish(self, status: Status) -> None:
         if status != self.status:
@@ -297,8 +355,8 @@ class Task:
     def _save(self) -> None:
         # The environment may hold secrets, and only a launch needs it.
         bare = replace(self.assignment, launch=replace(self.assignment.launch, env={}))
-        memo = replace(self._memo, assignment=bare)
+        record = replace(self._record, assignment=bare)
         try:
-            write_private(self.folder / MEMO_FILE, msgspec.json.encode(memo))
+            write_private(self.folder / RECORD_FILE, msgspec.json.encode(record))
         except OSError as error:
             log.warning("cannot write to %s: %s", self.folder, error.strerror)

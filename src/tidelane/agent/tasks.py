@@ -16,7 +16,7 @@ from tidelane.agent.reflex import Reflex
 from tidelane.agent.runtime import Runtime
 from tidelane.agent.sampler import Sampler
 from tidelane.agent.shim import SHIM_FILE
-from tidelane.agent.task import MEMO_FILE, NodeContext, Task, TaskRecord
+from tidelane.agent.task import RECORD_FILE, NodeContext, Task, TaskRecord
 from tidelane.model.protocol import Launch, Orders
 from tidelane.model.states import Phase
 
@@ -38,14 +38,14 @@ class Tasks:
         self.sampler = Sampler(devices, self.by_id, self.reflex)
         guard = Guard(devices, self.by_id)
         self._profiling = Profiling(devices, self.reflex)
-        self._surroundings = NodeContext(
+        self._node = NodeContext(
             runtime,
             self.reflex,
             session,
             device_env,
             self._changed,
             self.sampler.hardware,
-            guard.room_for,
+            guard.await_memory,
             self._profiling,
         )
         self._wanted: set[str] | None = None
@@ -58,7 +58,7 @@ class Tasks:
             with suppress(OSError, msgspec.DecodeError):
                 if (folder / SHIM_FILE).exists():
                     self._begin(
-                        msgspec.json.decode((folder / MEMO_FILE).read_bytes(), type=TaskRecord)
+                        msgspec.json.decode((folder / RECORD_FILE).read_bytes(), type=TaskRecord)
                     )
 
     def follow(self, orders: Orders) -> None:
@@ -83,8 +83,8 @@ class Tasks:
         del self.by_id[task.id]
         await asyncio.to_thread(shutil.rmtree, task.folder, ignore_errors=True)
 
-    def _begin(self, memo: TaskRecord) -> None:
-        task = Task(self._surroundings, self.folder / memo.assignment.allocation, memo)
+    def _begin(self, record: TaskRecord) -> None:
+        task = Task(self._node, self.folder / record.assignment.allocation, record)
         self.by_id[task.id] = task
         self._running.add(running := asyncio.create_task(task.run()))
         running.add_done_callback(self._running.discard)

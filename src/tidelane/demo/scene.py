@@ -7,7 +7,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tidelane.agent.devices import find_devices
+from tidelane.agent.discovery import find_devices
 from tidelane.formats.traffic import Series
 from tidelane.model.errors import TidelaneError
 from tidelane.model.units import GIB

@@ -73,7 +73,7 @@ def nodes(context: Context) -> None:
         + (f" ({emulated} emulated)." if emulated else ".")
     )
     problems = [
-        f'{node.name} is silent. Check that "tidelane agent" runs there and reaches the server.'
+        f"{node.name} is not responding. Check that its agent runs and reaches the server."
         for node in found
         if node.state == "silent"
     ]

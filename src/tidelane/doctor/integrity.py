@@ -47,7 +47,7 @@ def stack(
         cluster.train("stacks", name, f"--gib={gib}", gpu_memory=grant, offload=method)
         if not may_refuse:
             cluster.offload()
-        elif not cluster.displace():
+        elif not cluster.preempt():
             context.note(f"It was safely evicted instead: {cluster.eviction()}")
             return
         cluster.restore()

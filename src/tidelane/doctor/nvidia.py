@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 import pynvml
 
-from tidelane.agent.devices import find_devices
+from tidelane.agent.discovery import find_devices
 from tidelane.agent.nvml import Nvml
 from tidelane.agent.nvml_health import asked
 from tidelane.agent.offload import cuda_checkpoint

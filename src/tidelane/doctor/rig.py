@@ -12,7 +12,7 @@ from urllib.parse import urlsplit
 
 import psutil
 
-from tidelane.agent.devices import find_devices
+from tidelane.agent.discovery import find_devices
 from tidelane.client.api import Client
 from tidelane.demo.cluster import end_all, private_cluster
 from tidelane.doctor import programs
@@ -147,7 +147,7 @@ class Rig:
         if reason := self.eviction():
             raise TidelaneError(f"The trainer was evicted: {reason}")
 
-    def displace(self) -> bool:
+    def preempt(self) -> bool:
         """Submit an urgent job that needs the GPU. Returns whether the trainer offloaded for it."""
         fields = {"priority": 9, "gpu_memory": "1GiB"}
         self.client.submit(self._spec(URGENT, ["sleep", "600"], fields))
@@ -162,7 +162,7 @@ class Rig:
         return bool(self.until(gone).allocations)
 
     def offload(self) -> None:
-        if not self.displace():
+        if not self.preempt():
             raise TidelaneError(f"The trainer was evicted, not offloaded: {self.eviction()}")
 
     def restore(self) -> float:

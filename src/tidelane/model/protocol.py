@@ -3,6 +3,7 @@
 Readers skip fields and messages that they do not know, so either end can be upgraded first.
 """
 
+from enum import StrEnum
 from typing import Any
 
 from msgspec import Struct, ValidationError
@@ -36,6 +37,22 @@ class Serving(Struct, frozen=True, omit_defaults=True):
     drain_ns: int
 
 
+class LaunchSpec(Struct, frozen=True, omit_defaults=True):
+    """The fields of a workload's spec that a node needs, named and written as in a spec file."""
+
+    image: str | None = None
+    volumes: tuple[str, ...] = ()
+    shared_memory: str | None = None
+    snapshot: str | None = None
+    upload: bool = False
+    offload: str = "none"
+    nodes: int | str = 1
+    """A count, or a range such as `1..4`."""
+    port: int | None = None
+    labels: dict[str, str] = {}
+    slurm: dict[str, Any] | None = None
+
+
 class Launch(Struct, frozen=True, omit_defaults=True):
     """How to start an allocation."""
 
@@ -54,10 +71,26 @@ class Launch(Struct, frozen=True, omit_defaults=True):
     yields: bool = False
     """The core's grant in advance: pause this for any replica on its devices."""
     serving: Serving | None = None
-    spec: dict[str, Any] = {}
-    """The whole spec as written, for runtimes that need more of it."""
+    """Set if it takes requests: a replica, or the leader (member 0) of one that spans nodes."""
+    spec: LaunchSpec = LaunchSpec()
     checkpoint_name: str = ""
     """Of a job's checkpoint folder: the same at each restart, and that of no other job."""
+    leader: Serving | None = None
+    """Set for the other members of a replica, its followers: how their leader serves."""
+
+    @property
+    def is_service(self) -> bool:
+        return self.serving is not None or self.leader is not None
+
+
+class Barrier(StrEnum):
+    """Keeps the members of a replica in step as they start, sleep, wake and stop."""
+
+    OPEN = "open"
+    CLOSED = "closed"
+    """Some member is not prepared for its order. See `Status.prepared`."""
+    BROKEN = "broken"
+    """A member has ended, so the replica can finish no request."""
 
 
 class Assignment(Struct, frozen=True, omit_defaults=True):
@@ -68,6 +101,7 @@ class Assignment(Struct, frozen=True, omit_defaults=True):
     started: bool = False
     """It has been seen running, so an agent that finds no trace of it must not start it."""
     cause: str = ""
+    barrier: Barrier = Barrier.OPEN
 
 
 class Orders(Message, frozen=True):

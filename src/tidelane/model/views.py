@@ -63,6 +63,8 @@ class AllocationView:
     gpus: list[int]
     stage: str
     reason: str
+    member: int = 0
+    """Its place in a replica that spans nodes. There, `rank` is the replica's number."""
 
 
 @dataclass(frozen=True)

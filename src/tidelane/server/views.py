@@ -2,7 +2,7 @@
 
 from tidelane.core.queries import ClusterState, ready_replicas, status_of
 from tidelane.model.changes import TimelineEvent
-from tidelane.model.records import Node, Workload
+from tidelane.model.records import Workload
 from tidelane.model.states import STAGE_RESOURCES, Stage
 from tidelane.model.units import MILLISECOND, SECOND
 from tidelane.model.views import (
@@ -15,6 +15,7 @@ from tidelane.model.views import (
 )
 from tidelane.server.context import Context
 from tidelane.server.links.gateways import is_routed, prefix_of
+from tidelane.server.node_status import node_status
 
 MAX_TIMELINE = 200
 
@@ -60,28 +61,21 @@ def workload_detail(server: Context, workload: Workload, with_spec: bool) -> Wor
         **vars(workload_view(server, workload)),
         spec=workload.spec.written() if with_spec else {},
         allocations=[
-            AllocationView(m.id, m.node, m.rank, list(m.devices), m.stage, m.cause)
+            AllocationView(m.id, m.node, m.rank, list(m.devices), m.stage, m.cause, m.member)
             for m in server.state.members(workload.id)
         ],
         events=timeline_of(server, workload),
     )
 
 
-def timeline_of(server: Context, workload: Workload, most: int = MAX_TIMELINE) -> list[EventView]:
-    return [_event_view(notice) for notice in server.archive.timeline(workload.id, most)]
-
-
-def node_state(node: Node) -> tuple[str, str]:
-    """Its state, and the reason for it."""
-    if node.silent:
-        return "silent", "its agent does not answer"
-    return "draining" if node.draining else "closed" if node.closed else "ready", node.closed
+def timeline_of(server: Context, workload: Workload, limit: int = MAX_TIMELINE) -> list[EventView]:
+    return [_event_view(event) for event in server.archive.timeline(workload.id, limit)]
 
 
 def node_view(state: ClusterState, name: str) -> NodeView:
     info = state.node_infos[name]
     node, hardware = info.node, info.node.hardware
-    condition, reason = node_state(node)
+    condition, reason = node_status(node)
     return NodeView(
         name=name,
         state=condition,
@@ -126,15 +120,15 @@ def _gpu_view(state: ClusterState, node: str, index: int) -> GpuView:
     )
 
 
-def _event_view(notice: TimelineEvent) -> EventView:
-    gpus = {node: list(devices) for node, devices in notice.gpus.items()}
+def _event_view(event: TimelineEvent) -> EventView:
+    gpus = {node: list(devices) for node, devices in event.gpus.items()}
     return EventView(
-        notice.time_ns / SECOND,
-        notice.event,
-        notice.name,
+        event.time_ns / SECOND,
+        event.event,
+        event.name,
         gpus,
-        notice.reason,
-        notice.took_ns / SECOND,
+        event.reason,
+        event.took_ns / SECOND,
     )
 
 

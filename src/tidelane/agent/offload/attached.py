@@ -7,7 +7,7 @@ from tidelane.agent.control import Control
 from tidelane.agent.offload import Failed, Outlook
 from tidelane.model.states import Goal
 
-SURVEY_S = 10.0
+DISCOVERY_S = 10.0
 
 
 class Attached:
@@ -27,7 +27,7 @@ class Attached:
 
     async def prepare(self) -> None:
         with suppress(TimeoutError):
-            async with asyncio.timeout(SURVEY_S):
+            async with asyncio.timeout(DISCOVERY_S):
                 await self._control.until(lambda: self._control.answered)
 
     async def out(self) -> None:

@@ -13,14 +13,14 @@ from tidelane.model.hardware import Hardware, model_words
 from tidelane.model.protocol import Launch
 
 LOCK_S = 30
-SLOWEST_MIB_PER_S = 512
+MIN_MIB_PER_S = 512
 """Well under the 1.3 GiB/s of an H200, so that only a call that hangs runs out of time."""
 _HOLDER = "offload"
 
 
 def obstacle(launch: Launch, hardware: Hardware) -> str:
     """Where the driver's checkpoint is known to fail or to hang."""
-    if len(launch.devices) != 1 or str(launch.spec.get("nodes", 1)) != "1":
+    if len(launch.devices) != 1 or launch.spec.nodes != 1:
         return "the driver's checkpoint is only for work on one GPU"
     if launch.devices[0] >= len(hardware.devices):
         return "the driver's checkpoint is only for NVIDIA GPUs"
@@ -32,7 +32,7 @@ def obstacle(launch: Launch, hardware: Hardware) -> str:
 class Driver:
     def __init__(self, running: Running, launch: Launch, hardware: Hardware) -> None:
         self._running, self._obstacle = running, obstacle(launch, hardware)
-        self._limit_s = LOCK_S + launch.gpu_memory_mib / SLOWEST_MIB_PER_S
+        self._limit_s = LOCK_S + launch.gpu_memory_mib / MIN_MIB_PER_S
         self._copy_ns = 0
 
     def outlook(self) -> Outlook:

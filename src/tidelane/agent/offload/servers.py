@@ -3,12 +3,10 @@
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from typing import TYPE_CHECKING
 
-import aiohttp
 import psutil
 
-from tidelane.agent.offload import Failed, Mover, Outlook
+from tidelane.agent.offload import Failed, Outlook
 from tidelane.agent.offload.routes import Routes
 from tidelane.agent.offload.sglang import Sglang
 from tidelane.agent.offload.vllm import Vllm
@@ -17,17 +15,9 @@ from tidelane.model.protocol import Launch
 from tidelane.model.servers import lacking
 from tidelane.model.units import GIB, SECOND
 
-if TYPE_CHECKING:
-    from tidelane.agent.replica import Replica
-
 SERVERS: dict[str, type[Routes]] = {"vllm": Vllm, "sglang": Sglang}
 PIN_MIB_PER_S = 2 * GIB
 """Both pin host memory as they fall asleep, which takes far longer than the copy."""
-
-
-def mover_for(launch: Launch, replica: "Replica", session: aiohttp.ClientSession) -> Mover:
-    routes = SERVERS[launch.spec["offload"]](session, replica.url)
-    return Sleeper(routes, replica.plugin, replica.pids, launch)
 
 
 class Sleeper:
@@ -48,13 +38,7 @@ class Sleeper:
         except Failed as failure:
             self._outlook = Outlook(obstacle=str(failure))
             return
-        weights_mib = max(min(weights_mib, self._launch.gpu_memory_mib), 0)
-        self._outlook = Outlook(
-            can_offload=not missing_flags,
-            state_mib=weights_mib * len(self._launch.devices),
-            boundary_ns=weights_mib * SECOND // PIN_MIB_PER_S,
-            obstacle=lacking(missing_flags),
-        )
+        self._outlook = _first_sleep(self._launch, missing_flags, weights_mib)
 
     async def out(self) -> None:
         if obstacle := self.outlook().obstacle:
@@ -85,3 +69,35 @@ class Sleeper:
             with suppress(psutil.Error):
                 resident += psutil.Process(pid).memory_info().rss
         return resident >> 20
+
+
+class Follower:
+    """The ranks on another node of a replica, which sleep and wake by the leader's routes."""
+
+    def __init__(self, plugin: Plugin, launch: Launch) -> None:
+        self._plugin, self._launch, self._has_slept = plugin, launch, False
+
+    def outlook(self) -> Outlook:
+        """It cannot see when the copy ends, so the host memory of a sleep is taken to be kept."""
+        report = self._plugin.report()
+        outlook = _first_sleep(self._launch, report.missing_flags or [], report.weights_mib)
+        return outlook._replace(pinned_mib=outlook.state_mib if self._has_slept else 0)
+
+    async def prepare(self) -> None:
+        pass
+
+    async def out(self) -> None:
+        pass
+
+    async def back(self) -> None:
+        self._has_slept = True
+
+
+def _first_sleep(launch: Launch, missing_flags: list[str], weights_mib: int) -> Outlook:
+    weights_mib = max(min(weights_mib, launch.gpu_memory_mib), 0)
+    return Outlook(
+        can_offload=not missing_flags,
+        state_mib=weights_mib * len(launch.devices),
+        boundary_ns=weights_mib * SECOND // PIN_MIB_PER_S,
+        obstacle=lacking(missing_flags),
+    )

@@ -9,4 +9,4 @@ from tidelane.model.protocol import Launch
 
 
 def environment(launch: Launch) -> dict[str, str]:
-    return {"TIDELANE_OFFLOAD": "vmm"} if launch.spec.get("offload") == "vmm" else {}
+    return {"TIDELANE_OFFLOAD": "vmm"} if launch.spec.offload == "vmm" else {}

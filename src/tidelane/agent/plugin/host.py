@@ -39,9 +39,9 @@ class Plugin:
 
     def install(self, launch: Launch, env: Mapping[str, str]) -> dict[str, str]:
         """Returns the variables that load it. No program but the two servers takes notice."""
-        if not (launch.serving and launch.devices):
+        if not (launch.is_service and launch.devices):
             return {}
-        in_image = bool(launch.spec.get("image"))
+        in_image = bool(launch.spec.image)
         if in_image and not _names_a_server(launch):
             return {}  # It would hide the image's own PYTHONPATH for nothing.
         package = self._folder / f"{_NAME}-1.dist-info"
@@ -87,5 +87,5 @@ class Plugin:
 
 
 def _names_a_server(launch: Launch) -> bool:
-    words = " ".join([*launch.command, launch.spec["image"], launch.spec.get("offload", "")])
+    words = " ".join([*launch.command, launch.spec.image or "", launch.spec.offload])
     return any(server in words for server in SLEEP_FLAGS)

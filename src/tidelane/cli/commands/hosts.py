@@ -54,7 +54,7 @@ def join(
     ] = False,
 ) -> None:
     """Make this machine a node: as a systemd service if run by root, else in the foreground."""
-    from tidelane.agent.devices import find_devices
+    from tidelane.agent.discovery import find_devices
     from tidelane.cli import systemd
     from tidelane.host.home import home, write_private
     from tidelane.model.tickets import PREFIX, Ticket

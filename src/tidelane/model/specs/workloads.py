@@ -61,7 +61,7 @@ class WorkloadSpec(UploadFields, ContainerFields, Spec):
     within: Text | None = None
     """A label whose value all its nodes must share."""
     prefer_within: Text | None = None
-    """A label whose value its nodes share if there is room."""
+    """A label whose value its nodes share if they can."""
     queue: Name = "default"
     priority: Annotated[int, Field(ge=-(10**9), le=10**9, strict=True)] = 0
     """Higher goes first and may preempt lower."""
@@ -124,8 +124,8 @@ class JobSpec(WorkloadSpec):
             return range(0)
         if self.slurm and self.slurm.array:
             return array_indexes(self.slurm.array)
-        least, most = self.array.min, self.array.max
-        return range(most or 1) if least == most else range(least, most + 1)
+        first, last = self.array.min, self.array.max
+        return range(last or 1) if first == last else range(first, last + 1)
 
 
 class ServiceSpec(ScalingFields, WorkloadSpec):

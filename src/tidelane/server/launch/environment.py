@@ -3,8 +3,10 @@
 import shlex
 import zlib
 
+import msgspec
+
 from tidelane.core.queries import ClusterState, declared_pool, grant_mib
-from tidelane.model.protocol import Launch, Serving
+from tidelane.model.protocol import Launch, LaunchSpec, Serving
 from tidelane.model.records import Allocation, Workload
 from tidelane.model.shape import Sharing
 from tidelane.model.specs.workloads import WorkloadSpec
@@ -19,9 +21,11 @@ def launch_of(state: ClusterState, allocation: Allocation) -> Launch:
     spec, shape = workload.spec, allocation.shape
     devices = state.nodes[allocation.node].hardware.devices
     service = workload.service if workload.is_service else None
+    serving = Serving(service.health, service.drain_timeout) if service else None
     pool = declared_pool(state, state.nodes[allocation.node].pool)
     # There, a folder with the workdir's path, such as /home/ubuntu, holds other files.
-    apart = spec.snapshot and pool and not pool.shared_files
+    must_upload = spec.snapshot and pool and not pool.shared_files
+    written = spec.written() | ({"upload": True} if must_upload else {})
     return Launch(
         workload=workload.id,
         name=workload.name,
@@ -37,8 +41,9 @@ def launch_of(state: ClusterState, allocation: Allocation) -> Launch:
         cpu_milli=shape.cpu_milli,
         memory_mib=shape.memory_mib,
         yields=shape.sharing is Sharing.YIELDS,
-        serving=Serving(service.health, service.drain_timeout) if service else None,
-        spec=spec.written() | ({"upload": True} if apart else {}),
+        serving=None if allocation.member else serving,
+        leader=serving if allocation.member else None,
+        spec=msgspec.convert(written, LaunchSpec),
         checkpoint_name="" if service else _checkpoint_name(workload),
     )
 
@@ -63,17 +68,26 @@ def _environment(state: ClusterState, workload: Workload, allocation: Allocation
         "TIDELANE_RESTART_COUNT": str(workload.attempt),
     }
     if workload.is_service:
-        return env | {"TIDELANE_REPLICA": str(allocation.rank)}
-    if workload.array_index is not None:
+        env["TIDELANE_REPLICA"] = str(allocation.rank)
+    elif workload.array_index is not None:
         env["TIDELANE_ARRAY_INDEX"] = str(workload.array_index)
-    members, span = state.members(workload.id), workload.job.nodes
+    if not workload.is_service or allocation.size > 1:
+        env |= _rendezvous(state, workload, allocation)
+    return env
+
+
+def _rendezvous(state: ClusterState, workload: Workload, allocation: Allocation) -> dict[str, str]:
+    """The variables by which the members of a gang find each other."""
+    members, span, env = state.gang(allocation), workload.spec.nodes, {}
+    node_rank = allocation.member if workload.is_service else allocation.rank
+    replica = allocation.rank if workload.is_service else 0
     address = state.nodes[members[0].node].contact.address
     draw = zlib.crc32(f"{workload.id}-{workload.attempt}".encode())
-    port = str(_RENDEZVOUS_PORTS[draw % len(_RENDEZVOUS_PORTS)])
+    port = str(_RENDEZVOUS_PORTS[(draw + replica) % len(_RENDEZVOUS_PORTS)])
     rendezvous = {
         "MASTER_ADDR": address,
         "MASTER_PORT": port,
-        "NODE_RANK": str(allocation.rank),
+        "NODE_RANK": str(node_rank),
         "NNODES": str(allocation.size),
     }
     # torchrun takes the default of each of its flags from a variable that starts with PET_.

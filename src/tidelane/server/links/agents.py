@@ -42,6 +42,7 @@ class Agents:
         self._cluster, self._logs, self._launcher, self._amend = cluster, logs, launcher, amend
         self.peers: dict[str, Peer] = {}
         self._beats_left: dict[str, int] = {}
+        self._barriers = ReplicaBarriers()
 
     async def talk(self, peer: Peer, caller: Identity) -> None:
         hello = await peer.receive()
@@ -90,7 +91,8 @@ class Agents:
             match message:
                 case Report():
                     self._cluster.post(Observed(node, message.statuses))
-                    self._resend(self._barriers.reported(self._cluster.state, node, message.statuses))
+                    state = self._cluster.state
+                    self._resend(self._barriers.reported(state, node, message.statuses))
                 case Heartbeat():
                     self._cluster.post_batched(Measured(node, message.loads, message.devices))
                 case Hello() if message.node == node:
@@ -104,9 +106,17 @@ class Agents:
         return NodeJoined(hello.node, hello.hardware, hello.contact, hello.pool, hello.expires_ns)
 
     def _orders(self, node: str) -> Orders:
-        info, launch = self._cluster.state.node_infos[node], self._launcher.launch
+        info = self._cluster.state.node_infos[node]
         assignments = tuple(
-            Assignment(a.id, goal, a.order, launch(a), a.stage is not Stage.STARTING, a.cause)
+            Assignment(
+                a.id,
+                goal,
+                a.order,
+                self._launcher.launch(a),
+                started=a.stage is not Stage.STARTING,
+                cause=a.cause,
+                barrier=self._barriers.barrier_of(self._cluster.state, a),
+            )
             for a in info.allocations.values()
             if (goal := STAGE_RESOURCES[a.stage].goal)
         )
@@ -127,6 +137,11 @@ class Agents:
                 peer.stale.set()
             elif isinstance(record, Declaration) and isinstance(record.spec, PoolSpec):
                 self._resend_leases(record.spec.name)
+
+    def _resend(self, nodes: set[str]) -> None:
+        for node in nodes:
+            if peer := self.peers.get(node):
+                peer.stale.set()
 
     def _resend_leases(self, pool: str) -> None:
         for name, peer in self.peers.items():

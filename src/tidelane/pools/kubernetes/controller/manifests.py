@@ -52,17 +52,17 @@ def pod_for(
     )
 
     env = dict(launch.env)
-    if launch.serving:
+    if launch.is_service:
         env["PORT"] = str(pod_patches.port_of(id_))
     if spec.offload == "vllm":
         env |= vllm.ENV
     if spec.offload == "vmm":
         env |= vmm.environment(launch)
     # Nothing else of a pod outlives it.
-    if not launch.serving and (kept := [v.target for v in spec.mounts() if not v.read_only]):
+    if not launch.is_service and (kept := [v.target for v in spec.mounts() if not v.read_only]):
         folder = PurePosixPath(kept[0], checkpoints.IN_VOLUME, launch.checkpoint_name)
         env.setdefault(checkpoints.VARIABLE, str(folder))
-    if not (launch.serving or body.get("hostNetwork")):
+    if (len(gang) > 1 or not launch.is_service) and not body.get("hostNetwork"):
         env |= _rendezvous(env, gang, template.metadata.namespace) | spec.env
     for name, value in env.items():
         secret = {"secretKeyRef": {"name": metadata["name"], "key": _secret_key(spec, name)}}

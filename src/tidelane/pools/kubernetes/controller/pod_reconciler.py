@@ -64,7 +64,9 @@ class PodReconciler:
             record = change.record
             if isinstance(record, Workload):
                 self._claim_adopted_pods(record)
-            elif isinstance(record, Allocation) and record.node in self._cache.nodes:
+            elif isinstance(record, Allocation) and (
+                record.node in self._cache.nodes or record.size > 1
+            ):
                 self._work_queue.add(record.workload)
 
     def pod_changed(self, pod: Pod) -> None:
@@ -114,7 +116,17 @@ class PodReconciler:
             return self._cache.is_created(pod) and allocation is None
         if not pod.allocation:
             return workload is None or workload.outcome is not None
-        return allocation is None or allocation.stage in LEAVING
+        return allocation is None or (
+            allocation.stage in LEAVING and not self._awaits_leader(allocation)
+        )
+
+    def _awaits_leader(self, member: Allocation) -> bool:
+        """A replica's first pod needs the others to finish its requests, up to their deadline."""
+        if not member.member or member.stage is not Stage.STOPPING:
+            return False
+        state = self._scheduler.state
+        gang = state.gang(member)
+        return len(gang) == member.size and not state.nodes[gang[0].node].silent
 
     def _reconcile_created(
         self, workload: Workload, members: list[Allocation], pods: list[Pod]
@@ -243,7 +255,7 @@ class PodReconciler:
     async def _start(self, workload: Workload, member: Allocation, pod: Pod | None) -> None:
         cache, names = self._cache, self._names(member)
         launch, spec = self._scheduler.launch(member), workload.spec
-        gang = self._scheduler.state.members(workload.id)
+        gang = self._scheduler.state.gang(member)
         try:
             if pod is None:
                 node, template = cache.nodes[member.node], cache.templates[WORK_TEMPLATE]
