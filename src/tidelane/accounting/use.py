@@ -9,15 +9,6 @@ from tidelane.model.shape import Shape
 
 CPU_STEP_MILLI = 250
 GPU_STEP_MILLI = 50
-BUSY_GPU_MILLI = 10
-BUSY_CPU_MILLI = 100
-
-
-def is_busy(load: Load) -> bool:
-    """Where nothing measures its GPUs, or it has none, its CPU stands in for them."""
-    if load.gpu_milli is None:
-        return load.cpu_milli >= BUSY_CPU_MILLI
-    return load.gpu_milli >= BUSY_GPU_MILLI
 
 
 class Use(Struct, omit_defaults=True):
@@ -45,10 +36,10 @@ class Use(Struct, omit_defaults=True):
     ended: bool = False
     succeeded: bool = False
 
-    def add(self, load: Load, now_ns: int, longest_gap_ns: int) -> None:
-        passed_ns = now_ns - self.last_ns if 0 < now_ns - self.last_ns <= longest_gap_ns else 0
+    def add(self, load: Load, now_ns: int, max_gap_ns: int) -> None:
+        passed_ns = now_ns - self.last_ns if 0 < now_ns - self.last_ns <= max_gap_ns else 0
         self.measured_ns += passed_ns
-        self.idle_ns = 0 if is_busy(load) else self.idle_ns + passed_ns
+        self.idle_ns = 0 if load.busy else self.idle_ns + passed_ns
         self.last_ns = now_ns
         _count(self.cpu, load.cpu_milli, CPU_STEP_MILLI)
         self.peak_memory_mib = max(self.peak_memory_mib, load.memory_mib)

@@ -3,10 +3,11 @@
 from msgspec.structs import replace
 
 from tidelane.core.lifecycle.completion import released
+from tidelane.core.lifecycle.idle_timeout import count_idleness
 from tidelane.core.lifecycle.transitions import evict, record_event, transition
 from tidelane.core.state.cluster_state import ClusterState
 from tidelane.model.changes import EventReason
-from tidelane.model.events import Measured, Observed
+from tidelane.model.events import Measured, Observed, WarningDelivered
 from tidelane.model.records import Allocation
 from tidelane.model.reports import Status
 from tidelane.model.states import STAGE_RESOURCES, Goal, Phase, Stage
@@ -34,9 +35,12 @@ def on_observed(event: Observed, state: ClusterState) -> None:
 def on_measured(event: Measured, state: ClusterState) -> None:
     if info := state.node_infos.get(event.node):
         state.device_loads[event.node] = event.devices
-        state.loads.update(
-            (m.allocation, m) for m in event.loads if m.allocation in info.allocations
-        )
+        for load in event.loads:
+            if allocation := info.allocations.get(load.allocation):
+                state.loads[allocation.id] = load
+                workload = state.workloads[allocation.workload]
+                if not workload.is_service and (timeout_ns := workload.job.idle_timeout):
+                    count_idleness(state, workload, timeout_ns)
         hot = frozenset(
             index
             for index, (load, card) in enumerate(zip(event.devices, info.now.cards, strict=False))
@@ -46,6 +50,12 @@ def on_measured(event: Measured, state: ClusterState) -> None:
         if hot != info.hot:
             info.hot = hot
             state.node_changed(info)
+
+
+def on_warning_delivered(event: WarningDelivered, state: ClusterState) -> None:
+    members = state.members(event.workload)
+    if members and (clock := state.idle_clocks.get(members[0].id)):
+        clock.delivered = clock.warned
 
 
 def _take_in(state: ClusterState, allocation: Allocation, status: Status) -> None:
