@@ -76,6 +76,6 @@ class Billed(Cluster):
         return {line.group[by].removeprefix("ada/") or line.kind: line.cost for line in lines}
 
     def reckon(self):
-        standings = self.reckoner.standings(budgets_of(self.state), self.ledger.snapshot(self.now))
+        standings = self.reckoner.statuses(budgets_of(self.state), self.ledger.snapshot(self.now))
         self.send(*consequences(standings, self.state))
         return standings

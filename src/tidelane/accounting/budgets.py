@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from tidelane.accounting.prices import Prices
 from tidelane.accounting.statements import GPU_HOUR, Amounts, CostQuery, tally
@@ -53,14 +53,40 @@ class Budget:
         return sum(amounts.cost if in_money else amounts.time * MICRO for amounts in own)
 
 
+class Pace(NamedTuple):
+    amount: int
+    per_ns: int
+
+
 @dataclass(frozen=True)
 class BudgetStatus:
     budget: Budget
     start_ns: int
     end_ns: int
     spent: int
-    runs_out_ns: int
+    now_ns: int
+    pace: Pace
     currency: str
+
+    @property
+    def runs_out_ns(self) -> int:
+        return self._reaches_ns(100)
+
+    @property
+    def next_threshold_ns(self) -> int:
+        ahead = (percent for percent in self._thresholds if percent > self.percent_passed)
+        return min(map(self._reaches_ns, ahead), default=NEVER)
+
+    @property
+    def _thresholds(self) -> tuple[int, ...]:
+        return (*self.budget.spec.warn_at, 100)
+
+    def _reaches_ns(self, percent: int) -> int:
+        """When this much of it is spent, if the pace holds."""
+        if not self.pace.amount:
+            return NEVER
+        over = self.spent * 100 - self.budget.limit * percent
+        return self.now_ns - over * self.pace.per_ns // (self.pace.amount * 100)
 
     @property
     def exhausted(self) -> bool:
@@ -69,8 +95,8 @@ class BudgetStatus:
     @property
     def percent_passed(self) -> int:
         """The highest of its thresholds that it has reached, or 0."""
-        marks = (*self.budget.spec.warn_at, 100)
-        return max((p for p in marks if self.spent * 100 >= self.budget.limit * p), default=0)
+        passed = (p for p in self._thresholds if self.spent * 100 >= self.budget.limit * p)
+        return max(passed, default=0)
 
     @property
     def view(self) -> BudgetView:
@@ -112,7 +138,7 @@ class BudgetCalculator:
         self._sums: dict[tuple[int, int], Spending] = {}
         self._prices = Prices()
 
-    def standings(self, budgets: Sequence[Budget], books: Books) -> list[BudgetStatus]:
+    def statuses(self, budgets: Sequence[Budget], books: Books) -> list[BudgetStatus]:
         now_ns = books.now_ns
         # Refunds for pauses reach back a little, so only what is older than that stands still.
         still_ns = (now_ns - HOUR // 2) // HOUR * HOUR
@@ -126,7 +152,7 @@ class BudgetCalculator:
             return self._sums[start_ns, end_ns]
 
         next_second = _spending(books, lambda _, end: books.ahead(end), now_ns, now_ns + SECOND)
-        standings = []
+        statuses = []
         for budget in budgets:
             zone = zone_of(budget.spec.timezone)
             start_ns, end_ns = period_around(now_ns, budget.spec.period, zone)
@@ -135,37 +161,36 @@ class BudgetCalculator:
                 budget.share_of(spending(*s)) for s in [(start_ns, split_ns), (split_ns, now_ns)]
             )
             # The pace is that of what runs now or, if nothing does, that of the period so far.
-            pace, per_ns = budget.share_of(next_second), SECOND
-            pace, per_ns = (pace, per_ns) if pace else (spent, now_ns - start_ns)
-            runs_out_ns = now_ns - (spent - budget.limit) * per_ns // pace if pace else NEVER
+            running = budget.share_of(next_second)
+            pace = Pace(running, SECOND) if running else Pace(spent, now_ns - start_ns)
             currency = books.prices.currency
-            standings.append(BudgetStatus(budget, start_ns, end_ns, spent, runs_out_ns, currency))
-        return standings
+            statuses.append(BudgetStatus(budget, start_ns, end_ns, spent, now_ns, pace, currency))
+        return statuses
 
 
-def consequences(standings: Sequence[BudgetStatus], state: ClusterState) -> list[Event]:
+def consequences(statuses: Sequence[BudgetStatus], state: ClusterState) -> list[Event]:
     """What the core must be told so that every spent budget has its effect, and no other."""
-    spent = [standing for standing in standings if standing.exhausted]
-    holds = tuple(hold for standing in spent for hold in _holds(standing))
+    spent = [status for status in statuses if status.exhausted]
+    holds = tuple(hold for status in spent for hold in _holds(status))
     changed = set(holds) != set(state.table(AdmissionHold).values())
     events: list[Event] = [SetAdmissionHolds(holds)] if changed else []
-    for standing in (each for each in spent if each.budget.spec.action == "stop"):
+    for status in (each for each in spent if each.budget.spec.action == "stop"):
         using = {
             a.workload
             for a in state.allocations.values()
             if a.devices and STAGE_RESOURCES[a.stage].goal
         }
         events += (
-            Cancel(workload.id, _reason(standing))
+            Cancel(workload.id, _reason(status))
             for workload in map(state.workloads.__getitem__, sorted(using))
-            if not workload.outcome and standing.budget.covers(workload.spec.queue, workload.owner)
+            if not workload.outcome and status.budget.covers(workload.spec.queue, workload.owner)
         )
     return events
 
 
-def _holds(standing: BudgetStatus) -> Iterator[AdmissionHold]:
-    spec, reason = standing.budget.spec, _reason(standing)
-    for queue in sorted(standing.budget.queues or [""]):
+def _holds(status: BudgetStatus) -> Iterator[AdmissionHold]:
+    spec, reason = status.budget.spec, _reason(status)
+    for queue in sorted(status.budget.queues or [""]):
         if spec.action != "warn":
             yield AdmissionHold(
                 f"{spec.name}/{queue}/renting", reason, "renting", queue, spec.user or ""
@@ -176,8 +201,8 @@ def _holds(standing: BudgetStatus) -> Iterator[AdmissionHold]:
             )
 
 
-def _reason(standing: BudgetStatus) -> str:
-    return f"budget {standing.budget.spec.name} is spent until {standing.view.period_end[:10]}"
+def _reason(status: BudgetStatus) -> str:
+    return f"budget {status.budget.spec.name} is spent until {status.view.period_end[:10]}"
 
 
 def _spending(

@@ -44,6 +44,8 @@ class Task:
     heading: Phase | None = None
     """The phase that it is on its way to."""
     saved_ns: int = 0
+    paused_ns: float = 0
+    """How long requests to the replicas on its GPUs have kept it stopped."""
     cards: list["Card"] = field(default_factory=list)
     """The GPUs whose time it holds."""
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 from math import ceil
 from typing import Any, NamedTuple
 
-from tidelane.formats.job_traces import TracedJob
+from tidelane.formats.traced_job import TracedJob
 from tidelane.model.errors import Refused
 from tidelane.model.hardware import Hardware
 from tidelane.model.specs.parsing import parse_spec

@@ -14,11 +14,11 @@ class EventLog:
         self._file = file
 
     def decided(self, _: list[Event], decision: Decision) -> None:
-        for notice in decision.timeline:
-            facts = {"gpus": notice.gpus, "reason": notice.reason}
-            if notice.event not in ("started", "resumed", "resized") and not notice.gpus:
+        for news in decision.timeline:
+            facts = {"gpus": news.gpus, "reason": news.reason}
+            if news.event not in ("started", "resumed", "resized") and not news.gpus:
                 del facts["gpus"]
-            self.write(notice.time_ns, notice.event, notice.name, **facts)
+            self.write(news.time_ns, news.event, news.name, **facts)
 
     def rejected(self, at_ns: int, name: str, reason: str) -> None:
         self.write(at_ns, "submitted", name)

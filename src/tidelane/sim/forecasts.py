@@ -1,21 +1,19 @@
 """The forecasts that a server would make, from the demand that has been seen so far."""
 
 from collections.abc import Callable
-from datetime import UTC, datetime
 
 from tidelane.core.engine import Engine
 from tidelane.core.queries import scaling_of
 from tidelane.forecast.forecaster import Forecaster
 from tidelane.model.events import Event
 from tidelane.model.specs.simulation import SimulationSpec
-from tidelane.model.units import NEVER, SECOND
+from tidelane.model.units import NEVER
 from tidelane.sim.serving import Serving
 
 
 class Forecasts:
     def __init__(self, settings: SimulationSpec, post: Callable[[Event], None]) -> None:
-        begins = datetime.fromisoformat(settings.begins)
-        self._epoch_ns = int(begins.replace(tzinfo=begins.tzinfo or UTC).timestamp()) * SECOND
+        self._epoch_ns = settings.epoch_ns
         self._post = post
         self._by_service: dict[str, Forecaster] = {}
         self.due_ns = NEVER

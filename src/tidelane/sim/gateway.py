@@ -29,6 +29,7 @@ class Gateway:
         """Each service's demand in the middle of this tick."""
         self._told: list[float] = []
         self._slowed: dict[Training, float] = {}
+        self._counted_ns = 0
         self._ahead: list[list[float]] = []
         """For each half tick to come, the nearest last, every service's demand."""
 
@@ -56,6 +57,13 @@ class Gateway:
         self._means = mean
         self.next_ns += TICK_NS
 
+    def count_pauses(self, now_ns: int) -> None:
+        """Bring each task's `paused_ns` up to now."""
+        for job, busy in self._slowed.items():
+            for task in job.tasks:
+                task.paused_ns += busy * (now_ns - self._counted_ns)
+        self._counted_ns = now_ns
+
     def pause_jobs(self) -> None:
         """A job stands still while any replica on one of its GPUs has a request."""
         if not (self._agents.sharers or self._slowed):
@@ -69,7 +77,7 @@ class Gateway:
                     if isinstance(job := task.program, Training) and task.yields:
                         slowed[job] = max(slowed.get(job, 0), busy)
         for job in self._slowed | slowed:
-            job.leave(1 - slowed.get(job, 0))
+            job.set_share(1 - slowed.get(job, 0))
         self._slowed = slowed
 
 

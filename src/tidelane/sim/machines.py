@@ -15,7 +15,7 @@ from tidelane.sim.serving import demand_curve
 from tidelane.sim.tally import Tally
 
 NOTICED_AFTER_NS = 10 * SECOND
-"""How long the server takes to call a node silent when its link just goes quiet."""
+"""How long the server takes to find that a node is not responding."""
 
 
 class Machines:
@@ -80,7 +80,7 @@ def _peak_ns(scenario: Scenario) -> int:
     """When the services together need the most GPUs, after the warm-up."""
     settings = scenario.settings
     curves = [
-        (demand_curve(spec, scenario.traffic.get(spec.name), settings.until), spec.gpu)
+        (demand_curve(spec, scenario.traffic.get(spec.name), settings.until), spec)
         for arrival in scenario.arrivals
         if isinstance(spec := arrival.spec, ServiceSpec)
     ]
@@ -88,8 +88,8 @@ def _peak_ns(scenario: Scenario) -> int:
     times_s = np.unique(np.concatenate([[from_s], *(curve[0] for curve, _ in curves)]))
     times_s = times_s[times_s >= from_s]
     total = np.zeros(len(times_s))
-    for curve, gpu in curves:
-        total += np.interp(times_s, *curve) * (gpu.milli if gpu else 1)
+    for curve, spec in curves:
+        total += np.interp(times_s, *curve) * (spec.gpu.milli if spec.gpu else 1) * spec.nodes.min
     # On a plateau that starts with the run, its first moment would find nothing started yet.
     highest_s = times_s[total >= total.max()]
     return int((highest_s[0] or highest_s[-1] / 2) * SECOND)

@@ -22,7 +22,7 @@ class Packing(Struct):
     placed: int
     rejected: int
     multi_gpu_placed: float
-    """The part of the multi-GPU pods that found room, of those that came by 90% load."""
+    """The part of the multi-GPU pods that were placed, of those that came by 90% load."""
 
 
 def pack(

@@ -43,12 +43,12 @@ class Providers:
         self._simulation, self._clock = simulation, simulation.clock
         self._specs = {spec.name: spec for spec in specs}
         self._offers = {spec.name: self._offers_of(spec) for spec in specs}
-        self._loans = {spec.name: dict.fromkeys(spec.bmc, InstanceState.HELD) for spec in specs}
+        self._instances = {spec.name: dict.fromkeys(spec.bmc, InstanceState.HELD) for spec in specs}
         self._rented, self._cost, self._starts = Tally(), Tally(), list[int]()
         simulation.listeners.append(self._decided)
         simulation.extras.append(self._figures)
         for name in self._specs:
-            self._clock.at(1, self._survey, name)
+            self._clock.at(1, self._list_instances, name)
 
     def _offers_of(self, spec: PoolSpec) -> tuple[Offer, ...]:
         nodes = self._simulation.scenario.nodes
@@ -72,7 +72,7 @@ class Providers:
 
     def _start(self, machine: Machine) -> None:
         """An instance costs from its start, and not from its joining."""
-        self._loans[machine.pool][machine.id] = InstanceState.HELD
+        self._instances[machine.pool][machine.id] = InstanceState.HELD
         self._bill(machine, 1)
         self._starts.append(self._clock.now)
         self._simulation.post(Requested(machine.pool, (machine.id,), 0))
@@ -80,7 +80,7 @@ class Providers:
 
     def _boot(self, machine: Machine) -> None:
         spec, simulation = self._specs[machine.pool], self._simulation
-        if self._loans[spec.name].get(machine.id) is InstanceState.HELD:
+        if self._instances[spec.name].get(machine.id) is InstanceState.HELD:
             hardware: Hardware = simulation.scenario.nodes.get(machine.id) or expected(
                 simulation.engine.state, Pool(spec), Offer("")
             )
@@ -90,18 +90,18 @@ class Providers:
 
     def _end(self, machine: Machine) -> None:
         if machine.standing:
-            self._loans[machine.pool][machine.id] = InstanceState.GONE
+            self._instances[machine.pool][machine.id] = InstanceState.GONE
         else:
-            del self._loans[machine.pool][machine.id]
+            del self._instances[machine.pool][machine.id]
         self._bill(machine, -1)
         self._simulation.machines.cut_power(machine.id)
         self._simulation.post(NodeSilent(machine.id))
-        self._survey(machine.pool)
+        self._list_instances(machine.pool)
 
-    def _survey(self, pool: str) -> None:
-        loans = tuple(Instance(name, state) for name, state in self._loans[pool].items())
+    def _list_instances(self, pool: str) -> None:
+        instances = tuple(Instance(name, state) for name, state in self._instances[pool].items())
         self._simulation.post(
-            InventoryListed(pool, Inventory(self._offers[pool], loans), self._clock.now)
+            InventoryListed(pool, Inventory(self._offers[pool], instances), self._clock.now)
         )
 
     def _bill(self, machine: Machine, times: int) -> None:

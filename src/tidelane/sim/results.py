@@ -68,21 +68,21 @@ class Result(Struct):
 
 
 def result_of(simulation: Simulation, mode: str) -> Result:
-    shop, services = simulation.jobs, simulation.gateway.services
-    for job in shop.jobs:
+    services = simulation.gateway.services
+    for job in simulation.jobs.all:
         job.close()
     end_s = simulation.end_ns / SECOND
     from_s = min(simulation.scenario.settings.warm_up / SECOND, end_s)
     window = np.array([from_s, end_s])
     capacity = simulation.machines.gpus.sums(window)[0]
-    kept = {size: tally.sums(window)[0] for size, tally in shop.kept.items()}
+    kept = {size: tally.sums(window)[0] for size, tally in simulation.jobs.kept.items()}
     demands = [
         (s, float(sums[0][0]), float(sums[1][0])) for s in services if (sums := s.sums(window))
     ]
     served = sum((demand - short) * s.gpus_each for s, demand, short in demands)
     trained = sum(kept.values())
     by_size: dict[Size, list[Training]] = {}
-    for job in shop.jobs:
+    for job in simulation.jobs.all:
         by_size.setdefault(job.size, []).append(job)
     return Result(
         mode,
@@ -94,9 +94,9 @@ def result_of(simulation: Simulation, mode: str) -> Result:
         _share(sum(short for *_, short in demands), sum(demand for _, demand, _ in demands)),
         _share(served, capacity),
         _share(trained, capacity),
-        _share(shop.lost.sums(window)[0], HOUR_S),
+        _share(simulation.jobs.lost.sums(window)[0], HOUR_S),
         _share(sum(seconds for (gang, _), seconds in kept.items() if gang), trained),
-        *_waits_s(shop.jobs, from_s, end_s),
+        *_waits_s(simulation.jobs.all, from_s, end_s),
         events={str(event): count for event, count in sorted(simulation.counts.items()) if count},
         jobs=[
             JobClass(

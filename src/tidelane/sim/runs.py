@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from tidelane.model.units import HOUR
+from tidelane.sim.budgets import join_budgets
 from tidelane.sim.event_log import EventLog
 from tidelane.sim.modes import Mode, in_mode
 from tidelane.sim.pools import join_pools
@@ -15,7 +16,7 @@ from tidelane.sim.simulation import Simulation
 Progress = Callable[[float], None]
 """Takes the part that is done, from 0 to 1."""
 
-PARTS: Sequence[Callable[[Simulation], object]] = (join_pools,)
+PARTS: Sequence[Callable[[Simulation], object]] = (join_pools, join_budgets)
 """Each joins a simulation before its first step."""
 
 
@@ -37,6 +38,9 @@ def simulate(
     if log:
         simulation.listeners.append(log.decided)
         simulation.on_rejection.append(lambda name, why: log.rejected(clock.now, name, why))
+        simulation.on_budget.append(
+            lambda name, state, why: log.write(clock.now, state, f"budget/{name}", reason=why)
+        )
     until_ns, arrivals = scenario.settings.until, len(scenario.arrivals)
     with _rare_collections():
         while simulation.run(clock.now + HOUR):

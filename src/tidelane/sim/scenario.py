@@ -12,11 +12,10 @@ from tidelane.formats.traffic import Series, read_traffic
 from tidelane.model.errors import Problem, Refused, suggestion
 from tidelane.model.hardware import Hardware
 from tidelane.model.specs.base import Spec
-from tidelane.model.specs.governance import PresetSpec
 from tidelane.model.specs.node import NodeSpec
 from tidelane.model.specs.simulation import Fault, ServiceSimulation, SimulationSpec
 from tidelane.model.specs.workloads import JobSpec, ServiceSpec, WorkloadSpec
-from tidelane.policy.presets import presets_for, sized
+from tidelane.sim.admission import Admission
 from tidelane.sim.arrivals import Arrival, traced_arrivals
 
 
@@ -45,7 +44,7 @@ def scenario_of(documents: Sequence[Document]) -> Scenario:
     declarations: list[Spec] = []
     arrivals, traffic = [], {}
     settings: Document | None = None
-    presets = presets_for((d.spec for d in documents if isinstance(d.spec, PresetSpec)), fleet=())
+    admission = Admission([document.spec for document in documents])
     for document in documents:
         spec = document.spec
         try:
@@ -54,7 +53,7 @@ def scenario_of(documents: Sequence[Document]) -> Scenario:
                     raise Refused(Problem("a scenario has one simulation. Merge them.", "type"))
                 settings = document
             elif isinstance(spec, WorkloadSpec):
-                arrivals.append(_arrival(sized(spec, presets)))
+                arrivals.append(admission.admit(_arrival(spec)))
                 if isinstance(spec, ServiceSpec) and spec.simulate and spec.simulate.traffic:
                     series = read_traffic(document.folder / spec.simulate.traffic)
                     traffic[spec.name] = Traffic(series, spec.simulate.peak_replicas)
@@ -76,7 +75,8 @@ def scenario_of(documents: Sequence[Document]) -> Scenario:
             _check_faults(simulation, nodes)
             if simulation.jobs:
                 jobs = read_job_trace(settings.folder / simulation.jobs)
-                arrivals += traced_arrivals(jobs, simulation, nodes, {a.name for a in arrivals})
+                traced = traced_arrivals(jobs, simulation, nodes, {a.name for a in arrivals})
+                arrivals += map(admission.admit, traced)
         except Refused as refusal:
             raise _located(refusal, settings) from None
     arrivals.sort(key=lambda arrival: arrival.at_ns)

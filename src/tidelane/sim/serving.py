@@ -1,6 +1,7 @@
 """A service's demand, and the replicas that are there to meet it."""
 
 from bisect import bisect_left, insort
+from collections import Counter
 from collections.abc import Callable
 
 import numpy as np
@@ -31,10 +32,6 @@ def demand_curve(
     return times_s, values / (values.max() or 1) * traffic.peak_replicas
 
 
-def _rank(replica: Task) -> int:
-    return replica.allocation.rank
-
-
 class Serving:
     def __init__(
         self,
@@ -54,29 +51,36 @@ class Serving:
         self.gpus_each = 0.0
         self.observe: Callable[[int, float], None] = lambda *_: None
         """Is given each sample of its requests in hand."""
-        self.ready, self.alive = Tally(), Tally()
+        self.ready = Tally()
         self._clock = clock
-        self._replicas: list[Task] = []
-        """Those that are ready, in the order in which the gateway fills them."""
+        self._working: Counter[int] = Counter()
+        """How many members of each replica work, by its number."""
+        self._ready: list[int] = []
+        """The replicas whose members all work, in the order in which the gateway fills them."""
 
     def launched(self, task: Task) -> None:
-        self.gpus_each = task.gpus
-        self.alive.shift(self._clock.now, 1)
+        self.gpus_each = task.gpus * task.allocation.size
 
     def works(self, task: Task) -> None:
-        insort(self._replicas, task, key=_rank)
-        self.ready.shift(self._clock.now, 1)
+        rank = task.allocation.rank
+        self._working[rank] += 1
+        if self._working[rank] == task.allocation.size:
+            insort(self._ready, rank)
+            self.ready.shift(self._clock.now, 1)
 
     def rests(self, task: Task) -> None:
-        self._replicas.remove(task)
-        self.ready.shift(self._clock.now, -1)
+        rank = task.allocation.rank
+        if self._working[rank] == task.allocation.size:
+            self._ready.remove(rank)
+            self.ready.shift(self._clock.now, -1)
+        self._working[rank] -= 1
 
     def exited(self, task: Task) -> None:
-        self.alive.shift(self._clock.now, -1)
+        pass
 
     def busy(self, replica: Task, demand: float) -> float:
         """The part of the time that a replica keeps a job on its GPUs from running."""
-        ahead = bisect_left(self._replicas, replica.allocation.rank, key=_rank)
+        ahead = bisect_left(self._ready, replica.allocation.rank)
         load = min(max(demand - ahead, 0), 1) if replica.working else 0
         return 1 - (1 - load) * self.noise.usable(load * self.concurrency) if self.noise else load
 

@@ -5,9 +5,9 @@ from collections.abc import Callable
 from typing import Any
 
 from tidelane.core.engine import Engine
-from tidelane.model.changes import Decision
+from tidelane.model.changes import Decision, EventReason
 from tidelane.model.errors import Refused, TidelaneError
-from tidelane.model.events import Apply, Event, NodeJoined, Observed, Submission
+from tidelane.model.events import Apply, Event, NodeJoined, Observed, Submission, WarningDelivered
 from tidelane.model.records import Allocation
 from tidelane.model.reports import Status
 from tidelane.model.specs.simulation import JobSimulation
@@ -18,6 +18,7 @@ from tidelane.sim.arrivals import OWNER, Arrival
 from tidelane.sim.clock import Clock
 from tidelane.sim.forecasts import Forecasts
 from tidelane.sim.gateway import Gateway
+from tidelane.sim.idling import IdleReports
 from tidelane.sim.machines import Machines
 from tidelane.sim.scenario import Scenario
 from tidelane.sim.serving import Serving, demand_curve
@@ -34,13 +35,19 @@ class Simulation:
         self.engine, self.clock = Engine(), Clock()
         self.agents = Agents(self.clock, scenario.settings.costs, self.observe)
         self.machines = Machines(self.clock, self.agents, self.post)
-        self.jobs = Jobs(self.clock, self.agents)
+        self.jobs = Jobs(self.clock, self.agents, IdleReports(self.clock, self.post))
         self.gateway = Gateway(self.clock, self.agents, self.post)
         self.forecasts = Forecasts(scenario.settings, self.post)
         self.listeners: list[Listener] = []
         """Called after each step, with the events that led to it."""
         self.on_rejection: list[Callable[[str, str], None]] = []
         """Called with the name of a workload that can never run, and the reason."""
+        self.on_budget: list[Callable[[str, str, str], None]] = []
+        """Called with a budget's name, its new state and how far it is spent."""
+        self.background = Clock()
+        """For what recurs for ever, and so is no reason for a run to go on."""
+        self.lingers: list[Callable[[], bool]] = []
+        """Each says whether something in the background may yet let a pending job start."""
         self.extras: list[Callable[[float, float], dict[str, Any]]] = []
         """Each gives more figures for the time between two seconds."""
         self.counts: Counter[str] = Counter()
@@ -70,20 +77,23 @@ class Simulation:
     def run(self, until_ns: int = NEVER) -> bool:
         """Go on to a time. Returns false once the end has come."""
         end_ns, clock, gateway = self.scenario.settings.until, self.clock, self.gateway
-        core_ns = self.engine.next_step_ns
+        core_ns, background = self.engine.next_step_ns, self.background
         while True:
-            own_ns = clock.next_ns
+            background_ns = background.next_ns
             if self._inbox:
                 at_ns = clock.now
             elif end_ns is None and self._is_over(core_ns):
                 return False
             else:
-                at_ns = max(min(own_ns, core_ns, gateway.next_ns), clock.now)
+                at_ns = max(min(clock.next_ns, core_ns, gateway.next_ns, background_ns), clock.now)
             if at_ns > (stop_ns := min(until_ns, end_ns or NEVER)) or at_ns == NEVER:
                 clock.advance(stop_ns)
                 return stop_ns != end_ns
             self.jobs.checkpoints.advance(at_ns)
+            gateway.count_pauses(at_ns)
             clock.advance(at_ns)
+            if at_ns >= background_ns:
+                background.advance(at_ns)
             if at_ns >= gateway.next_ns:
                 gateway.tick()
             if at_ns >= self.forecasts.due_ns:
@@ -102,7 +112,7 @@ class Simulation:
         return max((int(s.times_s[-1] * SECOND) for s in self.gateway.services), default=0)
 
     def _is_over(self, core_ns: int) -> bool:
-        if self.arrived < len(self.scenario.arrivals):
+        if self.arrived < len(self.scenario.arrivals) or self.engine.state.dependencies.backlog:
             return False
         if self.clock.now < self._traffic_ends_ns():
             return False
@@ -111,7 +121,9 @@ class Simulation:
             return False
         if all(w.is_service or w.finished_ns is not None for w in state.workloads.values()):
             return True
-        return self.clock.next_ns == NEVER and core_ns > self.end_ns + QUIET_NS
+        if self.clock.next_ns != NEVER or any(lingers() for lingers in self.lingers):
+            return False
+        return core_ns > self.end_ns + QUIET_NS
 
     def _arrive(self) -> None:
         arrivals = self.scenario.arrivals
@@ -131,12 +143,14 @@ class Simulation:
         for event, answer in zip(events, decision.answers, strict=True):
             if answer and isinstance(event, Apply) and isinstance(answer, TidelaneError):
                 self._refused(event, answer)
-        for notice in decision.timeline:
-            self._news_ns = notice.time_ns
-            if notice.time_ns >= self.scenario.settings.warm_up:
-                self.counts[notice.event] += "/" not in notice.name
-            if notice.event == "submitted":
-                self._admit(notice.workload)
+        for news in decision.timeline:
+            self._news_ns = news.time_ns
+            if news.time_ns >= self.scenario.settings.warm_up:
+                self.counts[news.event] += "/" not in news.name
+            if news.event is EventReason.SUBMITTED:
+                self._admit(news.workload)
+            elif news.event is EventReason.WARNED:
+                self.post(WarningDelivered(news.workload))
         touched = {c.record.id: c.after for c in decision.changes if type(c.record) is Allocation}
         for id_, allocation in touched.items():
             self._obey(id_, allocation)

@@ -1,6 +1,6 @@
 """What a scenario says that only the simulator may see."""
 
-from datetime import datetime
+from datetime import UTC, datetime
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field, model_validator
@@ -34,6 +34,8 @@ class WorkloadSimulation(Section):
 class JobSimulation(WorkloadSimulation):
     duration: Nanoseconds
     """The work to do, at its smallest size. The scheduler never sees it."""
+    then: Literal["exit", "idle"] = "exit"
+    """With `idle` it keeps its GPUs when its work is done, as a forgotten notebook does."""
     checkpoint_every: Nanoseconds = 30 * MINUTE
     """An eviction loses the work since the last one. 0 is never."""
     start_on: Name | None = None
@@ -92,7 +94,7 @@ class SimulationSpec(Spec):
     warm_up: Nanoseconds = 0
     """The time that is left out of the figures."""
     begins: Annotated[Text, AfterValidator(_check_date)] = "2024-01-01"
-    """The date and time of 0 s, for services with a schedule. The default is a Monday."""
+    """The date and time of 0 s, for schedules, prices and budgets. The default is a Monday."""
     jobs: Text | None = None
     """A job trace."""
     job_defaults: dict[str, Any] = Field(default_factory=dict)
@@ -105,6 +107,12 @@ class SimulationSpec(Spec):
         if self.until is not None and self.warm_up >= self.until:
             raise ValueError("warm_up leaves no time to measure. Make until later than it.")
         return self
+
+    @property
+    def epoch_ns(self) -> int:
+        """The moment that 0 s stands for."""
+        begins = datetime.fromisoformat(self.begins)
+        return int(begins.replace(tzinfo=begins.tzinfo or UTC).timestamp()) * SECOND
 
     def check_runnable(self) -> None:
         raise Refused(Problem('a simulation cannot be applied. Use "tidelane simulate".', "type"))
