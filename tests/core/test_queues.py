@@ -279,3 +279,12 @@ def test_priority_preempts_work_of_its_own_queue_that_a_reclaim_started():
     cluster.run(job("high", gpus=2, queue="a", priority=1))
 
     assert cluster.evicted.count("low") == 1
+
+
+def test_a_gang_takes_the_rack_whose_model_its_quota_covers():
+    models = {"h1": "H100", "h2": "H100", "l1": "L4", "l2": "L4", "l3": "L4"}
+    cluster = Cluster(*(node(n, 2, model, labels={"rack": n[0]}) for n, model in models.items()))
+
+    cluster.run(queue("a", limit={"H100": 2}), job("gang", 2, nodes=2, within="rack", queue="a"))
+
+    assert cluster.gpus("gang").keys() < {"l1", "l2", "l3"}

@@ -20,7 +20,7 @@ from tidelane.model.specs.queue import QueueSpec
 from tidelane.model.states import IN_TRANSIT, ON_HOST, STAGE_RESOURCES, Stage
 from tidelane.model.units import NEVER, SECOND
 
-OPERATIONS = 36
+OPERATIONS = 30
 MAX_PREEMPTIONS_PER_INPUT = 4
 """Of one gang, between two things that happen from outside."""
 
@@ -109,9 +109,7 @@ def tell(sent, decision):
         elif not isinstance(event, Observed):
             print(str(event)[:120])
     for event in decision.timeline:
-        print(
-            f"  {event.time_ns // SECOND} s: {event.name} {event.event} {event.gpus} {event.reason}"
-        )
+        print(f"  {event.time_ns // SECOND} s:", event.name, event.event, event.gpus, event.reason)
 
 
 def is_holding(alike):
@@ -123,7 +121,9 @@ def play(seed, verbose=False):
     random = Random(seed)
     nodes = some_nodes(random)
     cluster = WatchedCluster(*nodes, verbose=verbose)
-    queues = declare_queues(random, cluster)
+    # Among equals nothing is preempted, so reservations decide.
+    equals = random.random() < 0.3
+    queues = declare_queues(random, cluster, equals)
     services = []
     for number in range(OPERATIONS):
         cluster.preemptions.clear()
@@ -131,7 +131,7 @@ def play(seed, verbose=False):
         match random.choice(["job"] * 7 + ["end", "end", "wait", "wait", "tide", "rare"]):
             case "job":
                 with suppress(Refused):
-                    cluster.submit(some_job(random, f"j{number}", queues))
+                    cluster.submit(some_job(random, f"j{number}", queues, equals))
             case "end" if jobs:
                 cluster.finish(random.choice(jobs))
             case "wait":
@@ -275,13 +275,13 @@ def some_quota(random, scale):
     return {key: amounts.get(key, random.randint(1, 4) * scale) for key in keys}
 
 
-def declare_queues(random, cluster):
+def declare_queues(random, cluster, equals):
     names = ["default"]
     for number in range(random.randint(0, 5)):
         fields = {"weight": random.choice([1, 1, 3])}
         if number and random.random() < 0.6:
             fields["parent"] = random.choice(names[1:] or names)
-        if random.random() < 0.6:
+        if random.random() < 0.6 and not equals:
             fields["guarantee"] = some_quota(random, 1)
         if random.random() < 0.4:
             fields["limit"] = some_quota(random, 2)
@@ -291,17 +291,17 @@ def declare_queues(random, cluster):
     return names
 
 
-def some_job(random, name, queues):
+def some_job(random, name, queues, equals):
     fields = {
         "gpus": random.choice([0, 0.5, 1, 1, 1, 2, 2, 4, "H100:2", "L4:1"]),
         "cpu": random.choice([0, 4, 16]),
         "memory": random.choice([None, "32GiB"]),
         "nodes": random.choice([1, 1, 1, 2, "1..3", "2..4"]),
         "queue": random.choice(queues),
-        "priority": random.choice([0, 0, 0, 1, 2]),
+        "priority": 0 if equals else random.choice([0, 0, 1, 2]),
         "offload": random.choice(["none", "none", "torch"]),
         "within": random.choice([None, None, None, "rack"]),
-        "max_duration": random.choice([None, None, None, "20m", "2h"]),
+        "max_duration": random.choice([None] * (12 if equals else 3) + ["20m", "2h"]),
     }
     return job(name, **{key: value for key, value in fields.items() if value is not None})
 

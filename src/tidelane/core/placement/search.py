@@ -1,6 +1,6 @@
 """Nodes and devices for a gang, among those that are free."""
 
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Collection, Container, Iterable, Iterator
 from itertools import islice
 
 from tidelane.core.placement.devices import placement_on
@@ -63,20 +63,29 @@ class Placer:
         workload: Workload,
         min_nodes: int,
         max_nodes: int = 0,
-        excluded: Container[str] = (),
+        excluded: Collection[str] = (),
         headroom: Headroom | None = None,
     ) -> list[Placement]:
         """As many placements as the range allows, on distinct nodes, or else none."""
         candidates = self.candidates(workload, excluded, headroom)
         if workload.spec.nodes.max == 1:
             return self._on_one_node(workload, candidates)
-        placements, max_nodes = [], max(min_nodes, max_nodes)
+        placements, max_nodes, over_quota = [], max(min_nodes, max_nodes), set[str]()
+        left = headroom and headroom.copy()
         for info, score in self._in_one_domain(workload, candidates, min_nodes, max_nodes):
-            if not headroom or headroom.take(info.model, score.milli):
-                placements.append(placement_on(info, info.free, workload.shape, score.card))
-                if len(placements) == max_nodes:
-                    break
-        return placements if len(placements) >= min_nodes else []
+            if left and not left.take(info.model, score.milli):
+                over_quota.add(info.model)
+                continue
+            placements.append(placement_on(info, info.free, workload.shape, score.card))
+            if len(placements) == max_nodes:
+                break
+        if len(placements) >= min_nodes:
+            return placements
+        if not over_quota:
+            return []
+        # The domain was chosen for its room. Another may be of a model that the quota covers.
+        others = {n for n, info in self._state.node_infos.items() if info.model in over_quota}
+        return self.find(workload, min_nodes, max_nodes, others.union(excluded), headroom)
 
     def _on_one_node(self, workload: Workload, candidates: Iterator[Candidate]) -> list[Placement]:
         shape, within = workload.shape, workload.spec.within

@@ -28,11 +28,11 @@ from tidelane.core.state.resources import Placement, fits, host_fits
 from tidelane.model.records import Allocation
 from tidelane.model.states import Entitlement
 
-PLANS_COMPARED = 8
+PLANS_COMPARED = 4
 MAX_NODES_TRIED = 128
 DOMAINS_COMPARED = 6
 MAX_NODES_FOR_DOMAINS = 4096
-QUOTA_CANDIDATES = 16
+QUOTA_CANDIDATES = 6
 
 
 class Preemption(NamedTuple):

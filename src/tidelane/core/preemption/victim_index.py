@@ -1,5 +1,6 @@
 """Every allocation as a row of numbers, to find the few nodes that are worth an exact plan."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -13,14 +14,14 @@ from tidelane.core.state.pending import Priority, priority_of
 from tidelane.core.state.queues import gpus_of
 from tidelane.core.state.resources import accepts
 from tidelane.model.hardware import Pairs
-from tidelane.model.records import Allocation, Workload
+from tidelane.model.records import Allocation, Node, Workload
 from tidelane.model.shape import Shape, Sharing
 from tidelane.model.states import STAGE_RESOURCES
-from tidelane.model.units import WHOLE_GPU
+from tidelane.model.units import NEVER, WHOLE_GPU
 
 MAX_BACKLOG = 128
-FEW = 64
-_NODE, _CLASS, _MILLI, _SAVED_NS = range(4)
+FEW = 24
+_NODE, _CLASS, _MILLI, _GANG_MILLI, _SAVED_NS = range(5)
 _Integers = NDArray[np.intp]
 
 
@@ -47,6 +48,7 @@ class VictimIndex:
     def __init__(self, state: ClusterState) -> None:
         self._state = state
         self._start_over()
+        state.watch(Node, self._node_changed)
         state.watch(Allocation, self._allocation_changed)
         state.watch(Workload, self._workload_changed)
 
@@ -67,13 +69,15 @@ class VictimIndex:
 
         It counts only GPU time, so memory and cores may still rule a node out.
         """
+        if not any(map(considers, self._present())):
+            return
         capacity, needed = self._capacity(shape, selector), shape.gpus * max(shape.milli, 1)
         deficit = np.maximum(needed - capacity + self._by_node(slice(None)), 0)
         unseen, size = capacity >= 0, len(capacity)
         freed, everyone, cheapest = np.zeros(size), np.zeros(size), np.full(size, np.inf)
         for rows in self._rows_by_priority(considers):
-            nodes, loss_ns = self._table[_NODE, rows], self._loss_ns(rows)
-            gangs = np.array([c.gang_milli for c in self._classes])[self._table[_CLASS, rows]]
+            nodes, gangs = self._table[_NODE][rows], self._table[_GANG_MILLI][rows]
+            loss_ns = self._loss_ns(rows)
             freed += self._by_node(rows)
             everyone += np.bincount(nodes, loss_ns * gangs, size)
             np.minimum.at(cheapest, nodes, loss_ns * np.maximum(gangs, deficit[nodes]))
@@ -89,23 +93,23 @@ class VictimIndex:
         opens = unseen & (cheapest < np.inf) & (freed >= deficit)
         yield from self._nodes(np.flatnonzero(opens), cheapest)
 
-    def _rows_by_priority(self, considers: Considers) -> Iterator[_Integers]:
+    def _present(self) -> list[VictimClass]:
         self._catch_up()
-        of_class = self._table[_CLASS]
-        present = np.bincount(of_class, minlength=len(self._classes))
-        wanted = [c for c, n in self._classes.items() if n and present[n] and considers(c)]
+        return [alike for alike, number in self._classes.items() if number and self._sizes[number]]
+
+    def _rows_by_priority(self, considers: Considers) -> Iterator[_Integers]:
+        wanted = list(filter(considers, self._present()))
         for priority in sorted({alike.priority for alike in wanted}):
             chosen = np.zeros(len(self._classes), bool)
             chosen[[self._classes[alike] for alike in wanted if alike.priority == priority]] = True
-            yield np.flatnonzero(chosen[of_class])
+            yield np.flatnonzero(chosen.take(self._table[_CLASS]))
 
     def _loss_ns(self, rows: _Integers) -> NDArray[np.float64]:
-        offloads = np.array([alike.offloads for alike in self._classes])[self._table[_CLASS, rows]]
-        unsaved_ns = self._state.now - self._table[_SAVED_NS, rows]
-        return np.where(offloads, float(TYPICAL_OFFLOAD_NS), unsaved_ns + COLD_START_NS)
+        evicted_ns = self._state.now + COLD_START_NS - self._table[_SAVED_NS][rows]
+        return np.maximum(evicted_ns, TYPICAL_OFFLOAD_NS, dtype=float)
 
     def _by_node(self, rows: _Integers | slice) -> NDArray[np.float64]:
-        milli = np.bincount(self._table[_NODE, rows], self._table[_MILLI, rows], len(self._names))
+        milli = np.bincount(self._table[_NODE][rows], self._table[_MILLI][rows], len(self._names))
         return milli.astype(float, copy=False)
 
     def _nodes(self, places: _Integers, cost: NDArray[np.float64]) -> Iterator[NodeInfo]:
@@ -113,47 +117,45 @@ class VictimIndex:
 
     def _capacity(self, shape: Shape, selector: Pairs) -> _Integers:
         """Milli-GPUs of each node, or -1 where the shape could never run."""
-
-        def of(info: NodeInfo | None) -> int:
-            if not (info and info.open and info.matches(selector)):
-                return -1
-            devices = info.node.hardware.devices
-            suited = sum(not d.fault and accepts(shape.models, d.model) for d in devices)
-            return len(devices) * WHOLE_GPU if suited >= shape.gpus else -1
-
         self._catch_up()
         if (key := (selector, shape.models, shape.gpus)) not in self._capacities:
-            infos = map(self._state.node_infos.get, self._names)
-            self._capacities[key] = np.fromiter(map(of, infos), np.intp)
+            suited = (sum(accepts(shape.models, m) for m in kind if m) for kind in self._kinds)
+            totals = [len(kind) * WHOLE_GPU for kind in self._kinds]
+            by_kind = np.where(np.fromiter(suited, int) >= shape.gpus, totals, -1)
+            by_kind[0] = -1
+            capacity = self._capacities[key] = by_kind[list(self._kind_of.values())]
+            for place in np.flatnonzero(capacity >= 0) if selector else ():
+                if not self._state.node_infos[self._names[place]].matches(selector):
+                    capacity[place] = -1
         return self._capacities[key]
 
     def _start_over(self) -> None:
-        self._table: NDArray[np.int64] = np.zeros((4, 16), np.int64)
+        self._table: NDArray[np.int64] = np.zeros((5, 16), np.int64)
         self._ids, self._spare_rows = [""] * 16, list(reversed(range(16)))
         self._row_of: dict[str, int] = {}
-        self._classes = {_UNUSED: 0}
-        self._names: list[str] = []
-        self._place_of: dict[str, int] = {}
+        self._classes, self._sizes = {_UNUSED: 0}, Counter[int]()
+        self._names, self._place_of, self._kind_of = [""], {"": 0}, {"": 0}
+        self._kinds: dict[tuple[str, ...], int] = {("closed",): 0}
+        """Each is a node's working GPU models."""
         self._capacities: dict[tuple[Pairs, tuple[str, ...], int], _Integers] = {}
-        self._changed, self._node_changes = dict.fromkeys(self._state.allocations), -1
+        self._changed = dict.fromkeys(self._state.allocations)
+        for node in self._state.nodes.values():
+            self._node_changed(None, node)
 
     def _catch_up(self) -> None:
         state = self._state
         known = len(self._classes) + len(self._names) + 16 * len(self._capacities)
         if known > 2 * (len(state.nodes) + len(state.allocations)) + 4096:
             self._start_over()  # Most of what it remembers is gone.
-        if self._node_changes != state.node_changes:
-            self._node_changes, self._capacities = state.node_changes, {}
-            self._names = list(dict.fromkeys(("", *self._names, *state.nodes)))
-            self._place_of = {name: place for place, name in enumerate(self._names)}
         for id_ in self._changed:
-            allocation = state.allocations.get(id_)
+            allocation, row = state.allocations.get(id_), self._row_for(id_)
+            self._sizes[self._table.item(_CLASS, row)] -= 1
             if allocation and STAGE_RESOURCES[allocation.stage].planned.host:
-                row = self._row_for(id_)
-                self._table[:, row] = self._numbers_of(allocation)
-            elif id_ in self._row_of:
-                self._spare_rows.append(row := self._row_of.pop(id_))
+                self._table[:, row] = numbers = self._numbers_of(allocation)
+                self._sizes[numbers[_CLASS]] += 1
+            else:
                 self._table[:, row] = 0
+                self._spare_rows.append(self._row_of.pop(id_))
         self._changed.clear()
 
     def _row_for(self, id_: str) -> int:
@@ -166,7 +168,7 @@ class VictimIndex:
             self._ids[self._row_of.setdefault(id_, self._spare_rows.pop())] = id_
         return self._row_of[id_]
 
-    def _numbers_of(self, allocation: Allocation) -> tuple[int, int, int, int]:
+    def _numbers_of(self, allocation: Allocation) -> tuple[int, ...]:
         workload = self._state.workloads[allocation.workload]
         spec, milli = workload.spec, gpus_of(self._state, allocation)[1]
         span = workload.service.replicas if workload.is_service else spec.nodes
@@ -182,7 +184,18 @@ class VictimIndex:
         )
         number = self._classes.setdefault(alike, len(self._classes))
         milli *= STAGE_RESOURCES[allocation.stage].planned.compute
-        return self._place_of[allocation.node], number, milli, allocation.saved_ns
+        saved_ns = NEVER if alike.offloads else allocation.saved_ns
+        return self._place_of[allocation.node], number, milli, alike.gang_milli, saved_ns
+
+    def _node_changed(self, before: Node | None, after: Node | None) -> None:
+        node = after or before
+        assert node
+        if self._place_of.setdefault(node.id, len(self._names)) == len(self._names):
+            self._names.append(node.id)
+        models = tuple("" if device.fault else device.model for device in node.hardware.devices)
+        is_open = after and self._state.node_infos[node.id].open
+        self._kind_of[node.id] = self._kinds.setdefault(models, len(self._kinds)) if is_open else 0
+        self._capacities.clear()
 
     def _allocation_changed(self, before: Allocation | None, after: Allocation | None) -> None:
         record = after or before

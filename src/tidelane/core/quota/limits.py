@@ -1,6 +1,7 @@
 """How much more a workload's queue may take."""
 
 from collections.abc import Mapping
+from copy import copy
 from typing import Literal
 
 from tidelane.core.state.cluster_state import ClusterState
@@ -25,6 +26,11 @@ class Headroom:
         self._queue, self._shape = state.queues[workload.spec.queue], workload.shape
         self._planned, self._taken = planned, dict(withheld)
         self._may_borrow = may_borrow(workload)
+
+    def copy(self) -> "Headroom":
+        twin = copy(self)
+        twin._taken = dict(self._taken)
+        return twin
 
     def shortfall(self, charge: Charge, members: int = 1) -> dict[QuotaAccount, int]:
         """By how much so many members would pass each limit."""
