@@ -1,11 +1,11 @@
 """Histories of jobs: when each came, how long it ran and how many GPUs it had."""
 
-from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
 
+from tidelane.formats.sacct import read_sacct
 from tidelane.formats.tables import Column, parse_table
 from tidelane.formats.text import MIB, place_of, read_text
+from tidelane.formats.traced_job import TracedJob
 
 MAX_FILE_BYTES = 256 * MIB
 _YEAR_2001_S = 1e9
@@ -17,37 +17,15 @@ _DURATION = ("duration", "duration_s")
 _GPUS = ("num_gpu", "num_gpus", "gpus", "gpu_num")
 
 
-class TracedJob(NamedTuple):
-    name: str
-    """Empty where the trace has none."""
-    submit_s: float
-    """From the start of the trace, or since 1970."""
-    duration_s: float
-    gpus: float
-    """In all. What is above one node's GPUs becomes a gang."""
-    fields: Mapping[str, Any] = {}
-    """Fields of a job spec that the trace states, as they would be written in a file."""
-    owner: str = ""
-
-
-Reader = Callable[[str, str], list[TracedJob] | None]
-"""Takes a file's text and its name. Returns None if the text is not of its format."""
-
-
 def read_job_trace(path: Path) -> list[TracedJob]:
     """In order of submission. A trace with dates starts at its first job."""
     text, place = read_text(path, MAX_FILE_BYTES), place_of(path)
-    jobs = next(jobs for read in _READERS if (jobs := read(text, place)) is not None)
+    if (jobs := read_sacct(text, place)) is None:
+        jobs = _read_table(text, place)
     jobs.sort(key=lambda job: job.submit_s)
     if jobs and (first_s := jobs[0].submit_s) > _YEAR_2001_S:
         return [job._replace(submit_s=job.submit_s - first_s) for job in jobs]
     return jobs
-
-
-def _read_sacct(text: str, place: str) -> list[TracedJob] | None:
-    from tidelane.formats.sacct import read_sacct  # It imports this module.
-
-    return read_sacct(text, place)
 
 
 def _read_table(text: str, place: str) -> list[TracedJob]:
@@ -74,6 +52,3 @@ def within(column: Column, most: float, *, times: bool = False) -> list[float]:
         if not 0 <= number <= most:
             raise column.refuse(row, f"{number:g} is out of range. Write 0 to {most:,.0f}.")
     return numbers
-
-
-_READERS: tuple[Reader, ...] = (_read_sacct, _read_table)

@@ -5,9 +5,9 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
-from tidelane.formats.job_traces import TracedJob
 from tidelane.formats.slurm_units import parse_time
 from tidelane.formats.tables import HEADER_WITHIN_ROWS, Column, Table, parse_table, plain_name
+from tidelane.formats.traced_job import TracedJob
 from tidelane.model.errors import Problem, Refused
 from tidelane.model.units import MINUTE, SECOND, counted, format_duration, parse_size
 

@@ -11,6 +11,8 @@ import os
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+from tidelane.torch._checkpoint_report import saved
+
 if TYPE_CHECKING:
     from tidelane.torch._session import Session
 
@@ -39,9 +41,3 @@ def step() -> None:
     attach()
     if _attached:
         _attached.marked_boundary()
-
-
-def saved() -> None:
-    """Report a checkpoint, so that the scheduler knows how little an eviction would lose."""
-    if path := os.environ.get("TIDELANE_SAVED"):
-        os.utime(path)

@@ -11,9 +11,10 @@ from typing import Any
 
 import torch
 
-from tidelane.torch import _boundaries, _exports, saved
+from tidelane.torch import _boundaries, _exports
 from tidelane.torch._agent_client import OFFLOAD, RUN, AgentClient
 from tidelane.torch._boundaries import Progress
+from tidelane.torch._checkpoint_report import saved
 from tidelane.torch._gang import VOTE_EVERY_S, Gang, Wishes
 from tidelane.torch._idle import await_idle
 from tidelane.torch._mover import Mover
