@@ -225,7 +225,7 @@ def test_a_job_that_requests_keep_paused_moves_to_an_idle_gpu():
     assert cluster.gpus("train") == {"b": [0]}
 
 
-def test_a_job_that_is_parked_for_long_moves_to_a_free_gpu():
+def test_a_job_that_is_suspended_for_long_moves_to_a_free_gpu():
     cluster = Cluster(node("a", gpus=1))
     cluster.run(job("train", offload="torch"))
     cluster.run(service("chat"))

@@ -146,9 +146,8 @@ class PreemptionPolicy:
         if state.queues.have_guarantees:
             charge = state.queues.charge_of(allocation)
             _, theirs = branches(self._queue, state.queues[other.spec.queue])
-            spare = min(
-                (borrowed(q, charge, own.online, taken.quota) for q in theirs), default=NEVER
-            )
+            above = (borrowed(queue, charge, own.online, taken.quota) for queue in theirs)
+            spare = min(above, default=NEVER)
             lost = 1 if is_extra and not other.is_service else len(staying(state, allocation))
             # A reclaim takes whole gangs while the queue borrows. Priority stops at its guarantee.
             if spare <= 0 or (spare < lost and not owed):

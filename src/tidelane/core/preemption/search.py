@@ -28,7 +28,8 @@ from tidelane.core.state.resources import Placement, fits, host_fits
 from tidelane.model.records import Allocation
 from tidelane.model.states import Entitlement
 
-PLANS_COMPARED = 4
+PLANS_COMPARED = 7
+"""Beyond those that the claim needs."""
 MAX_NODES_TRIED = 128
 DOMAINS_COMPARED = 6
 MAX_NODES_FOR_DOMAINS = 4096
@@ -181,12 +182,8 @@ class _Search:
             [info for info in in_transit if fits(info.planned, info.node.hardware, shape)],
             self._index.prospects(shape, selector_of(state, workload), self._policy.considers),
         )
-        for info in nodes:
-            if (
-                info.node.id not in seen
-                and self._is_of_flavor(info)
-                and suits(state, info, workload)
-            ):
+        for info in filter(self._is_of_flavor, nodes):
+            if info.node.id not in seen and suits(state, info, workload):
                 seen.add(info.node.id)
                 yield info
 

@@ -85,9 +85,8 @@ def select_victims(
                         spare[account] -= amount
                     continue
             for victim in ladder:
-                left = (
-                    book(free, hardware, allocation, STILL_HELD[victim.rung]) if is_here else free
-                )
+                held = STILL_HELD[victim.rung]
+                left = book(free, hardware, allocation, held) if is_here else free
                 if left is free or enough(left):
                     free = left
                     victims.append(victim)

@@ -74,9 +74,7 @@ class Scheduler:
         if workload.is_service or claim.placements:
             return preemption
         if not preemption.victims and over_quota:
-            return (
-                None  # The job that is releasing the quota may queue for it again, further ahead.
-            )
+            return None  # The job that releases the quota may queue for it again, further ahead.
         if self._rents_instead(workload, price_of(preemption.victims).cost_ns):
             state.roll_back(mark)
             return None

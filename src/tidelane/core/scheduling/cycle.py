@@ -74,11 +74,9 @@ class SchedulingCycle:
         self._suspended.end_cycle()
         if state.now >= self._next_search_ns:
             # The longer the holders have waited, the less a minute more matters.
-            waits_ns = (
-                state.now - alike.head.submitted_ns for alike in self._reservations.holders()
-            )
-            pause_ns = min(max(min(waits_ns, default=0) // 10, SEARCH_AFTER_NS), PATIENCE_NS)
-            self._next_search_ns = state.now + pause_ns
+            submitted = (alike.head.submitted_ns for alike in self._reservations.holders())
+            pause_ns = (state.now - max(submitted, default=state.now)) // 10
+            self._next_search_ns = state.now + min(max(pause_ns, SEARCH_AFTER_NS), PATIENCE_NS)
         state.set_alarm("costlier search", self._wake_ns, schedules=True)
 
     def _schedule(self, alike: PendingClass) -> bool:
@@ -102,9 +100,8 @@ class SchedulingCycle:
         """For a holder only, and only now and then: preempt equals, or move small jobs aside."""
         state, job = self._state, reservation.job
         patient_until_ns = job.submitted_ns + PATIENCE_NS
-        due_ns = (
-            self._next_search_ns if reservation.searched else job.submitted_ns + SEARCH_AFTER_NS
-        )
+        first_ns = job.submitted_ns + SEARCH_AFTER_NS
+        due_ns = self._next_search_ns if reservation.searched else first_ns
         if state.now < due_ns:
             self._wake_ns = min(self._wake_ns, due_ns)
             return False
@@ -141,10 +138,8 @@ class SchedulingCycle:
         if job.finishing or job.outcome or any(m.stage is not Stage.RUNNING for m in members):
             return
         while members and (lacking := job.spec.nodes.max - len(members)):
-            used = {member.node for member in members}
-            claim = Claim(
-                state.workloads[job.id], 1, Grounds.GUARANTEE, lacking, used, essential=False
-            )
+            job, used = state.workloads[job.id], {member.node for member in members}
+            claim = Claim(job, 1, Grounds.GUARANTEE, lacking, used, essential=False)
             if self._scheduler.try_schedule(claim).blocked:
                 return
             members = state.members(job.id)

@@ -26,10 +26,8 @@ class LeftoverMemory:
         self._look_ns = 0
 
     def free_up(self) -> None:
-        state = self._state
-        if not (
-            state.suspended.groups and state.pending and (self._changed or self._idle_since_ns)
-        ):
+        state, is_wanted = self._state, self._changed or self._idle_since_ns
+        if not (is_wanted and state.suspended.groups and state.pending):
             return
         if state.now >= self._look_ns:
             self._look_ns = state.now + LOOK_EVERY_NS

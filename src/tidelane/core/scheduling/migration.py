@@ -133,11 +133,9 @@ class Migrations:
 class _MigrationPolicy(PreemptionPolicy):
     """Any one-node job that is not of a higher priority may be moved, since it keeps running."""
 
-    def __init__(
-        self, migrations: Migrations, state: ClusterState, claim: Claim, charge: Charge
-    ) -> None:
+    def __init__(self, owner: Migrations, state: ClusterState, claim: Claim, charge: Charge):
         super().__init__(state, claim, charge)
-        self._migrations = migrations
+        self._migrations = owner
 
     def considers(self, alike: VictimClass) -> bool:
         smaller = alike.gang_milli <= self.claimant.gang_milli // self.claimant.spec.nodes.min

@@ -1,11 +1,10 @@
 """Which paused and offloaded jobs are worth a look in this cycle."""
 
 from tidelane.core.state.cluster_state import ClusterState
-from tidelane.core.state.node_info import NodeInfo
 from tidelane.model.records import Allocation, Workload
-from tidelane.model.shape import Shape, Sharing
-from tidelane.model.states import STAGE_RESOURCES, SUSPENDED
-from tidelane.model.units import MINUTE, NEVER, WHOLE_GPU
+from tidelane.model.shape import Shape
+from tidelane.model.states import SUSPENDED
+from tidelane.model.units import MINUTE, NEVER
 
 LONG_NS = 15 * MINUTE
 """After this, a suspended job gives up its place if there is room elsewhere."""
@@ -28,7 +27,7 @@ class SuspendedJobs:
         if state.queues.have_quotas:
             return self._whole(list(state.suspended.groups))
         infos = (state.node_infos[name] for name in self._changed if name in state.node_infos)
-        here = (id_ for info in infos for id_ in _not_shut_out(state, info))
+        here = (a.workload for i in infos for a in i.allocations.values() if a.stage in SUSPENDED)
         return self._whole(list(dict.fromkeys(here)))
 
     def that_would_move(self) -> list[Workload]:
@@ -59,25 +58,6 @@ class SuspendedJobs:
         state = self._state
         jobs = (state.workloads[id_] for id_ in ids if id_ in state.suspended.groups)
         return [job for job in jobs if not job.is_service and suspended_gang(state, job)]
-
-
-def _not_shut_out(state: ClusterState, info: NodeInfo) -> list[str]:
-    """The jobs suspended here, but for those that need all of a card that an online replica has."""
-    suspended_here, served = [], set[int]()
-    for each in info.allocations.values():
-        if each.shape.sharing is Sharing.BURSTS:
-            if STAGE_RESOURCES[each.stage].planned.gpu_memory:
-                served.update(each.devices)
-        elif each.stage in SUSPENDED:
-            suspended_here.append(each)
-    return [
-        job.workload
-        for job in suspended_here
-        if served.isdisjoint(job.devices)
-        or job.shape.gpu_memory_mib
-        or job.shape.milli < WHOLE_GPU
-        or state.workloads[job.workload].spec.tier == "online"
-    ]
 
 
 def suspended_gang(state: ClusterState, job: Workload) -> list[Allocation]:

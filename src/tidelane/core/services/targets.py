@@ -45,7 +45,7 @@ class Target:
         self.forecast, self._floors_until_ns, self.stocked_for = forecast, 0, 0
 
     def revise(self, now: int, spec: ServiceSpec, demand: float, rise: float) -> None:
-        forecast, index, most = self.forecast, self.index, spec.replicas.max
+        forecast, index, ceiling = self.forecast, self.index, spec.replicas.max
         if now >= self._floors_until_ns:
             self._find_floors(now)
         floor_by_wake, booked_by_wake, floor_by_start, booked_by_start = self._floors
@@ -63,16 +63,18 @@ class Target:
         if rise and forecast.start.trend:
             self.due_ns = min(self.due_ns, now + SAMPLE_NS)
 
-        needed = min(_whole(max(by_start, booked_by_start)), most)
+        needed = min(_whole(max(by_start, booked_by_start)), ceiling)
         if can_sleep(spec):
             if index.size > self.standby_limit:
                 self.standby_limit = NEVER
             # Sleepers cost no GPU time, so they cover the worst on record and not a quantile.
             self._worst = max(self._worst, needed)
-            self.total = min(self._worst, most, self.standby_limit)
+            self.total = min(self._worst, ceiling, self.standby_limit)
             if needed <= self.standby_limit:
-                needed = min(_whole(max(by_wake, booked_by_wake)), most)
-        self.awake = min(max(self._hold(now, needed, spec.idle_timeout), spec.replicas.min), most)
+                needed = min(_whole(max(by_wake, booked_by_wake)), ceiling)
+        self.awake = min(
+            max(self._hold(now, needed, spec.idle_timeout), spec.replicas.min), ceiling
+        )
         self.total = max(self.total if can_sleep(spec) else 0, self.awake)
 
     def ahead(self, now: int, spec: ServiceSpec, lead_ns: int) -> int:
