@@ -2,11 +2,14 @@
 
 Eight-GPU nodes are kept 90% full by a quota, with ten jobs queued for each node. In every step some
 jobs end, as many arrive, and those just placed are reported running. All of that is timed, with
-the commits and snapshots; making the events is not. Arguments: the sizes of fleet to try.
+the commits and snapshots; making the events is not.
 """
 
+import argparse
 import gc
+import os
 import resource
+import subprocess
 import sys
 import tempfile
 import time
@@ -138,6 +141,22 @@ def measure(nodes: int) -> None:
         row("peak memory", f"{resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e3:.0f} MB")
 
 
+def measure_commit(commit: str, nodes: int) -> None:
+    """With that commit's own copy of this benchmark, which plays the same jobs."""
+    with tempfile.TemporaryDirectory() as folder:
+        tree = subprocess.check_output(["git", "archive", commit, "src", "benchmarks"])
+        subprocess.run(["tar", "--extract"], input=tree, cwd=folder, check=True)
+        print(f"\nAt commit {commit}:", end="", flush=True)
+        command = [sys.executable, "-m", "benchmarks.scheduler", str(nodes)]
+        subprocess.run(command, cwd=folder, env=os.environ | {"PYTHONPATH": "src"}, check=True)
+
+
 if __name__ == "__main__":
-    for size in sys.argv[1:] or (500, 5000):
-        measure(int(size))
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("nodes", type=int, nargs="*", default=[500, 5000])
+    parser.add_argument("--beside", metavar="COMMIT", help="measure a release too")
+    options = parser.parse_args()
+    for size in options.nodes:
+        measure(size)
+        if options.beside:
+            measure_commit(options.beside, size)
