@@ -29,7 +29,7 @@ from tidelane.model.records import Allocation
 from tidelane.model.states import Entitlement
 
 PLANS_COMPARED = 7
-"""Beyond those that the claim needs."""
+"""Beyond those that the claim needs. Half as many if quota is short, which doubles their cost."""
 MAX_NODES_TRIED = 128
 DOMAINS_COMPARED = 6
 MAX_NODES_FOR_DOMAINS = 4096
@@ -155,11 +155,12 @@ class _Search:
         taken = {placement.node for placement in used}
         infos = domain or self._likeliest(self._claim.members)
         plans, with_room = dict[str, Plan](), 0
+        compared = PLANS_COMPARED // 2 if shortfall else PLANS_COMPARED
         for info in islice(infos, MAX_NODES_TRIED + 2 * self._claim.members):
             if info.node.id not in taken and (plan := self._plan(info, shortfall)):
                 plans[info.node.id] = plan
                 with_room += fits(info.planned, info.node.hardware, self._claim.workload.shape)
-                if with_room == wanted or len(plans) == wanted + PLANS_COMPARED:
+                if with_room == wanted or len(plans) == wanted + compared:
                     break
         return plans
 
