@@ -20,8 +20,8 @@ def test_an_eviction_is_a_hand_over_with_its_lost_work():
     cluster.wait("10m")
     cluster.submit(job("high", gpus=2, priority=1))
 
-    for notice in cluster.timeline:
-        counters.notice(cluster.state, notice)
+    for event in cluster.timeline:
+        counters.count(cluster.state, event)
 
     [told] = counters.latest.values()
     assert (told.name, told.rung, told.lost_gpu_seconds) == ("low", "evict", 1200)
@@ -33,8 +33,8 @@ def test_a_wait_runs_from_submission_to_the_first_start():
     cluster.wait("20s")
     cluster.finish("first")
 
-    for notice in cluster.timeline:
-        counters.notice(cluster.state, notice)
+    for event in cluster.timeline:
+        counters.count(cluster.state, event)
 
     assert (sum(counters.waits["default"].counts), counters.waits["default"].sum) == (2, 20)
 

@@ -67,7 +67,7 @@ def test_a_rule_that_errs_refuses(rulebook, policy):
         ),
         ("workload.gpus * 2 <= 8", "half a GPU.*Write numbers like double"),
         ("8 / int(workload.gpus + workload.gpus) > 0", "a job without GPUs"),
-        ("workload.nodes <= 4", "a service"),
+        ("workload.array <= 4", "a service"),
     ],
 )
 def test_a_rule_that_errs_on_ordinary_work_is_applied_with_a_warning(rulebook, condition, words):

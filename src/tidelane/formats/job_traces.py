@@ -9,7 +9,7 @@ from tidelane.formats.traced_job import TracedJob
 
 MAX_FILE_BYTES = 256 * MIB
 _YEAR_2001_S = 1e9
-_LATEST_S = 4e9
+_MAX_TIME_S = 4e9
 _MAX_S = 1e9
 _MAX_GPUS = 100_000
 _SUBMIT = ("submission_time", "submit_time", "submit", "timestamp", "time_s")
@@ -36,7 +36,7 @@ def _read_table(text: str, place: str) -> list[TracedJob]:
         TracedJob(name, submit_s, duration_s, gpus, owner=owner)
         for name, submit_s, duration_s, gpus, owner in zip(
             names.cells if names else blanks,
-            within(table.need(*_SUBMIT), _LATEST_S, times=True),
+            within(table.need(*_SUBMIT), _MAX_TIME_S, times=True),
             within(table.need(*_DURATION), _MAX_S),
             within(table.need(*_GPUS), _MAX_GPUS),
             owners.cells if owners else blanks,
@@ -45,10 +45,10 @@ def _read_table(text: str, place: str) -> list[TracedJob]:
     ]
 
 
-def within(column: Column, most: float, *, times: bool = False) -> list[float]:
-    """A column's numbers, each of which must be from 0 to `most`."""
+def within(column: Column, maximum: float, *, times: bool = False) -> list[float]:
+    """A column's numbers, each of which must be from 0 to `maximum`."""
     numbers = column.times_s() if times else column.numbers()
     for row, number in enumerate(numbers):
-        if not 0 <= number <= most:
-            raise column.refuse(row, f"{number:g} is out of range. Write 0 to {most:,.0f}.")
+        if not 0 <= number <= maximum:
+            raise column.refuse(row, f"{number:g} is out of range. Write 0 to {maximum:,.0f}.")
     return numbers

@@ -21,7 +21,7 @@ Value = str | int | float
 
 
 @dataclass(frozen=True)
-class Term:
+class QueryTerm:
     field: str
     """Empty for a bare word, which is looked for within names."""
     text: str
@@ -33,7 +33,7 @@ class Term:
         return any(map(self.accepts, values)) != self.negated
 
 
-def parse_query(query: str) -> list[Term]:
+def parse_query(query: str) -> list[QueryTerm]:
     """Every term must hold. Within one, `|` or `,` separates choices, and `*` is any text."""
     if len(query) > MAX_QUERY:
         raise Refused(f"the query is above the limit of {MAX_QUERY} characters.")
@@ -43,7 +43,7 @@ def parse_query(query: str) -> list[Term]:
         raise Refused(f"cannot read the query: {str(error).rstrip('.')}.") from None
 
 
-def _term(word: str) -> Term:
+def _term(word: str) -> QueryTerm:
     parts = _TERM.fullmatch(word)
     assert parts
     negated, field, sign, text = bool(parts[1]), parts[2] or "", parts[3], parts[4]
@@ -55,7 +55,7 @@ def _term(word: str) -> Term:
         if not re.match(r"-?\.?\d", text):
             raise ValueError(f"{word!r} needs a number or a size, like gpus>8 or memory>40GiB")
         bound, compare = _number(text), _ORDERS[sign]
-        return Term(
+        return QueryTerm(
             field, text, negated, lambda v: _is_number(v) and compare(float(v), bound), True
         )
     choices = re.split("[|,]", text) if field else [f"*{text}*"]
@@ -73,7 +73,7 @@ def _term(word: str) -> Term:
             else text == "*" or value in numbers
         )
 
-    return Term(field, text, negated, accepts)
+    return QueryTerm(field, text, negated, accepts)
 
 
 def _is_number(value: Value) -> bool:

@@ -44,8 +44,8 @@ def read_sacct(text: str, source: str) -> list[TracedJob] | None:
         if duration_s:
             gpus, fields = _resources(table, row)
             if limit_ns := _cell(table, row, _time, "Timelimit"):
-                least_ns = -(-int(duration_s) * SECOND // MINUTE) * MINUTE + _START_UP_NS
-                fields["max_duration"] = format_duration(max(limit_ns, least_ns))
+                min_ns = -(-int(duration_s) * SECOND // MINUTE) * MINUTE + _START_UP_NS
+                fields["max_duration"] = format_duration(max(limit_ns, min_ns))
             owner = users.cells[row] if users else ""
             jobs.append(TracedJob(ids.cells[row], submit_s, duration_s, gpus, fields, owner))
     if not jobs:

@@ -10,7 +10,7 @@ from tidelane.model.errors import Problem, Refused
 
 MAX_FILE_BYTES = 4 << 20
 _TIERS = ("leaf", "spine", "core")
-_DEEPEST = 16
+_MAX_DEPTH = 16
 
 Labels = dict[str, dict[str, str]]
 
@@ -43,7 +43,7 @@ def parse_topology(text: str, source: str) -> Labels:
             if named.setdefault(name, line) is not line:
                 raise line.refuse(f"{name} is defined twice. Rename or remove one.")
         elif re.fullmatch(r"[1-9]\d{0,5}(,[1-9]\d{0,5})*", line.fields.get("blocksizes", "")):
-            sizes = sorted(map(int, line.fields["blocksizes"].split(",")))[:_DEEPEST]
+            sizes = sorted(map(int, line.fields["blocksizes"].split(",")))[:_MAX_DEPTH]
         elif "aggregatedblock" not in line.fields:
             raise line.refuse("expected SwitchName=, BlockName= or BlockSizes= with its value.")
     parents: dict[str, str] = {}
@@ -83,7 +83,7 @@ def _path(switch: str, parents: dict[str, str], line: _Line) -> dict[str, str]:
     path = [switch]
     while path[-1] in parents:
         path.append(parents[path[-1]])
-        if len(path) > _DEEPEST:
+        if len(path) > _MAX_DEPTH:
             raise line.refuse(f"the switches above {switch} form a loop. Check their Switches=.")
     return {_TIERS[i] if i < len(_TIERS) else f"core-{i - 1}": name for i, name in enumerate(path)}
 

@@ -73,18 +73,18 @@ class Column:
 
     def _clock(self, numbers: list[float]) -> tuple[float, float]:
         """The seconds in one unit, and the number that stands for 1970."""
-        words, least, most = set(self.name.split("_")), min(numbers), max(numbers)
+        words, smallest, largest = set(self.name.split("_")), min(numbers), max(numbers)
         if words & {"s", "sec", "secs", "seconds"}:
             return 1, 0
         if words & {"ms", "millis", "milliseconds"}:
             return 1e-3, 0
-        if _SPREADSHEET_DAYS[0] <= least and most <= _SPREADSHEET_DAYS[1]:
+        if _SPREADSHEET_DAYS[0] <= smallest and largest <= _SPREADSHEET_DAYS[1]:
             if words & {"date", "datetime", "day", "days"}:
                 return 86400, _DAYS_BEFORE_1970
             if any(number % 1 for number in numbers):
                 message = "these may be seconds or a spreadsheet's days. Format them as dates, or"
                 raise self.refuse(0, f'{message} end the column\'s name in "_s" or "_days".')
-        return next((unit for unit in (1e-9, 1e-6, 1e-3) if least * unit >= 1e8), 1), 0
+        return next((unit for unit in (1e-9, 1e-6, 1e-3) if smallest * unit >= 1e8), 1), 0
 
     @property
     def _first(self) -> str:

@@ -50,7 +50,7 @@ def _unfenced(text: str) -> str:
 
 def _decode(data: bytes, place: str) -> str:
     # JSON's rule holds for any text that begins with a byte-order mark or an ASCII character.
-    encoding = json.detect_encoding(data)
+    encoding: str = json.detect_encoding(data)
     if "\0" in data.decode(encoding, "ignore"):
         raise Refused(Problem("it is not a text file. Save it as UTF-8.", place=place))
     # Read as Windows-1252, each character of UTF-8 beyond ASCII would turn into others.

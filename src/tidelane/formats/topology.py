@@ -22,7 +22,7 @@ _LINKS = {
 }
 
 
-class Line(NamedTuple):
+class TopologyLine(NamedTuple):
     place: str
     words: list[str]
 
@@ -42,11 +42,11 @@ def read_topology(path: Path) -> Topology:
 
 def parse_topology(text: str, place: str) -> Topology:
     lines = [
-        Line(f"{place}:{number}", re.findall(r"[\w-]+", _ESCAPE.sub(" ", line).upper()))
+        TopologyLine(f"{place}:{number}", re.findall(r"[\w-]+", _ESCAPE.sub(" ", line).upper()))
         for number, line in enumerate(text.split("\n"), 1)
     ]
     of_gpus = [line for line in lines if line.words and _GPU.fullmatch(line.words[0])]
-    header, *rows = of_gpus or [Line(place, [])]
+    header, *rows = of_gpus or [TopologyLine(place, [])]
     names = [word for word in header.words if _GPU.fullmatch(word)]
     if not names or "X" in header.words:
         raise header.refused('there is no header line. Save all of "nvidia-smi topo -m".')
@@ -71,14 +71,14 @@ def parse_topology(text: str, place: str) -> Topology:
     return Topology(tuple(matrix), _numa(rows))
 
 
-def _numa(rows: list[Line]) -> tuple[int, ...]:
+def _numa(rows: list[TopologyLine]) -> tuple[int, ...]:
     """GPUs with the same CPU and NUMA affinity share a socket, even where every link is `SYS`."""
     affinities = [tuple(word for word in row.words if _CORES.fullmatch(word)) for row in rows]
     sockets = list(dict.fromkeys(affinities))
     return tuple(map(sockets.index, affinities)) if all(affinities) and len(sockets) > 1 else ()
 
 
-def _links(row: Line, index: int, gpus: int) -> tuple[int, ...]:
+def _links(row: TopologyLine, index: int, gpus: int) -> tuple[int, ...]:
     cells = row.words[1 : 1 + gpus]
     if len(cells) < gpus:
         raise row.refused(f"it has {len(cells)} links, and the header has {gpus} GPUs.")

@@ -78,8 +78,8 @@ def unpack(packed: bytes, target: Path) -> None:
 
 
 def _add(archive: tarfile.TarFile, path: Path, name: str) -> None:
-    entry, facts = tarfile.TarInfo(name), path.lstat()
-    entry.mode = 0o755 if facts.st_mode & stat.S_IXUSR else 0o644
+    entry, status = tarfile.TarInfo(name), path.lstat()
+    entry.mode = 0o755 if status.st_mode & stat.S_IXUSR else 0o644
     if path.is_symlink():
         entry.type, entry.linkname = tarfile.SYMTYPE, os.readlink(path)
         archive.addfile(entry)

@@ -11,7 +11,7 @@ from ruamel.yaml.nodes import MappingNode, Node, ScalarNode
 
 from tidelane.model.errors import Problem, Refused
 
-DEEPEST = 32
+MAX_DEPTH = 32
 MAX_VALUES = 200_000
 """Counted with aliases expanded, since a few lines of them can stand for billions of values."""
 _USUAL_CAUSES = {
@@ -39,8 +39,8 @@ def read_trees(text: str, source: str) -> Iterator[Tree]:
     if text.count("\n") + text.count(",") > MAX_VALUES:
         message = f"it is above the limit of {MAX_VALUES} values, counting lines and commas."
         raise Refused(Problem(f"{message} Split it.", place=source))
-    if re.search(rf"(?:[\[{{]\s*+){{{2 * DEEPEST}}}", text):
-        raise Refused(Problem(f"it nests past the limit of {DEEPEST}.", place=source))
+    if re.search(rf"(?:[\[{{]\s*+){{{2 * MAX_DEPTH}}}", text):
+        raise Refused(Problem(f"it nests past the limit of {MAX_DEPTH}.", place=source))
     reader = _Reader(source)
     try:
         for node in YAML(typ="safe", pure=True).compose_all(text):
@@ -58,7 +58,7 @@ def read_trees(text: str, source: str) -> Iterator[Tree]:
         message = f"this is not valid YAML: {str(error).splitlines()[0]}."
         raise Refused(Problem(message, place=source)) from None
     except RecursionError:
-        raise Refused(Problem(f"it nests past the limit of {DEEPEST}.", place=source)) from None
+        raise Refused(Problem(f"it nests past the limit of {MAX_DEPTH}.", place=source)) from None
 
 
 def _hint(text: str, problem: str) -> str:
@@ -81,8 +81,8 @@ class _Reader:
             raise self._refuse(document, f"it holds more than the limit of {MAX_VALUES} values.")
 
     def value(self, node: Node, lines: dict[str, int], path: str, depth: int) -> Any:
-        if depth > DEEPEST:
-            raise self._refuse(node, f"it nests past the limit of {DEEPEST}.")
+        if depth > MAX_DEPTH:
+            raise self._refuse(node, f"it nests past the limit of {MAX_DEPTH}.")
         if isinstance(node, ScalarNode):
             return _scalar(node)
         if isinstance(node, MappingNode):

@@ -11,7 +11,7 @@ from tidelane.policy.manifest_parts import (
     selected,
     variables_of,
 )
-from tidelane.policy.rules import Reading, Rule
+from tidelane.policy.rules import ParsedPolicy, Rule
 
 _ACTIONS = {"Deny": "refuse", "Warn": "warn", "Audit": "audit"}
 _POD_CREATION = {
@@ -23,11 +23,11 @@ _POD_CREATION = {
 NO_PARAMETERS = "parameters live in a cluster, and cannot be honoured. Write them as variables."
 
 
-def read_policy(name: str, manifest: Part) -> Reading:
-    return Reading([_rule(name, manifest, "audit")], needs_binding=True)
+def read_policy(name: str, manifest: Part) -> ParsedPolicy:
+    return ParsedPolicy([_rule(name, manifest, "audit")], needs_binding=True)
 
 
-def read_kyverno_policy(name: str, manifest: Part) -> Reading:
+def read_kyverno_policy(name: str, manifest: Part) -> ParsedPolicy:
     spec = manifest["spec"]
     if spec["evaluation"]["mode"].text("Kubernetes") != "Kubernetes":
         raise spec["evaluation"]["mode"].refusal("only rules about pods can be honoured.")
@@ -35,17 +35,17 @@ def read_kyverno_policy(name: str, manifest: Part) -> Reading:
     spec["evaluation"].pass_over("background")
     if spec["evaluation"]["admission"]["enabled"].data is False:
         spec.pass_over("validationActions")
-        return Reading([_rule(name, manifest, "audit")])
-    return Reading([_rule(name, manifest, _action(spec["validationActions"]))])
+        return ParsedPolicy([_rule(name, manifest, "audit")])
+    return ParsedPolicy([_rule(name, manifest, _action(spec["validationActions"]))])
 
 
-def read_binding(name: str, manifest: Part) -> Reading:
+def read_binding(name: str, manifest: Part) -> ParsedPolicy:
     spec = manifest["spec"]
     if not spec["validationActions"]:
         raise spec["validationActions"].refusal("it is missing. Add [Deny], [Warn] or [Audit].")
     when = conditions_of(_matched(spec["matchResources"], without_rules="true"), Part(None))
     rule = Rule(name, "pod", when, action=_action(spec["validationActions"]))
-    return Reading([rule], binds=spec["policyName"].text())
+    return ParsedPolicy([rule], binds=spec["policyName"].text())
 
 
 def _rule(name: str, manifest: Part, action: str) -> Rule:

@@ -15,8 +15,8 @@ from msgspec.structs import replace
 
 from tidelane.model.errors import Problem, suggestion
 from tidelane.policy.expressions import Erred, code_of, compiled, environment, evaluate, position
-from tidelane.policy.rules import REPORT, Check, Expression, Finding, Rule
-from tidelane.policy.sandbox import CPU_LIMIT_S, MEMORY_LIMIT_BYTES, Answer, Question
+from tidelane.policy.rules import REPORT, Expression, Finding, Rule, RuleCheck
+from tidelane.policy.sandbox import CPU_LIMIT_S, MEMORY_LIMIT_BYTES, CelAnswer, CelQuestion
 
 COMPILE_LIMIT_S = 30.0
 _FIELD = re.compile(r"(?<![\w.])workload\s*\.\??\s*(\w+)\b(?!\s*\()")
@@ -29,7 +29,7 @@ class CelWorker:
         self._rules: list[Rule] = []
         self._programs: list[dict[Expression, Any]] = []
 
-    def answer(self, question: Question) -> Answer:
+    def answer(self, question: CelQuestion) -> CelAnswer:
         if question.rules is not None:
             signal.setitimer(signal.ITIMER_PROF, COMPILE_LIMIT_S)
             self._rules, self._programs = question.rules, [{} for _ in question.rules]
@@ -40,7 +40,7 @@ class CelWorker:
         # Nothing handles this timer's signal, so it ends the process even inside a C++ loop.
         signal.setitimer(signal.ITIMER_PROF, CPU_LIMIT_S)
         inputs = {s: environment(s).Activation(data) for s, data in question.subjects.items()}
-        answer = Answer()
+        answer = CelAnswer()
         for index, rule in enumerate(self._rules):
             os.pwrite(self._progress, index.to_bytes(4), 0)
             if question.task == "vet":
@@ -102,7 +102,7 @@ def _after(rule: Rule, error: Erred) -> list[Finding]:
     return [Finding(rule.policy, rule.on_error, message)] if rule.on_error else []
 
 
-def _message(rule: Rule, check: Check, inputs: Any) -> str:
+def _message(rule: Rule, check: RuleCheck, inputs: Any) -> str:
     with suppress(Erred):
         if check.message_expression:
             text: str = evaluate(compiled(rule, check.message_expression), inputs, str).strip()
@@ -150,11 +150,11 @@ def serve(connection: Connection, progress: int) -> None:
     memory = MEMORY_LIMIT_BYTES if ceiling < 0 else min(ceiling, MEMORY_LIMIT_BYTES)
     resource.setrlimit(resource.RLIMIT_AS, (memory, memory))
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    judge, decoder = CelWorker(progress), msgspec.msgpack.Decoder(Question)
+    worker, decoder = CelWorker(progress), msgspec.msgpack.Decoder(CelQuestion)
     with suppress(EOFError, OSError):
         while True:
             question = decoder.decode(connection.recv_bytes())
-            connection.send_bytes(msgspec.msgpack.encode(judge.answer(question)))
+            connection.send_bytes(msgspec.msgpack.encode(worker.answer(question)))
 
 
 if __name__ == "__main__":

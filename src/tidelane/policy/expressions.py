@@ -1,4 +1,4 @@
-"""Compiling and evaluating CEL. Only the judge's process imports this."""
+"""Compiling and evaluating CEL. Only the CEL worker's process imports this."""
 
 import re
 from collections.abc import Sequence

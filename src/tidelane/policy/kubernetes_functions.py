@@ -42,9 +42,9 @@ def _as_integer(amount: float) -> int:
     return int(amount)
 
 
-def _find_all(text: str, pattern: str, most: int = -1) -> list[str]:
+def _find_all(text: str, pattern: str, limit: int = -1) -> list[str]:
     found = [match[0] for match in re.finditer(pattern, text, re.ASCII)]
-    return found if most < 0 else found[:most]
+    return found if limit < 0 else found[:limit]
 
 
 def kubernetes_functions() -> list[Any]:

@@ -15,7 +15,7 @@ from tidelane.policy.manifest_parts import (
     selected,
     variables_of,
 )
-from tidelane.policy.rules import Reading, Rule
+from tidelane.policy.rules import ParsedPolicy, Rule
 
 _ACTIONS = ("Enforce", "Audit", "enforce", "audit")
 _NOT_CEL = ("mutate", "generate", "verifyImages", "preconditions", "context")
@@ -28,7 +28,7 @@ class _Unhonoured(Exception):
         super().__init__(f"{part.path}: {cause}")
 
 
-def read_cluster_policy(name: str, manifest: Part) -> Reading:
+def read_cluster_policy(name: str, manifest: Part) -> ParsedPolicy:
     spec, rules, left_out = manifest["spec"], [], []
     spec.pass_over("background", "webhookTimeoutSeconds", "schemaValidation")
     for rule in spec["rules"]:
@@ -40,7 +40,7 @@ def read_cluster_policy(name: str, manifest: Part) -> Reading:
     if not rules:
         raise spec["rules"].refusal(" ".join(["no rule of it can be honoured.", *left_out]))
     manifest.warnings += left_out
-    return Reading(rules)
+    return ParsedPolicy(rules)
 
 
 def _rule(name: str, manifest: Part, rule: Part) -> Rule:

@@ -1,6 +1,6 @@
 """Walking a Kubernetes manifest, and the parts that its kinds of policy have in common.
 
-Every way of choosing pods becomes a CEL condition, so the judge knows only one.
+Every way of choosing pods becomes a CEL condition, so the CEL worker knows only one.
 """
 
 import json
@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from tidelane.model.errors import Problem, Refused
-from tidelane.policy.rules import Check, Expression
+from tidelane.policy.rules import Expression, RuleCheck
 from tidelane.policy.subjects import NAMESPACE_LABEL
 
 _KINDS: dict[type, str] = {dict: "a mapping", list: "a list", str: "text"}
@@ -115,11 +115,11 @@ def selected(selector: Part, holder: str) -> str:
     return all_of(conditions)
 
 
-def checks_of(validations: Part, message: str = "") -> tuple[Check, ...]:
+def checks_of(validations: Part, message: str = "") -> tuple[RuleCheck, ...]:
     for validation in validations:
         validation.pass_over("reason")  # It chooses an HTTP status.
     return tuple(
-        Check(
+        RuleCheck(
             validation["expression"].expression(),
             validation["message"].text(message),
             validation["messageExpression"].expression()

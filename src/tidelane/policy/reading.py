@@ -9,9 +9,9 @@ from tidelane.model.specs.governance import PolicySpec
 from tidelane.policy.admission_policies import read_binding, read_kyverno_policy, read_policy
 from tidelane.policy.kyverno_policies import read_cluster_policy
 from tidelane.policy.manifest_parts import Part
-from tidelane.policy.rules import Check, Expression, Reading, Rule
+from tidelane.policy.rules import Expression, ParsedPolicy, Rule, RuleCheck
 
-_READERS: dict[str, Callable[[str, Part], Reading]] = {
+_READERS: dict[str, Callable[[str, Part], ParsedPolicy]] = {
     "ValidatingAdmissionPolicy": read_policy,
     "ValidatingAdmissionPolicyBinding": read_binding,
     "ValidatingPolicy": read_kyverno_policy,
@@ -21,13 +21,13 @@ _READERS: dict[str, Callable[[str, Part], Reading]] = {
 }
 
 
-def read(spec: PolicySpec) -> Reading:
+def read(spec: PolicySpec) -> ParsedPolicy:
     if spec.manifest is None:
         when = (Expression(spec.when, "when"),) if spec.when else ()
         condition = Expression(spec.validate or "", "validate")
-        checks = (Check(condition, spec.message or ""),) if spec.validate else ()
+        checks = (RuleCheck(condition, spec.message or ""),) if spec.validate else ()
         rule = Rule(spec.name, "workload", when, checks, action=spec.action, defaults=spec.defaults)
-        return Reading([rule])
+        return ParsedPolicy([rule])
     manifest = Part(spec.manifest)
     if (kind := manifest["kind"].text()) not in _READERS:
         message = f"a {kind} cannot be honoured. These can: {', '.join(_READERS)}."

@@ -14,7 +14,7 @@ class Expression(Struct, frozen=True):
     """Where it stands in its spec."""
 
 
-class Check(Struct, frozen=True):
+class RuleCheck(Struct, frozen=True):
     condition: Expression
     message: str = ""
     message_expression: Expression | None = None
@@ -24,7 +24,7 @@ class Rule(Struct, frozen=True, omit_defaults=True):
     policy: str
     subject: Literal["workload", "pod"]
     when: tuple[Expression, ...] = ()
-    checks: tuple[Check, ...] = ()
+    checks: tuple[RuleCheck, ...] = ()
     variables: tuple[tuple[str, Expression], ...] = ()
     action: str = "refuse"
     on_error: str = "refuse"
@@ -32,7 +32,7 @@ class Rule(Struct, frozen=True, omit_defaults=True):
     defaults: dict[str, Any] = {}
 
 
-class Reading(Struct):
+class ParsedPolicy(Struct):
     """What one policy spec comes to."""
 
     rules: list[Rule] = []

@@ -1,4 +1,4 @@
-"""Asking the judge's process, and starting another when a rule has run away with it.
+"""Asking the CEL worker's process, and starting another when a rule has run away with it.
 
 CEL bounds the steps of loops but not what one step does: thirty doublings of a list are few steps.
 """
@@ -25,7 +25,7 @@ MEMORY_LIMIT_BYTES = 1 << 30
 Task = Literal["vet", "defaults", "checks"]
 
 
-class Question(msgspec.Struct):
+class CelQuestion(msgspec.Struct):
     task: Task
     subjects: dict[str, dict[str, Any]]
     """The variables of each kind of rule."""
@@ -34,7 +34,7 @@ class Question(msgspec.Struct):
     fields: list[str] = []
 
 
-class Answer(msgspec.Struct):
+class CelAnswer(msgspec.Struct):
     findings: list[Finding] = []
     applying: list[int] = []
     """The rules whose defaults hold."""
@@ -85,18 +85,18 @@ class Sandbox:
         rules: list[Rule],
         subjects: dict[str, dict[str, Any]],
         fields: list[str] | None = None,
-    ) -> Answer:
+    ) -> CelAnswer:
         with self._lock:
             if self._process is None or self._process.child.poll() is not None:
                 self._process = _Process()
             process = self._process
             news = None if process.rules is rules else rules
-            question = msgspec.msgpack.encode(Question(task, subjects, news, fields or []))
+            question = msgspec.msgpack.encode(CelQuestion(task, subjects, news, fields or []))
             process.rules = rules
             os.ftruncate(process.progress, 0)
             try:
                 process.connection.send_bytes(question)
-                return msgspec.msgpack.decode(process.connection.recv_bytes(), type=Answer)
+                return msgspec.msgpack.decode(process.connection.recv_bytes(), type=CelAnswer)
             except (EOFError, OSError):
                 self._process = None
             if not (index := os.pread(process.progress, 4, 0)):

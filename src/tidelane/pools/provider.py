@@ -1,6 +1,6 @@
 """What a provider is: three calls, none of which decides anything.
 
-The module `tidelane.pools.NAME` has a function `open_pool(spec, site)` that returns one. It is
+The module `tidelane.pools.NAME` has a function `open_pool(spec, context)` that returns one. It is
 called again whenever the pool's spec changes, or after it has raised.
 """
 
@@ -25,14 +25,14 @@ class ProviderContext:
     """What a provider may know of the server."""
 
     cluster: str
-    """Tells this cluster's loans from all others. It lasts as long as the database."""
+    """Tells this cluster's instances from all others. It lasts as long as the database."""
     url: str
     folder: Path
     """For this pool's scratch files. Another server may take over without them."""
     ticket: Callable[[str], str]
     """Makes the secret with which an agent can join once, as the named node."""
     wake: Callable[[], None]
-    """Asks for a survey now. Call it from the server's loop."""
+    """Asks for an inventory now. Call it from the server's loop."""
     scheduler: SchedulerHandle | None = None
     """For a provider that also runs the work."""
 
@@ -44,7 +44,7 @@ class Provider(Protocol):
     """
 
     settle_s: float
-    """How long after a request its machines may still be missing from a survey."""
+    """How long after a request its machines may still be missing from an inventory."""
     list_every_s: float
 
     async def list_instances(self, machines: Sequence[Machine]) -> Inventory:
@@ -54,17 +54,17 @@ class Provider(Protocol):
         """Ask for one request's machines, all or none. It is never called twice for them."""
 
     async def terminate(self, machines: Sequence[Machine]) -> None:
-        """Called again and again until a survey shows them gone."""
+        """Called again and again until an inventory shows them gone."""
 
     async def close(self) -> None:
-        """Let go of connections. Loans stay as they are."""
+        """Let go of connections. Instances stay as they are."""
 
 
-def open_provider(spec: PoolSpec, site: ProviderContext) -> Provider:
+def open_provider(spec: PoolSpec, context: ProviderContext) -> Provider:
     try:
         module = import_module(f"tidelane.pools.{spec.provider}")
     except ModuleNotFoundError as error:
         raise TidelaneError(
             f'the server lacks the package {error.name}. Install "tidelane[{spec.provider}]".'
         ) from None
-    return cast(Provider, module.open_pool(spec, site))
+    return cast(Provider, module.open_pool(spec, context))

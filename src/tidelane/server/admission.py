@@ -50,32 +50,32 @@ class SpecAdmission:
         self, caller: Identity, specs: Sequence[Spec], pods: Sequence[Mapping[str, Any]]
     ) -> list[Admitted]:
         """A request's own policies and presets already hold for its workloads."""
-        vetted, applied = list(map(Admitted, specs)), self._cluster.state.declared(PolicySpec)
+        admitted, applied = list(map(Admitted, specs)), self._cluster.state.declared(PolicySpec)
         if any(isinstance(spec, PolicySpec) for spec in specs):
             for place, texts in (await asyncio.to_thread(self._gate.vet, specs, applied)).items():
-                vetted[place].warnings += texts
+                admitted[place].warnings += texts
         if (policies := in_force(applied, specs)) != self._policies:
             self._policies, self._rules = policies, rules_of(policies)
         rules, problems = self._rules, list[Problem]()
         sizes = any(rule.defaults for rule in rules) or any(getattr(s, "preset", 0) for s in specs)
         presets = self.presets(specs) if sizes else {}
-        for place, each in enumerate(vetted):
+        for place, each in enumerate(admitted):
             try:
                 if isinstance(each.spec, WorkloadSpec):
                     case = Case(caller, each.spec, pods[place] if pods else None, place)
-                    await self._vet_workload(each, case, rules, presets)
+                    await self._admit_workload(each, case, rules, presets)
                 else:
-                    self._vet_declaration(each, caller, specs)
+                    self._admit_declaration(each, caller, specs)
             except Refused as refusal:
                 problems += (replace(problem, document=place) for problem in refusal.problems)
                 if isinstance(refusal, CutOff):
                     break
         if problems:
             raise Refused(*problems)
-        return vetted
+        return admitted
 
-    async def _vet_workload(
-        self, vetted: Admitted, case: Case, rules: list[Rule], presets: dict[str, PresetSpec]
+    async def _admit_workload(
+        self, admitted: Admitted, case: Case, rules: list[Rule], presets: dict[str, PresetSpec]
     ) -> None:
         if rules:
             spec, findings = await asyncio.to_thread(self._gate.review, case, rules, presets)
@@ -91,10 +91,12 @@ class SpecAdmission:
         problems += (Problem(_worded(f)) for f in findings if f.action == "refuse")
         if problems:
             raise Refused(*problems)
-        vetted.spec, vetted.findings = spec, findings
-        vetted.warnings += (_worded(f) for f in findings if f.action == "warn")
+        admitted.spec, admitted.findings = spec, findings
+        admitted.warnings += (_worded(f) for f in findings if f.action == "warn")
 
-    def _vet_declaration(self, vetted: Admitted, caller: Identity, specs: Sequence[Spec]) -> None:
+    def _admit_declaration(
+        self, admitted: Admitted, caller: Identity, specs: Sequence[Spec]
+    ) -> None:
         def there_is(kind: str, name: str | None) -> bool:
             return (
                 name is None
@@ -103,13 +105,15 @@ class SpecAdmission:
                 or any((other.type, other.name) == (kind, name) for other in specs)
             )
 
-        spec = vetted.spec
+        spec = admitted.spec
         if isinstance(spec, PriceSpec):
-            vetted.warnings += self._vet_price(spec, specs)
+            admitted.warnings += self._check_price(spec, specs)
             if not there_is("pool", spec.pool):
-                vetted.warnings.append(f'there is no pool "{spec.pool}", so it prices nothing yet.')
+                admitted.warnings.append(
+                    f'there is no pool "{spec.pool}", so it prices nothing yet.'
+                )
         elif isinstance(spec, GrantSpec) and not there_is("queue", spec.queue):
-            vetted.warnings.append(f'there is no queue "{spec.queue}", so it grants nothing yet.')
+            admitted.warnings.append(f'there is no queue "{spec.queue}", so it grants nothing yet.')
         elif isinstance(spec, BudgetSpec):
             if not there_is("queue", spec.queue):
                 raise Refused(
@@ -119,7 +123,7 @@ class SpecAdmission:
             if missing := self._vault.missing(caller.user, secrets):
                 raise Refused(*missing)
 
-    def _vet_price(self, spec: PriceSpec, specs: Sequence[Spec]) -> list[str]:
+    def _check_price(self, spec: PriceSpec, specs: Sequence[Spec]) -> list[str]:
         applied = {price.name: price for price in self._cluster.state.declared(PriceSpec)}
         together = applied | {s.name: s for s in specs if isinstance(s, PriceSpec)}
         for other in together.values() if spec.currency else ():

@@ -11,7 +11,7 @@ from sqlalchemy.exc import OperationalError
 from starlette.exceptions import HTTPException
 
 import tidelane
-from tidelane.formats.yaml_tree import DEEPEST
+from tidelane.formats.yaml_tree import MAX_DEPTH
 from tidelane.model import errors
 from tidelane.model.specs.parsing import cause_in_words
 from tidelane.server.auth.rate_limits import RequestLimits, requests_per_s
@@ -95,7 +95,7 @@ def make_app(context: Context) -> FastAPI:
 
 async def _explain(_: Request, error: Exception) -> JSONResponse:
     if isinstance(error.__cause__, RecursionError):
-        error = errors.Refused(f"the body nests past the limit of {DEEPEST}. Flatten it.")
+        error = errors.Refused(f"the body nests past the limit of {MAX_DEPTH}. Flatten it.")
     if isinstance(error, HTTPException):
         return JSONResponse({"error": error.detail}, error.status_code, error.headers)
     if isinstance(error, RequestValidationError):

@@ -5,13 +5,13 @@ from typing import NamedTuple
 from tidelane.model.records import Node
 
 
-class NodeStatus(NamedTuple):
+class NodeCondition(NamedTuple):
     state: str
     reason: str
 
 
-def node_status(node: Node) -> NodeStatus:
+def node_status(node: Node) -> NodeCondition:
     if node.silent:
-        return NodeStatus("silent", "its agent is not responding")
+        return NodeCondition("silent", "its agent is not responding")
     state = "draining" if node.draining else "closed" if node.closed else "ready"
-    return NodeStatus(state, node.closed)
+    return NodeCondition(state, node.closed)

@@ -10,7 +10,7 @@ import msgspec
 from tidelane.model.errors import Refused, Unavailable
 
 URL_VARIABLE = "TIDELANE_PROMETHEUS_URL"
-PATIENCE_S = 20
+TIMEOUT_S = 20
 MAX_ANSWER_BYTES = 32 << 20
 MAX_POINTS = 10_500
 """Prometheus refuses a range of more than 11,000."""
@@ -36,7 +36,7 @@ async def _ask(endpoint: str, **fields: object) -> dict[float, float]:
         raise Refused(f"the server knows no Prometheus. Start it with {URL_VARIABLE} set.")
     try:
         async with (
-            aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(PATIENCE_S)) as session,
+            aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(TIMEOUT_S)) as session,
             session.post(f"{url.rstrip('/')}/api/v1/{endpoint}", data=fields) as response,
         ):
             body = bytearray()

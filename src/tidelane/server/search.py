@@ -9,13 +9,14 @@ from itertools import chain
 from typing import Any, Generic, TypeVar
 
 from tidelane.core.queries import ClusterState, status_of
-from tidelane.formats.query import Term, Value
+from tidelane.formats.query import QueryTerm, Value
 from tidelane.model.errors import Refused, suggestion
 from tidelane.model.hardware import Device, model_words
 from tidelane.model.records import Node, Workload
 from tidelane.model.states import STAGE_RESOURCES, WorkloadState
 from tidelane.model.team_views import Hit
 from tidelane.model.units import GIB, WHOLE_GPU, counted, format_milli
+from tidelane.server.node_status import node_status
 
 T = TypeVar("T")
 Field = Callable[[T], Iterable[Value]]
@@ -31,7 +32,7 @@ _words_of = cache(model_words)
 
 
 @dataclass(frozen=True)
-class Kind(Generic[T]):
+class SearchKind(Generic[T]):
     name: str
     items: Sequence[T]
     fields: Mapping[str, Field[T]]
@@ -43,13 +44,13 @@ class Kind(Generic[T]):
         return [value for name, value in self.labels(item) if name == key]
 
 
-def kinds_of(state: ClusterState, finished: Sequence[Workload]) -> list[Kind[Any]]:
+def kinds_of(state: ClusterState, finished: Sequence[Workload]) -> list[SearchKind[Any]]:
     return [_nodes(state), _gpus(state), _workloads(state, finished)]
 
 
 def tests_of(
-    kinds: Sequence[Kind[Any]], terms: Sequence[Term]
-) -> Iterator[tuple[Kind[Any], Callable[[Any], bool]]]:
+    kinds: Sequence[SearchKind[Any]], terms: Sequence[QueryTerm]
+) -> Iterator[tuple[SearchKind[Any], Callable[[Any], bool]]]:
     """The kinds that have every field of the query, each with its test."""
     known = {"kind", *(name for kind in kinds for name in kind.fields)}
     named = [(_field_of(term), term) for term in terms]
@@ -62,7 +63,7 @@ def tests_of(
             raise Refused(f'there is no field or label "{term.field}". Did you mean "{near[0]}"?')
     named.sort(key=lambda pair: pair[0] == "state")  # It takes the longest to work out.
     for kind in kinds:
-        checks: list[tuple[Term, Field[Any]]] = []
+        checks: list[tuple[QueryTerm, Field[Any]]] = []
         for name, term in named:
             if name not in known:
                 checks.append((term, partial(kind.labelled, term.field.removeprefix("label."))))
@@ -74,7 +75,7 @@ def tests_of(
             yield kind, partial(_passes, checks)
 
 
-def _field_of(term: Term) -> str:
+def _field_of(term: QueryTerm) -> str:
     """As in a spec, `gpu` is a model or a count. No machine has as many as a 4090's name says."""
     name = term.field.lower()
     if name == "gpu" and (term.compares or re.fullmatch(r"\d{1,2}(\.\d+)?", term.text)):
@@ -82,26 +83,14 @@ def _field_of(term: Term) -> str:
     return _SYNONYMS.get(name, name)
 
 
-def _passes(checks: Sequence[tuple[Term, Field[T]]], item: T) -> bool:
+def _passes(checks: Sequence[tuple[QueryTerm, Field[T]]], item: T) -> bool:
     return all(term.holds(field(item)) for term, field in checks)
 
 
-def _condition(node: Node) -> str:
-    return (
-        "silent"
-        if node.silent
-        else "draining"
-        if node.draining
-        else "closed"
-        if node.closed
-        else "ready"
-    )
-
-
-def _nodes(state: ClusterState) -> Kind[Node]:
+def _nodes(state: ClusterState) -> SearchKind[Node]:
     def states(node: Node) -> list[str]:
-        empty = _condition(node) == "ready" and not _present(state, node)
-        return [_condition(node), *["idle"] * empty]
+        empty = node_status(node).state == "ready" and not _present(state, node)
+        return [node_status(node).state, *["idle"] * empty]
 
     def hit(node: Node) -> Hit:
         devices = node.hardware.devices
@@ -125,10 +114,10 @@ def _nodes(state: ClusterState) -> Kind[Node]:
         "gpu_memory": lambda node: {device.memory_mib for device in node.hardware.devices},
     }
     nodes = [state.nodes[name] for name in sorted(state.nodes)]
-    return Kind("node", nodes, fields, lambda node: node.hardware.labels, hit)
+    return SearchKind("node", nodes, fields, lambda node: node.hardware.labels, hit)
 
 
-def _gpus(state: ClusterState) -> Kind[Gpu]:
+def _gpus(state: ClusterState) -> SearchKind[Gpu]:
     def device(gpu: Gpu) -> Device:
         return gpu[0].hardware.devices[gpu[1]]
 
@@ -136,7 +125,7 @@ def _gpus(state: ClusterState) -> Kind[Gpu]:
         uses = {"serving" if w.is_service else "training" for w in _present(state, *gpu)}
         if device(gpu).fault:
             return "faulty"
-        unused = "idle" if _condition(gpu[0]) == "ready" else _condition(gpu[0])
+        unused = "idle" if node_status(gpu[0]).state == "ready" else node_status(gpu[0]).state
         return "shared" if len(uses) > 1 else min(uses, default=unused)
 
     def utilization(gpu: Gpu) -> list[float]:
@@ -165,10 +154,10 @@ def _gpus(state: ClusterState) -> Kind[Gpu]:
     }
     nodes = (state.nodes[name] for name in sorted(state.nodes))
     gpus = [(node, index) for node in nodes for index in range(len(node.hardware.devices))]
-    return Kind("gpu", gpus, fields, lambda gpu: gpu[0].hardware.labels, hit)
+    return SearchKind("gpu", gpus, fields, lambda gpu: gpu[0].hardware.labels, hit)
 
 
-def _workloads(state: ClusterState, finished: Sequence[Workload]) -> Kind[Workload]:
+def _workloads(state: ClusterState, finished: Sequence[Workload]) -> SearchKind[Workload]:
     def nodes(workload: Workload) -> list[Node]:
         return [state.nodes[member.node] for member in state.members(workload.id)]
 
@@ -217,7 +206,7 @@ def _workloads(state: ClusterState, finished: Sequence[Workload]) -> Kind[Worklo
         "priority": lambda w: [w.spec.priority],
     }
     live = [workload for workload in state.workloads.values() if workload.finished_ns is None]
-    return Kind("workload", [*live, *finished], fields, labels, hit)
+    return SearchKind("workload", [*live, *finished], fields, labels, hit)
 
 
 def _models(devices: Iterable[Device]) -> set[str]:

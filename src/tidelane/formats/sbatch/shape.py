@@ -18,7 +18,7 @@ _GPU_OPTIONS = ("gpus", "gpus-per-node", "gpus-per-task")
 
 
 @dataclass(frozen=True)
-class Shape:
+class SbatchShape:
     nodes: int
     tasks: int
     tasks_per_node: int
@@ -39,7 +39,7 @@ def read(option: Option, parse: Callable[[str], T]) -> T:
         raise option.refuse(str(error)) from None
 
 
-def shape_of(options: Mapping[str, Option], warnings: list[str]) -> Shape:
+def shape_of(options: Mapping[str, Option], warnings: list[str]) -> SbatchShape:
     def count(*names: str) -> int:
         return read(option, _count) if (option := last_of(options, *names)) else 0
 
@@ -82,8 +82,8 @@ def shape_of(options: Mapping[str, Option], warnings: list[str]) -> Shape:
             else f"the limit of {MAX_TASKS}"
         )
         raise option.refuse(f"{tasks} tasks are more than {limit}. Ask for fewer.")
-    most_tasks = max(spread(tasks, nodes, tasks_per_node))
-    node_gpus = max(per_node, per_task * most_tasks) or total // nodes
+    max_tasks = max(spread(tasks, nodes, tasks_per_node))
+    node_gpus = max(per_node, per_task * max_tasks) or total // nodes
     if total and total != (per_task * tasks if per_task and not per_node else node_gpus * nodes):
         option = options.get("gpus") or options["ntasks-per-gpu"]
         raise option.refuse(
@@ -94,19 +94,19 @@ def shape_of(options: Mapping[str, Option], warnings: list[str]) -> Shape:
         per_task = 1
     elif per_gpu:
         warnings.append("--ntasks-per-gpu: every task sees all of its node's GPUs.")
-    cpus = count("cpus-per-task") * most_tasks or count("cpus-per-gpu") * node_gpus
+    cpus = count("cpus-per-task") * max_tasks or count("cpus-per-gpu") * node_gpus
     cpus = max(cpus, count("mincpus"))
     memory_mib = 0
     for name, times in (
         ("mem", 1),
-        ("mem-per-cpu", cpus or most_tasks),
+        ("mem-per-cpu", cpus or max_tasks),
         ("mem-per-gpu", node_gpus),
     ):
         if name in options:
             memory_mib = read(options[name], parse_memory) * times
             if not memory_mib:
                 warnings.append(f"--{name} comes to 0, so no memory is booked.")
-    return Shape(
+    return SbatchShape(
         nodes=nodes,
         tasks=tasks,
         tasks_per_node=tasks_per_node,
@@ -164,9 +164,9 @@ def _gres(text: str) -> tuple[str, int]:
 
 
 def _least_nodes(option: Option, warnings: list[str]) -> int:
-    least, dash, most = option.value.partition("-")
-    nodes = read(Option(option.name, least, option.place), _count)
-    if dash and (limit := read(Option(option.name, most, option.place), _count)) != nodes:
+    min_nodes, dash, max_nodes = option.value.partition("-")
+    nodes = read(Option(option.name, min_nodes, option.place), _count)
+    if dash and (limit := read(Option(option.name, max_nodes, option.place), _count)) != nodes:
         if limit < nodes:
             raise option.refuse(f"{option.value} runs backwards. Write {limit}-{nodes}.")
         warnings.append(f"--nodes={option.value}: using {nodes}, since a script cannot resize.")

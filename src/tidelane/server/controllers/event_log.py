@@ -10,14 +10,14 @@ log = logging.getLogger("tidelane.events")
 
 
 def log_timeline(_: list[Event], decision: Decision) -> None:
-    for notice in decision.timeline:
+    for event in decision.timeline:
         fields = {
-            "event": notice.event,
-            "workload": notice.name,
-            "workload_id": notice.workload,
-            "gpus": notice.gpus,
-            "reason": notice.reason,
-            "took_seconds": notice.took_ns / SECOND,
-            "lost_gpu_seconds": notice.lost_gpu_ns / SECOND,
+            "event": event.event,
+            "workload": event.name,
+            "workload_id": event.workload,
+            "gpus": event.gpus,
+            "reason": event.reason,
+            "took_seconds": event.took_ns / SECOND,
+            "lost_gpu_seconds": event.lost_gpu_ns / SECOND,
         }
-        log.debug("%s %s", notice.name, notice.event, extra=fields)
+        log.debug("%s %s", event.name, event.event, extra=fields)

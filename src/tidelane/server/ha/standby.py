@@ -1,4 +1,4 @@
-"""A server that does not lead: it points callers to the leader, and watches for its silence."""
+"""A server that does not lead: it points callers to the leader, and takes over if it stops."""
 
 import asyncio
 import logging
@@ -62,18 +62,18 @@ class Standby:
 
     def _look(self) -> int | None:
         with explained("cannot reach the database"):
-            seat = read_seat(self._database)
-            if seat.holder == MOVED:
+            leader = read_seat(self._database)
+            if leader.holder == MOVED:
                 raise TidelaneError("this database was moved. Name the new one with --database.")
-            if seat != self._seen:
-                self._seen, self._seen_at_s = seat, time.monotonic()
+            if leader != self._seen:
+                self._seen, self._seen_at_s = leader, time.monotonic()
             # The lock on the state folder shows that an earlier holder of this name has ended.
-            vacant = seat.holder in ("", self._holder) or self._database.dialect.name == "sqlite"
+            vacant = leader.holder in ("", self._holder) or self._database.dialect.name == "sqlite"
             if not vacant and self._quiet_s < TAKE_OVER_AFTER_S:
                 return None
             with self._database.connect() as connection:
                 check_format(connection)
-            return take_seat(self._database, seat, self._holder, self._url)
+            return take_seat(self._database, leader, self._holder, self._url)
 
     @property
     def _quiet_s(self) -> float:

@@ -63,7 +63,7 @@ class Distribution:
 
 
 @dataclass
-class Traffic:
+class TrafficCounters:
     requests: int = 0
     failures: int = 0
     latency: Distribution = field(default_factory=lambda: Distribution(LATENCY_BOUNDS))
@@ -79,23 +79,23 @@ class Counters:
         self.handovers = {rung: Distribution(HANDOVER_BOUNDS) for rung in RUNGS}
         self.waits: dict[str, Distribution] = defaultdict(lambda: Distribution(WAIT_BOUNDS))
         """From submission to the first start, by queue."""
-        self.traffic: dict[str, Traffic] = defaultdict(Traffic)
+        self.traffic: dict[str, TrafficCounters] = defaultdict(TrafficCounters)
         """By the id of the service."""
         self.latest: dict[tuple[str, str], HandOver] = {}
         self.total = Period()
         self.busy_s = self.kept_training_s = 0.0
         self._open = Period()
 
-    def notice(self, state: ClusterState, notice: TimelineEvent) -> None:
-        job = state.workloads.get(notice.workload)
+    def count(self, state: ClusterState, event: TimelineEvent) -> None:
+        job = state.workloads.get(event.workload)
         if job is None or job.is_service:
             return
-        self._open.lost += notice.lost_gpu_ns / SECOND
-        if notice.event is EventReason.STARTED and not job.attempt:
-            self.waits[job.spec.queue].observe((notice.time_ns - job.submitted_ns) / SECOND)
-        elif (rung := _RUNG_OF.get(notice.event)) and not job.held:
-            took_s, lost_s = notice.took_ns / SECOND, notice.lost_gpu_ns / SECOND
-            self.hand_over(notice.time_ns / SECOND, rung, job, notice.reason, 1, took_s, lost_s)
+        self._open.lost += event.lost_gpu_ns / SECOND
+        if event.event is EventReason.STARTED and not job.attempt:
+            self.waits[job.spec.queue].observe((event.time_ns - job.submitted_ns) / SECOND)
+        elif (rung := _RUNG_OF.get(event.event)) and not job.held:
+            took_s, lost_s = event.took_ns / SECOND, event.lost_gpu_ns / SECOND
+            self.hand_over(event.time_ns / SECOND, rung, job, event.reason, 1, took_s, lost_s)
 
     def hand_over(
         self,

@@ -24,7 +24,12 @@ class Expectation(NamedTuple):
     """What was predicted for the last slot, less its true peak."""
 
 
-class Outlook:
+class ForecastPoint(NamedTuple):
+    time_s: float
+    gpus: float
+
+
+class DemandOutlook:
     def __init__(self, forecaster_of: Callable[[Workload], Forecaster]) -> None:
         self._forecaster_of = forecaster_of
         self.by_service: dict[str, Expectation] = {}
@@ -48,8 +53,8 @@ class Outlook:
             known = None if np.isnan(error) else error
             self.by_service[service.id] = Expectation(made_from, replicas, known)
 
-    def ahead(self, state: ClusterState, now_ns: int) -> list[tuple[float, float]]:
-        """Times and GPUs. A service that has no forecast yet counts with its present demand."""
+    def ahead(self, state: ClusterState, now_ns: int) -> list[ForecastPoint]:
+        """A service that has no forecast yet counts with its present demand."""
         if not self.by_service:
             return []
         gpus = np.zeros(len(STEPS))
@@ -58,7 +63,7 @@ class Outlook:
             replicas = expected.replicas if expected else replicas_now(state, service)
             gpus += np.multiply(replicas, _gpus_each(service))
         times_s = ((now_ns // STEP_NS + steps - 0.5) * STEP_NS / SECOND for steps in STEPS)
-        return list(zip(times_s, gpus.round(2).tolist(), strict=True))
+        return list(map(ForecastPoint, times_s, gpus.round(2).tolist()))
 
 
 def demand_gpus(state: ClusterState) -> float:

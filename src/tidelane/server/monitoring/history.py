@@ -1,6 +1,7 @@
 """The tide: every sample goes into six rings of periods, from seconds to days."""
 
 from collections import deque
+from collections.abc import Sequence
 from itertools import dropwhile
 from typing import Literal, NamedTuple
 
@@ -68,7 +69,7 @@ class History:
         return next((window for window in short if age_s <= RINGS[window].span_s), "24h")
 
     def tide(
-        self, window: Window, now_s: float, currency: str, ahead: list[tuple[float, float]]
+        self, window: Window, now_s: float, currency: str, ahead: Sequence[tuple[float, float]]
     ) -> Tide:
         periods = self._within(window, now_s)
         total = Period()
@@ -93,7 +94,7 @@ class History:
             requests=total.requests,
             failed_requests=total.failures,
             handovers={rung: _rung_total(total, rung) for rung in RUNGS},
-            ahead=ahead,
+            ahead=list(ahead),
         )
 
     def _within(self, window: Window, now_s: float) -> list[Period]:

@@ -18,7 +18,7 @@ from tidelane.server.billing import Billing
 from tidelane.server.cluster import Cluster
 from tidelane.server.forecasts import Forecasts
 from tidelane.server.monitoring.counters import Counters
-from tidelane.server.monitoring.demand_outlook import Outlook, demand_gpus
+from tidelane.server.monitoring.demand_outlook import DemandOutlook, demand_gpus
 from tidelane.server.monitoring.gpu_sampler import GpuSample, GpuSampler
 from tidelane.server.monitoring.history import History
 from tidelane.server.monitoring.workload_index import REMEMBERED_ENDINGS, WorkloadIndex
@@ -52,7 +52,7 @@ class Monitor:
         self.history = History(database)
         self.counters = Counters()
         self.workload_index = WorkloadIndex(cluster.state, archive.recent(REMEMBERED_ENDINGS)[::-1])
-        self.outlook = Outlook(forecasts.of)
+        self.outlook = DemandOutlook(forecasts.of)
         self.sample = GpuSample()
         self._beats_ns: dict[str, int] = {}
         self._sampler = GpuSampler(self._beats_ns, billing.price_of, self._paused)
@@ -106,7 +106,7 @@ class Monitor:
         rates: dict[str, Any] = vars(self.sample.use) | {
             "cost": sum(sums.hourly_cost for sums in gpus) / 3600,
             "demand": demand_gpus(state),
-            "forecast": ahead[0][1] if ahead else 0,
+            "forecast": ahead[0].gpus if ahead else 0,
         }
         sample = Period(
             seconds=seconds,
@@ -131,8 +131,8 @@ class Monitor:
             elif isinstance(event, DemandSeen):
                 self.counters.demand(event)
         self.workload_index.note(decision.changes)
-        for notice in decision.timeline:
-            self.counters.notice(state, notice)
+        for entry in decision.timeline:
+            self.counters.count(state, entry)
 
     def _paused(self, allocation: Allocation, count: int, took_s: float) -> None:
         job = self._cluster.state.workloads[allocation.workload]

@@ -6,7 +6,7 @@ from collections import Counter
 from tidelane.core.queries import ClusterState, ready_replicas, replicas_now
 from tidelane.model.overview import Overview, ServiceGlance, Tide
 from tidelane.model.records import Workload
-from tidelane.server.monitoring.counters import Traffic
+from tidelane.server.monitoring.counters import TrafficCounters
 from tidelane.server.monitoring.history import Window
 from tidelane.server.monitoring.monitor import Monitor
 
@@ -40,7 +40,7 @@ def tide_of(monitor: Monitor, state: ClusterState, currency: str, window: Window
 
 
 def _service(monitor: Monitor, state: ClusterState, service: Workload) -> ServiceGlance:
-    traffic = monitor.counters.traffic.get(service.id) or Traffic()
+    traffic = monitor.counters.traffic.get(service.id) or TrafficCounters()
     latencies_us = sorted(traffic.latest_us)
     return ServiceGlance(
         id=service.id,

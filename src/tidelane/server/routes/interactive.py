@@ -19,7 +19,7 @@ from tidelane.server.auth.audit import AuditItem
 from tidelane.server.auth.roles import Member, Needs, check_owns, identify, token_of
 from tidelane.server.context import Context, Server
 from tidelane.server.links.gateways import endpoint_of, prefix_of
-from tidelane.server.links.node_client import door_of
+from tidelane.server.links.node_client import agent_session
 from tidelane.server.names import resolve_one
 
 router = APIRouter(prefix="/api/v1/workloads", tags=["workloads"])
@@ -93,9 +93,9 @@ async def _join(server: Context, caller: WebSocket, member: Allocation) -> None:
             if message.type is aiohttp.WSMsgType.BINARY:
                 await caller.send_bytes(message.data)
 
-    async with door_of(server.state, member, EXEC_PREFIX) as door:
+    async with agent_session(server.state, member, EXEC_PREFIX) as session:
         try:
-            node = await door.ws_connect("")
+            node = await session.ws_connect("")
         except (aiohttp.ClientError, OSError) as error:
             raise Unavailable(
                 f"the server cannot reach the agent of {member.node} ({type(error).__name__}). "

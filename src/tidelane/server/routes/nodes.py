@@ -19,7 +19,7 @@ async def nodes(server: Server, _: Viewer) -> list[NodeView]:
 
 @router.post("/{node}/drain", status_code=204)
 async def drain(server: Server, caller: Admin, node: str, force: bool = False) -> None:
-    """Move its work elsewhere. With `force`, a silent node is taken for dead and forgotten."""
+    """Move its work elsewhere. With `force`, a node that is not responding is forgotten."""
     item = AuditItem(f"node/{node}", "done", "by force" if force else "")
     await server.audit.ask(caller, "drain", Drain(node, force=force), lambda _: [item])
 

@@ -37,7 +37,7 @@ class TokenRequest(BaseModel):
 async def whoami(server: Server, caller: Viewer, request: Request) -> Caller:
     token = server.tokens.find(token_of(request))
     queues = [] if caller.role is Role.VIEWER else open_queues(server.state, caller)
-    expires_at = _facts(token)["expires_at"] if token else None
+    expires_at = _view_fields(token)["expires_at"] if token else None
     return Caller(caller.user, caller.role, list(caller.groups), queues, expires_at)
 
 
@@ -68,7 +68,7 @@ async def join(server: Server, caller: Joiner, request: Request) -> NewToken:
 async def tokens(server: Server, caller: Viewer) -> list[TokenView]:
     """The caller's own or, for an admin, everyone's."""
     found = sorted(server.tokens.by_digest.values(), key=lambda token: token.created_ns)
-    return [TokenView(**_facts(token)) for token in found if _manages(caller, token)]
+    return [TokenView(**_view_fields(token)) for token in found if _manages(caller, token)]
 
 
 @router.delete("/tokens/{name}")
@@ -88,7 +88,7 @@ async def revoke_token(server: Server, caller: Viewer, name: str) -> list[TokenV
         raise NotFound(f'no token has the id or user "{name}". See "tidelane token list".')
     server.gateways.refresh()
     await server.sockets.close_lapsed()
-    return [TokenView(**_facts(token)) for token in revoked]
+    return [TokenView(**_view_fields(token)) for token in revoked]
 
 
 @router.get("/audit")
@@ -113,10 +113,10 @@ def _manages(caller: Identity, token: Token) -> bool:
 def _new(server: Context, text: str) -> NewToken:
     token = server.tokens.find(text)
     assert token
-    return NewToken(**_facts(token), token=text)
+    return NewToken(**_view_fields(token), token=text)
 
 
-def _facts(token: Token) -> dict[str, Any]:
+def _view_fields(token: Token) -> dict[str, Any]:
     return {
         "id": token.id,
         "user": token.identity.user,
