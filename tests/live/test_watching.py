@@ -23,6 +23,26 @@ def test_probes_need_no_token_and_metrics_do(box):
     until(lambda: b'tidelane_nodes{pool="",state="ready"} 1' in get(box, "/metrics")[1])
 
 
+def test_quotas_of_cpu_and_memory_are_scraped_in_cores_and_bytes(box):
+    quota = {"guarantee": {"cpu": 1}, "limit": {"memory": "1GiB"}}
+    box.client.apply([{"type": "queue", "name": "lab", **quota}])
+    box.sleeper("small", queue="lab", cpu=0.5, memory="64MiB")
+
+    lines = map(str.split, get(box, "/metrics")[1].decode().splitlines())
+    samples = {w[0]: float(w[1]) for w in lines if w[0].startswith("tidelane_queue_resource_")}
+
+    assert samples == {
+        f'tidelane_queue_resource_{name}{{queue="lab",resource="{resource}"}}': value
+        for name, resource, value in [
+            ("used", "cpu", 0.5),
+            ("used", "memory", 64 << 20),
+            ("guaranteed", "cpu", 1),
+            ("guaranteed", "memory", 0),
+            ("limit", "memory", 1 << 30),
+        ]
+    }
+
+
 def test_top_shows_a_job_giving_way(box):
     box.sleeper("borrower", gpu=2)
     box.sleeper("urgent", gpu=2, priority=1)

@@ -8,12 +8,13 @@ from prometheus_client.registry import Collector
 
 import tidelane
 from tidelane.core.queries import draws, pool_views, queue_views, ready_replicas, replicas_now
+from tidelane.model.specs.queue import MEMORY
 from tidelane.model.states import FINISHED, WorkloadState
 from tidelane.model.units import SECOND
 from tidelane.server.billing import Billing
 from tidelane.server.budgets import Budgets
 from tidelane.server.cluster import Cluster
-from tidelane.server.monitoring.counters import Traffic
+from tidelane.server.monitoring.counters import TrafficCounters
 from tidelane.server.monitoring.families import Families
 from tidelane.server.monitoring.history import USES
 from tidelane.server.monitoring.monitor import Monitor
@@ -117,6 +118,18 @@ class Metrics(Collector):
             yield make.gauge(
                 f"queue_{name}", help_, ("queue",), (v for v in values if v[1] is not None)
             )
+        for name, field, help_ in (
+            ("used", "used", "What a queue holds of a resource other than GPUs."),
+            ("guaranteed", "guarantee", "What it can always get of that resource."),
+            ("limit", "limit", "Its limit on that resource, if it has one."),
+        ):
+            amounts = (
+                ((*label, quota.resource), amount * (_MIB if quota.resource == MEMORY else 1))
+                for label, queue in queues
+                for quota in queue.by_resource
+                if (amount := getattr(quota, field)) is not None
+            )
+            yield make.gauge(f"queue_resource_{name}", help_, ("queue", "resource"), amounts)
         ages_s = (
             ((key.queue,), (state.now - alike.head.submitted_ns) / SECOND)
             for key, alike in state.pending.classes.items()
@@ -153,7 +166,8 @@ class Metrics(Collector):
         services = [state.workloads[id_] for id_ in state.services]
         named = [((f"{service.owner}/{service.name}",), service) for service in services]
         traffic = [
-            (name, self._monitor.counters.traffic.get(s.id) or Traffic()) for name, s in named
+            (name, self._monitor.counters.traffic.get(s.id) or TrafficCounters())
+            for name, s in named
         ]
         yield make.gauge(
             "service_ready_replicas",
