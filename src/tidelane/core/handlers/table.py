@@ -29,7 +29,7 @@ from tidelane.model.events import (
     SetHeld,
     Undeclare,
     Undrain,
-    Warn,
+    WarningDelivered,
 )
 from tidelane.model.fleet import InventoryListed, PoolFailed, Requested, ReturnFailed
 from tidelane.model.forecasts import Forecast
@@ -47,6 +47,7 @@ HANDLERS: dict[type[Event], Callable[[Any, ClusterState], Answer]] = {
     Undrain: nodes.on_undrain,
     Observed: observations.on_observed,
     Measured: observations.on_measured,
+    WarningDelivered: observations.on_warning_delivered,
     InventoryListed: pools.on_inventory_listed,
     PoolFailed: pools.on_pool_failed,
     Requested: pools.on_requested,
@@ -55,6 +56,5 @@ HANDLERS: dict[type[Event], Callable[[Any, ClusterState], Answer]] = {
     Forecast: services.on_forecast,
     Cancel: workloads.on_cancel,
     SetHeld: workloads.on_set_held,
-    Warn: workloads.on_warn,
     SetAdmissionHolds: workloads.on_set_admission_holds,
 }
