@@ -12,7 +12,7 @@ from msgspec.msgpack import Decoder
 from tidelane.model.hardware import Hardware
 from tidelane.model.reports import Contact, Demand, DeviceLoad, Load, Status
 from tidelane.model.states import Goal
-from tidelane.model.units import NEVER
+from tidelane.model.units import MINUTE, NEVER
 
 AGENT_PATH = "/api/v1/links/agent"
 GATEWAY_PATH = "/api/v1/links/gateway"
@@ -20,10 +20,13 @@ HEARTBEAT_S = 1.0
 LOG_TAIL_BYTES = 256 << 20
 """How much of the end of a log is kept, on its node and on the server."""
 
+REQUEST_TIMEOUT_NS = 10 * MINUTE
+"""For a server or a gateway that is too old to name one."""
 STANDBY_HEADER = "Tidelane-Leader"
 """Marks a standby's answer, to a request that had no effect: the leader's URL, or "none"."""
 PROXY_KEY_HEADER = "Tidelane-Proxy-Key"
 ALLOCATION_HEADER = "Tidelane-Allocation"
+TIMEOUT_HEADER = "Tidelane-Request-Timeout-Ns"
 DECLINED_HEADER = "Tidelane-Declined"
 """Marks a node's answer to a request that no replica saw, so that another may take it."""
 
@@ -187,6 +190,7 @@ class Route(Struct, frozen=True, omit_defaults=True):
     auth: bool = True
     only_for: tuple[str, ...] | None = None
     """The users who may call it, beside admins; None for every user."""
+    request_timeout_ns: int = REQUEST_TIMEOUT_NS
 
 
 class Pass(Struct, frozen=True, omit_defaults=True):

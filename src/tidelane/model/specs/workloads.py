@@ -140,6 +140,8 @@ class ServiceSpec(ScalingFields, WorkloadSpec):
     """How long a replica may take to become ready."""
     queue_timeout: Nanoseconds = 2 * MINUTE
     """How long a request may wait for a replica."""
+    request_timeout: Annotated[Nanoseconds, Field(gt=0)] = 10 * MINUTE
+    """How long an exchange may make no progress, in either direction."""
     drain_timeout: Nanoseconds = 15 * MINUTE
     """How long a replica that must stop may take to finish its requests."""
     deadline: Nanoseconds = 10 * SECOND
