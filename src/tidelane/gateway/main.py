@@ -7,7 +7,9 @@ from functools import partial
 
 from tidelane.client.link import ServerLink, stay_linked
 from tidelane.gateway import relay
+from tidelane.gateway.downstream import serving
 from tidelane.gateway.router import Router
+from tidelane.gateway.upstream import Upstreams
 from tidelane.host.daemon import race, woken
 from tidelane.host.listening import Listening, trusting
 from tidelane.model.protocol import (
@@ -26,9 +28,10 @@ async def serve(listening: Listening) -> None:
     tls, listener = listening.tls(), listening.bind()
     url = listening.url(listener)
     ca_file = os.environ.get("TIDELANE_CA_FILE")
-    async with relay.upstream_session(trusting(ca_file) if ca_file else True) as session:
-        router = Router(session)
-        async with relay.serving(router.handle, listener, tls):
+    trusted = trusting(ca_file) if ca_file else None
+    async with relay.upstream_session(trusted or True) as session:
+        router = Router(session, Upstreams(trusted, remote=True))
+        async with serving(router.handle, listener, tls):
             gc.freeze()
             await stay_linked(GATEWAY_PATH, ToGateway, partial(_talk, router, url))
 

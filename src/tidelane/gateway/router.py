@@ -2,20 +2,22 @@
 
 import asyncio
 import time
+from functools import partial
 from urllib.parse import unquote
 
 import aiohttp
-from aiohttp import web
-from multidict import CIMultiDict
 
-from tidelane.gateway import relay
 from tidelane.gateway.balancer import ServiceBalancer
+from tidelane.gateway.downstream import Request
+from tidelane.gateway.handover import hand_over
+from tidelane.gateway.messages import Headers, Response, failure
 from tidelane.gateway.ports import Ports, hide_credentials
+from tidelane.gateway.upstream import SAFE_TO_REPEAT, Observer, Outcome, Upstreams
 from tidelane.model.identity import bearer_token, digest
 from tidelane.model.protocol import (
     ALLOCATION_HEADER,
-    DECLINED_HEADER,
     PROXY_KEY_HEADER,
+    TIMEOUT_HEADER,
     Pass,
     Route,
     Routes,
@@ -23,13 +25,20 @@ from tidelane.model.protocol import (
 from tidelane.model.units import SECOND, roughly
 
 MAX_WAITING = 10_000
-_SAFE_TO_REPEAT = frozenset({"GET", "HEAD", "OPTIONS"})
 _REPEATS = 2
 
 
+class _Timing(Observer):
+    def __init__(self, balancer: ServiceBalancer, began_s: float) -> None:
+        self._balancer, self._began_s = balancer, began_s
+
+    def head(self, status: int, headers: Headers) -> None:
+        self._balancer.answered(status, time.monotonic() - self._began_s)
+
+
 class Router:
-    def __init__(self, session: aiohttp.ClientSession) -> None:
-        self._session = session
+    def __init__(self, session: aiohttp.ClientSession, upstreams: Upstreams) -> None:
+        self._upstreams = upstreams
         self.balancers: dict[str, ServiceBalancer] = {}
         self._ports = Ports(session)
         self._passes: dict[str, Pass] = {}
@@ -47,81 +56,76 @@ class Router:
         self._ports.reroute([r for r in routes.routes if r.only_for is not None], routes.passes)
         self.routed.set()
 
-    async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
+    async def handle(self, request: Request) -> Response | None:
         began_s = time.monotonic()
-        path, mark, query = request.raw_path.partition("?")
+        path, mark, query = request.target.partition("?")
         _, owner, name, below = (*path.split("/", 3), "", "", "")[:4]
         if not self.routed.is_set():
-            return relay.failure(503, "the gateway has not yet heard from the server.")
+            return failure(503, "the gateway has not yet heard from the server.")
         prefix, target = unquote(f"/{owner}/{name}"), f"/{below}{mark}{query}"
         if port := self._ports.routes.get(prefix):
-            return await self._ports.handle(request, port, target)
+            await hand_over(request, partial(self._ports.handle, route=port, below=target))
+            return None
         if (balancer := self.balancers.get(prefix)) is None:
-            return relay.failure(404, 'no service is at this path. "tidelane ps" shows their URLs.')
+            return failure(404, 'no service is at this path. "tidelane ps" shows their URLs.')
         if refusal := self._refusal(request, balancer.route):
             return refusal
-        if (body := await relay.read_body(request)) is None:
-            limit = relay.MAX_BODY_BYTES >> 20
-            return relay.failure(413, f"the request is above the limit of {limit}MiB.")
-        headers = relay.end_to_end(request.headers)
+        await request.read(balancer.route.request_timeout_ns / SECOND)
+        headers = request.headers
         hide_credentials(headers, self._passes)
-        headers["X-Forwarded-For"] = request.remote or ""
+        headers["X-Forwarded-For"] = request.remote
         headers["X-Forwarded-Prefix"] = f"/{owner}/{name}"
         with balancer.counting():
-            return await self._forward(request, balancer, target, headers, body, began_s)
+            return await self._forward(request, balancer, target, began_s)
 
-    def _refusal(self, request: web.BaseRequest, route: Route) -> web.Response | None:
+    def _refusal(self, request: Request, route: Route) -> Response | None:
         if not route.auth:
             return None
         token = bearer_token(request.headers.get("Authorization", ""))
         caller = self._passes.get(digest(token))
         if caller is None or caller.expires_ns < time.time_ns():
             message = 'this service needs a Tidelane token. Send "Authorization: Bearer TOKEN".'
-            return relay.failure(401, message, {"WWW-Authenticate": "Bearer"})
+            return failure(401, message, {"WWW-Authenticate": "Bearer"})
         return None
 
     async def _forward(
-        self,
-        request: web.BaseRequest,
-        balancer: ServiceBalancer,
-        target: str,
-        headers: CIMultiDict[str],
-        body: bytes,
-        began_s: float,
-    ) -> web.StreamResponse:
-        def fail(status: int, message: str) -> web.Response:
+        self, request: Request, balancer: ServiceBalancer, target: str, began_s: float
+    ) -> Response | None:
+        def fail(status: int, message: str) -> Response:
             balancer.answered(status, time.monotonic() - began_s)
-            return relay.failure(status, message, {"Retry-After": "1"})
+            return failure(status, message, {"Retry-After": "1"})
 
-        if balancer.load > MAX_WAITING + len(balancer.route.endpoints) * balancer.route.concurrency:
+        route, headers = balancer.route, request.headers
+        if balancer.load > MAX_WAITING + len(route.endpoints) * route.concurrency:
             return fail(503, f"more than the limit of {MAX_WAITING} requests are waiting.")
-        timeout_ns = balancer.route.queue_timeout_ns
-        repeats = _REPEATS if request.method in _SAFE_TO_REPEAT else 0
+        repeats = _REPEATS if request.method in SAFE_TO_REPEAT else 0
+        headers[TIMEOUT_HEADER] = str(route.request_timeout_ns)
         while True:
+            left_s = began_s + route.queue_timeout_ns / SECOND - time.monotonic()
             try:
-                async with asyncio.timeout(began_s + timeout_ns / SECOND - time.monotonic()):
+                async with asyncio.timeout(left_s):
                     endpoint = await balancer.acquire()
             except TimeoutError:
-                return fail(503, f"no replica was free within {roughly(timeout_ns)}.")
-            headers[PROXY_KEY_HEADER], headers[ALLOCATION_HEADER] = (
-                endpoint.key,
-                endpoint.allocation,
-            )
+                return fail(503, f"no replica was free within {roughly(route.queue_timeout_ns)}.")
+            headers[PROXY_KEY_HEADER] = endpoint.key
+            headers[ALLOCATION_HEADER] = endpoint.allocation
             try:
-                url = endpoint.url + target
-                async with await relay.send(
-                    self._session, request.method, url, headers, body
-                ) as answer:
-                    if DECLINED_HEADER not in answer.headers:
-                        balancer.answered(answer.status, time.monotonic() - began_s)
-                        return await relay.pass_back(request, answer)
+                outcome = await self._upstreams.forward(
+                    request,
+                    endpoint.url,
+                    target,
+                    route.request_timeout_ns / SECOND,
+                    _Timing(balancer, began_s),
+                    endpoint.allocation,
+                )
+                if request.answering:
+                    return None
                 balancer.cool_down(endpoint)
-            except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError):
-                balancer.cool_down(endpoint)
-            except aiohttp.ClientError:
-                # The replica may have acted on it, so only a request without effects goes again.
-                balancer.cool_down(endpoint)
-                if (repeats := repeats - 1) < 0:
-                    return fail(502, "the replica's node dropped the connection.")
             finally:
                 balancer.release(endpoint)
+            if outcome is Outcome.TIMED_OUT:
+                waited = roughly(route.request_timeout_ns)
+                return fail(504, f"the replica sent nothing for {waited}, its request_timeout.")
+            # The replica may have acted on it, so only a request without effects goes again.
+            if outcome is Outcome.DROPPED and (repeats := repeats - 1) < 0:
+                return fail(502, "the replica's node dropped the connection.")
