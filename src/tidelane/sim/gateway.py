@@ -57,8 +57,9 @@ class Gateway:
         self._means = mean
         self.next_ns += TICK_NS
 
-    def count_pauses(self, now_ns: int) -> None:
+    def count_pauses(self) -> None:
         """Bring each task's `paused_ns` up to now."""
+        now_ns = self._clock.now
         for job, busy in self._slowed.items():
             for task in job.tasks:
                 task.paused_ns += busy * (now_ns - self._counted_ns)
@@ -68,6 +69,7 @@ class Gateway:
         """A job stands still while any replica on one of its GPUs has a request."""
         if not (self._agents.sharers or self._slowed):
             return
+        self.count_pauses()
         demands = dict(zip(self.services, self._means, strict=False))
         slowed: dict[Training, float] = {}
         for replica in self._agents.sharers:

@@ -78,8 +78,8 @@ class Simulation:
         """Go on to a time. Returns false once the end has come."""
         end_ns, clock, gateway = self.scenario.settings.until, self.clock, self.gateway
         core_ns, background = self.engine.next_step_ns, self.background
+        background_ns = background.next_ns
         while True:
-            background_ns = background.next_ns
             if self._inbox:
                 at_ns = clock.now
             elif end_ns is None and self._is_over(core_ns):
@@ -90,17 +90,17 @@ class Simulation:
                 clock.advance(stop_ns)
                 return stop_ns != end_ns
             self.jobs.checkpoints.advance(at_ns)
-            gateway.count_pauses(at_ns)
             clock.advance(at_ns)
             if at_ns >= background_ns:
                 background.advance(at_ns)
+                background_ns = background.next_ns
             if at_ns >= gateway.next_ns:
                 gateway.tick()
             if at_ns >= self.forecasts.due_ns:
                 self.forecasts.renew(at_ns, self.engine)
             if self._inbox or core_ns <= at_ns:
                 self._step()
-                core_ns = self.engine.next_step_ns
+                core_ns, background_ns = self.engine.next_step_ns, background.next_ns
             gateway.pause_jobs()
 
     @property
