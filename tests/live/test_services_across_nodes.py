@@ -151,14 +151,14 @@ def test_a_replica_wakes_only_when_every_node_has_its_memory_free(tmp_path):
         url = serve(box, gpu=1, offload="vllm")
         answer = ask(box, url)
         box.serve("urgent", gpu=1, priority=9, deadline="5m")
-        # From inside a container, the process that holds it is unknown, so the core is not told.
+        # The driver shows too little free and no process that holds it, so the core is not told.
         slow_card = cards[answer["follower"]["TIDELANE_NODE"]]
-        slow_card.change(0, processes={str(2**22 + 1): 20_000})
+        slow_card.change(0, mib=4096)
 
         box.client.cancel("urgent")
         until(lambda: stages(box) == ["restoring", "restoring"])
         await_orders(box, answer["leader"]["TIDELANE_NODE"])
 
         assert "/wake_up" not in box.log("giant")
-        slow_card.change(0, processes={})
+        slow_card.change(0, mib=24576)
         until(lambda: stages(box) == ["running", "running"] and "/wake_up" in box.log("giant"))
