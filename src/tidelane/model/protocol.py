@@ -24,6 +24,8 @@ REQUEST_TIMEOUT_NS = 10 * MINUTE
 """For a server or a gateway that is too old to name one."""
 STANDBY_HEADER = "Tidelane-Leader"
 """Marks a standby's answer, to a request that had no effect: the leader's URL, or "none"."""
+CLUSTER_HEADER = "Tidelane-Cluster"
+"""Sent when a link is opened: the fingerprint of the sender's cluster, or empty if it has none."""
 PROXY_KEY_HEADER = "Tidelane-Proxy-Key"
 ALLOCATION_HEADER = "Tidelane-Allocation"
 TIMEOUT_HEADER = "Tidelane-Request-Timeout-Ns"
@@ -125,8 +127,15 @@ class LogsWanted(Message, frozen=True):
     offset: int
 
 
+class Welcome(Message, frozen=True):
+    """A leader's first message to whoever sent `CLUSTER_HEADER`."""
+
+    cluster: str
+
+
 class Rejected(Message, frozen=True):
     reason: str
+    wrong_cluster: bool = False
 
 
 class Ping(Message, frozen=True):
@@ -154,6 +163,8 @@ class Hello(Message, frozen=True):
     contact: Contact
     pool: str = ""
     expires_ns: int = NEVER
+    work_of_unknown_cluster: bool = False
+    """It runs work from a release that kept no note of its cluster."""
 
 
 class Report(Message, frozen=True):

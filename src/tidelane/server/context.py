@@ -37,6 +37,8 @@ class Context:
     """Built by `wiring.py` each time that this server becomes the leader. A standby has none."""
 
     url: str
+    fingerprint: str
+    """Of the cluster. See `store/cluster_id.py`."""
     leader: Leader
     database: Engine
     """It refuses every write once another server has taken over."""

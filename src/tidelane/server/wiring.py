@@ -45,6 +45,7 @@ from tidelane.server.submission import Submitter
 from tidelane.sim.replay import Recorder
 from tidelane.store.archive import Archive
 from tidelane.store.batch_keys import batch_secret
+from tidelane.store.cluster_id import fingerprint
 from tidelane.store.journal import Journal
 from tidelane.store.secrets import Secrets
 from tidelane.store.tokens import Tokens
@@ -136,6 +137,7 @@ def wire(leader: Leader, home: Path, url: str) -> WiredServer:
     ]
     context = Context(
         url=url,
+        fingerprint=fingerprint(database),
         leader=leader,
         database=database,
         cluster=cluster,
