@@ -19,13 +19,16 @@ from tidelane.agent.runtime import Runtime
 from tidelane.agent.tasks import Tasks
 from tidelane.agent.uplink import Uplink, keep_to_lease
 from tidelane.client.link import ServerLink, stay_linked
+from tidelane.client.membership import NodeMembership
 from tidelane.gateway import relay
+from tidelane.gateway.downstream import serving
 from tidelane.host.daemon import race
 from tidelane.host.home import claim, home, write_private
 from tidelane.host.listening import Listening
 from tidelane.model.errors import Refused, TidelaneError
 from tidelane.model.protocol import AGENT_PATH, Hello, Orders, ToAgent
 from tidelane.model.reports import Contact
+from tidelane.model.states import Phase
 from tidelane.model.tickets import Ticket
 from tidelane.model.units import NEVER, counted
 
@@ -73,8 +76,14 @@ async def serve(options: AgentOptions, runtime: Runtime | None = None) -> None:
             gpus = counted(len(scheduled.devices), "emulated GPU" if found.emulated else "GPU")
             print(f"Agent {options.name} ready with {gpus}", flush=True)
 
+    def has_work() -> bool:
+        return any(task.status.phase is not Phase.EXITED for task in tasks.by_id.values())
+
+    membership = NodeMembership(folder / "cluster", bool(options.ticket or options.pool), has_work)
+
     async def talk(link: ServerLink) -> None:
-        hello = Hello(options.name, found, contact, options.pool, options.expires_ns)
+        unknown = has_work() and not membership.fingerprint
+        hello = Hello(options.name, found, contact, options.pool, options.expires_ns, unknown)
         await Uplink(link, tasks, on_orders).talk(hello)
 
     async with relay.upstream_session() as session:
@@ -86,9 +95,9 @@ async def serve(options: AgentOptions, runtime: Runtime | None = None) -> None:
             devices,
         )
         tasks.adopt()
-        async with relay.serving(Proxy(tasks, session, contact.proxy_key).handle, listener, tls):
+        async with serving(Proxy(tasks, contact.proxy_key).handle, listener, tls):
             gc.freeze()
-            await race(stay_linked(AGENT_PATH, ToAgent, talk), keep_to_lease(tasks))
+            await race(stay_linked(AGENT_PATH, ToAgent, talk, membership), keep_to_lease(tasks))
 
 
 def _bind_proxy(path: Path, listening: Listening) -> tuple[socket.socket, Contact]:

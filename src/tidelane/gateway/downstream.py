@@ -338,14 +338,17 @@ class Server:
         self.draining = False
         """If so, every answer closes its connection."""
 
-    @property
-    def in_flight(self) -> int:
-        return sum(
-            bool(
-                c.requests or (not c.transport.is_closing() and c.transport.get_write_buffer_size())
-            )
-            for c in self.connections
+    async def accept(self, listener: socket.socket, tls: ssl.SSLContext | None) -> None:
+        self._accepting = await self.loop.create_server(
+            lambda: Connection(self), sock=listener, ssl=tls, backlog=2048
         )
+
+    def stop_accepting(self) -> None:
+        self._accepting.close()
+
+    def busy_connections(self) -> set[Connection]:
+        """Those with a request, or with the end of an answer still to be sent."""
+        return {c for c in self.connections if c.requests or c.transport.get_write_buffer_size()}
 
     async def close_idle(self) -> None:
         while True:
@@ -364,14 +367,12 @@ async def serving(
     max_held_bytes: int = MAX_HELD_BYTES,
 ) -> AsyncIterator[Server]:
     server = Server(handler, max_held_bytes)
-    accepting = await server.loop.create_server(
-        lambda: Connection(server), sock=listener, ssl=tls, backlog=2048
-    )
+    await server.accept(listener, tls)
     closing_idle = asyncio.create_task(server.close_idle())
     try:
         yield server
     finally:
-        accepting.close()
+        server.stop_accepting()
         closing_idle.cancel()
         for connection in list(server.connections):
             connection.transport.abort()

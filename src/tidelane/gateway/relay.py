@@ -1,32 +1,21 @@
-"""Passing one HTTP exchange on, unchanged and as it comes. The gateway and the nodes both do it."""
+"""Passing an exchange with a job's port on through aiohttp. Services take `upstream.py`."""
 
-import asyncio
-import socket
 import ssl
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
-from contextlib import asynccontextmanager
+from collections.abc import Mapping
 
 import aiohttp
 from aiohttp import web
 from multidict import CIMultiDict
 from yarl import URL
 
-MAX_BODY_BYTES = 64 << 20
-"""A request is held whole, so that another replica can take it if the first declines."""
-CONNECT_S = 1.0
-
-_HOP_BY_HOP = frozenset(
-    {"connection", "keep-alive", "proxy-authenticate", "proxy-authorization", "te", "trailer"}
-    | {"transfer-encoding", "upgrade", "expect"}
-)
-
-Handler = Callable[[web.BaseRequest], Awaitable[web.StreamResponse]]
+from tidelane.gateway.downstream import MAX_BODY_BYTES
+from tidelane.gateway.messages import HOP_BY_HOP
+from tidelane.gateway.upstream import CONNECT_S, MAX_IDLE_S
 
 
 def upstream_session(tls: ssl.SSLContext | bool = True) -> aiohttp.ClientSession:
     return aiohttp.ClientSession(
-        # Idle connections are dropped before the five seconds at which uvicorn drops them.
-        connector=aiohttp.TCPConnector(limit=0, ssl=tls, keepalive_timeout=4),
+        connector=aiohttp.TCPConnector(limit=0, ssl=tls, keepalive_timeout=MAX_IDLE_S),
         timeout=aiohttp.ClientTimeout(total=None, sock_connect=CONNECT_S),
         cookie_jar=aiohttp.DummyCookieJar(),
         auto_decompress=False,
@@ -34,22 +23,8 @@ def upstream_session(tls: ssl.SSLContext | bool = True) -> aiohttp.ClientSession
     )
 
 
-@asynccontextmanager
-async def serving(
-    handler: Handler, listener: socket.socket, tls: ssl.SSLContext | None
-) -> AsyncIterator[None]:
-    server = web.Server(handler, handler_cancellation=True, access_log=None, auto_decompress=False)
-    runner = web.ServerRunner(server, shutdown_timeout=1)
-    await runner.setup()
-    await web.SockSite(runner, listener, ssl_context=tls).start()
-    try:
-        yield
-    finally:
-        await asyncio.shield(runner.cleanup())
-
-
 def end_to_end(headers: Mapping[str, str]) -> CIMultiDict[str]:
-    return CIMultiDict((k, v) for k, v in headers.items() if k.lower() not in _HOP_BY_HOP)
+    return CIMultiDict((k, v) for k, v in headers.items() if k.lower() not in HOP_BY_HOP)
 
 
 def failure(status: int, message: str, headers: Mapping[str, str] | None = None) -> web.Response:

@@ -8,6 +8,7 @@ from multidict import CIMultiDict
 from yarl import URL
 
 from tidelane.gateway import relay
+from tidelane.gateway.downstream import MAX_BODY_BYTES
 from tidelane.host.daemon import race
 
 Socket = web.WebSocketResponse | aiohttp.ClientWebSocketResponse
@@ -27,7 +28,7 @@ async def pass_on(
         if request.headers.get("Upgrade", "").lower() == "websocket":
             return await _join_sockets(request, session, url, headers, opened)
         if (body := await relay.read_body(request)) is None:
-            limit = relay.MAX_BODY_BYTES >> 20
+            limit = MAX_BODY_BYTES >> 20
             return relay.failure(413, f"the request is above the limit of {limit}MiB.")
         async with await relay.send(session, request.method, url, headers, body) as answer:
             return await relay.pass_back(request, answer)
@@ -48,7 +49,7 @@ async def _join_sockets(
     own = CIMultiDict(
         (k, v) for k, v in headers.items() if not k.lower().startswith("sec-websocket")
     )
-    limit = relay.MAX_BODY_BYTES
+    limit = MAX_BODY_BYTES
     async with session.ws_connect(
         URL(url, encoded=True), headers=own, protocols=offered, max_msg_size=limit, autoping=False
     ) as inner:

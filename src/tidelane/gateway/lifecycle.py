@@ -1,0 +1,39 @@
+"""What a load balancer sees of a gateway: its probes, and a stop that cuts no stream."""
+
+import asyncio
+from contextlib import suppress
+
+from tidelane.gateway.downstream import Handler, Request, Server
+from tidelane.gateway.messages import Response, failure, json_response
+
+POLL_S = 0.05
+
+
+class Lifecycle:
+    def __init__(self, handler: Handler, routed: asyncio.Event) -> None:
+        self._handler, self._routed = handler, routed
+        self.stopping = asyncio.Event()
+
+    async def handle(self, request: Request) -> Response | None:
+        path = request.target.partition("?")[0]
+        if path not in ("/healthz", "/readyz"):
+            return await self._handler(request)
+        if path == "/readyz" and self.stopping.is_set():
+            return failure(503, "the gateway is stopping.")
+        if path == "/readyz" and not self._routed.is_set():
+            return failure(503, "the gateway has not yet heard from the server.")
+        return json_response(200, {"status": "ok"})
+
+    async def drain(self, server: Server, delay_s: float, timeout_s: float) -> None:
+        """New requests are served for as long as earlier ones keep the process alive anyway."""
+        self.stopping.set()
+        server.draining = True
+        with suppress(TimeoutError):
+            async with asyncio.timeout(delay_s + timeout_s):
+                await asyncio.sleep(delay_s)
+                earlier = server.busy_connections()
+                while earlier & server.busy_connections():
+                    await asyncio.sleep(POLL_S)
+                server.stop_accepting()
+                while server.busy_connections():
+                    await asyncio.sleep(POLL_S)
