@@ -31,6 +31,8 @@ ALLOCATION_HEADER = "Tidelane-Allocation"
 TIMEOUT_HEADER = "Tidelane-Request-Timeout-Ns"
 DECLINED_HEADER = "Tidelane-Declined"
 """Marks a node's answer to a request that no replica saw, so that another may take it."""
+PROBE_HEADER = "Tidelane-Probe"
+"""Marks a health check or a scrape, for which a node pauses no job."""
 
 
 class Message(Struct, frozen=True, omit_defaults=True, tag=True):
@@ -201,6 +203,9 @@ class Route(Struct, frozen=True, omit_defaults=True):
     auth: bool = True
     only_for: tuple[str, ...] | None = None
     """The users who may call it, beside admins; None for every user."""
+    models: dict[str, str] = {}
+    """The names that it has at `/v1`, each with the name by which its replicas know that model."""
+    health: str | None = None
     request_timeout_ns: int = REQUEST_TIMEOUT_NS
 
 
@@ -210,12 +215,27 @@ class Pass(Struct, frozen=True, omit_defaults=True):
     expires_ns: int = NEVER
 
 
+class ApiKey(Struct, frozen=True, omit_defaults=True):
+    """Opens some services to a caller who is not a user."""
+
+    owner: str
+    name: str
+    services: tuple[str, ...]
+    """Each as `owner/name`."""
+    rpm: int | None = None
+    tpm: int | None = None
+    created_ns: int = 0
+    expires_ns: int = NEVER
+
+
 class Routes(Message, frozen=True):
     """All that a gateway needs to go on without the server."""
 
     routes: tuple[Route, ...]
     passes: dict[str, Pass]
     """By the digest of their token."""
+    keys: dict[str, ApiKey] = {}
+    """By the digest of their text."""
 
 
 class GatewayHello(Message, frozen=True):
@@ -224,6 +244,45 @@ class GatewayHello(Message, frozen=True):
 
 class Traffic(Message, frozen=True):
     demands: tuple[Demand, ...]
+
+
+class Spending(Struct, array_like=True):
+    requests: float = 0
+    tokens: float = 0
+
+
+class Spent(Message, frozen=True):
+    """What keys have used of their limits. The server passes it on to every other gateway."""
+
+    by_digest: dict[str, Spending]
+    total: bool = False
+    """It is all that still counts against them, and not what was added since the last message."""
+
+
+class UsageRow(Struct, array_like=True):
+    period_ns: int
+    """When its quarter of an hour began."""
+    user: str
+    """Who called, or whose key it was."""
+    key: str
+    service: str
+    model: str
+    requests: int = 0
+    input_tokens: int = 0
+    output_tokens: int = 0
+    estimated_requests: int = 0
+
+
+class Usage(Message, frozen=True):
+    """Tokens that a gateway has counted. It is sent again until `UsageStored` answers it."""
+
+    source: str
+    sequence: int
+    rows: tuple[UsageRow, ...]
+
+
+class UsageStored(Message, frozen=True):
+    sequence: int
 
 
 def decode_known(decoder: Decoder[Any], data: bytes) -> Message | None:
@@ -239,5 +298,5 @@ def decode_known(decoder: Decoder[Any], data: bytes) -> Message | None:
 
 ToAgent = Orders | LogsWanted | Rejected
 FromAgent = Hello | Report | Heartbeat | LogChunk
-ToGateway = Routes | Rejected
-FromGateway = GatewayHello | Traffic
+ToGateway = Routes | Spent | UsageStored | Rejected
+FromGateway = GatewayHello | Spent | Usage | Traffic

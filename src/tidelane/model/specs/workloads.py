@@ -1,9 +1,9 @@
 """Specs of the two kinds of work: jobs, which end, and services, which answer requests."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Annotated, Literal
 
-from pydantic import Field, field_validator
+from pydantic import Field, ValidationInfo, field_validator
 
 from tidelane.model.amounts import Span
 from tidelane.model.errors import Problem, Refused
@@ -136,6 +136,10 @@ class ServiceSpec(ScalingFields, WorkloadSpec):
     """A path that answers 2xx when a replica is ready. Without one, an open port is enough."""
     auth: bool = True
     """False opens its gateway URL to anyone."""
+    models: Texts = ()
+    """The names under which it answers at the gateway's own `/v1`, LoRA adapters included."""
+    model_aliases: dict[Text, Text] = Field(default_factory=dict)
+    """More names at `/v1`, as `alias: model`. Its replicas are asked for the model."""
     start_timeout: Nanoseconds = 15 * MINUTE
     """How long a replica may take to become ready."""
     queue_timeout: Nanoseconds = 2 * MINUTE
@@ -147,6 +151,28 @@ class ServiceSpec(ScalingFields, WorkloadSpec):
     deadline: Nanoseconds = 10 * SECOND
     """How soon it needs a GPU back. A job that cannot offload in that time is evicted."""
     simulate: ServiceSimulation | None = None
+
+    @field_validator("models", "model_aliases")
+    @classmethod
+    def _names_models(cls, names: Collection[str]) -> Collection[str]:
+        for name in names:
+            if not (0 < len(name) <= 256 and name.isprintable()):
+                raise ValueError(f"{name[:40]!r} cannot name a model. Use 1 to 256 characters.")
+        return names
+
+    @field_validator("model_aliases")
+    @classmethod
+    def _is_not_chained(cls, aliases: dict[str, str], info: ValidationInfo) -> dict[str, str]:
+        for alias, model in aliases.items():
+            if alias in info.data.get("models", ()):
+                raise ValueError(f'"{alias}" is in models too. Keep it in one of the two.')
+            if model in aliases:
+                raise ValueError(f'"{model}" is an alias itself. Name the model behind it.')
+        return aliases
+
+    def served_models(self) -> dict[str, str]:
+        """Each of its names at `/v1`, with the name by which its replicas know that model."""
+        return {name: name for name in self.models} | self.model_aliases
 
     @field_validator("nodes")
     @classmethod
