@@ -190,6 +190,9 @@ class Endpoint(Struct, frozen=True):
     allocation: str
     url: str
     key: str
+    revision: int = 0
+    shared: bool = True
+    """A job is on its GPUs, and is paused while it has a request."""
 
 
 class Route(Struct, frozen=True, omit_defaults=True):
@@ -203,6 +206,14 @@ class Route(Struct, frozen=True, omit_defaults=True):
     auth: bool = True
     only_for: tuple[str, ...] | None = None
     """The users who may call it, beside admins; None for every user."""
+    weights: dict[int, int] = {}
+    """Each revision's share of the requests. Empty if they are not split by revision."""
+    ttft_ns: int = 0
+    """The objective for the time to first token, or 0."""
+    gateways: int = 1
+    """How many gateway processes have had requests for it of late."""
+    unreachable: tuple[str, ...] = ()
+    """Its allocations on nodes that are not responding."""
     models: dict[str, str] = {}
     """The names that it has at `/v1`, each with the name by which its replicas know that model."""
     health: str | None = None

@@ -85,6 +85,18 @@ class DeviceLoad(Struct, frozen=True, omit_defaults=True):
     """The driver's counter, in millijoules."""
 
 
+class ReplicaTraffic(Struct, frozen=True, omit_defaults=True):
+    """How one replica has answered one gateway since its last report."""
+
+    allocation: str
+    revision: int = 0
+    answers: int = 0
+    errors: int = 0
+    """The answers among them that had a status of 500 or above, broke off or timed out."""
+    unhealthy: bool = False
+    """It keeps failing while other replicas answer, and should be replaced."""
+
+
 class Demand(Struct, frozen=True, omit_defaults=True):
     """A service's traffic at one gateway since its last report."""
 
@@ -96,3 +108,19 @@ class Demand(Struct, frozen=True, omit_defaults=True):
     failures: int = 0
     latencies_us: tuple[int, ...] = ()
     """A bounded sample of the times to the first byte of the answer."""
+    first_tokens: int = 0
+    """How many successful answers began their body."""
+    first_token_us: tuple[int, ...] = ()
+    """A bounded sample of the times from their arrival to that."""
+    token_gaps: int = 0
+    """How many further pieces of those bodies came."""
+    token_gap_us: tuple[int, ...] = ()
+    """A bounded sample of the times between two pieces."""
+    slots_per_request: float = 1
+    """Above 1 if a replica meets the service's `ttft` only with fewer than its `concurrency`."""
+    replicas: tuple[ReplicaTraffic, ...] = ()
+
+    @property
+    def slots(self) -> float:
+        """The peak in the unit of which one replica has `concurrency`."""
+        return self.peak * self.slots_per_request

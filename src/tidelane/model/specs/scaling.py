@@ -70,6 +70,8 @@ class ScalingFields(Section):
     """How many replicas it may have. Within a range they follow demand."""
     concurrency: Annotated[int, Field(ge=1, le=100_000, strict=True)] = 8
     """Requests that one replica takes at once."""
+    ttft: Nanoseconds | None = None
+    """Its objective for the time to first token, at p99. A replica is filled only so far."""
     idle_timeout: Nanoseconds = MINUTE
     """How long a replica stays awake after demand last needed it."""
     max_unserved: Annotated[float, BeforeValidator(_share), Field(ge=0, le=1)] = 0.001

@@ -1,5 +1,6 @@
 """Links to gateways: they get routes, and report demand."""
 
+import time
 from itertools import count
 
 from tidelane.core.queries import ClusterState, ready_replicas
@@ -10,10 +11,13 @@ from tidelane.model.events import DemandSeen, Event
 from tidelane.model.identity import PEOPLE, Identity, Role, digest
 from tidelane.model.protocol import Endpoint, GatewayHello, Pass, Route, Routes, Traffic
 from tidelane.model.records import Allocation, Node, Workload
-from tidelane.model.states import STAGE_RESOURCES
+from tidelane.model.states import STAGE_RESOURCES, Stage
 from tidelane.server.cluster import Cluster
 from tidelane.server.links.peer import Peer
 from tidelane.store.tokens import Token, Tokens
+
+ACTIVE_S = 60
+"""How long after its last request for a service a gateway counts as one that serves it."""
 
 
 def is_routed(workload: Workload) -> bool:
@@ -27,7 +31,21 @@ def prefix_of(workload: Workload) -> str:
 
 def endpoint_of(state: ClusterState, allocation: Allocation) -> Endpoint:
     contact = state.nodes[allocation.node].contact
-    return Endpoint(allocation.id, contact.proxy_url, digest(contact.proxy_key))
+    return Endpoint(
+        allocation.id,
+        contact.proxy_url,
+        digest(contact.proxy_key),
+        revision=allocation.version,
+        shared=any(_shares_with_a_job(state, member) for member in state.gang(allocation)),
+    )
+
+
+def _shares_with_a_job(state: ClusterState, member: Allocation) -> bool:
+    return any(
+        other.workload not in state.services and not set(other.devices).isdisjoint(member.devices)
+        for other in state.node_infos[member.node].allocations.values()
+        if other.stage is not Stage.OFFLOADED
+    )
 
 
 def _pass_of(token: Token) -> Pass:
@@ -41,6 +59,8 @@ class Gateways:
         self._cluster, self._tokens = cluster, tokens
         self._urls: dict[Peer, str] = {}
         self._numbers = count()
+        self._active_until_s: dict[Peer, dict[str, float]] = {}
+        """For each gateway, by service."""
         workloads = cluster.state.workloads.values()
         self._jobs_with_ports = {w.id for w in workloads if not w.is_service and is_routed(w)}
         self.url: str | None = None
@@ -61,6 +81,8 @@ class Gateways:
             await race(peer.keep_told(self._routes), self._listen(peer, source))
         finally:
             del self._urls[peer]
+            if self._active_until_s.pop(peer, None):
+                self.refresh()
             self.url = next(iter(self._urls.values()), self.url)
             self._cluster.post(DemandSeen(source, ()))
 
@@ -68,6 +90,19 @@ class Gateways:
         while True:
             if isinstance(message := await peer.receive(), Traffic):
                 self._cluster.post(DemandSeen(source, message.demands))
+                self._note_activity(peer, message)
+
+    def _note_activity(self, peer: Peer, traffic: Traffic) -> None:
+        now_s, before = time.monotonic(), self._active_until_s.get(peer, {})
+        active = {service: until_s for service, until_s in before.items() if until_s > now_s}
+        active |= {demand.service: now_s + ACTIVE_S for demand in traffic.demands}
+        self._active_until_s[peer] = active
+        if active.keys() != before.keys() and len(self._urls) > 1:
+            self.refresh()
+
+    def _gateways_serving(self, service: str) -> int:
+        now_s = time.monotonic()
+        return sum(active.get(service, 0) > now_s for active in self._active_until_s.values())
 
     def _routes(self) -> Routes:
         state = self._cluster.state
@@ -91,8 +126,17 @@ class Gateways:
         replicas = sorted(ready_replicas(state, workload.id), key=lambda r: (-r.version, r.rank))
         endpoints = tuple(endpoint_of(state, replica) for replica in replicas)
         prefix = prefix_of(workload)
+        members = state.members(workload.id)
         return Route(
-            workload.id, prefix, endpoints, spec.concurrency, spec.queue_timeout, spec.auth
+            workload.id,
+            prefix,
+            endpoints,
+            spec.concurrency,
+            spec.queue_timeout,
+            spec.auth,
+            ttft_ns=spec.ttft or 0,
+            gateways=self._gateways_serving(workload.id) or 1,
+            unreachable=tuple(m.id for m in members if state.nodes[m.node].silent),
         )
 
     def committed(self, _: list[Event], decision: Decision) -> None:
@@ -106,5 +150,12 @@ class Gateways:
                     stale = True
                 case Allocation(workload=id_) if id_ in services or id_ in jobs:
                     stale = True
+                case Allocation(node=node) if not stale:
+                    stale = self._has_replicas(node)
         if stale:
             self.refresh()
+
+    def _has_replicas(self, node: str) -> bool:
+        state = self._cluster.state
+        allocations = state.node_infos[node].allocations if node in state.node_infos else {}
+        return any(each.workload in state.services for each in allocations.values())

@@ -32,6 +32,8 @@ HANDOVER_BOUNDS = (
     300,
 )
 LATENCY_BOUNDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 120)
+FIRST_TOKEN_BOUNDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 0.75, 1, 1.5, 2.5, 5, 7.5, 10, 30, 120)
+TOKEN_GAP_BOUNDS = (0.0025, 0.005, 0.01, 0.025, 0.05, 0.075, 0.1, 0.25, 0.5, 1, 2.5, 10)
 WAIT_BOUNDS = (0.1, 1, 10, 60, 300, 1800, 3600, 4 * 3600, 12 * 3600, 86_400, 7 * 86_400)
 STEP_BOUNDS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1, 5)
 
@@ -57,6 +59,10 @@ class Distribution:
         self.counts[bisect_left(self.bounds, value)] += times
         self.sum += value * times
 
+    def observe_sample(self, sample_us: Sequence[int], population: int) -> None:
+        for value_us in sample_us:
+            self.observe(value_us / 1e6, max(population / len(sample_us), 1))
+
     def add(self, other: "Distribution") -> None:
         self.counts = [own + more for own, more in zip(self.counts, other.counts, strict=True)]
         self.sum += other.sum
@@ -67,6 +73,8 @@ class TrafficCounters:
     requests: int = 0
     failures: int = 0
     latency: Distribution = field(default_factory=lambda: Distribution(LATENCY_BOUNDS))
+    first_token: Distribution = field(default_factory=lambda: Distribution(FIRST_TOKEN_BOUNDS))
+    token_gap: Distribution = field(default_factory=lambda: Distribution(TOKEN_GAP_BOUNDS))
     latest_us: deque[int] = field(default_factory=lambda: deque(maxlen=LATEST_LATENCIES))
     per_second: float = 0
     counted: int = 0
@@ -126,9 +134,9 @@ class Counters:
             self._open.requests += demand.requests
             self._open.failures += demand.failures
             traffic.latest_us += demand.latencies_us
-            weight = max(demand.requests / (len(demand.latencies_us) or 1), 1)
-            for latency_us in demand.latencies_us:
-                traffic.latency.observe(latency_us / 1e6, weight)
+            traffic.latency.observe_sample(demand.latencies_us, demand.requests)
+            traffic.first_token.observe_sample(demand.first_token_us, demand.first_tokens)
+            traffic.token_gap.observe_sample(demand.token_gap_us, demand.token_gaps)
 
     def close(self, state: ClusterState, sample: Period, busy_s: float) -> None:
         """Add to a sample what was counted since the last, and the sample to the totals."""

@@ -213,6 +213,18 @@ class Metrics(Collector):
             by,
             ((name, seen.latency) for name, seen in traffic),
         )
+        yield make.histogram(
+            "gateway_time_to_first_token_seconds",
+            "From a request's arrival to the first byte of the body of a successful answer.",
+            by,
+            ((name, seen.first_token) for name, seen in traffic),
+        )
+        yield make.histogram(
+            "gateway_inter_token_latency_seconds",
+            "Between two pieces of the body of a successful answer.",
+            by,
+            ((name, seen.token_gap) for name, seen in traffic),
+        )
 
     def _pools(self) -> Iterator[Metric]:
         make, pools = self._make, pool_views(self._cluster.state)
