@@ -52,6 +52,11 @@ server:
 
 gateway:
   replicas: 2
+  # Processes in each pod. Request a core and 128Mi for each.
+  workers: 1
+  # A pod that is stopped serves on until its Service has dropped it, then finishes its streams.
+  shutdownDelaySeconds: 5
+  drainSeconds: 900
   # How callers reach it. The default is its Service.
   url: ""
   serviceType: ClusterIP

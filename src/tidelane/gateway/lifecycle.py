@@ -22,11 +22,17 @@ class Lifecycle:
             return failure(503, "the gateway is stopping.")
         if path == "/readyz" and not self._routed.is_set():
             return failure(503, "the gateway has not yet heard from the server.")
-        return json_response(200, {"status": "ok"})
+        return json_response(200, {"status": "ok" if path == "/healthz" else "ready"})
+
+    def stop_when_closed(self, pipe: int) -> None:
+        def closed() -> None:
+            asyncio.get_running_loop().remove_reader(pipe)
+            self.stopping.set()
+
+        asyncio.get_running_loop().add_reader(pipe, closed)
 
     async def drain(self, server: Server, delay_s: float, timeout_s: float) -> None:
         """New requests are served for as long as earlier ones keep the process alive anyway."""
-        self.stopping.set()
         server.draining = True
         with suppress(TimeoutError):
             async with asyncio.timeout(delay_s + timeout_s):

@@ -3,14 +3,19 @@
 import asyncio
 import gc
 import os
+import ssl
+from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 
 from tidelane.client.link import ServerLink, stay_linked
 from tidelane.gateway import relay
 from tidelane.gateway.downstream import serving
+from tidelane.gateway.lifecycle import Lifecycle
 from tidelane.gateway.router import Router
 from tidelane.gateway.upstream import Upstreams
-from tidelane.host.daemon import race, woken
+from tidelane.gateway.workers import Worker, Workers
+from tidelane.host.daemon import race, run_daemon, woken
 from tidelane.host.listening import Listening, trusting
 from tidelane.model.protocol import (
     GATEWAY_PATH,
@@ -22,30 +27,80 @@ from tidelane.model.protocol import (
 )
 
 MIN_GAP_S = 0.01
+FIRST_ROUTES_S = 5.0
+"""How long a worker leaves its callers in the kernel's queue while it has no routes."""
 
 
-async def serve(listening: Listening) -> None:
-    tls, listener = listening.tls(), listening.bind()
-    url = listening.url(listener)
+@dataclass(frozen=True)
+class Options:
+    listening: Listening
+    workers: int
+    shutdown_delay_s: float
+    drain_timeout_s: float
+
+
+def run(options: Options) -> None:
+    tls, listener = options.listening.tls(), options.listening.bind()
+    url = options.listening.url(listener)
+
+    def work(worker: Worker) -> None:
+        run_daemon(_serve(options, url, tls, worker))
+
+    if options.workers == 1:
+        work(Worker(listener))
+    else:
+        Workers(listener, options.workers, work).run()
+
+
+async def _serve(options: Options, url: str, tls: ssl.SSLContext | None, worker: Worker) -> None:
     ca_file = os.environ.get("TIDELANE_CA_FILE")
     trusted = trusting(ca_file) if ca_file else None
     async with relay.upstream_session(trusted or True) as session:
         router = Router(session, Upstreams(trusted, remote=True))
-        async with serving(router.handle, listener, tls):
-            gc.freeze()
-            await stay_linked(GATEWAY_PATH, ToGateway, partial(_talk, router, url))
+        lifecycle = Lifecycle(router.handle, router.routed)
+        running = asyncio.create_task(
+            race(
+                stay_linked(GATEWAY_PATH, ToGateway, partial(_talk, router, url)),
+                _listen(options, url, tls, worker, router, lifecycle),
+            )
+        )
+        if worker.lifeline is not None:
+            lifecycle.stop_when_closed(worker.lifeline)
+        try:
+            await asyncio.shield(running)
+        except asyncio.CancelledError:  # The first signal. A second one cancels the drain.
+            lifecycle.stopping.set()
+            await running
+
+
+async def _listen(
+    options: Options,
+    url: str,
+    tls: ssl.SSLContext | None,
+    worker: Worker,
+    router: Router,
+    lifecycle: Lifecycle,
+) -> None:
+    if options.workers > 1:
+        with suppress(TimeoutError):
+            await asyncio.wait_for(router.routed.wait(), FIRST_ROUTES_S)
+    async with serving(lifecycle.handle, worker.listener, tls) as server:
+        gc.freeze()
+        await race(lifecycle.stopping.wait(), router.routed.wait())
+        if router.routed.is_set() and worker.index == 0 and not worker.restarted:
+            print(f"Gateway ready at {url}", flush=True)
+        await lifecycle.stopping.wait()
+        await lifecycle.drain(server, options.shutdown_delay_s, options.drain_timeout_s)
 
 
 async def _talk(router: Router, url: str, link: ServerLink) -> None:
     await link.send(GatewayHello(url))
-    await race(_follow_routes(router, url, link), _report_demand(router, link))
+    await race(_follow_routes(router, link), _report_demand(router, link))
 
 
-async def _follow_routes(router: Router, url: str, link: ServerLink) -> None:
+async def _follow_routes(router: Router, link: ServerLink) -> None:
     async for message in link:
         if isinstance(message, Routes):
-            if not router.routed.is_set():
-                print(f"Gateway ready at {url}", flush=True)
             router.reroute(message)
 
 

@@ -32,7 +32,7 @@ async def _until_signal(main: Coroutine[Any, Any, None]) -> None:
         await task
 
 
-async def race(*coroutines: Coroutine[Any, Any, None]) -> None:
+async def race(*coroutines: Coroutine[Any, Any, object]) -> None:
     """Run until the first one ends, then cancel the rest. Its error comes out as it is."""
     tasks = [asyncio.create_task(coroutine) for coroutine in coroutines]
     try:

@@ -15,6 +15,7 @@ spec:
     spec:
       serviceAccountName: {{ .Release.Name }}-gateway
       automountServiceAccountToken: false
+      terminationGracePeriodSeconds: {{ add .Values.gateway.shutdownDelaySeconds .Values.gateway.drainSeconds 10 }}
       {{- include "tidelane.unprivilegedPod" . | nindent 6 }}
       containers:
         - name: gateway
@@ -24,7 +25,9 @@ spec:
             - -ec
             - |
               {{ include "tidelane.join" . }}
-              exec tidelane gateway --listen=0.0.0.0 \
+              exec tidelane gateway --listen=0.0.0.0 --workers={{ .Values.gateway.workers | default 1 }} \
+                --shutdown-delay={{ int .Values.gateway.shutdownDelaySeconds }}s \
+                --drain-timeout={{ int .Values.gateway.drainSeconds }}s \
                 {{- if .Values.tls.enabled }}
                 --tls-cert=/tls/tls.crt --tls-key=/tls/tls.key \
                 {{- end }}
@@ -36,7 +39,15 @@ spec:
             {{- end }}
             {{- include "tidelane.extraEnv" . | nindent 12 }}
           ports: [{name: {{ $scheme }}, containerPort: 7421}]
-          readinessProbe: {tcpSocket: {port: {{ $scheme }}}, periodSeconds: 2}
+          readinessProbe:
+            httpGet: {path: /readyz, port: {{ $scheme }}, scheme: {{ upper $scheme }}}
+            periodSeconds: 2
+          livenessProbe:
+            httpGet: {path: /healthz, port: {{ $scheme }}, scheme: {{ upper $scheme }}}
+            timeoutSeconds: 5
+            failureThreshold: 6
+          # Nothing listens until the pod has joined, which takes as long as the server is away.
+          startupProbe: {tcpSocket: {port: {{ $scheme }}}, periodSeconds: 2, failureThreshold: 300}
           resources: {{ toJson .Values.gateway.resources }}
           volumeMounts:
             - {name: tmp, mountPath: /tmp}

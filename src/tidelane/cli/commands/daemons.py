@@ -9,6 +9,7 @@ import typer
 
 from tidelane.host.listening import LOOPBACK, Listening
 from tidelane.model.errors import Refused
+from tidelane.model.units import SECOND, parse_duration
 
 commands = typer.Typer()
 PANEL = "Run a cluster"
@@ -86,12 +87,37 @@ def gateway(
     advertise_url: Advertise = None,
     tls_cert: Cert = None,
     tls_key: Key = None,
+    workers: Annotated[
+        int, typer.Option(min=1, max=256, help="Processes that share the port; one for each core.")
+    ] = 1,
+    shutdown_delay: Annotated[
+        str,
+        typer.Option(
+            metavar="DURATION", help="How long it goes on serving after it fails its readiness."
+        ),
+    ] = "0s",
+    drain_timeout: Annotated[
+        str, typer.Option(metavar="DURATION", help="How long it then waits for requests to end.")
+    ] = "15m",
 ) -> None:
     """Route requests to the replicas of services."""
-    from tidelane.gateway.main import serve
-    from tidelane.host.daemon import run_daemon
+    from tidelane.gateway.main import Options, run
 
-    run_daemon(serve(Listening(port, listen, advertise_url, tls_cert, tls_key)))
+    run(
+        Options(
+            Listening(port, listen, advertise_url, tls_cert, tls_key),
+            workers=workers,
+            shutdown_delay_s=_seconds("--shutdown-delay", shutdown_delay),
+            drain_timeout_s=_seconds("--drain-timeout", drain_timeout),
+        )
+    )
+
+
+def _seconds(flag: str, duration: str) -> float:
+    try:
+        return parse_duration(duration) / SECOND
+    except ValueError as error:
+        raise Refused(f"{flag}: {error}") from None
 
 
 @commands.command(rich_help_panel=PANEL)
