@@ -11,11 +11,21 @@ import aiohttp
 import msgspec
 
 from tidelane.client import known_servers
+from tidelane.client.membership import Membership, WrongCluster
 from tidelane.host.daemon import race
 from tidelane.host.home import Access, find_access
 from tidelane.host.listening import trusting
 from tidelane.model.errors import TidelaneError, Unavailable
-from tidelane.model.protocol import Elsewhere, Message, Ping, Pong, Rejected, decode_known
+from tidelane.model.protocol import (
+    CLUSTER_HEADER,
+    Elsewhere,
+    Message,
+    Ping,
+    Pong,
+    Rejected,
+    Welcome,
+    decode_known,
+)
 
 log = logging.getLogger(__name__)
 
@@ -32,10 +42,16 @@ def uptime_ns() -> int:
 
 class ServerLink:
     def __init__(
-        self, socket: aiohttp.ClientWebSocketResponse, incoming: Any, servers: "_Servers"
+        self,
+        socket: aiohttp.ClientWebSocketResponse,
+        incoming: Any,
+        servers: "_Servers",
+        membership: Membership,
     ) -> None:
-        self._socket, self._servers = socket, servers
-        self._decoder = msgspec.msgpack.Decoder(incoming | Pong | Elsewhere)
+        self._socket, self._servers, self._membership = socket, servers, membership
+        self._decoder = msgspec.msgpack.Decoder(incoming | Pong | Elsewhere | Welcome)
+        self._cluster = ""
+        """The server's. One of an earlier release does not say."""
         self._unanswered = 0
         self.heard_ns = uptime_ns()
         """By `uptime_ns`, a time after which the server is known to have heard from this end."""
@@ -51,6 +67,12 @@ class ServerLink:
             if frame.type is not aiohttp.WSMsgType.BINARY:
                 return
             match message := decode_known(self._decoder, frame.data):
+                case Welcome():
+                    self._cluster = message.cluster
+                    if self._membership.fingerprint not in ("", self._cluster):
+                        raise self._membership.refusal(self._cluster)
+                case Rejected(wrong_cluster=True):
+                    raise self._membership.refusal(self._cluster)
                 case Rejected():
                     raise TidelaneError(message.reason)
                 case Elsewhere():
@@ -61,6 +83,8 @@ class ServerLink:
                     self._servers.learn(message.servers[:MAX_SERVERS])
                     self.on_heard()
                 case Message():
+                    if self._cluster and not self.led:
+                        self._membership.join(self._cluster)
                     self.led = True
                     yield message
 
@@ -92,7 +116,7 @@ class _Servers:
             self._learned = servers
             known_servers.remember(find_access(), servers)
 
-    async def connect(self, path: str) -> aiohttp.ClientWebSocketResponse:
+    async def connect(self, path: str, cluster: str) -> aiohttp.ClientWebSocketResponse:
         access = find_access()
         urls = self._urls(access)
         after = urls.index(self._current) + 1 if self._current in urls else 0
@@ -101,7 +125,7 @@ class _Servers:
         async with asyncio.timeout(PING_S if len(urls) > 1 else PING_S * GIVE_UP_AFTER_PINGS):
             return await self._session.ws_connect(
                 self._current + path,
-                headers={"Authorization": f"Bearer {access.token}"},
+                headers={"Authorization": f"Bearer {access.token}", CLUSTER_HEADER: cluster},
                 ssl=_tls(access),
                 max_msg_size=0,
                 timeout=aiohttp.ClientWSTimeout(ws_close=RETRY_S),
@@ -141,22 +165,33 @@ def _cause(error: Exception) -> str:
 
 
 async def stay_linked(
-    path: str, incoming: Any, talk: Callable[[ServerLink], Coroutine[Any, Any, None]]
+    path: str,
+    incoming: Any,
+    talk: Callable[[ServerLink], Coroutine[Any, Any, None]],
+    membership: Membership | None = None,
 ) -> None:
     """Call `talk` on each new connection. Only a refusal by the server ends this."""
-    complained = False
+    membership = membership or Membership()
+    complained = refused = False
     async with aiohttp.ClientSession() as session:
         servers = _Servers(session)
         while True:
             link = None
             try:
-                async with await servers.connect(path) as socket:
-                    link = ServerLink(socket, incoming, servers)
+                async with await servers.connect(path, membership.fingerprint) as socket:
+                    link = ServerLink(socket, incoming, servers, membership)
                     await race(talk(link), link.watch())
+            except WrongCluster as error:
+                if not membership.waits:
+                    raise
+                if not refused:
+                    log.error("%s", error)
+                refused = True
             except (aiohttp.ClientError, OSError, Unavailable) as error:
                 if not complained or (link and link.led):
                     log.warning("waiting for the server: %s", _cause(error))
                 complained = True
             else:
                 complained = complained and not link.led
+            refused = refused and not (link and link.led)
             await asyncio.sleep(RETRY_S)

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Callable
 
+from tidelane.client.membership import WrongCluster
 from tidelane.core.queries import declared_pool
 from tidelane.host.daemon import race
 from tidelane.model.changes import Decision
@@ -58,6 +59,8 @@ class Agents:
             check_name(node)
         except ValueError as error:
             raise Refused(str(error)) from None
+        if hello.work_of_unknown_cluster and node not in self._cluster.state.nodes:
+            raise WrongCluster(f"{node} runs work, and this cluster has no such node.")
         await self._cluster.ask(self._joined(hello))
         if earlier := self.peers.get(node):
             earlier.dismiss()

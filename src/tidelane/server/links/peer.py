@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 from fastapi import WebSocket, WebSocketDisconnect
 
+from tidelane.client.membership import WrongCluster
 from tidelane.model.errors import Forbidden, TidelaneError, Unavailable
 from tidelane.model.protocol import Message, Ping, Pong, Rejected, decode_known
 
@@ -57,5 +58,5 @@ class Peer:
             except Unavailable:
                 pass
             except TidelaneError as error:
-                await self.send(Rejected(str(error)))
+                await self.send(Rejected(str(error), isinstance(error, WrongCluster)))
             await self._socket.close()
