@@ -4,6 +4,7 @@ import fcntl
 import json
 import os
 import pwd
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -31,7 +32,8 @@ def claim(folder: Path, role: str) -> None:
     """Make a folder and keep it to this process. The kernel frees the lock however it ends."""
     try:
         home().mkdir(mode=0o700, parents=True, exist_ok=True)
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        if folder != home():
+            private_folder(folder)
         lock = os.open(folder / f"{role}.lock", os.O_RDWR | os.O_CREAT, 0o600)
     except OSError as error:
         raise TidelaneError(
@@ -50,10 +52,25 @@ def claim(folder: Path, role: str) -> None:
     os.write(lock, str(os.getpid()).encode())
 
 
+def private_folder(folder: Path) -> Path:
+    """For those inside the state folder, which keeps its mode: it may have other uses."""
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    close_to_others(folder)
+    return folder
+
+
+def close_to_others(path: Path) -> None:
+    # What belongs to another user, as on a volume that Kubernetes has prepared, is theirs to set.
+    with suppress(FileNotFoundError):
+        if (found := path.stat()).st_mode & 0o077 and os.geteuid() in (0, found.st_uid):
+            path.chmod(found.st_mode & 0o700)
+
+
 def write_private(path: Path, data: bytes) -> None:
     """Readers see the old file or the new one, and other users see neither."""
     draft = path.with_name(f".{path.name}.{os.getpid()}")
-    with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
+    draft.unlink(missing_ok=True)
+    with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
         file.write(data)
     draft.replace(path)
 

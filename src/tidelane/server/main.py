@@ -15,7 +15,15 @@ import uvicorn
 from starlette.types import ASGIApp
 
 from tidelane.host.daemon import race
-from tidelane.host.home import Access, claim, default_database, home, saved_access, unix_user
+from tidelane.host.home import (
+    Access,
+    claim,
+    default_database,
+    home,
+    private_folder,
+    saved_access,
+    unix_user,
+)
 from tidelane.host.listening import Listening
 from tidelane.model.errors import Unavailable
 from tidelane.model.identity import Role
@@ -40,6 +48,7 @@ class _Http(uvicorn.Server):
 async def serve(listening: Listening, database_url: str | None) -> None:
     listening.tls()
     claim(home(), "server")
+    private_folder(home() / "logs")
     await _Server(listening, database_url or default_database()).run()
 
 

@@ -1,13 +1,14 @@
 """Opening a database, and refusing one that this version must not touch."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from sqlalchemy import URL, Engine, create_engine, event, make_url
 from sqlalchemy.exc import ArgumentError, SQLAlchemyError
 
+from tidelane.host.home import close_to_others
 from tidelane.model.errors import Refused, TidelaneError, Unavailable
 from tidelane.store.migrations import bring_up_to_date, check_format
 
@@ -39,11 +40,17 @@ def open_untouched(url: str) -> Engine:
 def connect(url: str) -> Engine:
     address = _parsed(url)
     if address.drivername == "sqlite":
+        if address.database != ":memory:":
+            _keep_private(Path(str(address.database)))
         database = create_engine(address)
         event.listen(database, "connect", _make_durable)
         return database
     try:
-        return create_engine(address.set(query={**_TIMEOUTS, **address.query}))
+        # Behind a pooler, the next transaction may run where the statement was never prepared.
+        return create_engine(
+            address.set(query={**_TIMEOUTS, **address.query}),
+            connect_args={"prepare_threshold": None},
+        )
     except ImportError:
         message = 'PostgreSQL needs its driver. Install Tidelane with the extra "postgresql".'
         raise TidelaneError(message) from None
@@ -82,6 +89,16 @@ def _parsed(url: str) -> URL:
     raise Refused(
         "that is not a database URL. Write postgresql://USER@HOST/NAME or sqlite:///FILE."
     )
+
+
+def _keep_private(file: Path) -> None:
+    """SQLite gives the files that it makes beside a database the mode of the database."""
+    with suppress(OSError):  # SQLite meets the same error, and says so.
+        # One that exists is not opened: closing it would drop this process's locks on it.
+        with suppress(FileExistsError):
+            file.touch(0o600, exist_ok=False)
+        for suffix in ("", "-wal", "-shm"):
+            close_to_others(Path(f"{file.resolve()}{suffix}"))
 
 
 def _make_durable(connection: Any, _: object) -> None:

@@ -33,7 +33,7 @@ class LogFile:
 
     def append(self, offset: int, data: bytes, after_gap: bool) -> int | None:
         """Returns where the copy ends, if the data does not go on from there."""
-        self._first.parent.mkdir(parents=True, exist_ok=True)
+        self._first.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         self._first.touch()
         starts = self._starts()
         end = starts[-1] + self._piece(starts[-1]).stat().st_size

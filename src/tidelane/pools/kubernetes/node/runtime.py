@@ -17,7 +17,7 @@ from tidelane.agent import control
 from tidelane.agent.runtime import Ending
 from tidelane.agent.shim import LOG_FILE, SHIM_FILE
 from tidelane.host.daemon import woken
-from tidelane.host.home import write_private
+from tidelane.host.home import private_folder, write_private
 from tidelane.model.protocol import Launch
 from tidelane.pools.kubernetes import label_keys, pod_patches
 from tidelane.pools.kubernetes.annotations import adopted_uids
@@ -161,7 +161,7 @@ class PodRuntime:
         }
         self.informer = Informer(api, Pod, PODS, self._changed, query)
         self._groups: WeakValueDictionary[str, PodGroup] = WeakValueDictionary()
-        config.controls.mkdir(parents=True, exist_ok=True)
+        private_folder(config.controls)
 
     def prepare(self, folder: Path, launch: Launch) -> None:
         """A pod needs nothing in the folder."""
