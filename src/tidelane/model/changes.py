@@ -35,6 +35,7 @@ class EventReason(StrEnum):
     EVICTED = "evicted"
     FINISHED = "finished"
     FAILED = "failed"
+    ROLLED_BACK = "rolled_back"
 
 
 class TimelineEvent(Struct, frozen=True, omit_defaults=True, gc=False):

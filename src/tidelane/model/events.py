@@ -51,6 +51,13 @@ class SetHeld(Event, frozen=True):
     held: bool
 
 
+class UndoRollout(Event, frozen=True):
+    workload: str
+    version: int
+    reason: str
+    admin: bool = False
+
+
 class WarningDelivered(Event, frozen=True):
     """An idle job's warning has reached its node, or cannot. Only now may the job be ended."""
 

@@ -65,6 +65,39 @@ class Dependency(Struct, frozen=True, gc=False):
     needs: Literal["success", "failure", "end"]
 
 
+class Revision(Struct, frozen=True, omit_defaults=True, gc=False):
+    """A spec that a service's replicas have been started from."""
+
+    version: int
+    spec: WorkloadSpec
+    by_admin: bool
+    created_ns: int
+    worked: bool = False
+    """Whether it was serving, with no rollout under way, when another took its place."""
+    rolled_back: str = ""
+    """Why it was rolled back, if it was."""
+
+
+class Rollout(Struct, frozen=True, omit_defaults=True, gc=False):
+    """An update that is under way or still being watched."""
+
+    stable: int
+    """The version to go back to."""
+    progressed_ns: int
+    """When its progress deadline began to run."""
+    stable_error_rate: float = 0
+    progress: int = 0
+    """The highest count so far of new replicas that have started plus those that are ready."""
+    step: int = 0
+    """Its place among the canary steps. Past the last, all replicas are replaced."""
+    paused_until_ns: int = NEVER
+    """When this step ends, once its replicas are ready."""
+    failures: int = 0
+    """New replicas that have failed."""
+    failure: str = ""
+    """Why it has failed, where that does not roll it back."""
+
+
 class Workload(Record, frozen=True):
     name: str
     owner: str
@@ -74,7 +107,7 @@ class Workload(Record, frozen=True):
     """Its place in the order of submission."""
     submitted_ns: int
     version: int = 0
-    """Counts a service's changes that need new replicas."""
+    """The revision that a service's replicas should have. People count them from 1."""
     attempt: int = 0
     """Counts a job's restarts."""
     serial: int = 0
@@ -104,6 +137,17 @@ class Workload(Record, frozen=True):
     finished_ns: int | None = None
     throttled: bool = False
     """It waits for its turn under its array's limit on parallel jobs."""
+    revisions: tuple[Revision, ...] = ()
+    """A service's latest, the current one included. Empty until it is first updated."""
+    rollout: Rollout | None = None
+    rejected_version: int | None = None
+    """The revision that was last applied, if it has been rolled back."""
+    ready_version: int | None = None
+    """The last revision to have had a replica ready while it was the current one."""
+    recovered_ns: int = 0
+    """When a replica was first ready after the last failure."""
+    preempted: bool = False
+    """Whether work has been preempted for a replica since the last failure."""
 
     @property
     def job(self) -> JobSpec:

@@ -13,7 +13,7 @@ class Applied:
     type: str
     name: str
     action: str
-    """created, updated, replaced, unchanged or deleted."""
+    """created, updated, replaced, unchanged, skipped or deleted."""
     id: str | None = None
     ends: list[str] = field(default_factory=list)
     """Running workloads that the change ends."""
@@ -158,3 +158,31 @@ class QueueView:
     fair_share: float
     """Present and past use over its weight. Of sibling queues, the lowest goes first."""
     by_resource: list[ResourceQuotaView] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class RevisionView:
+    revision: int
+    state: str
+    """current, superseded or rolled_back."""
+    created_at: float
+    reason: str
+    changed: list[str]
+    """The fields in which it differs from the revision before."""
+    spec: dict[str, Any] | None
+    """Only for its owner and admins."""
+
+
+@dataclass(frozen=True)
+class RolloutView:
+    name: str
+    revision: int
+    state: str
+    """progressing, watching, complete, failed or rolled_back."""
+    reason: str
+    updated_replicas: int
+    """Ready replicas of this revision."""
+    old_replicas: int
+    """Ready replicas of other revisions."""
+    weights: dict[int, int]
+    """The percentage of requests for each revision, while they are split."""

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from tidelane.core.state.capacity import ClusterCapacity
 from tidelane.core.state.demand import DemandTracker
 from tidelane.core.state.dependencies import Dependencies
+from tidelane.core.state.error_rates import ErrorRates
 from tidelane.core.state.grouping import Grouping
 from tidelane.core.state.node_groups import ChangeLog, NodeGroups
 from tidelane.core.state.node_info import NodeInfo
@@ -113,6 +114,7 @@ class ClusterState(StateStore):
         """Of the jobs with an `idle_timeout`, by their first member."""
         self.offload_times = OffloadTimes(self)
         self.demand = DemandTracker(self)
+        self.error_rates = ErrorRates()
         self.forecasts: dict[str, Forecast] = {}
         """Those that the replica autoscaler has yet to take in."""
         self.arrived: dict[str, int] = {}

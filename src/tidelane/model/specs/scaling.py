@@ -15,7 +15,7 @@ Day = Literal["mon", "tue", "wed", "thu", "fri", "sat", "sun"]
 DAYS: tuple[Day, ...] = ("mon", "tue", "wed", "thu", "fri", "sat", "sun")
 
 
-def _share(value: object) -> object:
+def parse_share(value: object) -> object:
     percent = isinstance(value, str) and re.fullmatch(r"\s*(\d*\.?\d+)\s*%\s*", value)
     return float(percent[1]) / 100 if percent else value
 
@@ -74,7 +74,7 @@ class ScalingFields(Section):
     """Its objective for the time to first token, at p99. A replica is filled only so far."""
     idle_timeout: Nanoseconds = MINUTE
     """How long a replica stays awake after demand last needed it."""
-    max_unserved: Annotated[float, BeforeValidator(_share), Field(ge=0, le=1)] = 0.001
+    max_unserved: Annotated[float, BeforeValidator(parse_share), Field(ge=0, le=1)] = 0.001
     """The share of demand that may find no replica ready: `0.001` or `0.1%`."""
     max_wait: Nanoseconds = 0
     """The latency that waiting for a replica may add, before a request counts as unserved."""

@@ -23,6 +23,7 @@ from tidelane.model.specs.fields import (
     Texts,
     Variable,
 )
+from tidelane.model.specs.rollout import RolloutStrategy
 from tidelane.model.specs.scaling import ScalingFields
 from tidelane.model.specs.simulation import JobSimulation, ServiceSimulation
 from tidelane.model.specs.upload import UploadFields
@@ -150,6 +151,8 @@ class ServiceSpec(ScalingFields, WorkloadSpec):
     """How long a replica that must stop may take to finish its requests."""
     deadline: Nanoseconds = 10 * SECOND
     """How soon it needs a GPU back. A job that cannot offload in that time is evicted."""
+    rollout: RolloutStrategy = Field(default_factory=RolloutStrategy)
+    """How an update is rolled out, and when it is rolled back."""
     simulate: ServiceSimulation | None = None
 
     @field_validator("models", "model_aliases")
