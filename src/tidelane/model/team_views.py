@@ -82,6 +82,23 @@ class CostLine:
     """The cost in millionths of the currency. These add up exactly."""
 
 
+@dataclass(frozen=True, kw_only=True)
+class TokenLine:
+    """What a report is not split by is None."""
+
+    key: str | None = None
+    """The name of a key, or "" for calls with a user's token or with none."""
+    user: str | None = None
+    """Whose key or token it was."""
+    service: str | None = None
+    model: str | None = None
+    requests: int
+    input_tokens: int
+    output_tokens: int
+    estimated_requests: int
+    """Those whose tokens are estimates, because the model server gave no final count."""
+
+
 @dataclass(frozen=True)
 class Statement:
     start: str
@@ -96,6 +113,24 @@ class Statement:
     total: float
     """The sum of the lines. For an admin or a viewer it is the fleet's cost."""
     unpriced_gpu_hours: float
+    tokens: list[TokenLine] = field(default_factory=list)
+    """What callers used of the services in the statement, by service and key."""
+
+
+@dataclass(frozen=True)
+class KeyView:
+    name: str
+    owner: str
+    services: list[str]
+    rpm: int | None
+    tpm: int | None
+    created_at: float
+    expires_at: float | None
+
+
+@dataclass(frozen=True)
+class NewKey(KeyView):
+    key: str
 
 
 @dataclass(frozen=True)

@@ -24,6 +24,7 @@ from tidelane.server.launch.secrets import Vault
 from tidelane.server.links.agents import Agents
 from tidelane.server.links.gateways import Gateways
 from tidelane.server.links.logs import Logs
+from tidelane.server.links.usage import CallerUsage
 from tidelane.server.measuring import UsageRecorder
 from tidelane.server.monitoring.metrics import Metrics
 from tidelane.server.monitoring.monitor import Monitor
@@ -58,6 +59,7 @@ class Context:
 
     agents: Agents
     gateways: Gateways
+    caller_usage: CallerUsage
     logs: Logs
     hosting: Hosting
 

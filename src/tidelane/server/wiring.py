@@ -38,6 +38,7 @@ from tidelane.server.launch.slurm_script import with_slurm_runner
 from tidelane.server.links.agents import Agents
 from tidelane.server.links.gateways import Gateways
 from tidelane.server.links.logs import Logs
+from tidelane.server.links.usage import CallerUsage
 from tidelane.server.measuring import UsageRecorder
 from tidelane.server.monitoring.metrics import Metrics
 from tidelane.server.monitoring.monitor import Monitor
@@ -81,7 +82,8 @@ def wire(leader: Leader, home: Path, url: str) -> WiredServer:
     logs = Logs(cluster, Path(os.environ.get("TIDELANE_LOGS") or home / "logs"), vault.redact)
     retention = LogRetention(cluster, logs.folder)
     agents = Agents(cluster, logs, launcher, hosting.amend)
-    gateways = Gateways(cluster, tokens)
+    caller_usage = CallerUsage(cluster, database)
+    gateways = Gateways(cluster, tokens, caller_usage)
     oidc = OidcAuthenticator(cluster, tokens, gateways)
     sockets = OpenSockets(tokens)
 
@@ -93,7 +95,7 @@ def wire(leader: Leader, home: Path, url: str) -> WiredServer:
     demand_queries = DemandQueries(cluster)
     forecasts = Forecasts(cluster, database, demand_queries.errors)
     monitor = Monitor(cluster, database, archive, forecasts, billing)
-    metrics = Metrics(cluster, monitor, billing, budgets)
+    metrics = Metrics(cluster, monitor, billing, budgets, caller_usage)
 
     # 5. Inside the transaction of each commit.
     cluster.journal.projections += [billing.project, audit.project]
@@ -153,6 +155,7 @@ def wire(leader: Leader, home: Path, url: str) -> WiredServer:
         submitter=submitter,
         agents=agents,
         gateways=gateways,
+        caller_usage=caller_usage,
         logs=logs,
         hosting=hosting,
         billing=billing,

@@ -6,12 +6,24 @@ from typing import TYPE_CHECKING
 from sqlalchemy import Connection, func, insert, inspect, select, update
 
 from tidelane.model.errors import TidelaneError
-from tidelane.store.schema import leader, metadata, stored_format
+from tidelane.store.schema import (
+    api_keys,
+    leader,
+    metadata,
+    stored_format,
+    token_usage,
+    usage_sources,
+)
 
 if TYPE_CHECKING:
     from alembic.operations import Operations
 
-UPGRADES: list[Callable[["Operations"], None]] = []
+
+def _add_keys_and_token_counts(operations: "Operations") -> None:
+    metadata.create_all(operations.get_bind(), [api_keys, token_usage, usage_sources])
+
+
+UPGRADES: list[Callable[["Operations"], None]] = [_add_keys_and_token_counts]
 """The first leads from format 1 to 2, and so on. An empty database skips them all."""
 
 _SCHEMA_LOCK = 0x7469_6465

@@ -89,6 +89,42 @@ tokens = Table(
     Column("expires_ns", BigInteger, nullable=False),
 )
 
+api_keys = Table(
+    "api_keys",
+    metadata,
+    Column("digest", String, primary_key=True),
+    Column("owner", String, nullable=False),
+    Column("name", String, nullable=False),
+    Column("services", JSON, nullable=False),
+    Column("rpm", BigInteger),
+    Column("tpm", BigInteger),
+    Column("created_ns", BigInteger, nullable=False),
+    Column("expires_ns", BigInteger, nullable=False),
+)
+
+token_usage = Table(
+    "token_usage",
+    metadata,
+    Column("period_ns", BigInteger, primary_key=True, autoincrement=False),
+    Column("user", String, primary_key=True),
+    Column("key", String, primary_key=True),
+    Column("service", String, primary_key=True),
+    Column("model", String, primary_key=True),
+    Column("queue", String, primary_key=True),
+    Column("requests", BigInteger, nullable=False),
+    Column("input_tokens", BigInteger, nullable=False),
+    Column("output_tokens", BigInteger, nullable=False),
+    Column("estimated_requests", BigInteger, nullable=False),
+)
+
+usage_sources = Table(
+    "usage_sources",
+    metadata,
+    Column("source", String, primary_key=True),
+    Column("sequence", BigInteger, nullable=False),
+    Column("time_ns", BigInteger, nullable=False),
+)
+
 secrets = Table(
     "secrets",
     metadata,

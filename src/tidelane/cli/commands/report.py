@@ -10,10 +10,10 @@ from tidelane.cli.output import AsJson, clock, plain, print_json, print_table
 from tidelane.model.errors import Refused
 
 if TYPE_CHECKING:
-    from tidelane.model.team_views import CostLine, Statement
+    from tidelane.model.team_views import CostLine, Statement, TokenLine
 
 commands = typer.Typer()
-report = typer.Typer(help="Account for GPU time, money and energy.", no_args_is_help=True)
+report = typer.Typer(help="Account for GPU time, tokens, money and energy.", no_args_is_help=True)
 commands.add_typer(report, name="report", rich_help_panel=PANEL)
 
 AsCsv = Annotated[bool, typer.Option("--csv", help="Print CSV.")]
@@ -58,6 +58,27 @@ def cost(
         print_json(statement)
     else:
         _show(statement, dated=every is not None)
+
+
+@report.command()
+def tokens(
+    by: Annotated[list[str] | None, _option("service (default), key, model or user.")] = None,
+    period: Annotated[
+        str | None, _option("2026-03, 2026-Q1, today, week, month (default), last-month, ...")
+    ] = None,
+    start: Annotated[str | None, _option("A date or time, in place of a period.")] = None,
+    end: Annotated[str | None, _option("The first date or time that is left out.")] = None,
+    timezone: Annotated[str, typer.Option(help="Where days begin.")] = "UTC",
+    as_csv: AsCsv = False,
+    as_json: AsJson = False,
+) -> None:
+    """Show the tokens that callers used."""
+    from tidelane.model.team_views import TokenLine
+
+    query = {"by": by, "period": period, "start": start, "end": end, "timezone": timezone}
+    lines = transport().call("GET", "/reports/tokens", list[TokenLine], query=query)
+    nothing = "No tokens were counted in this period."
+    _print(TokenLine, lines, as_csv, as_json, *_token_table(lines), nothing)
 
 
 @report.command()
@@ -144,6 +165,15 @@ def _show(statement: "Statement", dated: bool) -> None:
     print_table([*head, "GPU-HOURS", statement.currency], [*map(row, statement.lines), total])
     if statement.unpriced_gpu_hours:
         print(f'\n{statement.unpriced_gpu_hours:,.2f} GPU-hours have no price. See "type: price".')
+    if statement.tokens:
+        print()
+        print_table(*_token_table(statement.tokens))
+
+
+def _token_table(lines: list["TokenLine"]) -> tuple[list[str], list[list[object]]]:
+    fields = [name for line in lines[:1] for name, value in vars(line).items() if value is not None]
+    rows = [[getattr(line, name) for name in fields] for line in lines]
+    return [name.upper().replace("_", "-") for name in fields], rows
 
 
 def _minute(moment: str) -> str:

@@ -51,7 +51,7 @@ def list_tokens(as_json: AsJson = False) -> None:
         print_json(found)
         return
     rows = (
-        (t.id, t.user, t.role, ",".join(t.groups), clock(t.created_at), _expiry(t.expires_at))
+        (t.id, t.user, t.role, ",".join(t.groups), clock(t.created_at), expiry(t.expires_at))
         for t in found
     )
     print_table(("ID", "USER", "ROLE", "GROUPS", "CREATED", "EXPIRES"), rows, "You have no token.")
@@ -88,7 +88,7 @@ def whoami(as_json: AsJson = False) -> None:
             "Role": caller.role,
             "Groups": ", ".join(caller.groups),
             "Queues": ", ".join(caller.queues),
-            "Expires": _expiry(caller.expires_at),
+            "Expires": expiry(caller.expires_at),
         }
     )
 
@@ -128,5 +128,5 @@ def segment(name: str) -> str:
     return quote(name.replace("/", ":"), safe="", errors="replace")
 
 
-def _expiry(at_s: float | None) -> str:
+def expiry(at_s: float | None) -> str:
     return "never" if at_s is None else clock(at_s) + (" (expired)" if at_s < time.time() else "")

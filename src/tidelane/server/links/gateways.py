@@ -14,6 +14,7 @@ from tidelane.model.records import Allocation, Node, Workload
 from tidelane.model.states import STAGE_RESOURCES, Stage
 from tidelane.server.cluster import Cluster
 from tidelane.server.links.peer import Peer
+from tidelane.server.links.usage import CallerUsage
 from tidelane.store.tokens import Token, Tokens
 
 ACTIVE_S = 60
@@ -55,7 +56,8 @@ def _pass_of(token: Token) -> Pass:
 
 
 class Gateways:
-    def __init__(self, cluster: Cluster, tokens: Tokens) -> None:
+    def __init__(self, cluster: Cluster, tokens: Tokens, usage: CallerUsage) -> None:
+        self._usage = usage
         self._cluster, self._tokens = cluster, tokens
         self._urls: dict[Peer, str] = {}
         self._numbers = count()
@@ -78,7 +80,11 @@ class Gateways:
         self.url = next(iter(self._urls.values()))
         source = f"gateway {next(self._numbers)}"
         try:
-            await race(peer.keep_told(self._routes), self._listen(peer, source))
+            await race(
+                peer.keep_told(self._routes),
+                self._usage.keep_told(peer),
+                self._listen(peer, source),
+            )
         finally:
             del self._urls[peer]
             if self._active_until_s.pop(peer, None):
@@ -90,6 +96,8 @@ class Gateways:
         while True:
             if isinstance(message := await peer.receive(), Traffic):
                 self._cluster.post(DemandSeen(source, message.demands))
+            else:
+                await self._usage.heard(peer, message)
                 self._note_activity(peer, message)
 
     def _note_activity(self, peer: Peer, traffic: Traffic) -> None:
@@ -113,7 +121,7 @@ class Gateways:
         }
         services = (self._route(state.workloads[id_]) for id_ in state.services)
         ports = (self._port(state.workloads[id_]) for id_ in self._jobs_with_ports)
-        return Routes((*services, *ports), passes)
+        return Routes((*services, *ports), passes, keys=self._usage.keys.by_digest)
 
     def _port(self, job: Workload) -> Route:
         state = self._cluster.state
@@ -137,6 +145,8 @@ class Gateways:
             ttft_ns=spec.ttft or 0,
             gateways=self._gateways_serving(workload.id) or 1,
             unreachable=tuple(m.id for m in members if state.nodes[m.node].silent),
+            models=spec.served_models(),
+            health=spec.health,
         )
 
     def committed(self, _: list[Event], decision: Decision) -> None:

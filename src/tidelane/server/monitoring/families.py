@@ -18,7 +18,9 @@ PREFIX = "tidelane_"
 MAX_VALUES = 100
 OTHER = "(other)"
 """No name can have brackets, so this stands for no real queue or service."""
-_NAMED_BY_USERS = frozenset({"queue", "service", "pool", "model", "budget", "resource"})
+_NAMED_BY_USERS = frozenset(
+    {"queue", "service", "pool", "model", "served_model", "budget", "resource"}
+)
 
 Labels = Sequence[str]
 Samples = Iterable[tuple[Labels, float]]

@@ -14,6 +14,7 @@ from tidelane.model.units import SECOND
 from tidelane.server.billing import Billing
 from tidelane.server.budgets import Budgets
 from tidelane.server.cluster import Cluster
+from tidelane.server.links.usage import CallerUsage
 from tidelane.server.monitoring.counters import TrafficCounters
 from tidelane.server.monitoring.families import Families
 from tidelane.server.monitoring.history import USES
@@ -24,8 +25,14 @@ _MIB = 1 << 20
 
 class Metrics(Collector):
     def __init__(
-        self, cluster: Cluster, monitor: Monitor, billing: Billing, budgets: Budgets
+        self,
+        cluster: Cluster,
+        monitor: Monitor,
+        billing: Billing,
+        budgets: Budgets,
+        usage: CallerUsage,
     ) -> None:
+        self._usage = usage
         self._cluster, self._monitor = cluster, monitor
         self._billing, self._budgets = billing, budgets
         self._make = Families()
@@ -206,6 +213,12 @@ class Metrics(Collector):
             "Requests that were answered with a status of 500 or above.",
             by,
             ((name, seen.failures) for name, seen in traffic),
+        )
+        yield make.counter(
+            "gateway_tokens",
+            "Tokens that callers sent and were sent.",
+            ("service", "served_model", "direction"),
+            self._usage.tokens.items(),
         )
         yield make.histogram(
             "gateway_latency_seconds",

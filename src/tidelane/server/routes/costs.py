@@ -2,6 +2,8 @@
 
 import asyncio
 import re
+import time
+from dataclasses import replace
 from datetime import tzinfo
 from typing import Annotated, Literal, cast, get_args
 
@@ -13,16 +15,18 @@ from tidelane.accounting.exports import FOCUS_DIMENSIONS, focus_csv, plain_csv
 from tidelane.accounting.statements import CostQuery, statement
 from tidelane.accounting.timesheet import Account
 from tidelane.model.calendar import Period, parse_moment, period_around, zone_of
-from tidelane.model.errors import Problem, Refused
+from tidelane.model.errors import Problem, Refused, suggestion
 from tidelane.model.specs.money import MICRO
-from tidelane.model.team_views import BudgetView, PriceView, Statement
+from tidelane.model.team_views import BudgetView, PriceView, Statement, TokenLine
 from tidelane.model.units import NEVER, SECOND
 from tidelane.server.auth.roles import Viewer
 from tidelane.server.context import Server
 from tidelane.store.cluster_id import cluster_id
+from tidelane.store.token_usage import usage_between
 
 router = APIRouter(prefix="/api/v1", tags=["accounting"])
 
+_TOKEN_DIMENSIONS = ("key", "user", "service", "model")
 _DAYS = {"today": "day", "yesterday": "last-day"}
 _WRITTEN: dict[int, Period] = {4: "year", 7: "month", 10: "day"}
 
@@ -70,11 +74,42 @@ async def cost(
     def written() -> Response:
         result = statement(books.sheet(start_ns, end_ns), books.prices, inquiry)
         if format == "json":
+            split = ("service", "key", "user")
+            tokens = usage_between(server.database, start_ns, end_ns, split, user, queues)
+            result = replace(result, tokens=tokens)
             return Response(msgspec.json.encode(result), media_type="application/json")
         text = focus_csv(result, account) if format == "focus" else plain_csv(result)
         return Response(text, media_type="text/csv")
 
     return await asyncio.to_thread(written)
+
+
+@router.get("/reports/tokens")
+async def tokens_used(
+    server: Server,
+    _: Viewer,
+    by: Annotated[list[str] | None, Query(max_length=16)] = None,
+    period: str | None = None,
+    start: str | None = None,
+    end: str | None = None,
+    timezone: str = "UTC",
+) -> list[TokenLine]:
+    """The tokens that callers used. The default is this month so far, by service.
+
+    `by` takes key, user, service and model. Periods are written as for the cost.
+    """
+    try:
+        start_ns, end_ns = _span(period, start, end, time.time_ns(), zone_of(timezone))
+    except ValueError as error:
+        raise Refused(str(error)) from None
+    wanted = {dimension for given in by or ["service"] for dimension in given.split(",")}
+    for unknown in sorted(wanted.difference(_TOKEN_DIMENSIONS)):
+        hint = suggestion(unknown, _TOKEN_DIMENSIONS)
+        raise Refused(Problem(f'tokens cannot be split by "{unknown}". {hint}', "by"))
+    if "key" in wanted:
+        wanted.add("user")  # Two users may each have a key of one name.
+    split = [dimension for dimension in _TOKEN_DIMENSIONS if dimension in wanted]
+    return await asyncio.to_thread(usage_between, server.database, start_ns, end_ns, split)
 
 
 @router.get("/prices")
