@@ -6,7 +6,7 @@ from tidelane.model.events import NodeSilent
 from tidelane.model.records import Allocation, Workload
 from tidelane.model.states import NOMINATED, STAGE_RESOURCES, Stage
 from tidelane.model.units import MILLISECOND, NEVER
-from tidelane.store.codec import Batch, Decoder, batch_of, encode, key_of
+from tidelane.store.codec import Batch, Decoder, batch_of, encode, key_of, latest_of
 
 _decode = Decoder(Batch)
 
@@ -88,7 +88,7 @@ class Server:
         return None
 
     def _commit(self, decision):
-        batch = batch_of(decision.changes)
+        batch = batch_of(latest_of(decision.changes))
         self._disk.update((key_of(record), record) for record in batch.put)
         for key in batch.dropped:
             self._disk.pop(key, None)
