@@ -142,6 +142,7 @@ class Gateways:
             spec.concurrency,
             spec.queue_timeout,
             spec.auth,
+            request_timeout_ns=spec.request_timeout,
             ttft_ns=spec.ttft or 0,
             gateways=self._gateways_serving(workload.id) or 1,
             unreachable=tuple(m.id for m in members if state.nodes[m.node].silent),
