@@ -43,6 +43,10 @@ TasksMax=infinity
 LimitMEMLOCK=infinity
 EnvironmentFile=-/etc/tidelane/agent.env
 """
+_GATEWAY = f"""\
+{_UNPRIVILEGED}# A gateway that is stopped finishes its streams, for up to --drain-timeout.
+TimeoutStopSec=16min
+"""
 HOMES = {
     "server": "/var/lib/tidelane",
     "gateway": "/var/lib/tidelane",
@@ -56,7 +60,7 @@ def unit(role: str, arguments: Sequence[str] = (), home: str | None = None) -> s
         role=role,
         command=" ".join(_quoted(word).replace("$", "$$") for word in words),
         home=_quoted(f"TIDELANE_HOME={home or HOMES[role]}"),
-        own=_AGENT if role == "agent" else _UNPRIVILEGED,
+        own={"agent": _AGENT, "gateway": _GATEWAY}.get(role, _UNPRIVILEGED),
     )
 
 
