@@ -17,6 +17,9 @@ MAX_STARTING_PROBE_S = 0.25
 PROBE_EVERY_S = 2.0
 PROBE_TIMEOUT_S = 10.0
 MISSES_TO_FAIL = 3
+MAX_PROBE_BYTES = 64 << 10
+SETTLED_S = 1.0
+"""By this age, a request has reached the replica."""
 
 
 class Replica:
@@ -28,7 +31,11 @@ class Replica:
         self.accepting = not asleep
         self._routes, self._asleep = SERVERS.get(launch.spec.offload), asleep
         self._probing = asyncio.Lock()
-        self._in_hand = 0
+        self._in_hand: dict[object, float] = {}
+        """When each request came, the oldest first."""
+        self._progressed = False
+        self._multitasks = False
+        """It has answered a probe while it worked on a request, so work is no excuse."""
         self._idle = asyncio.Event()
         self._idle.set()
         self._busy_since_ns = self._earlier_busy_ns = 0
@@ -47,14 +54,18 @@ class Replica:
         if not self._in_hand:
             self._busy_since_ns = time.monotonic_ns()
             self._idle.clear()
-        self._in_hand += 1
+        self._in_hand[request := object()] = time.monotonic()
         try:
             yield
         finally:
-            if self._in_hand == 1:
+            if len(self._in_hand) == 1:
                 self._earlier_busy_ns = self.busy_ns
                 self._idle.set()
-            self._in_hand -= 1
+            del self._in_hand[request]
+
+    def progressed(self) -> None:
+        """It has sent a piece of an answer."""
+        self._progressed = True
 
     async def drain(self) -> None:
         self.accepting = False
@@ -79,13 +90,30 @@ class Replica:
             pause_s = min(pause_s * 1.2, MAX_STARTING_PROBE_S)
         self.ready = True
         became_ready()
-        misses = 0
+        misses, heard_s = 0, time.monotonic()
         while misses < MISSES_TO_FAIL:
             await asyncio.sleep(PROBE_EVERY_S)
+            probed_s = time.monotonic()
             verdict = await self._probe(session)
-            # A server that takes one request at a time cannot answer a probe while it works.
-            excused = not self.accepting or (verdict is None and self._in_hand)
-            misses = 0 if verdict or excused else misses + 1
+            progressed, self._progressed = self._progressed, False
+            if verdict and self.accepting and not progressed:
+                self._multitasks |= self._has_request_from_before(probed_s - SETTLED_S)
+            if verdict or not self.accepting or (verdict is None and progressed):
+                misses, heard_s = 0, time.monotonic()
+            elif verdict is False or not self._may_be_busy_since(heard_s):
+                misses += 1
+
+    def _may_be_busy_since(self, heard_s: float) -> bool:
+        """A server that takes one request at a time cannot answer a probe while it works.
+
+        Only the request that it went quiet over excuses it. If later ones did, callers that keep
+        trying would keep a hung replica alive.
+        """
+        went_quiet_s = heard_s + PROBE_EVERY_S + SETTLED_S
+        return not self._multitasks and self._has_request_from_before(went_quiet_s)
+
+    def _has_request_from_before(self, time_s: float) -> bool:
+        return next(iter(self._in_hand.values()), time_s) < time_s
 
     async def _probe(self, session: aiohttp.ClientSession) -> bool | None:
         """None if it gave no answer in time."""
@@ -97,7 +125,9 @@ class Replica:
                     (await asyncio.open_connection(self._host, self._port))[1].close()
                     return True
                 async with session.get(self.url + self._serving.health) as answer:
-                    await answer.read()
+                    # A short body is read, so that the server sees no broken connection.
+                    with suppress(asyncio.IncompleteReadError):
+                        await answer.content.readexactly(MAX_PROBE_BYTES)
                     return answer.ok
         except TimeoutError:
             return None

@@ -1,115 +1,251 @@
-"""One service's requests: which replica takes each, which wait, and how many there are."""
+"""One service's requests: which replica takes each, which wait, and what the answers teach."""
 
 import asyncio
-import time
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from math import ceil
+from time import monotonic
+from typing import NamedTuple
 
+from tidelane.gateway.affinity import Conversation, conversation_of
+from tidelane.gateway.attempt import Attempt, Backend, Result
+from tidelane.gateway.choice import RoutingPolicy
+from tidelane.gateway.latency import MIN_STALL_S, LearntCapacity, StallThreshold
+from tidelane.gateway.traffic import TrafficMeter
 from tidelane.model.protocol import Endpoint, Route
-from tidelane.model.reports import Demand
+from tidelane.model.reports import Demand, ReplicaTraffic
+from tidelane.model.units import SECOND
 
 COOLDOWN_S = 0.25
-"""How long an endpoint that failed is passed over. The server's word on it comes later."""
-LATENCY_SAMPLES = 256
+"""How long a replica that could not be reached is passed over. The server's word comes later."""
+REVISE_EVERY_S = 0.5
+
+Eligible = Callable[[Endpoint], bool]
+
+
+class ServiceGone(Exception):
+    """The service was deleted while the request waited."""
+
+
+class _Wish(NamedTuple):
+    began_s: float
+    conversation: Conversation | None
+    eligible: Eligible | None
 
 
 class ServiceBalancer:
     def __init__(self, route: Route, demand_rose: Callable[[], None]) -> None:
-        self.route = route
-        self.load = 0
-        """Requests in flight or waiting."""
+        self.traffic = TrafficMeter()
         self._demand_rose = demand_rose
-        self._in_flight: Counter[str] = Counter()
-        self._cooling_down: set[str] = set()
-        self._waiting: deque[asyncio.Future[Endpoint]] = deque()
-        self._latencies_us: deque[int] = deque(maxlen=LATENCY_SAMPLES)
-        self._peak = self._reported_peak = self._requests = self._failures = 0
-        self._load_seconds = 0.0
-        self._reported_at = self._changed_at = time.monotonic()
+        self._policy = RoutingPolicy()
+        self._stall, self._learnt = StallThreshold(), LearntCapacity()
+        self._backends: dict[str, Backend] = {}
+        """Those in the route, and those that have left it with requests in flight."""
+        self._waiting: deque[tuple[asyncio.Future[Attempt], _Wish]] = deque()
+        self._timer: asyncio.TimerHandle | None = None
+        self._closed = False
+        self.route = route
+        self.reroute(route)
+
+    @property
+    def load(self) -> int:
+        """Requests in flight or waiting."""
+        return self.traffic.load
+
+    @property
+    def capacity(self) -> int:
+        """How many requests one replica takes at once within the objective, from all gateways."""
+        if (limit := self._learnt.limit) is None:
+            return self.route.concurrency
+        return min(limit * self.route.gateways, self.route.concurrency)
 
     def reroute(self, route: Route) -> None:
+        if route.ttft_ns != self.route.ttft_ns:
+            self._learnt = LearntCapacity()
         self.route = route
+        self._routed: list[Backend] = []
+        for endpoint in route.endpoints:
+            backend = self._backends.setdefault(endpoint.allocation, Backend(endpoint))
+            backend.endpoint, backend.unreachable = endpoint, False
+            self._routed.append(backend)
+        for allocation in self._backends.keys() & route.unreachable:
+            self._backends[allocation].unreachable = True
         self._serve_waiting()
 
-    async def acquire(self) -> Endpoint:
-        if not self._waiting and (endpoint := self._take_slot()):
-            return endpoint
-        waiter: asyncio.Future[Endpoint] = asyncio.get_running_loop().create_future()
-        self._waiting.append(waiter)
-        try:
-            return await waiter
-        except asyncio.CancelledError:
-            if not waiter.cancelled():
-                self.release(waiter.result())
-            elif waiter in self._waiting:
-                self._waiting.remove(waiter)
-            raise
-
-    def release(self, endpoint: Endpoint) -> None:
-        self._in_flight[endpoint.allocation] -= 1
-        if not self._in_flight[endpoint.allocation]:
-            del self._in_flight[endpoint.allocation]
-        self._serve_waiting()
-
-    def cool_down(self, endpoint: Endpoint) -> None:
-        self._cooling_down.add(endpoint.allocation)
-        asyncio.get_running_loop().call_later(COOLDOWN_S, self._end_cooldown, endpoint.allocation)
+    def close(self) -> None:
+        self._closed = True
+        while self._waiting:
+            if not (waiter := self._waiting.popleft()[0]).done():
+                waiter.set_exception(ServiceGone())
 
     @contextmanager
     def counting(self) -> Iterator[None]:
-        self._requests += 1
-        self._shift_load(1)
+        traffic, capacity = self.traffic, self.capacity
+        traffic.requests += 1
+        traffic.shift_load(1)
+        known = max(ceil(traffic.reported_peak / capacity), len(self._routed))
+        if traffic.load > known * capacity:
+            self._demand_rose()
         try:
             yield
         finally:
-            self._shift_load(-1)
+            traffic.shift_load(-1)
 
-    def answered(self, status: int, after_s: float) -> None:
-        self._failures += status >= 500
-        self._latencies_us.append(int(after_s * 1e6))
+    def try_pick(
+        self, began_s: float, body: bytes = b"", eligible: Eligible | None = None
+    ) -> Attempt | None:
+        """A slot, if one is free and no earlier request waits for it."""
+        if self._waiting or self._closed:
+            return None
+        return self._take_slot(_Wish(began_s, conversation_of(body), eligible))
+
+    async def pick(
+        self, began_s: float, body: bytes = b"", eligible: Eligible | None = None
+    ) -> Attempt:
+        if self._closed:
+            raise ServiceGone
+        waiter: asyncio.Future[Attempt] = asyncio.get_running_loop().create_future()
+        self._waiting.append(entry := (waiter, _Wish(began_s, conversation_of(body), eligible)))
+        self._serve_waiting()
+        try:
+            return await waiter
+        except asyncio.CancelledError:
+            if not waiter.cancelled() and not waiter.exception():
+                waiter.result().close()
+            elif entry in self._waiting:
+                self._waiting.remove(entry)
+                self._serve_waiting()
+            raise
+
+    def refused(self, status: int, began_s: float) -> None:
+        """The gateway itself has answered with an error."""
+        self.traffic.failures += status >= 500
+        self.traffic.heads.add(monotonic() - began_s)
+
+    def first_byte(self, attempt: Attempt, now_s: float) -> None:
+        self.traffic.first_tokens.add(now_s - attempt.began_s)
+        self._stall.observe(now_s - attempt.sent_s)
+        self._learn_from(attempt, now_s)
+
+    def finished(self, attempt: Attempt, now_s: float) -> None:
+        backend, result = attempt.backend, attempt.result
+        waited_s = 0 if attempt.last_byte_s else now_s - attempt.sent_s
+        if result is Result.ANSWERED:
+            backend.answers += 1
+            backend.health.succeeded(now_s)
+        elif result is Result.FAILED:
+            backend.answers += 1
+            backend.errors += 1
+            backend.health.failed(now_s)
+            # Without a head, the request goes elsewhere or the gateway answers it.
+            self.traffic.failures += attempt.status > 0
+        elif result is Result.ABANDONED and waited_s * SECOND > self.route.ttft_ns:
+            self._learn_from(attempt, now_s)
+        if result is Result.DECLINED or (result is Result.FAILED and not attempt.status):
+            self._cool_down(backend)
+        if attempt.is_trial:
+            stalled = waited_s > self._stall.seconds and not backend.attempts
+            backend.health.end_trial(now_s, failed=result is Result.FAILED or stalled)
+        self._serve_waiting()
 
     def take_demand(self) -> Demand:
-        self._shift_load(0)
-        mean = self._load_seconds / max(self._changed_at - self._reported_at, 1e-9)
-        latencies = tuple(self._latencies_us)
-        demand = Demand(
-            self.route.service, self._peak, mean, self._requests, self._failures, latencies
-        )
-        self._reported_peak, self._peak, self._reported_at = self._peak, self.load, self._changed_at
-        self._load_seconds = self._requests = self._failures = 0
-        self._latencies_us.clear()
-        return demand
+        replicas = []
+        for backend in self._backends.values():
+            endpoint, unhealthy = backend.endpoint, self._is_unhealthy(backend)
+            if backend.answers or unhealthy:
+                counts = backend.answers, backend.errors, unhealthy
+                replicas.append(ReplicaTraffic(endpoint.allocation, endpoint.revision, *counts))
+                backend.answers = backend.errors = 0
+        busy = [backend for backend in self._backends.values() if backend.attempts]
+        self._backends = {each.endpoint.allocation: each for each in (*self._routed, *busy)}
+        slots_per_request = self.route.concurrency / self.capacity
+        return self.traffic.take_demand(self.route.service, slots_per_request, tuple(replicas))
 
-    def _take_slot(self) -> Endpoint | None:
-        """The first with a free slot. Spreading would keep all GPUs a bit busy and starve jobs."""
-        for endpoint in self.route.endpoints:
-            id_ = endpoint.allocation
-            if self._in_flight[id_] < self.route.concurrency and id_ not in self._cooling_down:
-                self._in_flight[id_] += 1
-                return endpoint
-        return None
+    def _take_slot(self, wish: _Wish) -> Attempt | None:
+        now_s, route = monotonic(), self.route
+        self._keep_revising()
+        backends = self._routed
+        if wish.eligible:
+            backends = [each for each in backends if wish.eligible(each.endpoint)]
+        for backend in backends:
+            backend.health.check_for_stall(now_s, self._stall.seconds)
+        # If all are ejected, the fault is more likely in the requests, or all are merely busy.
+        admitted = [each for each in backends if not each.health.ejection] or backends
+        if len(admitted) < len(backends):
+            for backend in backends:
+                if backend.health.is_due_for_trial(now_s) and self._has_free_slot(backend):
+                    backend.health.begin_trial()
+                    return Attempt(self, backend, wish.began_s, trial=True)
+        if not (free := [each for each in admitted if self._has_free_slot(each)]):
+            return None
+        fill_to = 1 if self._learnt.missed_when_idle else ceil(self.capacity / route.gateways)
+        chosen = self._policy.choose(free, fill_to, route.weights, wish.conversation)
+        return Attempt(self, chosen, wish.began_s, trial=False)
+
+    def _has_free_slot(self, backend: Backend) -> bool:
+        return len(backend.attempts) < self.route.concurrency and not backend.cooling_down
 
     def _serve_waiting(self) -> None:
         while self._waiting:
-            if not self._waiting[0].done():
-                if (endpoint := self._take_slot()) is None:
+            waiter, wish = self._waiting[0]
+            if not waiter.done():
+                if (attempt := self._take_slot(wish)) is None:
                     return
-                self._waiting[0].set_result(endpoint)
+                waiter.set_result(attempt)
             self._waiting.popleft()
 
-    def _end_cooldown(self, allocation: str) -> None:
-        self._cooling_down.discard(allocation)
+    def _learn_from(self, attempt: Attempt, now_s: float) -> None:
+        """Time in the gateway's queue is left out: it says nothing of what a replica can take."""
+        backend, objective_ns = attempt.backend, self.route.ttft_ns
+        if objective_ns and (attempt.status or not backend.health.ejection):
+            in_flight = max(attempt.in_flight, len(backend.attempts))
+            self._learnt.observe(now_s, in_flight, (now_s - attempt.sent_s) * SECOND > objective_ns)
+
+    def _is_unhealthy(self, backend: Backend) -> bool:
+        health = backend.health
+        return health.ejection is not None and any(
+            health.is_broken_beside(peer.health) for peer in self._routed
+        )
+
+    def _cool_down(self, backend: Backend) -> None:
+        def resume() -> None:
+            backend.cooling_down = False
+            self._serve_waiting()
+
+        if not backend.cooling_down:
+            backend.cooling_down = True
+            asyncio.get_running_loop().call_later(COOLDOWN_S, resume)
+
+    def _keep_revising(self) -> None:
+        if self._timer is None:
+            self._timer = asyncio.get_running_loop().call_later(REVISE_EVERY_S, self._revise)
+
+    def _revise(self) -> None:
+        """Runs for as long as there are requests."""
+        now_s, self._timer = monotonic(), None
+        self._stall.revise()
+        self._learnt.revise(now_s)
+        for backend in list(self._backends.values()):
+            # A node that only the server cannot reach may still finish its answers.
+            if backend.unreachable and now_s - backend.health.progress_s > MIN_STALL_S:
+                for attempt in list(backend.attempts):
+                    if attempt.on_lost:
+                        attempt.on_lost()
+            if backend.attempts:
+                self._keep_revising()
         self._serve_waiting()
 
-    def _shift_load(self, by: int) -> None:
-        now = time.monotonic()
-        self._load_seconds += self.load * (now - self._changed_at)
-        self._changed_at = now
-        self.load += by
-        self._peak = max(self._peak, self.load)
-        concurrency = self.route.concurrency
-        known = max(ceil(self._reported_peak / concurrency), len(self.route.endpoints))
-        if by > 0 and self.load > known * concurrency:
-            self._demand_rose()
+    # The router's present calls, until it uses `pick`.
+    async def acquire(self) -> Endpoint:
+        return (await self.pick(monotonic())).endpoint
+
+    def release(self, endpoint: Endpoint) -> None:
+        attempt = next(iter(self._backends[endpoint.allocation].attempts))
+        attempt.end()
+        attempt.close()
+
+    def cool_down(self, endpoint: Endpoint) -> None:
+        self._cool_down(self._backends[endpoint.allocation])
+
+    answered = lambda self, status, after_s: self.refused(status, monotonic() - after_s)  # noqa: E731
