@@ -104,11 +104,12 @@ class Call:
         self.response_headers = {"X-Request-Id": self.id}
         self.probe: Endpoint | None = None
         """For a health check or a scrape: where to send it, without a slot and as no demand."""
-        self._at_v1 = self._path == "/v1" or self._path.startswith("/v1/")
-        self._caller, self._service, self._model, self._status = ANONYMOUS, "", "", CALLER_HUNG_UP
+        self.at_v1 = self._path == "/v1" or self._path.startswith("/v1/")
+        self.caller, self._service, self._model, self._status = ANONYMOUS, "", "", CALLER_HUNG_UP
         self._json: JsonBody | None = None
         self._meter: Meter | None = None
         self._metered = self._hide_usage = False
+        self._estimated_input: int | None = None
         try:
             self._read_head()
         except Refusal as refusal:
@@ -119,10 +120,15 @@ class Call:
         """The top level of an inference request's JSON."""
         return self._json.fields if self._json else {}
 
+    @property
+    def is_repeatable(self) -> bool:
+        """Whether a second replica may be given it, after the first has dropped it."""
+        return self.at_v1 and _INFERENCE.search(self._path) is not None
+
     def take_body(self, body: bytes) -> None:
         self.body = body
         try:
-            if self._at_v1:
+            if self.at_v1:
                 self._route_by_model()
             elif self._method == "POST":
                 self._read_body_for_service()
@@ -142,11 +148,14 @@ class Call:
                 self._meter = StreamMeter(self._hide_usage)
             elif content_type.startswith("application/json"):
                 self._meter = Meter()
+            if self._json and _INFERENCE.search(unquote(self._path)):
+                self._estimated_input = self._json.estimated_tokens()
+        self.body, self._json = b"", None  # A stream may last far longer than it needs its prompt.
         return self._meter
 
     def finish(self) -> None:
         """Call it once, however the request has ended."""
-        calls, (user, key, digest) = self._calls, self._caller
+        calls, (user, key, digest) = self._calls, self.caller
         key_name, tokens = key.name if key else "", self._tokens()
         if tokens:
             self._model = calls.counted_as(self.route, self._model)
@@ -165,7 +174,7 @@ class Call:
                 user=user,
                 key=key_name,
                 service=self._service,
-                model=self._model if tokens or self._at_v1 else "",
+                model=self._model if tokens or self.at_v1 else "",
             )
             if tokens:
                 entry.input_tokens, entry.output_tokens, entry.estimated = tokens
@@ -178,12 +187,12 @@ class Call:
         _, owner, name, below = (*self._path.split("/", 3), "", "", "")[:4]
         route = directory.by_prefix.get(unquote(f"/{owner}/{name}"))
         # A user who is called "v1" keeps their URLs, but never at the cost of a model's traffic.
-        if route and not (self._at_v1 and directory.by_model):
-            self._at_v1 = False
+        if route and not (self.at_v1 and directory.by_model):
+            self.at_v1 = False
             self.target = f"/{below}{self.target[len(self._path) :]}"
             self.request_headers["x-forwarded-prefix"] = f"/{owner}/{name}"
             self._begin_at_service(route, f"/{below}")
-        elif self._at_v1:
+        elif self.at_v1:
             self._begin_at_v1(directory)
         else:
             message = 'no service is at this path. "tidelane ps" shows their URLs.'
@@ -198,16 +207,16 @@ class Call:
                 caller = directory.identify(credential)
                 if caller.digest or directory.is_ours(credential):
                     self.request_headers[header] = None
-                if not self._caller.digest:
-                    self._caller = caller
+                if not self.caller.digest:
+                    self.caller = caller
 
     def _begin_at_service(self, route: Route, path: str) -> None:
         self.route, self._service = route, route.prefix[1:]
         # An open service may rely on its network for safety, so it decides on CORS by itself.
         if route.auth and self._allow_cross_origin():
             return
-        if not self._caller.may_call(route):
-            if self._caller.key:
+        if not self.caller.may_call(route):
+            if self.caller.key:
                 raise Refusal(403, "forbidden", "this key does not open this service.")
             message = 'this service needs a Tidelane token. Send "Authorization: Bearer TOKEN".'
             raise Refusal(401, "invalid_api_key", message, _BEARER)
@@ -222,19 +231,19 @@ class Call:
     def _begin_at_v1(self, directory: Directory) -> None:
         if self._allow_cross_origin():
             return
-        if not self._caller.digest and all(route.auth for route in directory.by_model.values()):
+        if not self.caller.digest and all(route.auth for route in directory.by_model.values()):
             raise _needs_key()
         path = unquote(self._path).rstrip("/")
         if self._method not in ("GET", "HEAD") or not f"{path}/".startswith("/v1/models/"):
             return
-        if not self._caller.digest and self._sent_our_credential():
+        if not self.caller.digest and self._sent_our_credential():
             raise _needs_key()
         if name := path[len("/v1/models/") :]:
             self._route_of(name)
             self._answer(json_reply(200, _model_view(name)))
         else:
             models = sorted(directory.by_model.items())
-            views = [_model_view(name) for name, route in models if self._caller.may_call(route)]
+            views = [_model_view(name) for name, route in models if self.caller.may_call(route)]
             self._answer(json_reply(200, {"object": "list", "data": views}))
 
     def _sent_our_credential(self) -> bool:
@@ -266,7 +275,7 @@ class Call:
             raise Refusal(400 if body else 404, "missing_model", message)
         self.route = self._route_of(name)
         self._service, self._model = self.route.prefix[1:], self.route.models[name]
-        if not self._caller.digest:
+        if not self.caller.digest:
             for header in _CORS:
                 self.response_headers.pop(header, None)
         if body:
@@ -278,9 +287,9 @@ class Call:
     def _route_of(self, model: str) -> Route:
         assert self._calls.directory
         route = self._calls.directory.by_model.get(model)
-        if route and self._caller.may_call(route):
+        if route and self.caller.may_call(route):
             return route
-        if not self._caller.digest and (route or self._sent_our_credential()):
+        if not self.caller.digest and (route or self._sent_our_credential()):
             raise _needs_key()
         # One answer for both, so that a caller does not learn the names of others' models.
         message = (
@@ -300,7 +309,7 @@ class Call:
                 self._model = self._json.model
                 self._start_metering()
                 self.body = self._json.encoded()
-        if self._caller.key and not self._metered:
+        if self.caller.key and not self._metered:
             self._start_metering()
 
     def _start_metering(self) -> None:
@@ -310,8 +319,8 @@ class Call:
             self._hide_usage = self._json.ask_for_usage()
 
     def _charge_request(self) -> None:
-        digest = self._caller.digest
-        if not self._caller.key:
+        digest = self.caller.digest
+        if not self.caller.key:
             return
         if digest not in self._calls.limits.keys:  # It was revoked while its body came.
             raise _needs_key()
@@ -329,17 +338,17 @@ class Call:
         if not (self._metered and 200 <= self._status < 300):
             return None
         meter = self._meter or Meter()
-        if self._json is None:
+        if self._estimated_input is None:
             return TokenCount(meter.input_tokens or 0, meter.output_tokens or 0, estimated=False)
         uncounted = meter.uncounted_output()
         return TokenCount(
-            self._json.estimated_tokens() if meter.input_tokens is None else meter.input_tokens,
+            self._estimated_input if meter.input_tokens is None else meter.input_tokens,
             (meter.output_tokens or 0) + uncounted,
             estimated=meter.input_tokens is None or uncounted > 0,
         )
 
     def _refuse(self, refusal: Refusal) -> Reply:
-        return self._answer(refusal.in_openai_shape() if self._at_v1 else refusal.plain())
+        return self._answer(refusal.in_openai_shape() if self.at_v1 else refusal.plain())
 
     def _answer(self, reply: Reply) -> Reply:
         reply.headers.update(self.response_headers)

@@ -7,9 +7,11 @@ import ssl
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 
 from tidelane.client.link import ServerLink, stay_linked
 from tidelane.gateway import relay
+from tidelane.gateway.calls import Calls
 from tidelane.gateway.downstream import serving
 from tidelane.gateway.lifecycle import Lifecycle
 from tidelane.gateway.router import Router
@@ -27,6 +29,8 @@ from tidelane.model.protocol import (
 )
 
 MIN_GAP_S = 0.01
+LAST_REPORT_S = 5.0
+"""How long a gateway that stops waits for the server to store its token counts."""
 FIRST_ROUTES_S = 5.0
 """How long a worker leaves its callers in the kernel's queue while it has no routes."""
 
@@ -37,6 +41,7 @@ class Options:
     workers: int
     shutdown_delay_s: float
     drain_timeout_s: float
+    access_log: Path | None
 
 
 def run(options: Options) -> None:
@@ -56,7 +61,7 @@ async def _serve(options: Options, url: str, tls: ssl.SSLContext | None, worker:
     ca_file = os.environ.get("TIDELANE_CA_FILE")
     trusted = trusting(ca_file) if ca_file else None
     async with relay.upstream_session(trusted or True) as session:
-        router = Router(session, Upstreams(trusted, remote=True))
+        router = Router(session, Upstreams(trusted, remote=True), Calls(options.access_log))
         lifecycle = Lifecycle(router.handle, router.routed)
         running = asyncio.create_task(
             race(
@@ -91,17 +96,23 @@ async def _listen(
             print(f"Gateway ready at {url}", flush=True)
         await lifecycle.stopping.wait()
         await lifecycle.drain(server, options.shutdown_delay_s, options.drain_timeout_s)
+    with suppress(TimeoutError):
+        await asyncio.wait_for(router.calls.flush(), LAST_REPORT_S)
 
 
 async def _talk(router: Router, url: str, link: ServerLink) -> None:
     await link.send(GatewayHello(url))
-    await race(_follow_routes(router, link), _report_demand(router, link))
+    await race(
+        _follow_routes(router, link), _report_demand(router, link), router.calls.talk(link.send)
+    )
 
 
 async def _follow_routes(router: Router, link: ServerLink) -> None:
     async for message in link:
         if isinstance(message, Routes):
             router.reroute(message)
+        else:
+            router.calls.heard(message)
 
 
 async def _report_demand(router: Router, link: ServerLink) -> None:

@@ -9,7 +9,7 @@ BYTES_PER_TOKEN = 4
 """For estimates, where a server gave no count."""
 
 _PROMPT_FIELDS = ("messages", "prompt", "input", "system", "instructions", "tools")
-_INLINE_MEDIA = re.compile(rb"[A-Za-z0-9+/]{1000,}")
+_INLINE_MEDIA = re.compile(rb';base64,[^"]*|"data": ?"[^"]*')
 _FORM_MODEL = re.compile(rb'; name="model"\r\n(?:[^\r\n]{1,200}\r\n){0,4}\r\n([^\r\n]{0,1024})\r\n')
 
 _decode_object = msgspec.json.Decoder(dict[str, Raw]).decode
@@ -54,7 +54,9 @@ class JsonBody:
 
     def estimated_tokens(self) -> int:
         prompt = b"".join(self.fields.get(name, b"") for name in _PROMPT_FIELDS)
-        return len(_INLINE_MEDIA.sub(b"", prompt)) // BYTES_PER_TOKEN
+        if b"base64" in prompt or b'"data"' in prompt:
+            prompt = _INLINE_MEDIA.sub(b"", prompt)
+        return len(prompt) // BYTES_PER_TOKEN
 
     def _set(self, field: str, value: object) -> None:
         self.fields[field], self._data = Raw(msgspec.json.encode(value)), None

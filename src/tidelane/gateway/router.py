@@ -1,4 +1,4 @@
-"""What a caller's request meets: its route, the token check, and a replica."""
+"""The way of a request through the gateway: what it means, which replica takes it, and back."""
 
 import asyncio
 import time
@@ -7,125 +7,212 @@ from urllib.parse import unquote
 
 import aiohttp
 
-from tidelane.gateway.balancer import ServiceBalancer
-from tidelane.gateway.downstream import Request
+from tidelane.gateway.attempt import Attempt
+from tidelane.gateway.balancer import ServiceBalancer, ServiceGone
+from tidelane.gateway.calls import Call, Calls
+from tidelane.gateway.downstream import READ_TIMEOUT_S, Request
 from tidelane.gateway.handover import hand_over
-from tidelane.gateway.messages import Headers, Response, failure
+from tidelane.gateway.messages import Headers, Refusal, Response
 from tidelane.gateway.ports import Ports, hide_credentials
+from tidelane.gateway.replies import Reply
+from tidelane.gateway.token_meter import Meter
+from tidelane.gateway.token_watch import TokenWatch
 from tidelane.gateway.upstream import SAFE_TO_REPEAT, Observer, Outcome, Upstreams
-from tidelane.model.identity import bearer_token, digest
 from tidelane.model.protocol import (
     ALLOCATION_HEADER,
     PROXY_KEY_HEADER,
     TIMEOUT_HEADER,
+    Endpoint,
     Pass,
-    Route,
     Routes,
 )
 from tidelane.model.units import SECOND, roughly
 
 MAX_WAITING = 10_000
-_REPEATS = 2
-
-
-class _Timing(Observer):
-    def __init__(self, balancer: ServiceBalancer, began_s: float) -> None:
-        self._balancer, self._began_s = balancer, began_s
-
-    def head(self, status: int, headers: Headers) -> None:
-        self._balancer.answered(status, time.monotonic() - self._began_s)
+MAX_REPEATS = 2
+PROBE_TIMEOUT_NS = 10 * SECOND
+_RETRY = {"Retry-After": "1"}
 
 
 class Router:
-    def __init__(self, session: aiohttp.ClientSession, upstreams: Upstreams) -> None:
-        self._upstreams = upstreams
+    def __init__(self, session: aiohttp.ClientSession, upstreams: Upstreams, calls: Calls) -> None:
+        self._upstreams, self.calls = upstreams, calls
         self.balancers: dict[str, ServiceBalancer] = {}
         self._ports = Ports(session)
-        self._passes: dict[str, Pass] = {}
+        self._watch = TokenWatch()
         self.routed = asyncio.Event()
         self.demand_rose = asyncio.Event()
 
     def reroute(self, routes: Routes) -> None:
-        balancers = {}
+        before, self.balancers = self.balancers, {}
         for route in (route for route in routes.routes if route.only_for is None):
-            balancers[route.prefix] = self.balancers.get(route.prefix) or ServiceBalancer(
+            balancer = before.pop(route.prefix, None) or ServiceBalancer(
                 route, self.demand_rose.set
             )
-            balancers[route.prefix].reroute(route)
-        self.balancers, self._passes = balancers, routes.passes
+            balancer.reroute(route)
+            self.balancers[route.prefix] = balancer
+        for deleted in before.values():
+            deleted.close()
+        self.calls.reroute(routes)
+        keys = {digest: Pass("", expires_ns=key.expires_ns) for digest, key in routes.keys.items()}
+        self._watch.update(routes.passes | keys)
         self._ports.reroute([r for r in routes.routes if r.only_for is not None], routes.passes)
         self.routed.set()
 
     async def handle(self, request: Request) -> Response | None:
-        began_s = time.monotonic()
+        if self._ports.routes and await self._hand_to_job(request):
+            return None
+        call = self.calls.begin(request.method, request.target, request.headers, request.remote)
+        try:
+            if not call.reply:
+                await self._serve(request, call)
+        except Refusal as refusal:
+            if not request.answering:
+                call.failure(refusal.status, refusal.message, refusal.headers)
+        finally:
+            call.finish()
+        return _response(call.reply) if call.reply else None
+
+    async def _hand_to_job(self, request: Request) -> bool:
         path, mark, query = request.target.partition("?")
-        _, owner, name, below = (*path.split("/", 3), "", "", "")[:4]
-        if not self.routed.is_set():
-            return failure(503, "the gateway has not yet heard from the server.")
-        prefix, target = unquote(f"/{owner}/{name}"), f"/{below}{mark}{query}"
-        if port := self._ports.routes.get(prefix):
-            await hand_over(request, partial(self._ports.handle, route=port, below=target))
-            return None
-        if (balancer := self.balancers.get(prefix)) is None:
-            return failure(404, 'no service is at this path. "tidelane ps" shows their URLs.')
-        if refusal := self._refusal(request, balancer.route):
-            return refusal
-        await request.read(balancer.route.request_timeout_ns / SECOND)
-        headers = request.headers
-        hide_credentials(headers, self._passes)
-        headers["X-Forwarded-For"] = request.remote
-        headers["X-Forwarded-Prefix"] = f"/{owner}/{name}"
+        _, owner, id_, below = (*path.split("/", 3), "", "", "")[:4]
+        if port := self._ports.routes.get(unquote(f"/{owner}/{id_}")):
+            below = f"/{below}{mark}{query}"
+            await hand_over(request, partial(self._ports.handle, route=port, below=below))
+        return port is not None
+
+    async def _serve(self, request: Request, call: Call) -> None:
+        began_s = time.monotonic()
+        timeout_s = READ_TIMEOUT_S if call.at_v1 else call.route.request_timeout_ns / SECOND
+        call.take_body(await request.read(timeout_s))
+        if call.reply:
+            return
+        _apply_changes(call, request)
+        if call.probe:
+            await self._probe(request, call, call.probe)
+            return
+        if (balancer := self.balancers.get(call.route.prefix)) is None:
+            raise _deleted()
         with balancer.counting():
-            return await self._forward(request, balancer, target, began_s)
+            if call.route.auth:
+                async with self._watch.while_valid(call.caller.digest):
+                    await self._balance(request, call, balancer, began_s)
+            else:
+                await self._balance(request, call, balancer, began_s)
 
-    def _refusal(self, request: Request, route: Route) -> Response | None:
-        if not route.auth:
-            return None
-        token = bearer_token(request.headers.get("Authorization", ""))
-        caller = self._passes.get(digest(token))
-        if caller is None or caller.expires_ns < time.time_ns():
-            message = 'this service needs a Tidelane token. Send "Authorization: Bearer TOKEN".'
-            return failure(401, message, {"WWW-Authenticate": "Bearer"})
-        return None
+    async def _probe(self, request: Request, call: Call, endpoint: Endpoint) -> None:
+        await self._forward(request, call, endpoint, PROBE_TIMEOUT_NS, _ProbeObserver(call))
+        if not request.answering:
+            raise Refusal(503, "the replica did not answer.", _RETRY)
 
-    async def _forward(
-        self, request: Request, balancer: ServiceBalancer, target: str, began_s: float
-    ) -> Response | None:
-        def fail(status: int, message: str) -> Response:
-            balancer.answered(status, time.monotonic() - began_s)
-            return failure(status, message, {"Retry-After": "1"})
+    async def _balance(
+        self, request: Request, call: Call, balancer: ServiceBalancer, began_s: float
+    ) -> None:
+        def failed(status: int, message: str) -> Refusal:
+            balancer.refused(status, began_s)
+            return Refusal(status, message, _RETRY)
 
-        route, headers = balancer.route, request.headers
+        route = balancer.route
         if balancer.load > MAX_WAITING + len(route.endpoints) * route.concurrency:
-            return fail(503, f"more than the limit of {MAX_WAITING} requests are waiting.")
-        repeats = _REPEATS if request.method in SAFE_TO_REPEAT else 0
-        headers[TIMEOUT_HEADER] = str(route.request_timeout_ns)
+            raise failed(503, f"more than the limit of {MAX_WAITING} requests are waiting.")
+        # A replica may have acted on a request that it dropped, so only one without effects goes
+        # again. A prompt goes again just once, since it may be what made the replica fail.
+        repeats = MAX_REPEATS if request.method in SAFE_TO_REPEAT else int(call.is_repeatable)
         while True:
-            left_s = began_s + route.queue_timeout_ns / SECOND - time.monotonic()
             try:
-                async with asyncio.timeout(left_s):
-                    endpoint = await balancer.acquire()
-            except TimeoutError:
-                return fail(503, f"no replica was free within {roughly(route.queue_timeout_ns)}.")
-            headers[PROXY_KEY_HEADER] = endpoint.key
-            headers[ALLOCATION_HEADER] = endpoint.allocation
-            try:
-                outcome = await self._upstreams.forward(
-                    request,
-                    endpoint.url,
-                    target,
-                    route.request_timeout_ns / SECOND,
-                    _Timing(balancer, began_s),
-                    endpoint.allocation,
+                attempt = balancer.try_pick(began_s, call.body) or await _wait_for_slot(
+                    balancer, call, began_s
                 )
-                if request.answering:
-                    return None
-                balancer.cool_down(endpoint)
-            finally:
-                balancer.release(endpoint)
+            except TimeoutError:
+                waited = roughly(route.queue_timeout_ns)
+                raise failed(503, f"no replica was free within {waited}.") from None
+            with attempt:
+                endpoint, observer = attempt.endpoint, _AttemptObserver(call, attempt)
+                attempt.on_lost = partial(self._upstreams.abort, endpoint.allocation)
+                timeout_ns = route.request_timeout_ns
+                outcome = await self._forward(request, call, endpoint, timeout_ns, observer)
+            if request.answering or outcome is Outcome.CALLER_LEFT:
+                return
             if outcome is Outcome.TIMED_OUT:
                 waited = roughly(route.request_timeout_ns)
-                return fail(504, f"the replica sent nothing for {waited}, its request_timeout.")
-            # The replica may have acted on it, so only a request without effects goes again.
+                raise failed(504, f"the replica sent nothing for {waited}, its request_timeout.")
             if outcome is Outcome.DROPPED and (repeats := repeats - 1) < 0:
-                return fail(502, "the replica's node dropped the connection.")
+                raise failed(502, "the replica's node dropped the connection.")
+
+    async def _forward(
+        self, request: Request, call: Call, endpoint: Endpoint, timeout_ns: int, observer: Observer
+    ) -> Outcome:
+        headers = request.headers
+        headers[PROXY_KEY_HEADER], headers[ALLOCATION_HEADER] = endpoint.key, endpoint.allocation
+        headers[TIMEOUT_HEADER] = str(timeout_ns)
+        return await self._upstreams.forward(
+            request, endpoint.url, call.target, timeout_ns / SECOND, observer, endpoint.allocation
+        )
+
+
+class _ProbeObserver(Observer):
+    def __init__(self, call: Call) -> None:
+        self._call = call
+
+    def head(self, status: int, headers: Headers) -> None:
+        self._call.answered(status, "")
+
+
+class _AttemptObserver(Observer):
+    """Shows one exchange to the balancer, which times it, and to the meter, which counts it."""
+
+    def __init__(self, call: Call, attempt: Attempt) -> None:
+        self._call, self._attempt = call, attempt
+        self._meter: Meter | None = None
+
+    def head(self, status: int, headers: Headers) -> None:
+        self._attempt.head(status)
+        self._meter = self._call.answered(status, headers.get("Content-Type", ""))
+        self.rewrites = self._meter is not None and self._meter.rewrites
+
+    def body(self, piece: bytes) -> bytes:
+        self._attempt.data()
+        return self._meter.feed(piece) if self._meter else piece
+
+    def tail(self) -> bytes:
+        return self._meter.flush() if self._meter else b""
+
+    def end(self, outcome: Outcome) -> None:
+        if outcome is Outcome.COMPLETE:
+            self._attempt.end()
+            if self._meter and not self._meter.ended:
+                self._meter.flush()
+        elif outcome in (Outcome.DECLINED, Outcome.UNREACHABLE):
+            self._attempt.decline()
+        elif outcome in (Outcome.DROPPED, Outcome.TIMED_OUT):
+            self._attempt.fail()
+
+
+async def _wait_for_slot(balancer: ServiceBalancer, call: Call, began_s: float) -> Attempt:
+    left_s = began_s + balancer.route.queue_timeout_ns / SECOND - time.monotonic()
+    try:
+        async with asyncio.timeout(left_s):
+            return await balancer.pick(began_s, call.body)
+    except ServiceGone:
+        raise _deleted() from None
+
+
+def _apply_changes(call: Call, request: Request) -> None:
+    headers = request.headers
+    for name, value in call.request_headers.items():
+        if value is None:
+            headers.popall(name, None)
+        else:
+            headers[name] = value
+    if "Cookie" in headers:
+        hide_credentials(headers, {})
+    headers["X-Forwarded-For"] = request.remote
+    request.body, request.answer_headers = call.body, call.response_headers
+
+
+def _deleted() -> Refusal:
+    return Refusal(404, "the service was deleted while this request waited.")
+
+
+def _response(reply: Reply) -> Response:
+    return Response(reply.status, reply.body, reply.headers)

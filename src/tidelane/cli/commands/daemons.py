@@ -99,6 +99,10 @@ def gateway(
     drain_timeout: Annotated[
         str, typer.Option(metavar="DURATION", help="How long it then waits for requests to end.")
     ] = "15m",
+    access_log: Annotated[
+        Path | None,
+        typer.Option(envvar="TIDELANE_ACCESS_LOG", help="A file for one JSON line per request."),
+    ] = None,
 ) -> None:
     """Route requests to the replicas of services."""
     from tidelane.gateway.main import Options, run
@@ -109,6 +113,7 @@ def gateway(
             workers=workers,
             shutdown_delay_s=_seconds("--shutdown-delay", shutdown_delay),
             drain_timeout_s=_seconds("--drain-timeout", drain_timeout),
+            access_log=access_log,
         )
     )
 
