@@ -78,6 +78,7 @@ _STATUS: dict[type[Exception], int] = {
 def make_app(context: Context) -> FastAPI:
     app = FastAPI(title="Tidelane", version=tidelane.__version__, openapi_url=None)
     app.state.context = context
+    app.add_middleware(context.streams.middleware)
     app.add_middleware(RequestLimits, per_s=requests_per_s(), streamed=f"{uploads.router.prefix}/")
     for router in ROUTERS:
         app.include_router(router)

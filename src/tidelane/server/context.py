@@ -11,7 +11,7 @@ from tidelane.core.queries import ClusterState
 from tidelane.server.admission import PolicyDryRuns, SpecAdmission
 from tidelane.server.auth.audit import AuditLog
 from tidelane.server.auth.oidc import OidcAuthenticator
-from tidelane.server.auth.sockets import OpenSockets
+from tidelane.server.auth.streams import OpenStreams
 from tidelane.server.billing import Billing
 from tidelane.server.budgets import Budgets
 from tidelane.server.cluster import Cluster
@@ -49,7 +49,7 @@ class Context:
 
     tokens: Tokens
     oidc: OidcAuthenticator
-    sockets: OpenSockets
+    streams: OpenStreams
     audit: AuditLog
     vault: Vault
 

@@ -15,8 +15,9 @@ from sqlalchemy import Engine
 
 from tidelane.server.admission import PolicyDryRuns, SpecAdmission
 from tidelane.server.auth.audit import AuditLog
+from tidelane.server.auth.authentication import authenticate
 from tidelane.server.auth.oidc import OidcAuthenticator
-from tidelane.server.auth.sockets import OpenSockets
+from tidelane.server.auth.streams import OpenStreams
 from tidelane.server.billing import Billing
 from tidelane.server.budgets import Budgets
 from tidelane.server.cluster import Cluster
@@ -85,7 +86,7 @@ def wire(leader: Leader, home: Path, url: str) -> WiredServer:
     caller_usage = CallerUsage(cluster, database)
     gateways = Gateways(cluster, tokens, caller_usage)
     oidc = OidcAuthenticator(cluster, tokens, gateways)
-    sockets = OpenSockets(tokens)
+    streams = OpenStreams(partial(authenticate, tokens, oidc))
 
     # 4. Accounting, forecasts and monitoring.
     billing = Billing(cluster, database)
@@ -127,7 +128,7 @@ def wire(leader: Leader, home: Path, url: str) -> WiredServer:
     controllers: list[Controller] = [
         agents.monitor_heartbeats,
         pools.run,
-        sockets.run,
+        streams.run,
         retention.run,
         billing.run,
         budgets.run,
@@ -147,7 +148,7 @@ def wire(leader: Leader, home: Path, url: str) -> WiredServer:
         completions=completions,
         tokens=tokens,
         oidc=oidc,
-        sockets=sockets,
+        streams=streams,
         audit=audit,
         vault=vault,
         admission=admission,

@@ -3,12 +3,13 @@
 from collections.abc import AsyncIterator
 from typing import Annotated
 
-from fastapi import Depends, WebSocket
+from fastapi import Depends
 from fastapi.requests import HTTPConnection
 
-from tidelane.model.errors import Forbidden, Unauthenticated
+from tidelane.model.errors import Forbidden
 from tidelane.model.identity import PEOPLE, Identity, Role, bearer_token
 from tidelane.model.records import Workload
+from tidelane.server.auth.authentication import authenticate
 from tidelane.server.context import Context
 
 
@@ -18,25 +19,10 @@ def token_of(connection: HTTPConnection) -> str:
 
 async def identify(connection: HTTPConnection) -> Identity:
     context: Context = connection.app.state.context
-    caller = await _holder(context, token_of(connection))
-    if isinstance(connection, WebSocket):
-        context.sockets.add(connection, token_of(connection))
+    token = token_of(connection)
+    caller = await authenticate(context.tokens, context.oidc, token)
+    context.streams.add(connection, token, caller)
     return caller
-
-
-async def _holder(context: Context, token: str) -> Identity:
-    if not token:
-        raise Unauthenticated('there is no token. Send "Authorization: Bearer TOKEN".')
-    known = context.tokens.find(token)
-    if known and known.expired:
-        raise Unauthenticated(
-            "the token has expired. Ask an admin for a new one, or sign in again."
-        )
-    if known:
-        return known.identity
-    if token.count(".") == 2:
-        return await context.oidc.identify(token)
-    raise Unauthenticated("the token is not known to this server. Ask an admin for a new one.")
 
 
 class Needs:

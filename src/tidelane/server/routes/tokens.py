@@ -87,7 +87,7 @@ async def revoke_token(server: Server, caller: Viewer, name: str) -> list[TokenV
             )
         raise NotFound(f'no token has the id or user "{name}". See "tidelane token list".')
     server.gateways.refresh()
-    await server.sockets.close_lapsed()
+    await server.streams.close_lapsed()
     return [TokenView(**_view_fields(token)) for token in revoked]
 
 
