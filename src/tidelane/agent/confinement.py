@@ -56,14 +56,17 @@ def guest_of(folder: str) -> int:
     return 0
 
 
+def leftovers_of(folder: str) -> dict[str, Any]:
+    """The job's cgroups, and the command that removes its container."""
+    with suppress(OSError, ValueError), open(os.path.join(folder, LEFTOVERS_FILE)) as file:
+        return dict(json.load(file))
+    return {"cgroups": [], "removal": None}
+
+
 def clear_up(folder: str) -> bool:
     """All but the scratch folder, which may take long. Returns whether memory had run out."""
     scratch.bring_in_control(folder)
-    try:
-        with open(os.path.join(folder, LEFTOVERS_FILE)) as file:
-            leftovers = json.load(file)
-    except (OSError, ValueError):
-        return False
+    leftovers = leftovers_of(folder)
     if removal := leftovers["removal"]:
         with suppress(OSError, subprocess.TimeoutExpired):
             subprocess.run(removal, capture_output=True, timeout=_REMOVAL_TIMEOUT_S, check=False)

@@ -1,25 +1,33 @@
 """A task's log on its node, of which only the tail takes up disk space."""
 
-import ctypes
 import os
+from contextlib import suppress
+from pathlib import Path
 
+from tidelane.agent import log_pipe
 from tidelane.model.protocol import LOG_TAIL_BYTES, LogChunk
 
 CHUNK_BYTES = 1 << 18
-_PUNCH_HOLE_KEEPING_SIZE = 3
 
 
 def next_chunk(allocation: str, path: str, offset: int) -> LogChunk | None:
-    """What follows `offset` or, if that is too far back, the start of the tail."""
+    """What follows `offset` or, if that is too far back, the start of what is kept."""
     size = os.stat(path).st_size
     if size <= offset:
         return None
-    tail = max(size - LOG_TAIL_BYTES, 0)
     with open(path, "r+b") as file:
-        start = max(offset, tail)
-        data = os.pread(file.fileno(), CHUNK_BYTES, start)
-        if tail:
-            # The job holds the file open, so it cannot be cut. A hole frees the space all the same.
-            span = ctypes.c_int64(0), ctypes.c_int64(tail)
-            ctypes.CDLL(None).fallocate(file.fileno(), _PUNCH_HOLE_KEEPING_SIZE, *span)
+        if size > LOG_TAIL_BYTES:
+            log_pipe.trim(file.fileno(), LOG_TAIL_BYTES)
+        start, data = max(offset, size - LOG_TAIL_BYTES), b""
+        # The shim may trim at any moment, and a hole reads as zeros. So look again after reading.
+        while (kept := os.lseek(file.fileno(), start, os.SEEK_DATA)) != start or not data:
+            start = kept
+            if not (data := os.pread(file.fileno(), CHUNK_BYTES, start)):
+                return None
     return LogChunk(allocation, start, data, after_gap=start > offset)
+
+
+def trim(path: Path) -> None:
+    """For logs that no shim trims: those of pods, and of jobs that an earlier release started."""
+    with suppress(OSError), path.open("r+b") as file:
+        log_pipe.trim(file.fileno(), LOG_TAIL_BYTES)

@@ -19,9 +19,10 @@ from tidelane.agent.runtime import Ending
 from tidelane.host.home import write_private
 from tidelane.host.listening import LOOPBACK
 from tidelane.model.errors import TidelaneError
-from tidelane.model.protocol import Launch
+from tidelane.model.protocol import LOG_TAIL_BYTES, Launch
 
 _ENTERED_FILE = "entered"
+_FORKER_PATIENCE_S = 5.0
 
 
 class Process:
@@ -131,12 +132,25 @@ class Processes:
     async def start(self, folder: Path, launch: Launch, env: Mapping[str, str]) -> Process | Ending:
         try:
             command = await command_for(folder, launch, env, self.base_env)
-        except (TidelaneError, ValueError) as error:
+            if "removal" in command:
+                (folder / confinement.GUEST_FILE).touch()
+            shim.reserve_space(str(folder))
+            command["log_tail_bytes"] = LOG_TAIL_BYTES
+            write_private(folder / shim.COMMAND_FILE, msgspec.json.encode(command))
+            connection = self._request_shim(folder)
+        except Exception as error:
             await asyncio.to_thread(_clear_up, folder)
-            return Ending(launched=False, fault=str(error))
-        if "removal" in command:
-            (folder / confinement.GUEST_FILE).touch()
-        (folder / shim.COMMAND_FILE).write_bytes(msgspec.json.encode(command))
+            if isinstance(error, TidelaneError | ValueError):
+                return Ending(launched=False, fault=str(error))
+            raise
+        found = await _attach(folder, connection)
+        return found or Ending(launched=False, fault="its shim did not start")
+
+    async def adopt(self, folder: Path) -> Process | Ending | None:
+        return await _attach(folder, _connect(folder))
+
+    def _request_shim(self, folder: Path) -> socket.socket:
+        """Returns a connection to it. The request comes last, so that no error leaves a shim."""
         if self._forker and self._forker.poll() is not None:
             self._start_forker()
         # The socket listens before the shim exists. So for an agent that restarts at any
@@ -145,19 +159,9 @@ class Processes:
             Path(path).unlink(missing_ok=True)
             listener.bind(path)
             listener.listen()
+            connection = _connect(folder)
             socket.send_fds(self._requests, [os.fsencode(folder)], [listener.fileno()])
-        return await self.adopt(folder) or Ending(launched=False, fault="its shim did not start")
-
-    async def adopt(self, folder: Path) -> Process | Ending | None:
-        connection = socket.socket(socket.AF_UNIX)
-        connection.setblocking(False)
-        with suppress(OSError), _socket_path(folder) as path:
-            connection.connect(path)
-            if greeting := await _receive(connection):
-                kind = Container if (folder / confinement.GUEST_FILE).exists() else Process
-                return kind(folder, connection, int(greeting))
-        connection.close()
-        return await _ending(folder) if (folder / shim.SHIM_FILE).exists() else None
+        return connection
 
     def _start_forker(self) -> None:
         self._requests, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
@@ -195,15 +199,30 @@ async def _receive(connection: socket.socket) -> bytes:
         return b""
 
 
+def _connect(folder: Path) -> socket.socket:
+    """If nothing listens, the socket reads as closed."""
+    connection = socket.socket(socket.AF_UNIX)
+    connection.setblocking(False)
+    with suppress(OSError), _socket_path(folder) as path:
+        connection.connect(path)
+    return connection
+
+
+async def _attach(folder: Path, connection: socket.socket) -> Process | Ending | None:
+    if greeting := await _receive(connection):
+        kind = Container if (folder / confinement.GUEST_FILE).exists() else Process
+        return kind(folder, connection, int(greeting))
+    connection.close()
+    return await _ending(folder) if (folder / shim.SHIM_FILE).exists() else None
+
+
 async def _ending(folder: Path) -> Ending:
     with suppress(OSError, msgspec.DecodeError):
         return msgspec.json.decode((folder / shim.EXIT_FILE).read_bytes(), type=Ending)
-    with suppress(OSError, msgspec.DecodeError, KeyError):
-        facts = msgspec.json.decode((folder / shim.SHIM_FILE).read_bytes())
-        # Its time of birth tells the job from a later process with the same number.
-        if int(process_tree.stat_fields(facts["child"])[19]) == facts["child_born"]:
-            for pid in (facts["child"], *process_tree.descendants(facts["child"]), -facts["child"]):
-                process_tree.signal_one(pid, signal.SIGKILL)
+    # The forker, if it lives, holds the socket until the job's last output is in the log.
+    with suppress(OSError), _connect(folder) as connection:
+        await asyncio.wait_for(_receive(connection), _FORKER_PATIENCE_S)
+    await asyncio.to_thread(shim.kill_orphans, str(folder))
     await asyncio.to_thread(_clear_up, folder)
     return Ending(fault="its shim was killed, or its node restarted")
 

@@ -5,6 +5,7 @@ The agent's state folder is closed to other users, so theirs lies outside it, be
 
 import os
 import shutil
+import subprocess
 from contextlib import suppress
 
 OUTSIDE = "/var/tmp"
@@ -38,4 +39,7 @@ def bring_in_control(task_folder: str) -> None:
 
 
 def remove(path: str) -> None:
-    shutil.rmtree(path, ignore_errors=True)
+    try:
+        shutil.rmtree(path, ignore_errors=True)
+    except RecursionError:  # Before Python 3.12, a tree that is a thousand folders deep.
+        subprocess.run(["/bin/rm", "-rf", "--", path], capture_output=True, check=False)

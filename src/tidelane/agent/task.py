@@ -2,6 +2,8 @@
 
 import asyncio
 import logging
+import os
+import re
 import signal
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
@@ -13,6 +15,7 @@ import aiohttp
 import msgspec
 from msgspec.structs import asdict, replace
 
+from tidelane.agent import faults
 from tidelane.agent.control import FOLDER, Control
 from tidelane.agent.ladder import Ladder
 from tidelane.agent.memory_limits import framework_env
@@ -24,6 +27,7 @@ from tidelane.agent.profiling import Profiling
 from tidelane.agent.reflex import Reflex
 from tidelane.agent.replica import Replica
 from tidelane.agent.runtime import Ending, Running, Runtime
+from tidelane.agent.shim import LOG_FILE
 from tidelane.host.daemon import race, woken
 from tidelane.host.home import write_private
 from tidelane.host.listening import free_port
@@ -36,7 +40,7 @@ from tidelane.model.units import SECOND
 log = logging.getLogger(__name__)
 
 RECORD_FILE = "task.json"
-PLUGIN_POLL_S = 0.1
+PLUGIN_POLL_S = KILL_AGAIN_S = 0.1
 LEADER_MARGIN_S = 5.0
 """How long past its leader's time to drain a follower waits for word of it."""
 
@@ -115,8 +119,8 @@ class Task:
     def kill(self, fault: str) -> None:
         """The same without grace, for work that is harming others."""
         self.abandon(fault)
-        for pid in self.running.pids() if self.running else ():
-            signal_one(pid, signal.SIGKILL)
+        if self.running:
+            _kill(self.running)
 
     def complain(self, fault: str) -> None:
         """Tell the core that the rung which it has taken is not enough."""
@@ -153,22 +157,49 @@ class Task:
             self._publish(replace(self.status, **self._news()))
 
     async def run(self) -> None:
+        """Whatever goes wrong, it ends with a report, and only when the work is gone."""
         try:
             begun = await self._begin()
-        except (OSError, Failed) as error:
-            begun = Ending(launched=False, fault=str(error))
+        except Exception as error:
+            begun = Ending(launched=False, fault=self._describe(error))
         if isinstance(begun, Ending):
             self._ending = begun
         else:
             self.running = begun
-            await race(self._await_ending(begun), self._obey(begun))
+            await race(self._await_ending(begun), self._obey_or_kill(begun))
             self._node.reflex.unregister(self.id)
             self.running = self.replica = self._ladder = None
         self._control.close()
         assert self._ending
-        fault = self._fault or self._ending.fault or self._plugin.report().refusal
-        ending = replace(self._ending, fault=fault)
+        fault = self._fault or self._ending.fault
+        try:
+            fault = fault or self._plugin.report().refusal
+        except Exception:
+            log.exception("cannot read the last report of %s", self.id)
+        ending = replace(self._ending, fault=self._without_paths(fault))
         self._report(Phase.EXITED, self.assignment.order, **asdict(ending))
+
+    def _describe(self, error: Exception) -> str:
+        if isinstance(error, Failed):
+            return str(error)
+        if not isinstance(error, OSError):
+            log.error("the task %s failed", self.id, exc_info=error)
+        return faults.describe(error, str(self.folder))
+
+    def _without_paths(self, fault: str) -> str:
+        """Every user sees a fault, so the spec's paths go to the log, which only its owner sees."""
+        launch, public = self.assignment.launch, fault
+        names = {path: os.path.basename(path) for path in launch.command[:1]}
+        names |= {launch.workdir or "": "its workdir"}
+        names |= {volume.partition(":")[0]: "such volume" for volume in launch.spec.volumes}
+        for path in sorted(names, key=len, reverse=True):
+            if "/" in path.rstrip("/"):
+                whole = rf"(?<![\w/]){re.escape(path)}(?![\w/])"
+                public = names[path].join(re.split(whole, public))
+        if public != fault:
+            with suppress(OSError), (self.folder / LOG_FILE).open("a") as file:
+                file.write(f"tidelane: {fault}\n")
+        return public
 
     def _take(self, assignment: Assignment) -> None:
         self._record.assignment = assignment
@@ -204,7 +235,7 @@ class Task:
             self._record.port = free_port()
             env["PORT"] = str(self._record.port)
         await self._control.open()
-        self._save()
+        self._write_record()  # Work that the next agent could not find must not start.
         return await node.runtime.start(self.folder, launch, env)
 
     async def _await_memory(self) -> None:
@@ -214,7 +245,22 @@ class Task:
         await self._told_to_stop.wait()
 
     async def _await_ending(self, running: Running) -> None:
-        self._ending = await running.ending()
+        try:
+            self._ending = await running.ending()
+        except Exception as error:
+            self._ending = Ending(fault=self._describe(error))
+            while _kill(running):
+                await asyncio.sleep(KILL_AGAIN_S)
+
+    async def _obey_or_kill(self, running: Running) -> None:
+        try:
+            await self._obey(running)
+        except Exception as error:
+            self.abandon(self._describe(error))
+        running.stop()
+        while True:
+            _kill(running)
+            await asyncio.sleep(KILL_AGAIN_S)
 
     async def _obey(self, running: Running) -> None:
         node, launch = self._node, self.assignment.launch
@@ -353,10 +399,19 @@ class Task:
             self._node.changed(self)
 
     def _save(self) -> None:
+        try:
+            self._write_record()
+        except OSError as error:
+            log.warning("cannot write to %s: %s", self.folder, error.strerror)
+
+    def _write_record(self) -> None:
         # The environment may hold secrets, and only a launch needs it.
         bare = replace(self.assignment, launch=replace(self.assignment.launch, env={}))
         record = replace(self._record, assignment=bare)
-        try:
-            write_private(self.folder / RECORD_FILE, msgspec.json.encode(record))
-        except OSError as error:
-            log.warning("cannot write to %s: %s", self.folder, error.strerror)
+        write_private(self.folder / RECORD_FILE, msgspec.json.encode(record))
+
+
+def _kill(running: Running) -> list[int]:
+    for pid in (pids := running.pids()):
+        signal_one(pid, signal.SIGKILL)
+    return pids

@@ -1,7 +1,6 @@
 """All the tasks of a node, kept equal to the server's latest orders."""
 
 import asyncio
-import shutil
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -9,16 +8,19 @@ from pathlib import Path
 import aiohttp
 import msgspec
 
+from tidelane.agent import output, scratch
 from tidelane.agent.devices import Devices
 from tidelane.agent.guard import Guard
 from tidelane.agent.profiling import Profiling
 from tidelane.agent.reflex import Reflex
 from tidelane.agent.runtime import Runtime
 from tidelane.agent.sampler import Sampler
-from tidelane.agent.shim import SHIM_FILE
+from tidelane.agent.shim import LOG_FILE, SHIM_FILE
 from tidelane.agent.task import RECORD_FILE, NodeContext, Task, TaskRecord
 from tidelane.model.protocol import Launch, Orders
 from tidelane.model.states import Phase
+
+TRIM_EVERY_S = 2.0
 
 
 class Tasks:
@@ -49,7 +51,9 @@ class Tasks:
             self._profiling,
         )
         self._wanted: set[str] | None = None
-        self._running = {asyncio.create_task(self.sampler.run()), asyncio.create_task(guard.run())}
+        self._running = set(
+            map(asyncio.create_task, (self.sampler.run(), guard.run(), self._trim()))
+        )
         folder.mkdir(exist_ok=True)
 
     def adopt(self) -> None:
@@ -81,7 +85,15 @@ class Tasks:
 
     async def forget(self, task: Task) -> None:
         del self.by_id[task.id]
-        await asyncio.to_thread(shutil.rmtree, task.folder, ignore_errors=True)
+        await asyncio.to_thread(scratch.remove, str(task.folder))
+
+    async def _trim(self) -> None:
+        """With or without a server."""
+        while True:
+            await asyncio.sleep(TRIM_EVERY_S)
+            for task in list(self.by_id.values()):
+                output.trim(task.folder / LOG_FILE)
+                await asyncio.sleep(0)
 
     def _begin(self, record: TaskRecord) -> None:
         task = Task(self._node, self.folder / record.assignment.allocation, record)
