@@ -44,6 +44,8 @@ class Cancel(Event, frozen=True):
     workload: str
     """The id of a workload, or of a whole array."""
     reason: str = "cancelled"
+    force: bool = False
+    """Kill it without grace, even if it is stopping already."""
 
 
 class SetHeld(Event, frozen=True):
@@ -68,6 +70,12 @@ class SetAdmissionHolds(Event, frozen=True):
     """Every hold that is in force from now on."""
 
     holds: tuple[AdmissionHold, ...]
+
+
+class SetRestoring(Event, frozen=True):
+    """Whether nodes may still run work of which the restored database knows nothing."""
+
+    restoring: bool
 
 
 class NodeJoined(Event, frozen=True):

@@ -109,6 +109,8 @@ class Assignment(Struct, frozen=True, omit_defaults=True):
     """It has been seen running, so an agent that finds no trace of it must not start it."""
     cause: str = ""
     barrier: Barrier = Barrier.OPEN
+    kill_after_ns: int | None = None
+    """With an order to stop: the most time that it gets, whatever its launch allows."""
 
 
 class Orders(Message, frozen=True):
@@ -120,6 +122,8 @@ class Orders(Message, frozen=True):
     """The node as it is scheduled, with declared devices."""
     lease_ns: int = 0
     """If set, the node ends its work when it has not heard from the server for this long."""
+    hold_launches: bool = False
+    """Nothing new may start yet, since an earlier copy of it may still run on another node."""
 
 
 class LogsWanted(Message, frozen=True):

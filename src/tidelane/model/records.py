@@ -279,6 +279,8 @@ class Allocation(Record, frozen=True):
     """The guarantee by which it took its place from others, if it needed one."""
     member: int = 0
     """Its place in a replica that spans nodes. Member 0 takes the requests."""
+    kill_after_ns: int | None = None
+    """Set when it must stop in less time than its spec asks for."""
 
 
 class Declaration(Record, frozen=True):
@@ -295,6 +297,13 @@ class AdmissionHold(Record, frozen=True, tag="Embargo"):
     bars: Literal["renting", "starting"]
     queue: str = ""
     owner: str = ""
+
+
+RESTORE_HOLD = AdmissionHold(
+    "restore",
+    "the database was restored, and work that started after the backup must stop first",
+    "starting",
+)
 
 
 class Usage(Record, frozen=True):
