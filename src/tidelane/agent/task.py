@@ -2,9 +2,11 @@
 
 import asyncio
 import logging
+import math
 import os
 import re
 import signal
+import time
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -73,6 +75,7 @@ class NodeContext:
     hardware: Callable[[], Hardware]
     await_memory: Callable[["Task"], Awaitable[None]]
     profiling: Profiling
+    may_launch: asyncio.Event
 
 
 class Task:
@@ -89,6 +92,7 @@ class Task:
         self._ordered, self._told_to_stop = asyncio.Event(), asyncio.Event()
         self._ending: Ending | None = None
         self._fault = ""
+        self._kill_at_s, self._hurried = math.inf, asyncio.Event()
         self._prepared, self._barrier_moved = 0, asyncio.Event()
 
     @property
@@ -102,6 +106,8 @@ class Task:
     def assign(self, assignment: Assignment) -> None:
         """Its launch stays as it was: a changed spec gets new allocations."""
         current = self.assignment
+        if assignment.kill_after_ns is not None:
+            self.kill_within(assignment.kill_after_ns)
         if assignment.order > current.order and current.goal is not Goal.STOP:
             self._take(replace(assignment, launch=current.launch))
         elif (assignment.order, assignment.goal) == (current.order, current.goal):
@@ -121,6 +127,11 @@ class Task:
         self.abandon(fault)
         if self.running:
             _kill(self.running)
+
+    def kill_within(self, time_ns: int) -> None:
+        """Cut short the time to stop that its launch gave it."""
+        self._kill_at_s = min(self._kill_at_s, time.monotonic() + time_ns / SECOND)
+        self._hurried.set()
 
     def complain(self, fault: str) -> None:
         """Tell the core that the rung which it has taken is not enough."""
@@ -218,10 +229,12 @@ class Task:
             return Ending(stopped=True)
         if self.assignment.started:
             return Ending(fault="its node has no trace of it")
+        if not node.may_launch.is_set():
+            await race(self._await_turn(), self._await_stop())
         if self.devices and not node.hardware().emulated:
             await race(self._await_memory(), self._await_stop())
-            if self._told_to_stop.is_set():
-                return Ending(stopped=True)
+        if self._told_to_stop.is_set():
+            return Ending(stopped=True)
         self.folder.mkdir(mode=0o700, exist_ok=True)
         node.runtime.prepare(self.folder, launch)
         env = {**launch.env, **node.device_env(launch)}
@@ -237,6 +250,13 @@ class Task:
         await self._control.open()
         self._write_record()  # Work that the next agent could not find must not start.
         return await node.runtime.start(self.folder, launch, env)
+
+    async def _await_turn(self) -> None:
+        await self._node.may_launch.wait()
+
+    async def _await_kill_time(self) -> None:
+        while (left_s := self._kill_at_s - time.monotonic()) > 0:
+            await woken(self._hurried, left_s if left_s < math.inf else None)
 
     async def _await_memory(self) -> None:
         await self._node.await_memory(self)
@@ -254,7 +274,7 @@ class Task:
 
     async def _obey_or_kill(self, running: Running) -> None:
         try:
-            await self._obey(running)
+            await race(self._obey(running), self._await_kill_time())
         except Exception as error:
             self.abandon(self._describe(error))
         running.stop()

@@ -18,6 +18,7 @@ from tidelane.agent.sampler import Sampler
 from tidelane.agent.shim import LOG_FILE, SHIM_FILE
 from tidelane.agent.task import RECORD_FILE, NodeContext, Task, TaskRecord
 from tidelane.model.protocol import Launch, Orders
+from tidelane.model.specs.queue import DEFAULT_MAX_GRACE_NS
 from tidelane.model.states import Phase
 
 TRIM_EVERY_S = 2.0
@@ -40,6 +41,9 @@ class Tasks:
         self.sampler = Sampler(devices, self.by_id, self.reflex)
         guard = Guard(devices, self.by_id)
         self._profiling = Profiling(devices, self.reflex)
+        self._may_launch, self._launches_held = asyncio.Event(), False
+        self._unknown: set[str] = set()
+        """Tasks that are leaving, and for which the server has booked nothing."""
         self._node = NodeContext(
             runtime,
             self.reflex,
@@ -49,6 +53,7 @@ class Tasks:
             self.sampler.hardware,
             guard.await_memory,
             self._profiling,
+            self._may_launch,
         )
         self._wanted: set[str] | None = None
         self._running = set(
@@ -73,9 +78,13 @@ class Tasks:
                 task.assign(assignment)
             else:
                 self._begin(TaskRecord(assignment))
+        self._launches_held = orders.hold_launches
         for task in self.by_id.values():
-            if task.id not in self._wanted:
+            if task.id not in self._wanted and task.status.phase is not Phase.EXITED:
+                self._unknown.add(task.id)
                 task.abandon()
+                task.kill_within(DEFAULT_MAX_GRACE_NS)
+        self._allow_launches()
 
     def spent(self) -> list[Task]:
         """Tasks whose end the server has committed, or that it never knew."""
@@ -104,3 +113,12 @@ class Tasks:
     def _changed(self, task: Task) -> None:
         self.unreported[task.id] = task
         self.news.set()
+        if task.status.phase is Phase.EXITED and task.id in self._unknown:
+            self._unknown.remove(task.id)
+            self._allow_launches()
+
+    def _allow_launches(self) -> None:
+        if self._launches_held or self._unknown:
+            self._may_launch.clear()
+        else:
+            self._may_launch.set()

@@ -12,6 +12,7 @@ from tidelane.core.explain.queues import queue_views
 from tidelane.core.explain.status import ready_replicas, status_of
 from tidelane.core.explain.why import explain, explain_array, representative
 from tidelane.core.lifecycle.arrays import unmade_job
+from tidelane.core.lifecycle.grace import grace_ns
 from tidelane.core.lifecycle.submission import is_active, newest_named
 from tidelane.core.provisioning.offers import expected
 from tidelane.core.services.replica_index import ReplicaIndex
@@ -24,10 +25,31 @@ from tidelane.core.state.resources import grant_mib
 from tidelane.model.records import Workload
 
 __all__ = [
-    "ClusterState", "NodeInfo", "Pool", "Scaling", "can_sleep", "declared_pool", "draws",
-    "expected", "explain", "explain_array", "grant_mib", "is_active", "newest_named", "overlay",
-    "pool_views", "queue_views", "queues_below", "ready_replicas", "replicas_now",
-    "replicas_wanted", "representative", "scaling_of", "status_of", "unmade_job",
+    "ClusterState",
+    "NodeInfo",
+    "Pool",
+    "Scaling",
+    "can_sleep",
+    "declared_pool",
+    "draws",
+    "expected",
+    "explain",
+    "explain_array",
+    "grace_ns",
+    "grant_mib",
+    "is_active",
+    "newest_named",
+    "overlay",
+    "pool_views",
+    "queue_views",
+    "queues_below",
+    "ready_replicas",
+    "replicas_now",
+    "replicas_wanted",
+    "representative",
+    "scaling_of",
+    "status_of",
+    "unmade_job",
 ]  # fmt: skip
 
 

@@ -28,6 +28,7 @@ from tidelane.server.controllers.demand_queries import DemandQueries
 from tidelane.server.controllers.energy import EnergyMeter
 from tidelane.server.controllers.interactive import IdleWarnings
 from tidelane.server.controllers.pools import PoolDrivers
+from tidelane.server.controllers.restore import RestoreHold
 from tidelane.server.controllers.retention import LogRetention
 from tidelane.server.forecasts import Forecasts
 from tidelane.server.ha.leader import Leader
@@ -76,6 +77,7 @@ def wire(leader: Leader, home: Path, url: str) -> WiredServer:
     launcher = Launcher(cluster, _launch_steps(database, vault))
     completions = Completions()
     idle_warnings = IdleWarnings(cluster)
+    restore_hold = RestoreHold(cluster, first_leader=leader.term.epoch == 1)
 
     # 3. Pools, agents, gateways and callers.
     hosting = Hosting(cluster, launcher, submitter)
@@ -112,6 +114,7 @@ def wire(leader: Leader, home: Path, url: str) -> WiredServer:
         completions.committed,
         oidc.committed,
         idle_warnings.committed,
+        restore_hold.committed,
         billing.committed,
         budgets.committed,
         usage.committed,
@@ -130,6 +133,7 @@ def wire(leader: Leader, home: Path, url: str) -> WiredServer:
         pools.run,
         streams.run,
         retention.run,
+        restore_hold.run,
         billing.run,
         budgets.run,
         usage.run,

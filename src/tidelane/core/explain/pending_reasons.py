@@ -10,9 +10,15 @@ from tidelane.core.state.cluster_state import ClusterState
 from tidelane.core.state.node_groups import NodeGroup
 from tidelane.core.state.pending import Cause, Outcome
 from tidelane.core.state.queues import QuotaAccount
-from tidelane.core.state.resources import all_free, fits, usable_devices
+from tidelane.core.state.resources import (
+    SMALL_JOBS,
+    all_free,
+    fits,
+    named_resources,
+    usable_devices,
+)
 from tidelane.model.errors import suggestion
-from tidelane.model.records import Workload
+from tidelane.model.records import RESTORE_HOLD, Workload
 from tidelane.model.shape import Shape
 from tidelane.model.specs.queue import format_quota
 from tidelane.model.units import NEVER, WHOLE_GPU, counted, format_milli, format_size, roughly
@@ -38,6 +44,8 @@ def pending_reason(state: ClusterState, workload: Workload, outcome: Outcome) ->
 
 def _admission_hold(state: ClusterState, workload: Workload, _: Outcome) -> PendingReason | None:
     hold = admission_hold_on(state, workload)
+    if hold == RESTORE_HOLD:
+        return PendingReason(hold.reason, (_WAIT,))
     return PendingReason(hold.reason, ("Ask an admin, or use another queue.",)) if hold else None
 
 
@@ -186,6 +194,13 @@ def _host_is_full(shape: Shape, groups: list[NodeGroup]) -> PendingReason:
             reason = f"it needs {name} {shown(wanted)}; the most left on {where} is "
             remedy = f"Ask for less {name}, or wait for running work to end."
             return PendingReason(f"{reason}{shown(max(most, 0))}", (remedy,))
+    if SMALL_JOBS in dict(named_resources(shape)) and not any(
+        dict(group.free.resources)[SMALL_JOBS] > 0 for group in groups
+    ):
+        return PendingReason(
+            "it books next to nothing, and its nodes run as many such jobs as they may",
+            (_WAIT, 'Book a part of a core, as in "cpu: 0.25".'),
+        )
     return PendingReason(
         f"no one node has {_needs(shape)} free", ("Wait for running work to end.",)
     )

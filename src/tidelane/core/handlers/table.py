@@ -27,6 +27,7 @@ from tidelane.model.events import (
     Observed,
     SetAdmissionHolds,
     SetHeld,
+    SetRestoring,
     Undeclare,
     Undrain,
     WarningDelivered,
@@ -56,5 +57,6 @@ HANDLERS: dict[type[Event], Callable[[Any, ClusterState], Answer]] = {
     Forecast: services.on_forecast,
     Cancel: workloads.on_cancel,
     SetHeld: workloads.on_set_held,
+    SetRestoring: workloads.on_set_restoring,
     SetAdmissionHolds: workloads.on_set_admission_holds,
 }

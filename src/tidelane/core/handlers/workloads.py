@@ -5,15 +5,20 @@ from msgspec.structs import replace
 from tidelane.core.lifecycle.arrays import begin_sweep
 from tidelane.core.lifecycle.holds import set_held
 from tidelane.core.lifecycle.submission import cancel, find, is_active
+from tidelane.core.lifecycle.transitions import kill
 from tidelane.core.state.cluster_state import ClusterState
 from tidelane.model.errors import Refused
-from tidelane.model.events import Cancel, SetAdmissionHolds, SetHeld
-from tidelane.model.records import AdmissionHold, JobArray
+from tidelane.model.events import Cancel, SetAdmissionHolds, SetHeld, SetRestoring
+from tidelane.model.records import RESTORE_HOLD, AdmissionHold, JobArray
 
 
 def on_cancel(event: Cancel, state: ClusterState) -> None:
     if found := find(state, event.workload):
         cancel(state, found, event.reason)
+        for workload in state.placed_jobs(found.id) if event.force else ():
+            cancel(state, workload, event.reason)  # Ahead of its array's sweep.
+            for member in state.members(workload.id):
+                kill(state, member)
 
 
 def on_set_held(event: SetHeld, state: ClusterState) -> None:
@@ -32,6 +37,14 @@ def on_set_held(event: SetHeld, state: ClusterState) -> None:
 
 def on_set_admission_holds(event: SetAdmissionHolds, state: ClusterState) -> None:
     for lifted in [e for e in state.table(AdmissionHold).values() if e not in event.holds]:
-        state.drop(lifted)
+        if lifted.id != RESTORE_HOLD.id:
+            state.drop(lifted)
     for hold in event.holds:
         state.put(hold)
+
+
+def on_set_restoring(event: SetRestoring, state: ClusterState) -> None:
+    if event.restoring:
+        state.put(RESTORE_HOLD)
+    elif hold := state.holds.get(RESTORE_HOLD.id):
+        state.drop(hold)

@@ -5,6 +5,7 @@ from itertools import count
 
 from msgspec.structs import replace
 
+from tidelane.core.lifecycle.grace import kill_after_ns, time_to_stop_ns
 from tidelane.core.state.cluster_state import ClusterState
 from tidelane.core.state.resources import Placement
 from tidelane.model.changes import EventReason, TimelineEvent
@@ -16,6 +17,7 @@ from tidelane.model.states import (
     ON_HOST,
     RESIDENT,
     STAGE_RESOURCES,
+    STUCK_WITH,
     Entitlement,
     Stage,
 )
@@ -112,7 +114,18 @@ def stop(state: ClusterState, allocation: Allocation, cause: str, preempted_by: 
         state.drop(allocation)
     elif allocation.stage not in LEAVING:
         stage = _STOPPING.get(STAGE_RESOURCES[allocation.stage].now, Stage.STOPPING)
+        if (bound_ns := kill_after_ns(state, state.workloads[allocation.workload])) is not None:
+            allocation = replace(allocation, kill_after_ns=bound_ns)
         transition(state, allocation, stage, cause, preempted_by=preempted_by)
+
+
+def kill(state: ClusterState, allocation: Allocation) -> None:
+    """End the grace of a member that has been told to stop."""
+    if allocation.kill_after_ns != 0:
+        deadline_ns = min(allocation.deadline_ns, state.now + STOP_MARGIN_NS)
+        if allocation.stage not in STUCK_WITH.values():
+            allocation = replace(allocation, deadline_ns=deadline_ns)
+        state.put(replace(allocation, kill_after_ns=0, order=allocation.order + 1))
 
 
 def evict(state: ClusterState, allocation: Allocation, cause: str, preempted_by: str = "") -> None:
@@ -187,5 +200,5 @@ def _deadline(
         case Stage.RESTORING if allocation:
             return state.now + 2 * MINUTE + 2 * state.offload_times.offload_ns(allocation)
         case Stage.STOPPING | Stage.STOPPING_OFFLOADED | Stage.STOPPING_PAUSED:
-            return state.now + draining_ns + workload.spec.grace + STOP_MARGIN_NS
+            return state.now + time_to_stop_ns(state, workload) + STOP_MARGIN_NS
     return NEVER

@@ -2,6 +2,7 @@
 
 from msgspec.structs import replace
 
+from tidelane.core.lifecycle.grace import grace_ns
 from tidelane.core.lifecycle.nodes import remove_node
 from tidelane.core.provisioning.registration import advance, sync_cordon
 from tidelane.core.provisioning.termination import close
@@ -46,7 +47,7 @@ def return_emptied(state: ClusterState, pools: Pools) -> None:
 
 def notice_ns(state: ClusterState, info: NodeInfo) -> int:
     """How long before a node expires its jobs are told to save their work and stop."""
-    graces = (state.workloads[a.workload].spec.grace for a in info.allocations.values())
+    graces = (grace_ns(state, state.workloads[a.workload]) for a in info.allocations.values())
     return max(graces, default=0) + EXIT_MARGIN_NS
 
 

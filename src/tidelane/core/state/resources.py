@@ -14,6 +14,10 @@ RESERVE_PERCENT = 10
 """Kept back from a default share of a card, for residues and small foreign processes."""
 MAX_RESIDUE_MIB = 3584
 """What an offloaded PyTorch trainer leaves on an H100: its CUDA context and library buffers."""
+SMALL_JOBS = "small-jobs"
+"""A named resource that every node has, of which work that books next to nothing takes one."""
+DEFAULT_SMALL_JOBS = 110
+"""As many as Kubernetes allows pods."""
 
 
 class Card(NamedTuple):
@@ -70,7 +74,15 @@ def all_free(hardware: Hardware) -> Free:
         )
         for device in hardware.devices
     )
-    return Free(cards, hardware.cpu_milli, hardware.memory_mib, hardware.resources)
+    resources = tuple(({SMALL_JOBS: DEFAULT_SMALL_JOBS} | dict(hardware.resources)).items())
+    return Free(cards, hardware.cpu_milli, hardware.memory_mib, resources)
+
+
+def named_resources(shape: Shape) -> Counts:
+    """Work is small if neither cores nor GPUs put a useful bound on how much of it a node holds."""
+    if shape.gpus * shape.milli >= 20 or shape.cpu_milli >= 250 or shape.gpu_memory_mib >= 1024:
+        return shape.resources
+    return tuple(({SMALL_JOBS: 1} | dict(shape.resources)).items())
 
 
 @lru_cache(maxsize=16_384)
@@ -124,8 +136,7 @@ def take(
         grants = (grant_mib(shape, hardware.devices[index].memory_mib) for index in devices)
         pinned_mib = max(pinned_mib, state_mib or sum(grants))
     memory_mib += pinned_mib
-    if shape.resources:
-        wanted = dict(shape.resources)
+    if wanted := dict(named_resources(shape)):
         resources = tuple((name, n - wanted.get(name, 0) * times) for name, n in resources)
     cpu_milli = free.cpu_milli - shape.cpu_milli * times
     return Free(tuple(cards), cpu_milli, free.memory_mib - memory_mib * times, resources)
@@ -141,9 +152,8 @@ def book(
 def host_fits(free: Free, shape: Shape) -> bool:
     if 0 < shape.cpu_milli > free.cpu_milli or 0 < shape.memory_mib > free.memory_mib:
         return False
-    return not shape.resources or all(
-        dict(free.resources).get(name, 0) >= n for name, n in shape.resources
-    )
+    wanted = named_resources(shape)
+    return not wanted or all(dict(free.resources).get(name, 0) >= n for name, n in wanted)
 
 
 @lru_cache(maxsize=16_384)

@@ -11,10 +11,11 @@ from pydantic import (
 )
 
 from tidelane.model.specs.base import Spec
-from tidelane.model.specs.fields import Count, Milli, Name, Text, Texts
-from tidelane.model.units import format_milli, format_size, parse_size
+from tidelane.model.specs.fields import Count, Milli, Name, Nanoseconds, Text, Texts
+from tidelane.model.units import MINUTE, format_milli, format_size, parse_size
 
 ANY_MODEL, CPU, MEMORY = "*", "cpu", "memory"
+DEFAULT_MAX_GRACE_NS = 10 * MINUTE
 _KEYS = {"GPU": ANY_MODEL, "CPU": CPU}
 
 
@@ -58,5 +59,7 @@ class QueueSpec(Spec):
     """Its part of what is not guaranteed, against its siblings' weights."""
     moves_per_hour: Count = 10
     """How many of its running jobs may be moved in an hour, to gather GPUs or to leave bad ones."""
+    max_grace: Nanoseconds | None = None
+    """The most `grace` that its work gets. The default is its parent's, or 10m for members."""
     members: Texts | None = None
     """Who may use it. Without this it is open to all."""
