@@ -235,17 +235,3 @@ class ServiceBalancer:
             if backend.attempts:
                 self._keep_revising()
         self._serve_waiting()
-
-    # The router's present calls, until it uses `pick`.
-    async def acquire(self) -> Endpoint:
-        return (await self.pick(monotonic())).endpoint
-
-    def release(self, endpoint: Endpoint) -> None:
-        attempt = next(iter(self._backends[endpoint.allocation].attempts))
-        attempt.end()
-        attempt.close()
-
-    def cool_down(self, endpoint: Endpoint) -> None:
-        self._cool_down(self._backends[endpoint.allocation])
-
-    answered = lambda self, status, after_s: self.refused(status, monotonic() - after_s)  # noqa: E731

@@ -4,7 +4,7 @@ import asyncio
 import gc
 import os
 import ssl
-from contextlib import suppress
+from contextlib import AbstractAsyncContextManager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -42,6 +42,8 @@ class Options:
     shutdown_delay_s: float
     drain_timeout_s: float
     access_log: Path | None
+    picker_port: int | None = None
+    picker_host: str = "127.0.0.1"
 
 
 def run(options: Options) -> None:
@@ -89,7 +91,7 @@ async def _listen(
     if options.workers > 1:
         with suppress(TimeoutError):
             await asyncio.wait_for(router.routed.wait(), FIRST_ROUTES_S)
-    async with serving(lifecycle.handle, worker.listener, tls) as server:
+    async with _picker(options, router), serving(lifecycle.handle, worker.listener, tls) as server:
         gc.freeze()
         await race(lifecycle.stopping.wait(), router.routed.wait())
         if router.routed.is_set() and worker.index == 0 and not worker.restarted:
@@ -98,6 +100,15 @@ async def _listen(
         await lifecycle.drain(server, options.shutdown_delay_s, options.drain_timeout_s)
     with suppress(TimeoutError):
         await asyncio.wait_for(router.calls.flush(), LAST_REPORT_S)
+
+
+def _picker(options: Options, router: Router) -> AbstractAsyncContextManager[None]:
+    if options.picker_port is None:
+        return nullcontext()
+    from tidelane.gateway import picker  # It needs an extra, and gRPC must not be forked.
+
+    host, port, shared = options.picker_host, options.picker_port, options.workers > 1
+    return picker.serving(router, host, port, shared, options.drain_timeout_s)
 
 
 async def _talk(router: Router, url: str, link: ServerLink) -> None:

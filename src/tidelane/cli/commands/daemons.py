@@ -103,10 +103,20 @@ def gateway(
         Path | None,
         typer.Option(envvar="TIDELANE_ACCESS_LOG", help="A file for one JSON line per request."),
     ] = None,
+    picker_port: Annotated[
+        int | None, typer.Option(min=1, max=65535, help="Also be Envoy's endpoint picker, here.")
+    ] = None,
+    picker_listen: Annotated[
+        str, typer.Option(help="The picker's address. Only Envoy may be able to reach it.")
+    ] = LOOPBACK,
 ) -> None:
     """Route requests to the replicas of services."""
+    from importlib.util import find_spec
+
     from tidelane.gateway.main import Options, run
 
+    if picker_port and not find_spec("xds"):
+        raise Refused('--picker-port needs gRPC. Install Tidelane with its extra "envoy".')
     run(
         Options(
             Listening(port, listen, advertise_url, tls_cert, tls_key),
@@ -114,6 +124,8 @@ def gateway(
             shutdown_delay_s=_seconds("--shutdown-delay", shutdown_delay),
             drain_timeout_s=_seconds("--drain-timeout", drain_timeout),
             access_log=access_log,
+            picker_port=picker_port,
+            picker_host=picker_listen,
         )
     )
 
