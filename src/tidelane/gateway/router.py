@@ -39,7 +39,7 @@ class Router:
         self._upstreams, self.calls = upstreams, calls
         self.balancers: dict[str, ServiceBalancer] = {}
         self._ports = Ports(session)
-        self._watch = TokenWatch()
+        self.watch = TokenWatch()
         self.routed = asyncio.Event()
         self.demand_rose = asyncio.Event()
 
@@ -55,7 +55,7 @@ class Router:
             deleted.close()
         self.calls.reroute(routes)
         keys = {digest: Pass("", expires_ns=key.expires_ns) for digest, key in routes.keys.items()}
-        self._watch.update(routes.passes | keys)
+        self.watch.update(routes.passes | keys)
         self._ports.reroute([r for r in routes.routes if r.only_for is not None], routes.passes)
         self.routed.set()
 
@@ -95,7 +95,7 @@ class Router:
             raise _deleted()
         with balancer.counting():
             if call.route.auth:
-                async with self._watch.while_valid(call.caller.digest):
+                async with self.watch.while_valid(call.caller.digest):
                     await self._balance(request, call, balancer, began_s)
             else:
                 await self._balance(request, call, balancer, began_s)
