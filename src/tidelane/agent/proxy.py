@@ -7,16 +7,18 @@ from functools import partial
 from tidelane.agent.accounts import account_of
 from tidelane.agent.listeners import users_listening_on
 from tidelane.agent.processes import Process
+from tidelane.agent.replica import Replica
 from tidelane.agent.shells import Shells
 from tidelane.agent.tasks import Tasks
 from tidelane.gateway.downstream import Request
 from tidelane.gateway.handover import hand_over
 from tidelane.gateway.messages import Refusal, Response, failure
-from tidelane.gateway.upstream import Outcome, Upstreams
+from tidelane.gateway.upstream import Observer, Outcome, Upstreams
 from tidelane.model.identity import digest
 from tidelane.model.protocol import (
     ALLOCATION_HEADER,
     DECLINED_HEADER,
+    PROBE_HEADER,
     PROXY_KEY_HEADER,
     REQUEST_TIMEOUT_NS,
     TIMEOUT_HEADER,
@@ -26,6 +28,19 @@ from tidelane.model.units import SECOND
 
 GATEWAY_LEAD_S = 1.0
 """The gateway times out this much sooner, since it can tell whether the caller was at fault."""
+
+
+class _Progress(Observer):
+    def __init__(self, replica: Replica) -> None:
+        self._replica = replica
+
+    def body(self, piece: bytes) -> bytes:
+        self._replica.progressed()
+        return piece
+
+    def end(self, outcome: Outcome) -> None:
+        if outcome is Outcome.COMPLETE:
+            self._replica.progressed()
 
 
 class Proxy:
@@ -65,9 +80,12 @@ class Proxy:
         if replica.hides(request.target):
             return failure(404, "this path is not open to the callers of a model server.")
         forward = partial(self._upstreams.forward, request, replica.url, request.target, timeout_s)
-        with replica.handling():
-            async with self._tasks.reflex.clearing(task.assignment.launch.devices):
-                outcome = await forward()
+        if request.headers.pop(PROBE_HEADER, None) and request.method in ("GET", "HEAD"):
+            outcome = await forward()
+        else:
+            with replica.handling():
+                async with self._tasks.reflex.clearing(task.assignment.launch.devices):
+                    outcome = await forward(_Progress(replica))
         if request.answering:
             return None
         if outcome in (Outcome.UNREACHABLE, Outcome.DECLINED):

@@ -46,6 +46,10 @@ Handler = Callable[["Request"], Awaitable[Response | None]]
 """Returns None if it has answered through the connection. It is cancelled if the caller leaves."""
 
 
+class _HeadTooLong(Exception):
+    """Stops the parser."""
+
+
 class Source(Protocol):
     """What is writing an answer to a caller."""
 
@@ -138,6 +142,7 @@ class Connection(asyncio.Protocol):
         self._incoming: Request | None = None
         self._target, self._headers, self._hop_by_hop = b"", Headers(), Headers()
         self._head_bytes = 0
+        """Read since the parser last gave anything up. It holds a header until that ends."""
         self._changed: asyncio.Future[None] | None = None
         self._paused = False
 
@@ -158,14 +163,14 @@ class Connection(asyncio.Protocol):
         if self._parser is None:
             self._receive_frames(data)
             return
-        if self._incoming is None:
-            self._head_bytes += len(data)
+        self._head_bytes += len(data)
         try:
             self._parser.feed_data(data)
         except HttpParserUpgrade as upgrade:
             self._upgrade(data[upgrade.args[0] :])
         except HttpParserError as error:
-            self._reject(400, f"the request is not valid HTTP: {error}.")
+            if not isinstance(error.__context__, _HeadTooLong):
+                self._reject(400, f"the request is not valid HTTP: {error}.")
         if self._head_bytes > MAX_HEAD_BYTES:
             self._reject(431, f"the headers are above the limit of {MAX_HEAD_BYTES >> 10}KiB.")
         if len(self.requests) > 1 or (self._incoming and self._incoming.pieces):
@@ -213,6 +218,9 @@ class Connection(asyncio.Protocol):
         parser, hop_by_hop = self._parser, self._hop_by_hop
         assert parser
         target = self._target.decode("utf-8", "surrogateescape")
+        long_read = self._head_bytes > MAX_HEAD_BYTES
+        if long_read and len(encode_head(target, self._headers)) > MAX_HEAD_BYTES:
+            raise _HeadTooLong
         request = Request(self, parser.get_method().decode(), target, self._headers)
         request.keep_alive = parser.should_keep_alive()
         request.http11 = parser.get_http_version() == "1.1"
@@ -225,6 +233,7 @@ class Connection(asyncio.Protocol):
         self.requests.append(request)
 
     def on_body(self, piece: bytes) -> None:
+        self._head_bytes = 0
         if (request := self._incoming) and not request.answering:
             request.pieces.append(piece)
             request.held_bytes += len(piece)
@@ -248,10 +257,12 @@ class Connection(asyncio.Protocol):
                 request.headers["Transfer-Encoding"] = "chunked"
             if request.expects_continue:
                 request.headers["Expect"] = "100-continue"
+            if not request.keep_alive:
+                request.headers["Connection"] = "close"
             self._parser = HttpRequestParser(self)
             first_line = f"{request.method} {request.target} HTTP/1.1"
             self._parser.feed_data(encode_head(first_line, request.headers))
-            self.server.loop.call_soon(self.data_received, rest)
+            self.data_received(rest)
 
     def _receive_frames(self, data: bytes) -> None:
         if self.source and self.requests[0].websocket and self.requests[0].answering:

@@ -269,6 +269,10 @@ class _Exchange:
         elif lower == "transfer-encoding":
             self._chunked = True
 
+    def on_message_begin(self) -> None:
+        if self._parsed:  # The next caller on this connection would take it for their own.
+            raise HttpParserError("a second answer to one request")
+
     def on_message_complete(self) -> None:
         self._parsed = True
 
@@ -329,9 +333,9 @@ class _Exchange:
         self.receive = self._pass_on
         if status == 101:
             headers.update(Connection="Upgrade", Upgrade="websocket")
-            self.receive, self._ends_at_close, self._parsed = self._pass_frames, True, False
+            self.receive, self._ends_at_close, self._parsed = self._write, True, False
         elif request.method == "HEAD" or status in (204, 304):
-            self._parsed, rest = True, b""
+            self.receive, self._parsed, rest = self._write, True, b""
         else:
             self._ends_at_close = not (sized or self._chunked)
             if not sized or (observer and observer.rewrites):
@@ -341,7 +345,7 @@ class _Exchange:
                     headers["Transfer-Encoding"] = "chunked"
                 else:
                     request.keep_alive = False
-            if self._writes_chunks != self._chunked or (observer and observer.rewrites):
+            if not (self._writes_chunks and self._chunked) or (observer and observer.rewrites):
                 self.receive = self._frame_anew
         head = request.begin_answer(STATUS_LINES.get(status) or f"HTTP/1.1 {status} ", headers)
         self._head = head
@@ -366,8 +370,10 @@ class _Exchange:
         try:
             self._parser.feed_data(data)
         except HttpParserError:
-            self.finish(Outcome.DROPPED)
-            return
+            if not self._parsed:
+                self.finish(Outcome.DROPPED)
+                return
+            self._reusable = False
         body = b"".join(self._pieces)
         self._pieces.clear()
         if observer := self._observer:
@@ -377,9 +383,6 @@ class _Exchange:
         if self._writes_chunks:
             body = (encode_chunk(body) if body else b"") + (LAST_CHUNK if self._parsed else b"")
         self._write(body)
-
-    def _pass_frames(self, data: bytes) -> None:
-        self._write(data)
 
     def _write(self, data: bytes) -> None:
         self._progress_s = time.monotonic()
