@@ -25,31 +25,10 @@ from tidelane.core.state.resources import grant_mib
 from tidelane.model.records import Workload
 
 __all__ = [
-    "ClusterState",
-    "NodeInfo",
-    "Pool",
-    "Scaling",
-    "can_sleep",
-    "declared_pool",
-    "draws",
-    "expected",
-    "explain",
-    "explain_array",
-    "grace_ns",
-    "grant_mib",
-    "is_active",
-    "newest_named",
-    "overlay",
-    "pool_views",
-    "queue_views",
-    "queues_below",
-    "ready_replicas",
-    "replicas_now",
-    "replicas_wanted",
-    "representative",
-    "scaling_of",
-    "status_of",
-    "unmade_job",
+    "ClusterState", "NodeInfo", "Pool", "Scaling", "can_sleep", "declared_pool", "draws",
+    "expected", "explain", "explain_array", "grace_ns", "grant_mib", "is_active", "newest_named",
+    "overlay", "pool_views", "queue_views", "queues_below", "ready_replicas", "replicas_now",
+    "replicas_wanted", "representative", "scaling_of", "status_of", "unmade_job",
 ]  # fmt: skip
 
 
