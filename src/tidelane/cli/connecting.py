@@ -25,11 +25,10 @@ def _workload_names(incomplete: str) -> list[str]:
     return sorted(name for name in names if name.startswith(incomplete))
 
 
+_NAME_HELP = "An id, your newest workload of that name, or owner/name."
 WorkloadName = Annotated[
-    str,
-    typer.Argument(
-        metavar="NAME",
-        help="An id, your newest workload of that name, or owner/name.",
-        autocompletion=_workload_names,
-    ),
+    str, typer.Argument(metavar="NAME", help=_NAME_HELP, autocompletion=_workload_names)
+]
+WorkloadNames = Annotated[
+    list[str], typer.Argument(metavar="NAME...", help=_NAME_HELP, autocompletion=_workload_names)
 ]

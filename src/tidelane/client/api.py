@@ -74,8 +74,10 @@ class Client:
     def why(self, name: str) -> Explanation:
         return self._http.call("GET", f"{_workload(name)}/why", Explanation)
 
-    def cancel(self, name: str) -> WorkloadView:
-        return self._http.call("POST", f"{_workload(name)}/cancel", WorkloadView)
+    def cancel(self, name: str, *, force: bool = False) -> WorkloadView:
+        """With `force` it is killed without its grace, even if it is stopping already."""
+        query = {"force": force or None}
+        return self._http.call("POST", f"{_workload(name)}/cancel", WorkloadView, query=query)
 
     def pause(self, name: str) -> WorkloadView:
         return self._http.call("POST", f"{_workload(name)}/pause", WorkloadView)

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from tidelane.cli.commands.run import exit_code_of
-from tidelane.cli.connecting import WorkloadName
+from tidelane.cli.connecting import WorkloadName, WorkloadNames
 from tidelane.cli.output import (
     AsJson,
     age,
@@ -18,7 +18,7 @@ from tidelane.cli.output import (
     print_table,
 )
 from tidelane.client.api import Client
-from tidelane.model.errors import Refused
+from tidelane.model.errors import Refused, TidelaneError
 from tidelane.model.units import SECOND, parse_duration
 from tidelane.model.views import WorkloadView
 
@@ -137,9 +137,27 @@ def wait(
 
 
 @commands.command(rich_help_panel=PANEL)
-def cancel(name: WorkloadName, as_json: AsJson = False) -> None:
-    """Stop a workload for good."""
-    _show(Client().cancel(name), as_json)
+def cancel(
+    name: WorkloadNames,
+    force: Annotated[bool, typer.Option("--force", help="Kill at once, without grace.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Stop workloads for good. With several names, --json prints a list."""
+    client, cancelled = Client(), []
+    if len(name) == 1:
+        _show(client.cancel(name[0], force=force), as_json)
+        return
+    for each in name:
+        try:
+            cancelled.append(client.cancel(each, force=force))
+        except TidelaneError as error:
+            print(plain(f"tidelane: {each}: {error}"), file=sys.stderr)
+    if as_json:
+        print_json(cancelled)
+    else:
+        for workload in cancelled:
+            _show(workload, as_json=False)
+    raise typer.Exit(int(len(cancelled) < len(name)))
 
 
 @commands.command(rich_help_panel=PANEL)

@@ -5,7 +5,7 @@ import zlib
 
 import msgspec
 
-from tidelane.core.queries import ClusterState, declared_pool, grant_mib
+from tidelane.core.queries import ClusterState, declared_pool, grace_ns, grant_mib
 from tidelane.model.protocol import Launch, LaunchSpec, Serving
 from tidelane.model.records import Allocation, Workload
 from tidelane.model.shape import Sharing
@@ -34,7 +34,7 @@ def launch_of(state: ClusterState, allocation: Allocation) -> Launch:
         env=_environment(state, workload, allocation) | spec.env,
         workdir=spec.workdir,
         devices=allocation.devices,
-        grace_ns=spec.grace,
+        grace_ns=grace_ns(state, workload),
         gpu_memory_mib=min(
             (grant_mib(shape, devices[i].memory_mib) for i in allocation.devices), default=0
         ),

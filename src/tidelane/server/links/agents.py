@@ -20,7 +20,7 @@ from tidelane.model.protocol import (
     Orders,
     Report,
 )
-from tidelane.model.records import Allocation, Declaration, Node
+from tidelane.model.records import RESTORE_HOLD, Allocation, Declaration, Node
 from tidelane.model.specs.fields import check_name
 from tidelane.model.specs.pool import PoolSpec
 from tidelane.model.states import STAGE_RESOURCES, Stage
@@ -119,13 +119,18 @@ class Agents:
                 started=a.stage is not Stage.STARTING,
                 cause=a.cause,
                 barrier=self._barriers.barrier_of(self._cluster.state, a),
+                kill_after_ns=a.kill_after_ns,
             )
             for a in info.allocations.values()
             if (goal := STAGE_RESOURCES[a.stage].goal)
         )
         pool = declared_pool(self._cluster.state, info.node.pool)
         lease_ns = (pool.lease or 0) if pool else 0
-        return Orders(self._cluster.journal.position, assignments, info.node.hardware, lease_ns)
+        position, held = (
+            self._cluster.journal.position,
+            RESTORE_HOLD.id in self._cluster.state.holds,
+        )
+        return Orders(position, assignments, info.node.hardware, lease_ns, hold_launches=held)
 
     def committed(self, _: list[Event], decision: Decision) -> None:
         for change in decision.changes:
@@ -140,6 +145,8 @@ class Agents:
                 peer.stale.set()
             elif isinstance(record, Declaration) and isinstance(record.spec, PoolSpec):
                 self._resend_leases(record.spec.name)
+            elif record == RESTORE_HOLD:
+                self._resend(set(self.peers))
 
     def _resend(self, nodes: set[str]) -> None:
         for node in nodes:

@@ -90,10 +90,10 @@ async def logs(
 
 
 @router.post("/{name}/cancel")
-async def cancel(server: Server, caller: Member, name: str) -> WorkloadView:
-    return await _act(
-        server, caller, "cancel", name, lambda id_: Cancel(id_, f"cancelled by {caller.user}")
-    )
+async def cancel(server: Server, caller: Member, name: str, force: bool = False) -> WorkloadView:
+    """With `force` it is killed without its grace, even if it is stopping already."""
+    reason = f"cancelled by {caller.user}"
+    return await _act(server, caller, "cancel", name, lambda id_: Cancel(id_, reason, force))
 
 
 @router.post("/{name}/pause")
