@@ -135,3 +135,52 @@ def test_an_unexpected_error_in_the_agent_ends_that_task_in_words(live, tmp_path
 
     until(lambda: "its agent failed (ZeroDivisionError" in live.client.describe("train").reason, 20)
     assert all(is_gone(int(pid)) for pid in lines_in(live.folder / "pids"))
+
+
+STUBBORN = {"run": "trap '' TERM; echo $$; exec sleep 60", "grace": "3650d", "gpu": 1}
+
+
+def test_force_kills_jobs_that_are_stopping_already(box):
+    jobs = [as_member(box).submit({"name": name, **STUBBORN}).id for name in ("one", "two")]
+    pids = [int(until(lambda job=job: box.log(job)).split()[-1]) for job in jobs]
+    assert box.client.cancel(jobs[0]).state == "stopping"
+
+    done = box.cli("cancel", "--force", jobs[0], "no-such-job", jobs[1])
+
+    assert done.returncode == 1
+    assert "no-such-job" in done.stderr
+    assert [box.client.wait(job, timeout=20).state for job in jobs] == ["cancelled"] * 2
+    assert all(map(is_gone, pids))
+
+
+def test_a_bound_that_is_set_while_a_job_runs_frees_its_gpu_for_a_service(live):
+    live.up(gpus="H100:1")
+    job = as_member(live).submit({"name": "hog", **STUBBORN})
+    pid = int(until(lambda: live.log(job.id)).split()[-1])
+    live.client.apply([{"type": "queue", "name": "default", "max_grace": "1s"}])
+
+    live.serve(gpu=1)
+
+    assert is_gone(pid)
+
+
+def test_after_a_restore_a_job_starts_on_no_node_until_its_earlier_copy_is_gone(live):
+    live.up(gpus="H100:1", gateway=False)
+    live.sleeper("blocker", gpu=1)
+    look = "for pid in $(cat copies); do [ -e /proc/$pid ] && touch overlap; done 2>/dev/null"
+    line = f"{look}; trap '' TERM; echo $$ >> copies; exec sleep 60"
+    live.submit("train", line, gpu=1, grace="6s")
+    assert live.cli("db", "backup", "backup.db").returncode == 0
+    live.start("b", "agent", "--name=b", "--emulate-gpus=H100:1")
+    until(lambda: lines_in(live.folder / "copies"))
+    live.client.cancel("blocker")
+    live.client.wait("blocker", timeout=30)
+    port = live.access["url"].rpartition(":")[2]
+    live.kill("server")
+
+    database = f"--database=sqlite:///{live.folder}/restored.db"
+    assert live.cli("db", "restore", "backup.db", database).returncode == 0
+    live.start("server", "server", f"--port={port}", database)
+
+    until(lambda: len(lines_in(live.folder / "copies")) == 2)
+    assert not (live.folder / "overlap").exists()
