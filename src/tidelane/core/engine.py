@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from functools import partial
 
-from tidelane.core.handlers.table import HANDLERS
+from tidelane.core.handlers.table import handlers_with
 from tidelane.core.lifecycle.backlog import work_off_backlog
 from tidelane.core.lifecycle.binding import bind_nominated
 from tidelane.core.lifecycle.timeouts import expire
@@ -27,6 +27,7 @@ class Engine:
     def __init__(self, records: Iterable[Record] = ()) -> None:
         self.state = state = ClusterState(records)
         scheduler = Scheduler(state, partial(rents_instead, state))
+        self._handlers = handlers_with(scheduler)
         migrations = Migrations(scheduler)
         self.services = ReplicaAutoscaler(scheduler)
         self._descheduler = Descheduler(state, scheduler.placer, migrations)
@@ -66,7 +67,7 @@ class Engine:
     def _answer(self, event: Event) -> Answer:
         mark = self.state.mark()
         try:
-            return HANDLERS[type(event)](event, self.state)
+            return self._handlers[type(event)](event, self.state)
         except TidelaneError as error:
             self.state.roll_back(mark)
             return error

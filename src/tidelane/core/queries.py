@@ -9,6 +9,7 @@ from tidelane.core.engine import Engine
 from tidelane.core.explain.pools import pool_views
 from tidelane.core.explain.power import draws
 from tidelane.core.explain.queues import queue_views
+from tidelane.core.explain.rollouts import revision_views, rollout_view
 from tidelane.core.explain.status import ready_replicas, status_of
 from tidelane.core.explain.why import explain, explain_array, representative
 from tidelane.core.lifecycle.arrays import unmade_job
@@ -16,6 +17,8 @@ from tidelane.core.lifecycle.grace import grace_ns
 from tidelane.core.lifecycle.submission import is_active, newest_named
 from tidelane.core.provisioning.offers import expected
 from tidelane.core.services.replica_index import ReplicaIndex
+from tidelane.core.services.revisions import previous_version, restored_spec, revisions_of
+from tidelane.core.services.rollouts import traffic_weights
 from tidelane.core.services.targets import Target, can_sleep, replicas_now
 from tidelane.core.state.cluster_state import ClusterState
 from tidelane.core.state.node_info import NodeInfo
@@ -27,8 +30,9 @@ from tidelane.model.records import Workload
 __all__ = [
     "ClusterState", "NodeInfo", "Pool", "Scaling", "can_sleep", "declared_pool", "draws",
     "expected", "explain", "explain_array", "grace_ns", "grant_mib", "is_active", "newest_named",
-    "overlay", "pool_views", "queue_views", "queues_below", "ready_replicas", "replicas_now",
-    "replicas_wanted", "representative", "scaling_of", "status_of", "unmade_job",
+    "overlay", "pool_views", "previous_version", "queue_views", "queues_below", "ready_replicas",
+    "replicas_now", "replicas_wanted", "representative", "restored_spec", "revision_views",
+    "revisions_of", "rollout_view", "scaling_of", "status_of", "traffic_weights", "unmade_job",
 ]  # fmt: skip
 
 

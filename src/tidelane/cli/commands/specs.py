@@ -30,7 +30,7 @@ def apply(
     files: Files,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would change.")] = False,
     rerun: Annotated[
-        bool, typer.Option("--rerun", help="Run unchanged, finished jobs again.")
+        bool, typer.Option("--rerun", help="Run finished jobs and rolled-back updates again.")
     ] = False,
     replace: Annotated[
         bool, typer.Option("--replace", help="Stop running jobs that changed.")

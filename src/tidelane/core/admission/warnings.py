@@ -5,14 +5,18 @@ from collections.abc import Iterator
 
 from tidelane.core.quota.fair_share import guaranteed_gpus
 from tidelane.core.quota.limits import unit_of
+from tidelane.core.scheduling.attempt import Scheduler
+from tidelane.core.services.rollouts import canary_percent, must_cause_gap
 from tidelane.core.state.cluster_state import ClusterState
 from tidelane.core.state.resources import accepts
+from tidelane.model.records import Workload
 from tidelane.model.servers import SLEEP_FLAGS, lacking
 from tidelane.model.shape import shape_of
 from tidelane.model.specs.base import Spec
 from tidelane.model.specs.node import NodeSpec
 from tidelane.model.specs.queue import ANY_MODEL, MEMORY, QueueSpec, format_quota
 from tidelane.model.specs.workloads import WorkloadSpec
+from tidelane.model.units import roughly
 
 
 def warnings_for(state: ClusterState, spec: Spec) -> list[str]:
@@ -26,6 +30,19 @@ def warnings_for(state: ClusterState, spec: Spec) -> list[str]:
     if isinstance(spec, WorkloadSpec) and (flags := _missing_sleep_flags(spec)):
         return [f'with "offload: {spec.offload}" {lacking(flags)}, or it cannot sleep.']
     return []
+
+
+def gap_warnings(scheduler: Scheduler, service: Workload) -> list[str]:
+    """Asked when a service has just been given another revision."""
+    if not must_cause_gap(scheduler, service):
+        return []
+    canary = ", and there is no canary" if canary_percent(service) else ""
+    return [
+        f"this update causes a gap: a new replica of {service.name} can start only when the last "
+        f"old one has stopped{canary}. Requests wait up to "
+        f"{roughly(service.service.queue_timeout)} for it. Make room for one more replica to "
+        "avoid that."
+    ]
 
 
 def _missing_sleep_flags(spec: WorkloadSpec) -> list[str]:

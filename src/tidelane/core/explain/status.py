@@ -56,6 +56,14 @@ def status_of(state: ClusterState, workload: Workload) -> tuple[WorkloadState, s
     return _STATES[first.stage], first.cause
 
 
+def rollback_note(service: Workload) -> str:
+    """Empty unless what was last applied is not what runs."""
+    rejected = (r for r in service.revisions if r.version == service.rejected_version)
+    return next(
+        (f"revision {r.version + 1} was rolled back: {r.rolled_back}" for r in rejected), ""
+    )
+
+
 def _service_status(
     state: ClusterState, service: Workload, replicas: list[Allocation]
 ) -> tuple[WorkloadState, str]:
@@ -65,9 +73,9 @@ def _service_status(
     sleepless = (f"replica {r.rank} cannot sleep: {r.obstacle}" for r in replicas if r.obstacle)
     trouble = trouble or next(sleepless, "")
     if ready_replicas(state, service.id):
-        return WorkloadState.RUNNING, trouble
+        return WorkloadState.RUNNING, trouble or rollback_note(service)
     if any(_STATES.get(replica.stage) is WorkloadState.STARTING for replica in replicas):
-        return WorkloadState.STARTING, trouble
+        return WorkloadState.STARTING, trouble or rollback_note(service)
     if any(replica.stage is Stage.NOMINATED for replica in replicas):
         return WorkloadState.PENDING, "waiting for preempted jobs to exit"
     if trouble:

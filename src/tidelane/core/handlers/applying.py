@@ -5,29 +5,32 @@ from dataclasses import replace as replace_fields
 from msgspec.structs import replace
 
 from tidelane.core.admission.declarations import check_declarations, declare
+from tidelane.core.admission.model_names import check_model_names
 from tidelane.core.admission.prune import ended_by, prune, remove_declaration
 from tidelane.core.admission.quota import check_guarantee, check_quota
 from tidelane.core.admission.validation import check_workload
-from tidelane.core.admission.warnings import warnings_for
-from tidelane.core.lifecycle.submission import cancel, find, is_active, latest, submit
+from tidelane.core.admission.warnings import gap_warnings, warnings_for
+from tidelane.core.lifecycle.submission import cancel, find, is_active, latest, same_spec, submit
+from tidelane.core.scheduling.attempt import Scheduler
+from tidelane.core.services.revisions import (
+    needs_new_replicas,
+    restored_spec,
+    revisions_of,
+    roll_back,
+    roll_out,
+    with_spec,
+)
 from tidelane.core.state.cluster_state import ClusterState
 from tidelane.model.errors import Problem, Refused
-from tidelane.model.events import Apply, Submission, Undeclare
+from tidelane.model.events import Apply, Submission, Undeclare, UndoRollout
 from tidelane.model.records import Workload, template_of
 from tidelane.model.shape import Shape, shape_of
-from tidelane.model.specs.base import Spec
 from tidelane.model.specs.queue import QueueSpec
-from tidelane.model.specs.scaling import ScalingFields
 from tidelane.model.specs.workloads import ServiceSpec, WorkloadSpec
 from tidelane.model.views import Applied
 
-_NEEDS_NO_NEW_REPLICAS = {
-    *ScalingFields.model_fields,
-    *("auth", "deadline", "labels", "priority", "queue_timeout", "start_timeout"),
-}
 
-
-def on_apply(event: Apply, state: ClusterState) -> tuple[Applied, ...]:
+def on_apply(scheduler: Scheduler, event: Apply, state: ClusterState) -> tuple[Applied, ...]:
     mark = state.mark()
     results: dict[int, Applied] = {}
     problems: list[Problem] = []
@@ -37,15 +40,17 @@ def on_apply(event: Apply, state: ClusterState) -> tuple[Applied, ...]:
     )
     for document, submission in numbered:
         try:
-            results[document] = _apply_one(state, event, submission)
+            results[document] = _apply_one(scheduler, event, submission)
         except Refused as refusal:
             problems += (replace_fields(p, document=document) for p in refusal.problems)
     problems += check_declarations(state, [submission.spec for submission in event.submissions])
     if problems:
         raise Refused(*problems)
     pruned = prune(state, event) if event.prune else []
+    check_model_names(state, event)
     for document, submission in numbered:
         if warnings := warnings_for(state, submission.spec):
+            warnings += results[document].warnings
             results[document] = replace_fields(results[document], warnings=warnings)
     if event.dry_run:
         state.roll_back(mark)
@@ -56,8 +61,23 @@ def on_undeclare(event: Undeclare, state: ClusterState) -> tuple[Applied, ...]:
     return (remove_declaration(state, event.type, event.name),)
 
 
-def _apply_one(state: ClusterState, event: Apply, submission: Submission) -> Applied:
-    spec = submission.spec
+def on_undo_rollout(
+    scheduler: Scheduler, event: UndoRollout, state: ClusterState
+) -> tuple[Applied, ...]:
+    service = state.workloads[event.workload] if event.workload in state.services else None
+    if service is None or event.version not in revisions_of(service):
+        raise Refused('that revision is gone. See "tidelane rollout history".')
+    if event.version == service.version:
+        return (Applied("service", service.name, "unchanged", service.id),)
+    _admit(state, event, restored_spec(state, service, event.version))
+    roll_back(state, service, event.version, event.reason)
+    state.error_rates.keep_only(service.id, service.version)
+    warnings = gap_warnings(scheduler, state.workloads[service.id])
+    return (Applied("service", service.name, "updated", service.id, warnings=warnings),)
+
+
+def _apply_one(scheduler: Scheduler, event: Apply, submission: Submission) -> Applied:
+    state, spec = scheduler.state, submission.spec
     if isinstance(spec, QueueSpec):
         check_guarantee(state, spec)
     if not isinstance(spec, WorkloadSpec):
@@ -65,7 +85,7 @@ def _apply_one(state: ClusterState, event: Apply, submission: Submission) -> App
         return Applied(spec.type, spec.name, declare(state, spec, event.owner), ends=ends)
 
     if repeated := find(state, submission.id, event.history):
-        if not _same(template_of(repeated).spec, spec):
+        if not same_spec(template_of(repeated).spec, spec):
             raise Refused("this idempotency key was used for another spec. Use a new key.")
         return Applied(spec.type, spec.name, "unchanged", submission.id)
 
@@ -81,8 +101,8 @@ def _apply_one(state: ClusterState, event: Apply, submission: Submission) -> App
         raise Refused(Problem(message, "name"))
     if isinstance(spec, ServiceSpec):
         if active:
-            return _update_service(state, event, before, spec)
-    elif (active or not event.rerun) and _same(before.spec, spec):
+            return _update_service(scheduler, event, before, spec)
+    elif (active or not event.rerun) and same_spec(before.spec, spec):
         return Applied(spec.type, spec.name, "unchanged", earlier.id)
 
     shape = _admit(state, event, spec)
@@ -96,7 +116,7 @@ def _apply_one(state: ClusterState, event: Apply, submission: Submission) -> App
     return Applied(spec.type, spec.name, action, submission.id, running)
 
 
-def _admit(state: ClusterState, event: Apply, spec: WorkloadSpec) -> Shape:
+def _admit(state: ClusterState, event: Apply | UndoRollout, spec: WorkloadSpec) -> Shape:
     """Refuse it if it could never run, and return what it needs of a node."""
     shape = shape_of(spec)
     check_workload(state, spec, shape)
@@ -105,29 +125,25 @@ def _admit(state: ClusterState, event: Apply, spec: WorkloadSpec) -> Shape:
 
 
 def _update_service(
-    state: ClusterState, event: Apply, service: Workload, spec: ServiceSpec
+    scheduler: Scheduler, event: Apply, service: Workload, spec: ServiceSpec
 ) -> Applied:
-    if _same(service.spec, spec):
-        return Applied(spec.type, spec.name, "unchanged", service.id)
-    shape = _admit(state, event, spec)
-    rolls_out = not _same(service.spec, spec, but=_NEEDS_NO_NEW_REPLICAS)
-    state.put(
-        replace(
-            service,
-            spec=spec,
-            shape=shape,
-            by_admin=event.admin,
-            version=service.version + rolls_out,
-            failures=0,
-            not_before_ns=0,
-            note="",
-        )
-    )
-    return Applied(spec.type, spec.name, "updated", service.id)
-
-
-def _same(a: Spec, b: Spec, but: set[str] | None = None) -> bool:
-    if isinstance(a, WorkloadSpec) and not a.upload:
-        # It may be writing into its workdir, and that must not make it another job.
-        but = {"snapshot", *(but or ())}
-    return a.model_dump(exclude=but) == b.model_dump(exclude=but)
+    state, name = scheduler.state, spec.name
+    if same_spec(service.spec, spec):
+        state.put(replace(service, rejected_version=None))
+        return Applied(spec.type, name, "unchanged", service.id)
+    if service.rejected_version is not None and not event.rerun:
+        # A loop that applies the same files again and again must not repeat the outage.
+        rejected = revisions_of(service)[service.rejected_version]
+        if same_spec(rejected.spec, spec):
+            warning = (
+                f"this is revision {rejected.version + 1} of {name}, which was rolled back: "
+                f"{rejected.rolled_back}. Change it, or add --rerun to try it again."
+            )
+            return Applied(spec.type, name, "skipped", service.id, warnings=[warning])
+    _admit(state, event, spec)
+    if not needs_new_replicas(service.spec, spec):
+        state.put(replace(with_spec(service, spec, event.admin), rejected_version=None))
+        return Applied(spec.type, name, "updated", service.id)
+    roll_out(state, service, spec, event.admin)
+    warnings = gap_warnings(scheduler, state.workloads[service.id])
+    return Applied(spec.type, name, "updated", service.id, warnings=warnings)

@@ -106,5 +106,8 @@ def _arrive(state: ClusterState, allocation: Allocation, stage: Stage) -> None:
         transition(state, member, Stage.USER_PAUSED if workload.held else stage)
     if workload.is_service:
         record_event(state, allocation, EventReason.READY, took_ns=took_ns)
-        if workload.failures and allocation.version == workload.version:
-            state.put(replace(workload, failures=0, note=""))
+        if allocation.version == workload.version:
+            if workload.note:
+                workload = state.put(replace(workload, note="", recovered_ns=state.now))
+            if workload.ready_version != workload.version:
+                state.put(replace(workload, ready_version=workload.version))

@@ -1,6 +1,7 @@
 """Every kind of event, and its handler. A handler that raises `TidelaneError` is rolled back."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from tidelane.core.handlers import (
@@ -12,6 +13,7 @@ from tidelane.core.handlers import (
     services,
     workloads,
 )
+from tidelane.core.scheduling.attempt import Scheduler
 from tidelane.core.state.cluster_state import ClusterState
 from tidelane.model.changes import Answer
 from tidelane.model.events import (
@@ -29,6 +31,7 @@ from tidelane.model.events import (
     SetHeld,
     SetRestoring,
     Undeclare,
+    UndoRollout,
     Undrain,
     WarningDelivered,
 )
@@ -36,8 +39,9 @@ from tidelane.model.fleet import InventoryListed, PoolFailed, Requested, ReturnF
 from tidelane.model.forecasts import Forecast
 from tidelane.model.hosting import Disrupted, NodeDescribed
 
-HANDLERS: dict[type[Event], Callable[[Any, ClusterState], Answer]] = {
-    Apply: applying.on_apply,
+Handlers = dict[type[Event], Callable[[Any, ClusterState], Answer]]
+
+_HANDLERS: Handlers = {
     Undeclare: applying.on_undeclare,
     NodeDescribed: hosting.on_node_described,
     Disrupted: hosting.on_disrupted,
@@ -60,3 +64,11 @@ HANDLERS: dict[type[Event], Callable[[Any, ClusterState], Answer]] = {
     SetRestoring: workloads.on_set_restoring,
     SetAdmissionHolds: workloads.on_set_admission_holds,
 }
+
+
+def handlers_with(scheduler: Scheduler) -> Handlers:
+    """Those that update a service try the scheduler, to warn of a gap."""
+    return _HANDLERS | {
+        Apply: partial(applying.on_apply, scheduler),
+        UndoRollout: partial(applying.on_undo_rollout, scheduler),
+    }

@@ -14,6 +14,11 @@ from tidelane.model.units import MILLISECOND, MINUTE
 LAUNCH_ATTEMPTS = 5
 FIRST_BACKOFF_NS = 500 * MILLISECOND
 MAX_BACKOFF_NS = 5 * MINUTE
+BACKOFF_RESET_NS = 10 * MINUTE
+"""How long a replica must have been ready for its service's crash loop to be over."""
+MAX_QUICK_RESTARTS = 2
+PREEMPTING_BACKOFF_FACTOR = 16
+MAX_PREEMPTING_BACKOFF_NS = 30 * MINUTE
 
 
 def end(state: ClusterState, workload: Workload, outcome: WorkloadState, note: str) -> None:
@@ -55,13 +60,30 @@ def released(
         _member_gone(state, workload, allocation, own_exit)
 
 
-def fail_replica(state: ClusterState, service: Workload, note: str) -> None:
-    backoff_ns = _backoff_ns(service.failures)
-    state.put(
-        replace(
-            service, failures=service.failures + 1, not_before_ns=state.now + backoff_ns, note=note
-        )
-    )
+def fail_replica(
+    state: ClusterState, service: Workload, note: str, replica: Allocation | None = None
+) -> None:
+    """Back off before the next start, and for longer if each start costs others their GPUs."""
+    if replica and replica.version != service.version:
+        return
+    rollout = service.rollout and replace(service.rollout, failures=service.rollout.failures + 1)
+    service = replace(service, note=note, rollout=rollout)
+    if not service.not_before_ns:  # Replicas that fail together count once.
+        earlier = service.failures if _is_in_crash_loop(state, service, replica) else 0
+        backoff_ns = _backoff_ns(earlier)
+        if service.preempted and earlier >= MAX_QUICK_RESTARTS:
+            backoff_ns = min(backoff_ns * PREEMPTING_BACKOFF_FACTOR, MAX_PREEMPTING_BACKOFF_NS)
+        service = replace(service, failures=earlier + 1, not_before_ns=state.now + backoff_ns)
+    state.put(replace(service, recovered_ns=0, preempted=False))
+
+
+def _is_in_crash_loop(state: ClusterState, service: Workload, failed: Allocation | None) -> bool:
+    ready_since_ns = service.recovered_ns or state.now
+    if failed:
+        ready_by_ns = failed.started_ns + service.service.start_timeout
+        running_ns = failed.since_ns if failed.stage is Stage.RUNNING else ready_by_ns
+        ready_since_ns = min(ready_since_ns, ready_by_ns, running_ns)
+    return state.now - ready_since_ns < BACKOFF_RESET_NS
 
 
 def _replica_gone(
@@ -71,7 +93,7 @@ def _replica_gone(
     if exited and service.outcome is None and gone.stage not in LEAVING:
         note = f"replica {gone.rank} {_describe(exited)}"
         record_event(state, gone, EventReason.FAILED, note)
-        fail_replica(state, service, note)
+        fail_replica(state, service, note, gone)
         gone = replace(gone, cause=note)
     elif not others and gone.stage is not Stage.NOMINATED:
         record_event(state, gone, EventReason.FINISHED, gone.cause, state.now - gone.since_ns)

@@ -51,6 +51,13 @@ def is_active(submitted: Submitted) -> bool:
     return submitted.finished_ns is None and template_of(submitted).outcome is None
 
 
+def same_spec(a: WorkloadSpec, b: WorkloadSpec, but: set[str] | None = None) -> bool:
+    if not a.upload:
+        # It may be writing into its workdir, and that must not make it another job.
+        but = {"snapshot", *(but or ())}
+    return a.model_dump(exclude=but) == b.model_dump(exclude=but)
+
+
 def submit(
     state: ClusterState,
     event: Apply,

@@ -2,15 +2,24 @@
 
 from collections.abc import Collection
 
+from msgspec.structs import replace
+
 from tidelane.core.lifecycle.transitions import evict
 from tidelane.core.scheduling.attempt import Scheduler
 from tidelane.core.services.replica_index import ReplicaIndexes
+from tidelane.core.services.rollouts import (
+    NOT_FOR_WANT_OF_GPUS,
+    canary_percent,
+    is_draining,
+    is_stable,
+    reconcile_rollout,
+)
 from tidelane.core.services.sleep import put_to_rest, start_sleepers, wake
 from tidelane.core.services.spread import Spread
 from tidelane.core.services.targets import Target, can_sleep, claim_for_replica
 from tidelane.core.state.cluster_state import MissingReplicas
-from tidelane.core.state.pending import SCHEDULED, Outcome, priority_of
-from tidelane.model.records import Workload
+from tidelane.core.state.pending import SCHEDULED, Cause, Outcome, priority_of
+from tidelane.model.records import Allocation, Workload
 from tidelane.model.states import LEAVING, Stage
 from tidelane.model.units import NEVER
 
@@ -31,12 +40,18 @@ class ReplicaAutoscaler:
             services.sort(key=self._turn_of, reverse=True)
         for service in services:
             target = self.targets[service.id]
-            before, index = (target.awake, target.total), target.index
+            before, index = (target.awake, target.stable, target.total), target.index
             self._revise(service, target)
+            target.stable = 0
+            if service.rollout:
+                service = reconcile_rollout(state, service, target)
             may_go_on = target.unmet and bool(state.changes or index.going_to_sleep.count)
-            if may_go_on or index.changed or before != (target.awake, target.total):
+            if may_go_on or index.changed or before != (target.awake, target.stable, target.total):
+                changes = len(state.changes)
                 self._scale(state.workloads[service.id], target)
                 index.changed = False
+                if service.rollout and len(state.changes) > changes:
+                    state.set_alarm(f"rollout {service.id}", state.now + 1)
         if len(self.targets) > len(services):
             self._forget_ended()
 
@@ -59,13 +74,15 @@ class ReplicaAutoscaler:
             state.demand.forget(id_)
             state.forecasts.pop(id_, None)
             state.missing_replicas.pop(id_, None)
+            state.error_rates.forget(id_)
             state.set_alarm(f"scale {id_}", NEVER)
+            state.set_alarm(f"rollout {id_}", NEVER)
 
     def _scale(self, service: Workload, target: Target) -> None:
         state, index = self._state, target.index
-        is_spread = self._fill_bare_domains(service, target)
-        if index.awake.count < target.awake:
-            wake(self._scheduler, service, index, target.awake - index.awake.count)
+        is_spread = target.stable > 0 or self._fill_bare_domains(service, target)
+        if index.awake.count < target.updated:
+            wake(self._scheduler, service, index, target.updated - index.awake.count)
         outcome = SCHEDULED
         while self._missing(target) and not (service.not_before_ns or outcome.blocked):
             outcome = self._add_replica(service, target)
@@ -74,28 +91,36 @@ class ReplicaAutoscaler:
         else:
             state.missing_replicas.pop(service.id, None)
         if index.outgoing.count:
-            self._retire(service, target, missing)
+            self._retire(service, target, outcome.blocked if missing else None)
+            target.stocked_for = 0
         elif not missing:
             self._keep_sleepers(service, target)
-        if index.awake.count > target.awake:
+        if index.awake.count > target.updated:
             self._rest_surplus(service, target)
         target.unmet = (
-            not is_spread or index.awake.count != target.awake or index.outgoing.count > 0
+            not is_spread or index.awake.count != target.updated or index.outgoing.count > 0
         )
 
     def _missing(self, target: Target) -> int:
         """One that is going to sleep will be awake again before a new one could be ready."""
         index, since_ns = target.index, self._state.now - target.index.start_ns
-        if index.awake.count >= target.awake:
+        if index.awake.count >= target.updated:
             return 0
         soon = sum(replica.since_ns > since_ns for replica in index.going_to_sleep.all())
-        return max(target.awake - index.awake.count - soon, 0)
+        return max(target.updated - index.awake.count - soon, 0)
 
     def _add_replica(
         self, service: Workload, target: Target, excluded: Collection[str] = ()
     ) -> Outcome:
-        claim = claim_for_replica(self._state.workloads[service.id], target.index)
-        return self._scheduler.try_schedule(claim._replace(excluded=excluded))
+        state, changes = self._state, len(self._state.changes)
+        claim = claim_for_replica(state.workloads[service.id], target.index)
+        outcome = self._scheduler.try_schedule(claim._replace(excluded=excluded))
+        if service.failures and any(
+            isinstance(change.after, Allocation) and change.after.preempted_by == service.id
+            for change in state.changes[changes:]
+        ):
+            state.put(replace(state.workloads[service.id], preempted=True))
+        return outcome
 
     def _fill_bare_domains(self, service: Workload, target: Target) -> bool:
         """Returns whether every domain that should have a replica has one."""
@@ -129,19 +154,24 @@ class ReplicaAutoscaler:
             # Nor must a new sleeper, which cannot sleep until it has started.
             new = (Stage.NOMINATED, Stage.STARTING)
             moving = max(moving, sum(replica.stage in new for replica in awake.all()))
-        if (surplus := awake.count - target.awake - moving) > 0:
+        if (surplus := awake.count - target.updated - moving) > 0:
             put_to_rest(state, service, target, surplus, kept)
 
-    def _retire(self, service: Workload, target: Target, missing: int) -> None:
+    def _retire(self, service: Workload, target: Target, blocked: Cause | None) -> None:
         """Outgoing replicas serve until new ones are ready, unless those need their GPUs."""
         state, awake = self._state, target.index.awake.all()
-        outgoing = sorted(target.index.outgoing.all(), key=lambda replica: replica.rank)
+        outgoing = sorted(
+            target.index.outgoing.all(), key=lambda r: (not is_stable(state, service, r), r.rank)
+        )
         ready = sum(replica.stage is Stage.RUNNING for replica in awake)
-        serving = [r for r in outgoing if r.stage is Stage.RUNNING][: max(target.awake - ready, 0)]
+        # A canary needs an old replica beside it, even where one replica would do.
+        kept = max(target.awake - ready, 1 if canary_percent(service) and target.awake else 0)
+        serving = [replica for replica in outgoing if replica.stage is Stage.RUNNING][:kept]
         changing = len(awake) > ready or any(m.stage in LEAVING for m in state.members(service.id))
-        blocked = missing and not service.not_before_ns and not changing
-        if blocked and serving and len(serving) == len(outgoing):
-            serving.pop()
+        if blocked and not changing and serving and len(serving) == len(outgoing):
+            in_vain = service.rollout and blocked in NOT_FOR_WANT_OF_GPUS
+            if not in_vain or is_draining(state, serving[-1]):
+                serving.pop()
         for replica in outgoing:
             if replica not in serving:
                 evict(state, replica, "replaced")

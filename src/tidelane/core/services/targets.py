@@ -22,6 +22,8 @@ class Target:
         self.index = index
         self.forecast = Forecast(service)
         self.awake = 0
+        self.stable = 0
+        """How many of those stay on the stable revision, during a canary step."""
         self.total = 0
         self.standby_limit = NEVER
         """The size at which a replica was last refused its sleep."""
@@ -38,6 +40,11 @@ class Target:
         self._worst = index.size
         self._floors = (0.0, 0.0, 0.0, 0.0)
         self._floors_until_ns = 0
+
+    @property
+    def updated(self) -> int:
+        """How many replicas of the current revision it should have awake."""
+        return self.awake - self.stable
 
     def expect(self, forecast: Forecast) -> None:
         expired = forecast.worst < self.forecast.worst

@@ -3,7 +3,7 @@
 import time
 from itertools import count
 
-from tidelane.core.queries import ClusterState, ready_replicas
+from tidelane.core.queries import ClusterState, ready_replicas, traffic_weights
 from tidelane.host.daemon import race
 from tidelane.model.changes import Decision
 from tidelane.model.errors import Forbidden
@@ -131,7 +131,8 @@ class Gateways:
 
     def _route(self, workload: Workload) -> Route:
         state, spec = self._cluster.state, workload.service
-        replicas = sorted(ready_replicas(state, workload.id), key=lambda r: (-r.version, r.rank))
+        replicas = ready_replicas(state, workload.id)
+        replicas.sort(key=lambda r: (r.version != workload.version, -r.version, r.rank))
         endpoints = tuple(endpoint_of(state, replica) for replica in replicas)
         prefix = prefix_of(workload)
         members = state.members(workload.id)
@@ -143,6 +144,7 @@ class Gateways:
             spec.queue_timeout,
             spec.auth,
             request_timeout_ns=spec.request_timeout,
+            weights=traffic_weights(workload),
             ttft_ns=spec.ttft or 0,
             gateways=self._gateways_serving(workload.id) or 1,
             unreachable=tuple(m.id for m in members if state.nodes[m.node].silent),

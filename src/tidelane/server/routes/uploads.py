@@ -61,7 +61,9 @@ async def upload(server: Server, caller: Member, digest: Digest, request: Reques
         data = bytes(body[start : start + PART_BYTES])
         uploads.write(caller.user, digest, start // PART_BYTES, data, now_ns)
         await asyncio.sleep(0.001)
-    in_use = {(w.owner, w.spec.snapshot) for w in server.state.workloads.values()}
+    workloads = server.state.workloads.values()
+    in_use = {(w.owner, w.spec.snapshot) for w in workloads}
+    in_use |= {(w.owner, revision.spec.snapshot) for w in workloads for revision in w.revisions}
     for _ in range(2):  # More go than come.
         uploads.forget_one(now_ns - KEEP_UNUSED_NS, in_use)
 
