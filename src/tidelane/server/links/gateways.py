@@ -96,9 +96,9 @@ class Gateways:
         while True:
             if isinstance(message := await peer.receive(), Traffic):
                 self._cluster.post(DemandSeen(source, message.demands))
+                self._note_activity(peer, message)
             else:
                 await self._usage.heard(peer, message)
-                self._note_activity(peer, message)
 
     def _note_activity(self, peer: Peer, traffic: Traffic) -> None:
         now_s, before = time.monotonic(), self._active_until_s.get(peer, {})
