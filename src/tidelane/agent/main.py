@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from urllib.parse import urlsplit
 
+import aiohttp
 import msgspec
 
 from tidelane.agent.devices import visibility
@@ -20,8 +21,8 @@ from tidelane.agent.tasks import Tasks
 from tidelane.agent.uplink import Uplink, keep_to_lease
 from tidelane.client.link import ServerLink, stay_linked
 from tidelane.client.membership import NodeMembership
-from tidelane.gateway import relay
 from tidelane.gateway.downstream import serving
+from tidelane.gateway.upstream import CONNECT_S, MAX_IDLE_S
 from tidelane.host.daemon import race
 from tidelane.host.home import claim, home, write_private
 from tidelane.host.listening import Listening
@@ -86,7 +87,7 @@ async def serve(options: AgentOptions, runtime: Runtime | None = None) -> None:
         hello = Hello(options.name, found, contact, options.pool, options.expires_ns, unknown)
         await Uplink(link, tasks, on_orders).talk(hello)
 
-    async with relay.upstream_session() as session:
+    async with _replica_session() as session:
         tasks = Tasks(
             folder / "tasks",
             runtime or Processes(),
@@ -98,6 +99,17 @@ async def serve(options: AgentOptions, runtime: Runtime | None = None) -> None:
         async with serving(Proxy(tasks, contact.proxy_key).handle, listener, tls):
             gc.freeze()
             await race(stay_linked(AGENT_PATH, ToAgent, talk, membership), keep_to_lease(tasks))
+
+
+def _replica_session() -> aiohttp.ClientSession:
+    """For the agent's own calls: probes, sleeping and waking."""
+    return aiohttp.ClientSession(
+        connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=MAX_IDLE_S),
+        timeout=aiohttp.ClientTimeout(total=None, sock_connect=CONNECT_S),
+        cookie_jar=aiohttp.DummyCookieJar(),
+        auto_decompress=False,
+        skip_auto_headers=("Accept-Encoding",),
+    )
 
 
 def _bind_proxy(path: Path, listening: Listening) -> tuple[socket.socket, Contact]:

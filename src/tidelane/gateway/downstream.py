@@ -149,6 +149,7 @@ class Connection(asyncio.Protocol):
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
         self.remote: str = (transport.get_extra_info("peername") or ("",))[0]
+        self.secure = transport.get_extra_info("sslcontext") is not None
         self.server.connections.add(self)
         self._task = asyncio.create_task(self._serve())
 

@@ -10,7 +10,6 @@ from functools import partial
 from pathlib import Path
 
 from tidelane.client.link import ServerLink, stay_linked
-from tidelane.gateway import relay
 from tidelane.gateway.calls import Calls
 from tidelane.gateway.downstream import serving
 from tidelane.gateway.lifecycle import Lifecycle
@@ -62,22 +61,21 @@ def run(options: Options) -> None:
 async def _serve(options: Options, url: str, tls: ssl.SSLContext | None, worker: Worker) -> None:
     ca_file = os.environ.get("TIDELANE_CA_FILE")
     trusted = trusting(ca_file) if ca_file else None
-    async with relay.upstream_session(trusted or True) as session:
-        router = Router(session, Upstreams(trusted, remote=True), Calls(options.access_log))
-        lifecycle = Lifecycle(router.handle, router.routed)
-        running = asyncio.create_task(
-            race(
-                stay_linked(GATEWAY_PATH, ToGateway, partial(_talk, router, url)),
-                _listen(options, url, tls, worker, router, lifecycle),
-            )
+    router = Router(Upstreams(trusted, remote=True), Calls(options.access_log))
+    lifecycle = Lifecycle(router.handle, router.routed)
+    running = asyncio.create_task(
+        race(
+            stay_linked(GATEWAY_PATH, ToGateway, partial(_talk, router, url)),
+            _listen(options, url, tls, worker, router, lifecycle),
         )
-        if worker.lifeline is not None:
-            lifecycle.stop_when_closed(worker.lifeline)
-        try:
-            await asyncio.shield(running)
-        except asyncio.CancelledError:  # The first signal. A second one cancels the drain.
-            lifecycle.stopping.set()
-            await running
+    )
+    if worker.lifeline is not None:
+        lifecycle.stop_when_closed(worker.lifeline)
+    try:
+        await asyncio.shield(running)
+    except asyncio.CancelledError:  # The first signal. A second one cancels the drain.
+        lifecycle.stopping.set()
+        await running
 
 
 async def _listen(

@@ -5,13 +5,10 @@ import time
 from functools import partial
 from urllib.parse import unquote
 
-import aiohttp
-
 from tidelane.gateway.attempt import Attempt
 from tidelane.gateway.balancer import ServiceBalancer, ServiceGone
 from tidelane.gateway.calls import Call, Calls
 from tidelane.gateway.downstream import READ_TIMEOUT_S, Request
-from tidelane.gateway.handover import hand_over
 from tidelane.gateway.messages import Headers, Refusal, Response
 from tidelane.gateway.ports import Ports, hide_credentials
 from tidelane.gateway.replies import Reply
@@ -35,11 +32,11 @@ _RETRY = {"Retry-After": "1"}
 
 
 class Router:
-    def __init__(self, session: aiohttp.ClientSession, upstreams: Upstreams, calls: Calls) -> None:
+    def __init__(self, upstreams: Upstreams, calls: Calls) -> None:
         self._upstreams, self.calls = upstreams, calls
         self.balancers: dict[str, ServiceBalancer] = {}
-        self._ports = Ports(session)
         self.watch = TokenWatch()
+        self._ports = Ports(upstreams, self.watch)
         self.routed = asyncio.Event()
         self.demand_rose = asyncio.Event()
 
@@ -60,8 +57,11 @@ class Router:
         self.routed.set()
 
     async def handle(self, request: Request) -> Response | None:
-        if self._ports.routes and await self._hand_to_job(request):
-            return None
+        if self._ports.routes:
+            path, mark, query = request.target.partition("?")
+            _, owner, id_, below = (*path.split("/", 3), "", "", "")[:4]
+            if port := self._ports.routes.get(unquote(f"/{owner}/{id_}")):
+                return await self._ports.handle(request, port, f"/{below}{mark}{query}")
         call = self.calls.begin(request.method, request.target, request.headers, request.remote)
         try:
             if not call.reply:
@@ -72,14 +72,6 @@ class Router:
         finally:
             call.finish()
         return _response(call.reply) if call.reply else None
-
-    async def _hand_to_job(self, request: Request) -> bool:
-        path, mark, query = request.target.partition("?")
-        _, owner, id_, below = (*path.split("/", 3), "", "", "")[:4]
-        if port := self._ports.routes.get(unquote(f"/{owner}/{id_}")):
-            below = f"/{below}{mark}{query}"
-            await hand_over(request, partial(self._ports.handle, route=port, below=below))
-        return port is not None
 
     async def _serve(self, request: Request, call: Call) -> None:
         began_s = time.monotonic()
