@@ -11,8 +11,8 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
 MAX_MIB = 45
-LEFT_OUT = "cel-expr-python"
-"""It is 19 MiB, and only policies need it."""
+LEFT_OUT = ("cel-expr-python", "kubernetes-asyncio")
+"""They are 19 and 4 MiB, and only policies and Kubernetes pools need them."""
 GLIBC_MINORS = range(17, 29)
 
 
