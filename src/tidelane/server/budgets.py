@@ -19,6 +19,7 @@ from tidelane.accounting.budgets import (
     consequences,
 )
 from tidelane.host.daemon import race, woken
+from tidelane.host.outbound import session_for
 from tidelane.model.changes import Decision
 from tidelane.model.errors import TidelaneError
 from tidelane.model.events import Event
@@ -124,7 +125,7 @@ class Budgets:
             if url is None:
                 return ""
             async with (
-                aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(total=10)) as session,
+                session_for(url.strip(), timeout_s=10) as session,
                 session.post(url.strip(), json=message, allow_redirects=False) as answer,
             ):
                 return "" if answer.status < 300 else f"it answered with status {answer.status}"

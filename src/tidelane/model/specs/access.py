@@ -36,6 +36,10 @@ class OidcSpec(Spec):
     audience: Text
     """The client id that a token must have been issued for."""
     user_claim: Text = "email"
+    trust_email: bool = False
+    """Accept an address that Entra or Google does not vouch for. Its holder may have chosen it."""
+    required_claims: dict[Text, Texts] = Field(default_factory=dict)
+    """Claims that a token must have, each with the values allowed, such as `hd: example.com`."""
     groups_claim: Text = "groups"
     """The claim that lists the user's groups. Dots reach into nested claims."""
     admins: Texts = ()

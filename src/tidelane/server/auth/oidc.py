@@ -2,20 +2,20 @@
 
 import asyncio
 import time
-from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import aiohttp
 import jwt
 
+from tidelane.host.outbound import session_for
 from tidelane.model.changes import Decision
-from tidelane.model.errors import Forbidden, Unauthenticated, Unavailable
+from tidelane.model.errors import Unauthenticated, Unavailable
 from tidelane.model.events import Event
-from tidelane.model.identity import Identity, Role, digest
+from tidelane.model.identity import Identity, digest
 from tidelane.model.specs.access import OidcSpec, check_secure
-from tidelane.model.specs.fields import check_name
 from tidelane.model.units import NEVER, SECOND
+from tidelane.server.auth.claims import identity_from
 from tidelane.server.cluster import Cluster
 from tidelane.server.links.gateways import Gateways
 from tidelane.store.tokens import Token, Tokens
@@ -45,7 +45,7 @@ class _KeyRing:
                 try:
                     self.keys, self.trouble = await _fetch_keys(issuer), ""
                 except (aiohttp.ClientError, OSError, ValueError, jwt.PyJWTError) as error:
-                    self.trouble = str(error) or "it does not answer"
+                    self.trouble = _cause(error) or "it does not answer"
                 self.tried_s = time.monotonic()
         keys = [key for key in self.keys if key_id in (None, key.key_id)]
         if self.trouble and not keys:
@@ -77,7 +77,7 @@ class OidcAuthenticator:
                 except (jwt.PyJWTError, TypeError) as error:
                     cause = str(error).lower()
                 else:
-                    return self._remember(token, _identity(spec, claims), int(claims["exp"]))
+                    return self._remember(token, identity_from(spec, claims), int(claims["exp"]))
         raise Unauthenticated(f"the OIDC token is not accepted: {cause}. Sign in again.")
 
     def _trusting(self, issuer: object) -> list[OidcSpec]:
@@ -98,12 +98,19 @@ class OidcAuthenticator:
             self._gateways.refresh()
 
 
+def _cause(error: Exception) -> str:
+    """Anybody can provoke this message, and a proxy's URL may hold a password."""
+    if isinstance(error, aiohttp.ClientHttpProxyError):
+        return f"the proxy answered with HTTP status {error.status}"
+    return str(error)
+
+
 async def _fetch_keys(issuer: str) -> list[jwt.PyJWK]:
-    timeout = aiohttp.ClientTimeout(total=10)
-    async with aiohttp.ClientSession(timeout=timeout, raise_for_status=True) as session:
+    async with session_for(issuer, timeout_s=10) as session:
 
         async def get(url: str) -> dict[str, Any]:
             async with session.get(check_secure(url), allow_redirects=False) as answer:
+                answer.raise_for_status()
                 if not isinstance(document := await answer.json(content_type=None), dict):
                     raise ValueError(f"{url} holds no JSON object")
                 return document
@@ -127,32 +134,3 @@ def _verified(token: str, key: jwt.PyJWK, spec: OidcSpec) -> dict[str, Any]:
     if int(claims["exp"]) <= time.time():
         raise jwt.ExpiredSignatureError("it has expired")
     return claims
-
-
-def _identity(spec: OidcSpec, claims: Mapping[str, Any]) -> Identity:
-    user = _claim(claims, spec.user_claim)
-    if not isinstance(user, str):
-        raise Unauthenticated(
-            f'the OIDC token has no claim "{spec.user_claim}". Ask for its scope.'
-        )
-    if spec.user_claim == "email" and claims.get("email_verified") in (False, "false"):
-        raise Unauthenticated(f"the provider has not verified {user}. Verify it there first.")
-    try:
-        check_name(user)
-    except ValueError as error:
-        raise Unauthenticated(f"the OIDC claim {spec.user_claim}: {error}") from None
-    listed = _claim(claims, spec.groups_claim) or []
-    groups = tuple(map(str, listed if isinstance(listed, list) else [listed]))
-    identity = Identity(user, Role.VIEWER, groups)
-    roles = {Role.ADMIN: spec.admins, Role.MEMBER: spec.members, Role.VIEWER: spec.viewers}
-    for role, names in roles.items():
-        if identity.among(names):
-            return replace(identity, role=role)
-    raise Forbidden(f"{user} has no role here. Ask an admin to add you to oidc/{spec.name}.")
-
-
-def _claim(claims: Mapping[str, Any], path: str) -> Any:
-    if path in claims:
-        return claims[path]
-    outer, _, inner = path.partition(".")
-    return _claim(claims[outer], inner) if isinstance(claims.get(outer), Mapping) else None
