@@ -10,13 +10,13 @@ from tidelane.model.records import Workload
 from tidelane.model.reports import Demand
 from tidelane.model.units import SECOND
 from tidelane.server.cluster import Cluster
-from tidelane.server.prometheus import query_now
+from tidelane.server.prometheus import Sample, query_now
 
 log = logging.getLogger(__name__)
 
 
 class DemandQueries:
-    """A query that fails leaves the last value in force, so that an outage scales nothing down."""
+    """A failed or partial answer never lowers the last value, so an outage scales nothing down."""
 
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
@@ -33,27 +33,28 @@ class DemandQueries:
             await asyncio.sleep(SAMPLE_NS / SECOND if services else 1)
 
     async def _poll(self, services: list[Workload]) -> None:
-        answers = await asyncio.gather(*map(_demand, services))
+        answers = await asyncio.gather(*map(_sample, services))
         before, self._demands, logged = self._demands, {}, dict(self.errors)
         self.errors.clear()
-        for service, answer in zip(services, answers, strict=True):
-            if isinstance(answer, Demand):
-                self._demands[service.id] = answer
-                continue
-            if logged.get(service.id) != answer:
-                log.warning("no demand for %s: %s", service.name, answer)
-            self.errors[service.id] = answer
-            if service.id in before:
-                self._demands[service.id] = before[service.id]
+        for service, (requests, warning) in zip(services, answers, strict=True):
+            demand = None if requests is None else Demand(service.id, requests, requests)
+            if warning:
+                if logged.get(service.id) != warning:
+                    log.warning("the demand of %s is not known: %s", service.name, warning)
+                self.errors[service.id] = warning
+                known = filter(None, (before.get(service.id), demand))
+                demand = max(known, key=lambda each: each.peak, default=None)
+            if demand:
+                self._demands[service.id] = demand
         if self._demands or before:
             self._cluster.post(DemandSeen("prometheus", tuple(self._demands.values())))
 
 
-async def _demand(service: Workload) -> Demand | str:
+async def _sample(service: Workload) -> Sample:
     try:
-        requests = await query_now(service.service.demand_query or "")
+        sample = await query_now(service.service.demand_query or "")
     except TidelaneError as error:
-        return str(error)
-    if requests is None:
-        return "its demand_query matches no series."
-    return Demand(service.id, requests, requests)
+        return Sample(None, str(error))
+    if sample.value is None and not sample.warning:
+        return Sample(None, "its demand_query matches no series.")
+    return sample
