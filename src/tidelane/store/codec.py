@@ -7,6 +7,7 @@ from typing import Any, Generic, TypeVar, get_args
 import msgspec
 
 from tidelane.model.changes import Change
+from tidelane.model.errors import Refused
 from tidelane.model.fleet import Machine
 from tidelane.model.records import (
     AdmissionHold,
@@ -20,6 +21,7 @@ from tidelane.model.records import (
 )
 from tidelane.model.specs.base import Spec
 from tidelane.model.specs.parsing import parse_spec
+from tidelane.store.database import Damaged
 
 T = TypeVar("T")
 Stored = Node | Workload | JobArray | Allocation | Declaration | AdmissionHold | Usage | Machine
@@ -73,4 +75,7 @@ class Decoder(Generic[T]):
         self._decoder: msgspec.json.Decoder[T] = msgspec.json.Decoder(kind, dec_hook=_spec_in)
 
     def __call__(self, data: bytes) -> T:
-        return self._decoder.decode(data)
+        try:
+            return self._decoder.decode(data)
+        except (msgspec.DecodeError, UnicodeDecodeError, TypeError, Refused) as error:
+            raise Damaged(str(error)) from None

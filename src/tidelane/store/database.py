@@ -19,6 +19,16 @@ _TIMEOUTS = {
     "keepalives_idle": "2",
     "keepalives_interval": "1",
 }
+_SQLITE_DAMAGE = ("SQLITE_CORRUPT", "SQLITE_CORRUPT_INDEX", "SQLITE_NOTADB")
+
+
+class Damaged(TidelaneError):
+    def __init__(self, cause: str, place: str = "a record") -> None:
+        self.cause = cause.rstrip(".")
+        super().__init__(
+            f"the database is damaged: {place} cannot be read ({self.cause}). Keep a copy of it, "
+            'and fill an empty one from a backup with "tidelane db restore".'
+        )
 
 
 def open_database(url: str) -> Engine:
@@ -68,6 +78,8 @@ def explained(doing: str) -> Iterator[None]:
     try:
         yield
     except SQLAlchemyError as error:
+        if getattr(getattr(error, "orig", None), "sqlite_errorname", "") in _SQLITE_DAMAGE:
+            raise Damaged(cause_of(error), "its file") from None
         raise Unavailable(f"{doing}: {cause_of(error)}") from None
 
 

@@ -10,6 +10,7 @@ from tidelane.model.changes import Decision
 from tidelane.model.records import Record
 from tidelane.store.archive import Archive, archive_finished
 from tidelane.store.codec import Batch, Decoder, Key, batch_of, encode, key_of, latest_of
+from tidelane.store.database import Damaged
 from tidelane.store.schema import journal, snapshots
 from tidelane.store.upgrades import upgraded
 
@@ -47,7 +48,10 @@ class Journal:
         versions = 0
         for row in rows:
             self.position = row.position
-            batch = _decode(row.batch)
+            try:
+                batch = _decode(row.batch)
+            except Damaged as damage:
+                raise Damaged(damage.cause, f"row {row.position} of its journal") from None
             versions += len(batch.put)
             records.update((key_of(record), record) for record in batch.put)
             for key in batch.dropped:
