@@ -16,6 +16,8 @@ class HostsFields(Section):
     """hosts: a file on the server that holds the password."""
     bmc_ca_file: Text | None = None
     """hosts: a file on the server with the certificates that Redfish addresses are checked by."""
+    bmc_check_hostname: bool = True
+    """hosts: if false, a certificate that `bmc_ca_file` vouches for may be for any name."""
 
     @field_validator("bmc")
     @classmethod

@@ -35,10 +35,11 @@ class Hosts:
 
     def __init__(self, spec: PoolSpec) -> None:
         self._spec = spec
-        self._redfish = Redfish(spec.bmc_user, spec.bmc_ca_file)
+        self._redfish = Redfish(spec.bmc_user, spec.bmc_ca_file, spec.bmc_check_hostname)
         self._ipmi = Ipmi(spec.bmc_user)
         self._slots = asyncio.Semaphore(MAX_CONCURRENT_BMCS)
-        self._first_asked_s: dict[str, float] = {}
+        self._first_asked_s: dict[str, dict[str, float]] = {}
+        """By request, and then by machine."""
         self._last_asked_s: dict[str, float] = {}
 
     async def list_instances(self, machines: Sequence[Machine]) -> Inventory:
@@ -72,12 +73,19 @@ class Hosts:
         if now_s - self._last_asked_s.get(request, -RETRY_S) < RETRY_S:
             return
         password = self._password()
-        force = now_s - self._first_asked_s.get(request, now_s) > FORCE_AFTER_S
-        for machine in machines:
+        first_asked_s = self._first_asked_s.setdefault(request, {})
+
+        async def power_off(machine: Machine) -> None:
             bmc, address = self._bmc(machine.id)
-            if await bmc.is_on(address, password):
-                await bmc.power_off(address, password, force)
-        self._first_asked_s.setdefault(request, now_s)
+            async with self._slots:
+                if await bmc.is_on(address, password):
+                    # The clock starts even if the BMC refuses, or the host would stay on for ever.
+                    force = now_s - first_asked_s.setdefault(machine.id, now_s) > FORCE_AFTER_S
+                    await bmc.power_off(address, password, force)
+
+        for failure in await asyncio.gather(*map(power_off, machines), return_exceptions=True):
+            if failure:
+                raise failure
         self._last_asked_s[request] = now_s
 
     async def close(self) -> None:

@@ -10,13 +10,16 @@ from tidelane.host.listening import trusting
 from tidelane.model.errors import TidelaneError
 
 SYSTEMS = "/redfish/v1/Systems"
+_NAME_MISMATCHES = (62, 64)  # OpenSSL's codes, for a host name and for an IP address.
 
 
 class Redfish:
     """An address is the BMC's, or that of one system if it manages several."""
 
-    def __init__(self, user: str, ca_file: str | None) -> None:
+    def __init__(self, user: str, ca_file: str | None, check_hostname: bool) -> None:
         self._user, self._tls = user, trusting(ca_file)
+        # With the public authorities and no name, anybody's certificate would pass.
+        self._tls.check_hostname = check_hostname or not ca_file
         self._session = aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(total=15, connect=3))
 
     async def is_on(self, address: str, password: str) -> bool:
@@ -34,8 +37,12 @@ class Redfish:
 
     async def _reset(self, address: str, password: str, kind: str) -> None:
         system = await self._system(address, password)
-        if not (target := system.get("Actions", {}).get("#ComputerSystem.Reset", {}).get("target")):
+        action = system.get("Actions", {}).get("#ComputerSystem.Reset", {})
+        if not (target := action.get("target")):
             raise TidelaneError("it offers no way to switch the power")
+        allowed = action.get("ResetType@Redfish.AllowableValues") or [kind]
+        if kind not in allowed and kind != "ForceOff" and "PushPowerButton" in allowed:
+            kind = "PushPowerButton"
         await self._call(address, target, password, {"ResetType": kind})
 
     async def _system(self, address: str, password: str) -> dict[str, Any]:
@@ -70,8 +77,8 @@ class Redfish:
                 if response.status >= 300:
                     raise TidelaneError(f"it answered with HTTP status {response.status}")
                 answer = {} if body else await response.json(content_type=None)
-        except aiohttp.ClientConnectorCertificateError:
-            raise TidelaneError("its certificate is not trusted. Set bmc_ca_file") from None
+        except aiohttp.ClientConnectorCertificateError as error:
+            raise _untrusted(error.certificate_error) from None
         except (aiohttp.ClientError, TimeoutError):
             raise TidelaneError("it cannot be reached") from None
         except ValueError:
@@ -79,3 +86,15 @@ class Redfish:
         if not isinstance(answer, dict):
             raise TidelaneError("it does not speak Redfish")
         return answer
+
+
+def _untrusted(error: Exception) -> TidelaneError:
+    if getattr(error, "verify_code", None) in _NAME_MISMATCHES:
+        return TidelaneError(
+            "its certificate is for another name. Use that name in its address, or put the "
+            'certificate in bmc_ca_file and set "bmc_check_hostname: false"'
+        )
+    cause = getattr(error, "verify_message", error)
+    return TidelaneError(
+        f"its certificate is not trusted ({cause}). Put a valid one in bmc_ca_file"
+    )
