@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import sys
 
 import msgspec
 import pytest
@@ -16,26 +15,58 @@ from tidelane.pools.kubernetes.node.logs import Tail
 from tidelane.pools.kubernetes.node.processes import find_cgroup, pids_in
 
 
-def kubeconfig(folder, user):
+def kubeconfig(folder, user, context="lab"):
     config = {
         "clusters": [{"name": "c", "cluster": {"server": "https://127.0.0.1:1/"}}],
-        "users": [{"name": "u", "user": user}],
-        "contexts": [{"name": "lab", "context": {"cluster": "c", "user": "u"}}],
-        "current-context": "lab",
+        "users": [{"name": context, "user": user}],
+        "contexts": [{"name": context, "context": {"cluster": "c", "user": context}}],
+        "current-context": context,
     }
-    (folder / "config").write_text(json.dumps(config))
-    return str(folder / "config")
+    (folder / context).write_text(json.dumps(config))
+    return str(folder / context)
+
+
+def plugin(folder, **status):
+    """It works once, and gives the token "plugged"."""
+    version = {"apiVersion": "client.authentication.k8s.io/v1"}
+    answer = {**version, "kind": "ExecCredential", "status": {"token": "plugged", **status}}
+    (folder / "login").write_text('#!/bin/sh\necho >> "$0.runs"; mkdir "$0.ran" && echo "$ANSWER"')
+    (folder / "login").chmod(0o755)
+    env = [{"name": "ANSWER", "value": json.dumps(answer)}]
+    return {"exec": {**version, "command": "./login", "env": env}}
+
+
+def login(config):
+    return asyncio.run(config.endpoint()).headers["Authorization"]
 
 
 def test_tokens_come_from_files_and_plugins(tmp_path):
     (tmp_path / "token").write_text("filed\n")
-    script = "import os; print(os.environ['ANSWER'])"
-    answer = {"name": "ANSWER", "value": json.dumps({"status": {"token": "plugged"}})}
-    plugin = {"command": sys.executable, "args": ["-c", script], "env": [answer]}
 
-    for user, token in (({"tokenFile": "token"}, "filed"), ({"exec": plugin}, "plugged")):
-        headers = asyncio.run(load_rest_config(kubeconfig(tmp_path, user)).headers())
-        assert headers == {"Authorization": f"Bearer {token}"}
+    for user, token in (({"tokenFile": "token"}, "filed"), (plugin(tmp_path), "plugged")):
+        assert login(load_rest_config(kubeconfig(tmp_path, user))) == f"Bearer {token}"
+
+
+@pytest.mark.parametrize(("expiry", "runs"), [("2100", 1), ("2000", 2)])
+def test_a_plugins_token_serves_until_it_is_refused(tmp_path, monkeypatch, expiry, runs):
+    monkeypatch.setattr("tidelane.pools.kubernetes.client.kubeconfig.REFRESH_S", 0)
+    user = plugin(tmp_path, expirationTimestamp=f"{expiry}-01-01T00:00:00Z")
+    config = load_rest_config(kubeconfig(tmp_path, user))
+
+    assert login(config) == login(config) == "Bearer plugged"
+    assert len((tmp_path / "login.runs").read_text()) == runs
+    config.forget_token()
+    with pytest.raises(OSError, match="gave no credential"):
+        login(config)
+
+
+def test_every_file_of_the_variable_is_read_and_the_first_sets_the_context(tmp_path, monkeypatch):
+    files = [kubeconfig(tmp_path, {"token": name}, name) for name in ("first", "second")]
+    monkeypatch.setenv("KUBECONFIG", ":".join(files))
+    monkeypatch.delenv("KUBERNETES_SERVICE_HOST", raising=False)
+
+    assert login(load_rest_config()) == "Bearer first"
+    assert login(load_rest_config(context="second")) == "Bearer second"
 
 
 def test_a_bad_kubeconfig_is_named_with_the_way_out(tmp_path):

@@ -37,9 +37,7 @@ class ApiError(TidelaneError):
 class Api:
     def __init__(self, config: RestConfig) -> None:
         self._config = config
-        self._session = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(ssl=config.tls), proxy=config.proxy
-        )
+        self._session = aiohttp.ClientSession()
         self._quiet_until_s = 0.0
 
     async def close(self) -> None:
@@ -97,14 +95,19 @@ class Api:
             await asyncio.sleep(wait_s)
         kind = "merge-patch+json" if method == "PATCH" else "json"
         own = {"Content-Type": f"application/{kind}", "User-Agent": "tidelane"}
+        url = "the API server"
         try:
+            endpoint = await self._config.endpoint()
+            url = endpoint.url
             async with self._session.request(
                 method,
-                self._config.url + path,
+                url + path,
                 params=query,
                 data=None if body is None else msgspec.json.encode(body),
-                headers=await self._config.headers() | own,
-                server_hostname=self._config.server_name,
+                headers=endpoint.headers | own,
+                ssl=endpoint.tls,
+                server_hostname=endpoint.server_name,
+                proxy=endpoint.proxy,
                 timeout=timeout,
             ) as answer:
                 if not answer.ok:
@@ -112,7 +115,7 @@ class Api:
                 yield answer
         except (aiohttp.ClientError, OSError) as error:
             cause = str(error) or "it took too long"
-            raise ApiError(NO_ANSWER, f"no answer from {self._config.url}: {cause}") from None
+            raise ApiError(NO_ANSWER, f"no answer from {url}: {cause}") from None
 
     async def _refusal(self, answer: aiohttp.ClientResponse) -> ApiError:
         text = await answer.text(errors="replace")

@@ -1,130 +1,119 @@
-"""How to reach an API server: from a kubeconfig, or from inside its cluster."""
+"""How to reach an API server. kubernetes_asyncio reads kubeconfigs and runs their plug-ins."""
 
 import asyncio
-import base64
-import json
+import logging
 import os
 import ssl
-import tempfile
 import time
+from collections.abc import Awaitable, Callable
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
-from ruamel.yaml import YAML
-from ruamel.yaml.error import YAMLError
+from kubernetes_asyncio.client import Configuration
+from kubernetes_asyncio.config import ConfigException, load_incluster_config
+from kubernetes_asyncio.config.kube_config import KubeConfigLoader, KubeConfigMerger
+from yaml import YAMLError
 
 from tidelane.model.errors import TidelaneError, suggestion
 
-SERVICE_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
-TOKEN_LIFE_S = 60.0
-"""Token files rotate and plug-ins' tokens expire, so neither is kept for longer."""
+log = logging.getLogger(__name__)
+
+REFRESH_S = 60.0
+"""Token files rotate. A plug-in is run again only if its token is about to expire."""
 PLUGIN_TIMEOUT_S = 30.0
 
-Section = dict[str, Any]
+Loader = Callable[[Configuration], Awaitable[None]]
+
+
+class Endpoint(NamedTuple):
+    url: str
+    headers: dict[str, str]
+    tls: ssl.SSLContext
+    server_name: str | None
+    proxy: str | None
 
 
 class RestConfig:
-    def __init__(self, cluster: Section, user: Section, folder: Path) -> None:
-        self.url = str(cluster["server"]).rstrip("/")
-        self.server_name: str | None = cluster.get("tls-server-name")
-        self.proxy: str | None = cluster.get("proxy-url")
-        self._user, self._folder = user, folder
-        authority = self._material(cluster, "certificate-authority")
-        self.tls = ssl.create_default_context(cadata=authority.decode() or None)
-        self.tls.verify_flags &= ~ssl.VERIFY_X509_STRICT  # Older clusters' CAs lack a key id.
-        if cluster.get("insecure-skip-tls-verify"):
-            self.tls.check_hostname, self.tls.verify_mode = False, ssl.CERT_NONE
-        self._present(
-            self._material(user, "client-certificate"), self._material(user, "client-key")
-        )
-        self._token, self._good_until_s = "", 0.0
-        self._renewing = asyncio.Lock()
+    def __init__(self, new_loader: Callable[[], Loader]) -> None:
+        self._new_loader, self._load = new_loader, new_loader()
+        self._endpoint: Endpoint | None = None
+        self._tls: ssl.SSLContext | None = None
+        """Kept, since aiohttp reuses a connection only under the context that opened it."""
+        self._refresh_at_s = 0.0
+        self._refreshing = asyncio.Lock()
 
-    async def headers(self) -> dict[str, str]:
-        async with self._renewing:
-            if time.monotonic() >= self._good_until_s:
-                self._token = await self._fetch_token()
-                self._good_until_s = time.monotonic() + TOKEN_LIFE_S
-        return {"Authorization": f"Bearer {self._token}"} if self._token else {}
+    async def endpoint(self) -> Endpoint:
+        """Raises `OSError`. If a refresh fails, the last token serves until it is refused."""
+        async with self._refreshing:
+            if self._endpoint is None or time.monotonic() >= self._refresh_at_s:
+                try:
+                    self._endpoint = await self._refreshed()
+                except (ConfigException, OSError, ValueError, KeyError, TypeError) as error:
+                    cause = f"the kubeconfig gave no credential: {str(error) or 'it took too long'}"
+                    if self._endpoint is None:
+                        raise OSError(cause) from None
+                    log.warning("%s", cause)
+                self._refresh_at_s = time.monotonic() + REFRESH_S
+            return self._endpoint
 
     def forget_token(self) -> None:
-        self._good_until_s = 0.0
+        self._endpoint, self._load = None, self._new_loader()
 
-    async def _fetch_token(self) -> str:
-        if name := self._user.get("tokenFile"):
-            return str((self._folder / name).read_text().strip())
-        if plugin := self._user.get("exec"):
-            status = await self._ask(plugin)
-            keys = ("clientCertificateData", "clientKeyData")
-            self._present(*(status.get(key, "").encode() for key in keys))
-            return str(status.get("token", ""))
-        return str(self._user.get("token", ""))
-
-    async def _ask(self, plugin: Section) -> Section:
-        """Run a credential plug-in, such as those of EKS, GKE and AKS."""
-        request: Section = {
-            "apiVersion": plugin.get("apiVersion"),
-            "kind": "ExecCredential",
-            "spec": {},
-        }
-        env = {each["name"]: each["value"] for each in plugin.get("env") or ()}
-        command = plugin["command"]
-        process = await asyncio.create_subprocess_exec(
-            self._folder / command if "/" in command else command,
-            *plugin.get("args") or (),
-            env={**os.environ, **env, "KUBERNETES_EXEC_INFO": json.dumps(request)},
-            stdin=asyncio.subprocess.DEVNULL,
-            stdout=asyncio.subprocess.PIPE,
-        )
-        try:
-            output, _ = await asyncio.wait_for(process.communicate(), PLUGIN_TIMEOUT_S)
-            return dict(json.loads(output)["status"])
-        except (ValueError, KeyError, TypeError):
-            raise OSError(f"the kubeconfig's command {command} gave no credential") from None
-        finally:
-            if process.returncode is None:
-                process.kill()
-
-    def _material(self, section: Section, key: str) -> bytes:
-        if inline := section.get(f"{key}-data"):
-            return base64.b64decode(inline)
-        return bytes((self._folder / section[key]).read_bytes()) if section.get(key) else b""
-
-    def _present(self, certificate: bytes, key: bytes) -> None:
-        if certificate:
-            with tempfile.NamedTemporaryFile() as file:  # The ssl module reads only files.
-                file.write(certificate + b"\n" + key)
-                file.flush()
-                self.tls.load_cert_chain(file.name)
+    async def _refreshed(self) -> Endpoint:
+        await asyncio.wait_for(self._load(config := Configuration()), PLUGIN_TIMEOUT_S)
+        tls = self._tls = self._tls or ssl.create_default_context(cafile=config.ssl_ca_cert)
+        tls.verify_flags &= ~ssl.VERIFY_X509_STRICT  # Older clusters' CAs lack a key id.
+        if not config.verify_ssl:
+            tls.check_hostname, tls.verify_mode = False, ssl.CERT_NONE
+        if config.cert_file:
+            tls.load_cert_chain(config.cert_file, config.key_file)
+        login = config.api_key.get("BearerToken", "").strip()
+        headers = {"Authorization": login} if login else {}
+        return Endpoint(config.host, headers, tls, config.tls_server_name, config.proxy)
 
 
 def load_rest_config(kubeconfig: str | None = None, context: str | None = None) -> RestConfig:
     """A named kubeconfig; or else the pod's own account; or else the user's kubeconfig."""
-    if not (kubeconfig or context) and (host := os.environ.get("KUBERNETES_SERVICE_HOST")):
-        port = os.environ.get("KUBERNETES_SERVICE_PORT", "443")
-        url = f"https://[{host}]:{port}" if ":" in host else f"https://{host}:{port}"
-        cluster = {"server": url, "certificate-authority": "ca.crt"}
-        return RestConfig(cluster, {"tokenFile": "token"}, SERVICE_ACCOUNT)
-    usual = os.environ.get("KUBECONFIG", "").partition(":")[0] or "~/.kube/config"
-    path = Path(kubeconfig or usual).expanduser()
+    if not (kubeconfig or context) and os.environ.get("KUBERNETES_SERVICE_HOST"):
+        return RestConfig(lambda: _load_service_account)
+    paths = kubeconfig or os.environ.get("KUBECONFIG") or "~/.kube/config"
     try:
-        config = YAML(typ="safe").load(path.read_bytes())
-        chosen = _entry(path, config, "context", context or config.get("current-context", ""))
-        user = _entry(path, config, "user", chosen["user"]) if chosen.get("user") else {}
-        return RestConfig(_entry(path, config, "cluster", chosen["cluster"]), user, path.parent)
+        return RestConfig(partial(_loader, *_merged(paths, context)))
     except OSError as error:
         raise TidelaneError(
-            f"cannot read {error.filename or path}: {error.strerror}. "
+            f"cannot read {error.filename or paths}: {error.strerror}. "
             'Name a kubeconfig on this machine with "kubeconfig: PATH".'
         ) from None
-    except (YAMLError, AttributeError, KeyError, TypeError, ValueError):
+    except (ConfigException, YAMLError, AttributeError, KeyError, TypeError, ValueError):
         raise TidelaneError(
-            f'{path} is not a kubeconfig. "kubectl config view --raw --minify" prints one.'
+            f'{paths} is not a kubeconfig. "kubectl config view --raw --minify" prints one.'
         ) from None
 
 
-def _entry(path: Path, config: Section, kind: str, name: str) -> Section:
-    entries = {entry["name"]: entry[kind] for entry in config.get(f"{kind}s") or ()}
-    if name not in entries:
-        raise TidelaneError(f'{path} has no {kind} "{name}". {suggestion(name, entries)}')
-    return dict(entries[name] or {})
+async def _load_service_account(config: Configuration) -> None:
+    load_incluster_config(config)
+
+
+def _loader(files: KubeConfigMerger, context: str) -> Loader:
+    return KubeConfigLoader(files.config, context, config_base_path=None).load_and_set
+
+
+def _merged(paths: str, context: str | None) -> tuple[KubeConfigMerger, str]:
+    """The library departs from kubectl in two ways, and both are put right here."""
+    files = KubeConfigMerger(paths)
+    if files.config is None:
+        raise FileNotFoundError(0, "No such file or directory")
+    names = []
+    for path, file in files.config_files.items():
+        context = context or file.get("current-context")  # The first file wins, not the last.
+        names += [entry["name"] for entry in file.get("contexts") or ()]
+        for entry in file.get("users") or ():
+            plugin = (entry.get("user") or {}).get("exec")
+            if plugin and "/" in plugin["command"]:  # It is relative to the file.
+                plugin["command"] = str(Path(path).absolute().parent / plugin["command"])
+    if context not in names:
+        raise TidelaneError(
+            f'{paths} has no context "{context or ""}". {suggestion(context or "", names)}'
+        )
+    return files, str(context)
