@@ -61,3 +61,44 @@ def test_the_public_traces_are_read_whole(reference):
     assert len(read_pods(data / "packing/openb_pod_list_gpuspec33.csv")) == 8152
     nodes = read_nodes(data / "packing/openb_node_list_gpu_node.csv")
     assert sum(len(node.devices) for node in nodes.values()) == 6212
+
+
+def test_each_worker_of_a_job_has_its_gpus(saved):
+    text = "job_name,gpu_request,worker_num,submit_time,duration\na,1,12,0,60\nb,4,2,5,60\n"
+
+    assert [(job.name, job.gpus) for job in read_job_trace(saved(text))] == [("a", 12), ("b", 8)]
+
+
+def test_gpus_beside_a_count_of_nodes_have_two_readings(saved, caplog):
+    path = saved("submit,duration,gpus,num_nodes\n0,60,8,4\n")
+
+    [each] = read_job_trace(path, "per_worker")
+    [total] = read_job_trace(path, "total")
+    assert (each.gpus, each.fields) == (32, {"nodes": 4, "gpu": 8})
+    assert (total.gpus, total.fields) == (8, {"nodes": 4, "gpu": 2})
+    assert not caplog.messages
+    assert read_job_trace(path) == [total]
+    assert "job_gpus: per_worker" in caplog.text
+
+
+def test_fewer_gpus_than_workers_are_those_of_each(saved):
+    [job] = read_job_trace(saved("submit,duration,gpus,workers\n0,60,1,12\n"))
+
+    assert job.gpus == 12
+
+
+def test_the_standard_workload_format_is_read(saved, caplog):
+    rest = "-1 -1 4 900 -1 1 7 1 -1 1 -1 -1 -1"
+    text = f"; Version: 2\n1 0 2 500 6 {rest}\n2 30 0 -1 -1 {rest}\n3 40 0 80 -1 {rest}\n"
+
+    jobs = read_job_trace(saved(text))
+
+    assert [job[:4] for job in jobs] == [("1", 0, 500, 6), ("3", 40, 80, 4)]
+    assert "processor" in caplog.text
+    with pytest.raises(Refused, match=r"t\.csv:5: .*Standard Workload Format"):
+        read_job_trace(saved(f"{text}4 50 0\n"))
+
+
+def test_an_sacct_dump_of_other_columns_is_refused_with_the_command(saved):
+    with pytest.raises(Refused, match="sacct -a"):
+        read_job_trace(saved("Submit|ReqCPUS|QOS\n2026-01-05T10:00:00|4|normal\n"))

@@ -8,7 +8,7 @@ from io import StringIO
 from itertools import islice
 from pathlib import Path
 
-from tidelane.formats import cells
+from tidelane.formats import cells, json_tables
 from tidelane.formats.text import place_of, read_text
 from tidelane.model.errors import Problem, Refused
 
@@ -131,6 +131,8 @@ def read_table(path: Path, limit_bytes: int, known: Collection[str] = ()) -> Tab
 
 def parse_table(text: str, source: str, known: Collection[str] = ()) -> Table:
     """The header is the row with most of the `known` names, or else the one above the numbers."""
+    if json_tables.is_json(text):
+        return _from_json(text, source)
     names = set(map(plain_name, known))
     text = re.sub(r"(?i)\A\"?sep=.\"?$", "", text, flags=re.MULTILINE)
     separator = max(_SEPARATORS, key=lambda each: _fit(text, each, names))
@@ -156,6 +158,23 @@ def parse_table(text: str, source: str, known: Collection[str] = ()) -> Table:
         for i, name in enumerate([plain_name(name) for name in header] or [""] * width)
     ]
     return Table(source, [column for column in columns if column.name or any(column.cells)], lines)
+
+
+def _from_json(text: str, source: str) -> Table:
+    lines, named = list[int](), dict[str, list[str]]()
+    for line, record in json_tables.records_in(text, source):
+        named |= {name: [""] * len(lines) for name in record if name not in named}
+        # Keys that few rows have would otherwise make a table far larger than its file.
+        if len(named) > MAX_COLUMNS or len(named) * len(lines) > len(text):
+            message = "its rows have too many different keys. Keep only those that are needed."
+            raise Refused(Problem(message, place=f"{source}:{line}"))
+        lines.append(line)
+        for name, column in named.items():
+            column.append(record.get(name, ""))
+    if not named:
+        raise Refused(Problem("it has no rows of data. Export it again.", place=source))
+    columns = [Column(plain_name(name), each, source, lines, ",") for name, each in named.items()]
+    return Table(source, columns, lines)
 
 
 def _rows(text: str, separator: str) -> Iterator[Row]:

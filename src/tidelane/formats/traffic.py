@@ -1,12 +1,19 @@
 """A service's traffic over time, from a table of times and amounts or a log of requests."""
 
-from collections import Counter
+import logging
+import re
+from collections import Counter, defaultdict
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
+from typing import NamedTuple
 
 from tidelane.formats.tables import Column, Table, read_table
 from tidelane.formats.text import MIB
 from tidelane.model.errors import Problem, Refused
+from tidelane.model.units import counted
+
+log = logging.getLogger(__name__)
 
 MAX_FILE_BYTES = 64 * MIB
 MAX_SPAN_S = 400 * 86_400
@@ -14,9 +21,23 @@ BIN_S = 10
 """A log of single requests is counted in bins of this length."""
 MAX_AMOUNT = 1e15
 _YEAR_2001_S = 1e9
-_TIMES = ("time_s", "time", "timestamp", "datetime", "date", "seconds")
+_TIMES = ("time_s", "time", "timestamp", "datetime", "date")
+_OTHER_TIMES = ("created", "created_at", "start_time", "ts", "seconds")
+"""These may be the clock, unless another column has dates."""
 _AMOUNTS = ("requests", "demand", "value", "tokens", "rps", "qps")
 _OF_ONE_REQUEST = ("contexttokens", "generatedtokens", "request_tokens", "request_id")
+_MEASURE = re.compile(
+    r"latency|duration|elapsed|ttft|status|length|bytes|(?:prompt|input|output|completion)_tokens"
+    r"|(?:\A|_)(?:ms|seconds|id)\Z"
+)
+"""Names of what a log says of each request."""
+_SERIES = ("series", "pod", "pod_name", "instance", "replica", "container", "container_ip", "host")
+_POD_NAME = re.compile(r"(.+?)_(?:\d{1,3}|(?:[a-z\d]{8,10}_)?[b-df-hj-np-tv-z2-9]{5})")
+"""A StatefulSet's ordinal, or the suffixes that Kubernetes generates, which have no vowels."""
+_SETTLE = (
+    "Set `demand` (or --demand) to a column's name, to `sum` for all columns of numbers, "
+    "or to `rows` if each row is one request."
+)
 
 
 @dataclass(frozen=True)
@@ -29,19 +50,27 @@ class Series:
     """The first point's time since 1970, if the file gave dates."""
 
 
-def read_traffic(path: Path) -> Series:
-    table = read_table(path, MAX_FILE_BYTES, (*_TIMES, *_AMOUNTS))
-    clock = table.find(*_TIMES) or next(
-        (column for column in table.columns if column.holds_dates), table.columns[0]
-    )
+class Sample(NamedTuple):
+    time_s: float
+    value: float
+    series: tuple[str, ...]
+
+
+def read_traffic(path: Path, demand: str | None = None) -> Series:
+    """`demand` is a column's name, `sum` or `rows`. Without it, the file has to show which."""
+    table = read_table(path, MAX_FILE_BYTES, (*_TIMES, "seconds", *_AMOUNTS))
+    dates = next((column for column in table.columns if column.holds_dates), None)
+    clock = table.find(*_TIMES) or dates or table.find(*_OTHER_TIMES) or table.columns[0]
     others = [column for column in table.columns if column is not clock]
-    if not others and not clock.holds_dates and clock.name not in _TIMES:
+    if not others and not clock.holds_dates and clock.name not in _TIMES + _OTHER_TIMES:
         message = 'it has only one column. Give each row a time and an amount, like "3600,120".'
         raise Refused(Problem(message, place=table.source))
-    if not others or (table.find(*_OF_ONE_REQUEST) and not table.find("requests")):
-        points = _counted(clock.times_s())
+    times_s = clock.times_s()
+    amounts = _chosen(table, others, demand) if demand else _evident(table, others, times_s)
+    if amounts:
+        points = _summed(_samples(table, times_s, amounts, drop_repeats=not demand))
     else:
-        points = _summed(clock.times_s(), _amounts(table, others))
+        points = _counted(times_s)
     if not points:
         raise Refused(Problem('it has no rows like "3600,120".', place=table.source))
     order = sorted(points)
@@ -55,23 +84,98 @@ def read_traffic(path: Path) -> Series:
     )
 
 
-def _amounts(table: Table, others: list[Column]) -> Column:
+def _chosen(table: Table, others: list[Column], demand: str) -> list[Column]:
+    """The columns whose sum is the demand; none if rows are to be counted."""
+    if demand.lower() == "rows":
+        return []
+    if demand.lower() == "sum":
+        return [column for column in others if column.holds_numbers] or [table.need(*_AMOUNTS)]
+    name = table.need(demand).name
+    return [column for column in table.columns if column.name == name]
+
+
+def _evident(table: Table, others: list[Column], times_s: list[float]) -> list[Column]:
+    """As `_chosen`, from the names of the columns and the spacing of the rows."""
+    if not others or (table.find(*_OF_ONE_REQUEST) and not table.find("requests")):
+        return []
+    if named := table.find(*_AMOUNTS):
+        return [column for column in others if column.name == named.name] or [named]
     numeric = [column for column in others if column.holds_numbers] or others[:1]
-    if column := table.find(*_AMOUNTS) or (numeric[0] if len(numeric) == 1 else None):
-        return column
-    message = f'it has {len(numeric)} columns of numbers. Name the one with the demand "requests".'
-    raise Refused(Problem(message, place=table.source))
+    measures = [column for column in others if _MEASURE.search(column.name)]
+    names = ", ".join(column.name for column in numeric[:20] if column.name) or "with no name"
+    if len(numeric) == 1 and not any(column is numeric[0] for column in measures):
+        if numeric[0].name and not _evenly_spaced(times_s):
+            log.warning("%s: %s is read as the demand. %s", table.source, names, _SETTLE)
+        return numeric
+    if measures and not _evenly_spaced(times_s):
+        log.warning("%s: each row is read as one request. %s", table.source, _SETTLE)
+        return []
+    owners = {pod and pod[1] for pod in (_POD_NAME.fullmatch(c.name) for c in numeric)}
+    if not measures and len(owners) == 1 and None not in owners:
+        log.warning("%s: the columns %s are summed as pods. %s", table.source, names, _SETTLE)
+        return numeric
+    message = f"it does not show which of its columns of numbers ({names}) is the demand."
+    raise Refused(Problem(f"{message} {_SETTLE}", place=table.source))
 
 
-def _summed(times_s: list[float], amounts: Column) -> dict[float, float]:
-    """A blank is a gap. Rows with one time are parts of one point, unless they are repeats."""
-    parts: dict[float, list[float]] = {}
-    for row, (time_s, value) in enumerate(zip(times_s, amounts.optional_numbers(), strict=True)):
-        if value is not None:
-            if not 0 <= value <= MAX_AMOUNT:
-                raise amounts.refuse(row, f"{value:g} is not a demand. Write 0 to 1e15.")
-            parts.setdefault(time_s, []).append(value)
-    return {time_s: sum(set(values)) for time_s, values in parts.items()}
+def _evenly_spaced(times_s: list[float]) -> bool:
+    """Samples come at one interval, but for a few gaps. Requests come when they like."""
+    gaps = Counter(round(later - earlier) for earlier, later in pairwise(sorted(set(times_s))))
+    return not gaps or (0 not in gaps and 2 * max(gaps.values()) > gaps.total())
+
+
+def _samples(
+    table: Table, times_s: list[float], amounts: list[Column], *, drop_repeats: bool
+) -> list[Sample]:
+    totals: dict[int, float] = defaultdict(float)
+    for column in amounts:
+        for row, value in enumerate(column.optional_numbers()):
+            if value is not None:
+                if not 0 <= value <= MAX_AMOUNT:
+                    raise column.refuse(row, f"{value:g} is not a demand. Write 0 to 1e15.")
+                totals[row] += value
+    if blank := [row for row in range(len(times_s)) if row not in totals]:
+        rows = counted(len(blank), "row")
+        log.warning("%s: it has no value. Left out: %s like it.", table.place(blank[0]), rows)
+    if drop_repeats and len(set(times_s)) < len(times_s):
+        first: dict[tuple[str, ...], int] = {}
+        cells = enumerate(zip(*(column.cells for column in table.columns), strict=True))
+        if repeats := [row for row, each in cells if first.setdefault(each, row) != row]:
+            log.warning(
+                "%s: it repeats an earlier row. Left out: %s like it. "
+                "To count every row, set `demand` (or --demand) to `%s`.",
+                table.place(repeats[0]),
+                counted(len(repeats), "row"),
+                amounts[0].name if len(amounts) == 1 and amounts[0].name else "sum",
+            )
+            for row in repeats:
+                totals.pop(row, None)
+    labels = [column.cells for column in table.columns if column.name in _SERIES]
+    return [
+        Sample(times_s[row], value, tuple([cells[row] for cells in labels]))
+        for row, value in totals.items()
+    ]
+
+
+def _summed(samples: list[Sample]) -> dict[float, float]:
+    """Pods are scraped at different moments, so a sample counts until its pod's next is due."""
+    series: dict[tuple[str, ...], dict[float, float]] = defaultdict(lambda: defaultdict(float))
+    for sample in samples:
+        series[sample.series][sample.time_s] += sample.value
+    if len(series) == 1:
+        return series.popitem()[1]
+    gaps = sorted(b - a for points in series.values() for a, b in pairwise(sorted(points)))
+    interval_s = gaps[(len(gaps) - 1) // 2] if gaps else 1.0
+    changes: dict[float, float] = defaultdict(float)
+    for points in series.values():
+        for time_s, next_s in pairwise([*sorted(points), float("inf")]):
+            on_time = next_s - time_s <= 1.5 * interval_s
+            changes[time_s] += points[time_s]
+            changes[next_s if on_time else time_s + interval_s] -= points[time_s]
+    levels, level = {}, 0.0
+    for time_s in sorted(changes):
+        levels[time_s] = level = max(round(level + changes[time_s], 9), 0.0)
+    return {sample.time_s: levels[sample.time_s] for sample in samples}
 
 
 def _counted(times_s: list[float]) -> dict[float, float]:

@@ -55,7 +55,8 @@ def scenario_of(documents: Sequence[Document]) -> Scenario:
             elif isinstance(spec, WorkloadSpec):
                 arrivals.append(admission.admit(_arrival(spec)))
                 if isinstance(spec, ServiceSpec) and spec.simulate and spec.simulate.traffic:
-                    series = read_traffic(document.folder / spec.simulate.traffic)
+                    path = document.folder / spec.simulate.traffic
+                    series = read_traffic(path, spec.simulate.demand)
                     traffic[spec.name] = Traffic(series, spec.simulate.peak_replicas)
             elif isinstance(spec, NodeSpec):
                 if spec.idle_watts is not None:
@@ -74,7 +75,7 @@ def scenario_of(documents: Sequence[Document]) -> Scenario:
         try:
             _check_faults(simulation, nodes)
             if simulation.jobs:
-                jobs = read_job_trace(settings.folder / simulation.jobs)
+                jobs = read_job_trace(settings.folder / simulation.jobs, simulation.job_gpus)
                 traced = traced_arrivals(jobs, simulation, nodes, {a.name for a in arrivals})
                 arrivals += map(admission.admit, traced)
         except Refused as refusal:

@@ -16,6 +16,9 @@ def demo(
     traffic: Annotated[
         Path | None, typer.Option(help="A CSV file of times and requests, in place of Azure's day.")
     ] = None,
+    demand: Annotated[
+        str | None, typer.Option(help="What in that file is the demand: a column, sum or rows.")
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Play a day of real traffic against real processes on idle GPUs, or else emulated ones."""
@@ -25,7 +28,7 @@ def demo(
     from tidelane.demo.main import run_demo
     from tidelane.formats.traffic import read_traffic
 
-    series = read_traffic(traffic) if traffic else scene.AZURE_DAY
+    series = read_traffic(traffic, demand) if traffic else scene.AZURE_DAY
     credit = traffic.name if traffic else scene.AZURE_CREDIT
     console = Console(highlight=False, markup=False, soft_wrap=True, quiet=as_json)
     figures = run_demo(series, credit, seconds, console)

@@ -25,6 +25,9 @@ def forecast(
     seed: Annotated[
         Path | None, typer.Option(help="First add history from a CSV file of times and demand.")
     ] = None,
+    demand: Annotated[
+        str | None, typer.Option(help="What in that file is the demand: a column, sum or rows.")
+    ] = None,
     seed_query: Annotated[
         str | None, typer.Option(metavar="PROMQL", help="First add history from Prometheus.")
     ] = None,
@@ -39,9 +42,11 @@ def forecast(
         raise Refused("give --seed or --seed-query, and not both.")
     if peak_replicas is not None and not (seed or seed_query):
         raise Refused("--peak-replicas scales a history. Give it with --seed or --seed-query.")
+    if demand and not seed:
+        raise Refused("--demand says how to read a file. Give it with --seed.")
     server, path = transport(), f"/workloads/{quote(name.replace('/', ':'), safe='')}"
     if seed or seed_query:
-        source = {"points": _points(seed)} if seed else {"query": seed_query}
+        source = {"points": _points(seed, demand)} if seed else {"query": seed_query}
         server.call(
             "POST", f"{path}/history", bytes, body={**source, "peak_replicas": peak_replicas}
         )
@@ -52,11 +57,11 @@ def forecast(
         _show(view)
 
 
-def _points(path: Path) -> list[tuple[float, float]]:
+def _points(path: Path, demand: str | None) -> list[tuple[float, float]]:
     """A file without dates ends now. One with old dates is moved up by whole weeks."""
     from tidelane.formats.traffic import read_traffic
 
-    series, now_s = read_traffic(path), time.time()
+    series, now_s = read_traffic(path, demand), time.time()
     began_s = now_s - series.times_s[-1]
     if series.began_s is not None:
         began_s -= (began_s - series.began_s) % WEEK_S

@@ -44,7 +44,9 @@ class JobSimulation(WorkloadSimulation):
 
 class ServiceSimulation(WorkloadSimulation):
     traffic: Text | None = None
-    """A CSV file of its demand over time."""
+    """A CSV or JSON file of its demand over time, or a log of its requests."""
+    demand: Text | None = None
+    """What in that file is the demand: a column's name, `sum` of all columns, or `rows`."""
     peak_replicas: Annotated[float, Field(ge=0, le=100_000)] | None = None
     """How many replicas the peak needs. Without it, the series counts requests in hand."""
     request: Annotated[Nanoseconds, Field(gt=0)] | None = None
@@ -97,6 +99,8 @@ class SimulationSpec(Spec):
     """The date and time of 0 s, for schedules, prices and budgets. The default is a Monday."""
     jobs: Text | None = None
     """A job trace."""
+    job_gpus: Literal["total", "per_worker"] | None = None
+    """What the trace's GPUs count, if it also has a column of nodes or workers."""
     job_defaults: dict[str, Any] = Field(default_factory=dict)
     """Fields for each job of the trace."""
     faults: tuple[Fault, ...] = ()
