@@ -85,6 +85,9 @@ RULES = {
     "GET /api/v1/workloads/{name}/logs": VIEWERS,
     "POST /api/v1/workloads/{name}/pause": MEMBERS,
     "POST /api/v1/workloads/{name}/resume": MEMBERS,
+    "GET /api/v1/workloads/{name}/rollout": VIEWERS,
+    "GET /api/v1/workloads/{name}/rollout/history": VIEWERS,
+    "POST /api/v1/workloads/{name}/rollout/undo": MEMBERS,
     "GET /api/v1/workloads/{name}/wait": VIEWERS,
     "GET /api/v1/workloads/{name}/why": VIEWERS,
 }
