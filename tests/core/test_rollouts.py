@@ -1,8 +1,11 @@
+import random
+
 import pytest
+from msgspec.structs import replace
 
 from harness.core import Cluster, job, node, service
 from tidelane.core.engine import Engine
-from tidelane.core.queries import rollout_view
+from tidelane.core.queries import previous_version, rollout_view
 from tidelane.model import events
 from tidelane.model.reports import Demand, ReplicaTraffic
 from tidelane.model.states import LEAVING, Phase, Stage
@@ -118,6 +121,69 @@ def test_a_second_bad_update_goes_back_to_the_last_that_worked():
     fleet.wait("2s")
 
     assert fleet.serving == ["good"]
+
+
+def test_an_update_that_has_replaced_all_replicas_is_what_the_next_goes_back_to():
+    fleet = updated("new")
+    assert fleet.rollout.state == "watching"
+    fleet.submit(service("chat", run="typo"))
+
+    fleet.wait("2s")
+
+    assert fleet.serving == ["new"]
+
+
+def test_an_undo_that_fails_is_itself_rolled_back():
+    fleet = updated("new")
+    fleet.wait("6m")
+    fleet.undo(1)
+
+    fleet.answer("good", 5, 5)
+
+    assert (fleet.serving, fleet.rollout.state) == (["new"], "complete")
+
+
+def test_a_service_from_an_earlier_release_is_rolled_back_too():
+    fleet = Fleet(node("a", gpus=1))
+    fleet.run(service("chat", run="good"))
+    fleet.state.put(replace(fleet.workload("chat"), ready_version=None))
+    fleet.restart()
+    fleet.submit(service("chat", run="typo"))
+
+    fleet.wait("2s")
+
+    assert fleet.serving == ["good"]
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_whatever_came_before_a_service_ends_on_a_revision_that_serves(seed):
+    rng = random.Random(seed)
+    fleet = Fleet(*(node(name, gpus=rng.randint(1, 3)) for name in "ab"))
+    fixed = {
+        "nodes": rng.randint(1, 2),
+        "offload": rng.choice(["none", "vllm"]),
+        "replicas": "1..3",
+    }
+    fleet.run(service("chat", run="good", **fixed))
+    fleet.submit(job("train"))
+    for _ in range(25):
+        match rng.randrange(6):
+            case 0 | 1:
+                run = rng.choice(["good", "new", "typo", "stuck"])
+                rollout = {"canary": rng.choice([[], ["20%", "60%"]])}
+                fleet.submit(service("chat", run=run, rollout=rollout, **fixed))
+            case 2:
+                fleet.demand("chat", rng.randrange(25))
+            case 3:
+                fleet.restart()
+            case 4 if version := previous_version(fleet.workload("chat")):
+                fleet.undo(version + 1)
+        fleet.wait(rng.choice(["1ms", "1s", "2m", "20m"]))
+
+    fleet.wait("2h")
+
+    assert set(fleet.serving) in ({"good"}, {"new"})
+    assert fleet.workload("chat").rollout is None
 
 
 def test_there_is_no_rollback_to_a_revision_that_never_worked():

@@ -10,6 +10,7 @@ from tidelane.model.shape import shape_of
 from tidelane.model.specs.scaling import ScalingFields
 from tidelane.model.specs.workloads import ServiceSpec, WorkloadSpec
 from tidelane.model.states import SUSPENDED, Stage
+from tidelane.model.units import NEVER
 
 MAX_REVISIONS = 10
 _NEEDS_NO_NEW_REPLICAS = {
@@ -98,10 +99,10 @@ def restored_spec(state: ClusterState, service: Workload, version: int) -> Servi
 def _switched(state: ClusterState, service: Workload, revision: Revision) -> Workload:
     """There is a rollout only if there is another revision that worked, to go back to."""
     revisions, rollout = revisions_of(service), None
-    if service.rollout:
-        stable, error_rate = service.rollout.stable, service.rollout.stable_error_rate
-        if stable != revision.version:
-            rollout = Rollout(stable, state.now, error_rate)
+    if service.rollout and service.rollout.stable == revision.version:
+        rollout = None
+    elif service.rollout and not _has_taken_over(service, service.rollout):
+        rollout = Rollout(service.rollout.stable, state.now, service.rollout.stable_error_rate)
     elif _has_served(state, service):
         revisions[service.version] = replace(revisions[service.version], worked=True)
         error_rate = state.error_rates.of(service.id, service.version).rate
@@ -121,6 +122,12 @@ def _switched(state: ClusterState, service: Workload, revision: Revision) -> Wor
         rollout=rollout,
         rejected_version=None,
     )
+
+
+def _has_taken_over(service: Workload, rollout: Rollout) -> bool:
+    """Whether it has replaced every old replica without trouble, and is only being watched."""
+    at_end = rollout.step >= len(service.service.rollout.canary)
+    return at_end and rollout.paused_until_ns != NEVER and not (rollout.failure or rollout.failures)
 
 
 def _has_served(state: ClusterState, service: Workload) -> bool:

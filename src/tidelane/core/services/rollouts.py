@@ -127,9 +127,8 @@ def _with_progress(
     members = state.members(service.id)
     draining = any(each.stage in LEAVING and each.version != service.version for each in members)
     starting = any(replica.stage is Stage.STARTING for replica in new)
-    if (draining and not starting and not rollout.failures) or not (
-        target.awake or new or service.note
-    ):
+    idle = not (target.awake or new or service.note)
+    if idle or (draining and not starting and not rollout.failures):
         rollout = replace(rollout, progressed_ns=NEVER)
     elif progress > rollout.progress or rollout.progressed_ns == NEVER:
         rollout = replace(rollout, progressed_ns=state.now)
