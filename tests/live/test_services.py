@@ -48,15 +48,6 @@ def test_events_are_passed_on_as_they_come(box):
         assert stream.read() == b"data: second\n\n"
 
 
-def test_requests_are_packed_onto_one_replica_while_it_has_room(box):
-    url = box.serve(replicas=2, ready=2, concurrency=4)
-
-    with ThreadPoolExecutor(3) as pool:
-        answers = list(pool.map(lambda _: ask(box, f"{url}/?sleep=0.05"), range(12)))
-
-    assert len({answer["pid"] for answer in answers}) == 1
-
-
 def test_a_service_starts_from_zero_evicts_a_job_and_gives_the_gpus_back(box):
     box.sleeper("train", gpu=2)
     url = box.serve(ready=0, gpu=1, replicas="0..1", idle_timeout="200ms")

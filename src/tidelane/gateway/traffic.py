@@ -1,6 +1,6 @@
 """Counting one service's requests and timing its answers, for the next report to the server."""
 
-import time
+from time import monotonic
 
 from tidelane.gateway.latency import Reservoir
 from tidelane.model.reports import Demand, ReplicaTraffic
@@ -11,11 +11,11 @@ class TrafficMeter:
         self.load = 0
         """Requests in flight or waiting."""
         self.reported_peak = 0
-        self._changed_s = time.monotonic()
+        self._changed_s = monotonic()
         self._begin_period()
 
     def shift_load(self, by: int) -> None:
-        now_s = time.monotonic()
+        now_s = monotonic()
         self._load_seconds += self.load * (now_s - self._changed_s)
         self._changed_s = now_s
         self.load += by
