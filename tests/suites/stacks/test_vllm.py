@@ -9,80 +9,16 @@ from functools import partial
 from pathlib import Path
 
 import aiohttp
-import pytest
 
-from harness.live import Live, until
+from harness.live import until
 from tidelane.agent.offload.vllm import Vllm
 from tidelane.agent.plugin.host import Report
 
 PROGRAMS = Path(__file__).with_name("serving")
-SERVE = f"""
-python {PROGRAMS}/cpu_vllm.py serve tiny --host 127.0.0.1 --port $PORT --enable-sleep-mode \
-  --worker-cls cpu_vllm.Worker --distributed-executor-backend uni --enforce-eager \
-  --no-async-scheduling --dtype float32
-"""
-ON_THE_CPU = {
-    "VLLM_TARGET_DEVICE": "cpu",
-    "VLLM_HOST_IP": "127.0.0.1",
-    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # The worker runs inside the engine, as on one GPU.
-}
-MODEL = {
-    "config.json": {
-        "architectures": ["LlamaForCausalLM"],
-        "model_type": "llama",
-        "vocab_size": 4,
-        "hidden_size": 64,
-        "num_attention_heads": 1,
-        "num_hidden_layers": 1,
-        "max_position_embeddings": 512,
-    },
-    "tokenizer.json": {
-        "added_tokens": [],
-        "pre_tokenizer": {"type": "Whitespace"},
-        "model": {
-            "type": "WordLevel",
-            "vocab": {"<unk>": 0, "<s>": 1, "</s>": 2, "tide": 3},
-            "unk_token": "<unk>",
-        },
-    },
-    "tokenizer_config.json": {
-        "tokenizer_class": "PreTrainedTokenizerFast",
-        "eos_token": "</s>",
-        "chat_template": "{% for message in messages %}{{ message.content }}{% endfor %}",
-    },
-}
 CONTROLS = re.compile(
     "sleep|wake|pause|resume|abort|rpc|weight|reset|release|profile|elastic|fault|lora|checkpoint"
     "|server_info|world_size|kv_event|redoc|oauth2"
 )
-
-
-@pytest.fixture(scope="module")
-def card(tmp_path_factory, stacks_env):
-    """One H100 and a vLLM service on 30GiB of it, which is started through a wrapper script."""
-    with Live(tmp_path_factory.mktemp("vllm")) as live:
-        (live.folder / "tiny").mkdir()
-        for name, content in MODEL.items():
-            (live.folder / "tiny" / name).write_text(json.dumps(content))
-        (live.folder / "serve.sh").write_text(SERVE)
-        live.up("H100:1")
-        live.client.apply([{"type": "node", "name": "a", "memory": "8GiB"}])
-        live.url = live.serve(
-            "chat",
-            ready=0,
-            run="sh serve.sh",
-            workdir=str(live.folder),
-            env=stacks_env | ON_THE_CPU | {"VLLM_CACHE_ROOT": str(live.folder / "cache")},
-            gpu=0.5,
-            gpu_memory="30GiB",
-            offload="vllm",
-            concurrency=32,
-        )
-        until(lambda: (chat := live.client.describe("chat")).ready or chat.reason, within=600)
-        assert not live.client.describe("chat").reason, live.log("chat")
-        yield live
-        for workload in live.client.workloads():
-            live.client.cancel(workload.id)
 
 
 def events(card, name):

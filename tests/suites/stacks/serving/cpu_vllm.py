@@ -17,6 +17,7 @@ from vllm.v1.worker import worker_base
 WORD = 3
 WEIGHTS_BYTES = 1 << 30
 TOKEN_S = 0.01
+PROMPT_TOKEN_S = 0.001
 
 worker_base.get_current_attn_backends = lambda _config: [CPUAttentionBackend]
 CpuPlatform.is_sleep_mode_available = lambda _self: True
@@ -53,7 +54,8 @@ class Worker(worker_base.WorkerBase):
         for new in batch.scheduled_new_reqs:
             self._prompt_lengths[new.req_id] = len(new.prompt_token_ids)
             computed[new.req_id] = new.num_computed_tokens
-        time.sleep(TOKEN_S if scheduled else 0)
+        prompt_tokens = sum(len(new.prompt_token_ids) for new in batch.scheduled_new_reqs)
+        time.sleep(TOKEN_S + prompt_tokens * PROMPT_TOKEN_S if scheduled else 0)
         return ModelRunnerOutput(
             req_ids=list(scheduled),
             req_id_to_index={id_: index for index, id_ in enumerate(scheduled)},
