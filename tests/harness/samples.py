@@ -9,10 +9,12 @@ from tidelane.forecast.track import Track
 from tidelane.model.units import DAY, MINUTE, NEVER
 from tidelane.store import audit, demand, energy, history, uses
 from tidelane.store.alerts import Alerts
+from tidelane.store.api_keys import ApiKeys
 from tidelane.store.batch_keys import batch_secret
 from tidelane.store.cluster_id import cluster_id
 from tidelane.store.ledger import Ledger
 from tidelane.store.secrets import Secrets
+from tidelane.store.token_usage import usage_between
 from tidelane.store.tokens import Tokens
 from tidelane.store.uploads import Uploads
 
@@ -51,6 +53,9 @@ def what_is_stored(database, key_file):
         "upload": Uploads(database).read("ada", "example", 0).decode(),
         "uses": uses.read_uses(database, ended=True),
     }
+    if keys := ApiKeys(database).by_digest:  # Format 1 had none.
+        stored["keys"] = keys
+        stored["token usage"] = usage_between(database, 0, NEVER, ["key", "service", "model"])
     return json.loads(msgspec.json.encode(stored))
 
 

@@ -97,7 +97,7 @@ class Meter:
 
 
 class StreamMeter(Meter):
-    """For server-sent events. A piece without counts costs two searches, and is not parsed."""
+    """For server-sent events. A piece without counts is only searched, and not parsed."""
 
     def __init__(self, hide_usage: bool) -> None:
         """With `hide_usage`, the chunk that has only counts is dropped: the caller did not ask."""
@@ -108,7 +108,7 @@ class StreamMeter(Meter):
 
     def feed(self, piece: bytes) -> bytes:
         if not self._held and piece[-1:] == b"\n" and _HAS_COUNTS not in piece:
-            self._events += piece.count(b"data:")
+            self._events += piece.startswith(b"data:") + piece.count(b"\ndata:")
             return piece
         self._held += piece
         if len(self._held) > MAX_HELD_BYTES:

@@ -15,12 +15,14 @@ from harness.samples import SECRET_KEY, what_is_stored, what_users_see
 from tidelane.accounting.timesheet import Account, Interval
 from tidelane.accounting.use import Use
 from tidelane.forecast.track import Track
+from tidelane.model.protocol import Usage, UsageRow
 from tidelane.model.shape import Shape
 from tidelane.model.units import DAY, HOUR, MINUTE
 from tidelane.store import demand, energy, history, ledger, uses
 from tidelane.store.alerts import Alerts
 from tidelane.store.database import open_database
 from tidelane.store.migrations import newest_format
+from tidelane.store.token_usage import add_usage
 from tidelane.store.uploads import Uploads
 
 DECLARATIONS = [
@@ -68,6 +70,8 @@ def write_what_takes_time(database):
     uses.save_uses(database, [use], 0)
     Alerts(database).add("lab/80", 0, {"budget": {"name": "lab"}, "percent": 80})
     Uploads(database).write("ada", "example", 0, b"a part of an archive", 0)
+    tokens = UsageRow(0, "admin", "acme", "admin/chat", "big", 2, 30, 7, 1)
+    add_usage(database, Usage("gateway", 1, (tokens,)), {"admin/chat": "default"})
 
 
 def main():
@@ -79,6 +83,7 @@ def main():
         live.token("ada")
         live.cli("secret", "set", "example", input="not a real secret").check_returncode()
         live.client.apply(DECLARATIONS + [{**spec, "workdir": "/"} for spec in WORKLOADS])
+        live.cli("key", "create", "acme", "--service=chat", "--rpm=60").check_returncode()
         for name in ("done", "failed"):
             live.client.wait(name)
         live.reaches("running", "running")
