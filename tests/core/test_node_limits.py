@@ -39,6 +39,12 @@ def test_a_victim_gets_its_grace_up_to_the_bound_of_its_queue(grace, bounds, adm
     assert time_given(cluster, "train") == (given and parse_duration(given))
 
 
+def test_a_grace_that_will_be_cut_is_accepted_with_a_warning():
+    (applied,) = Cluster(node("a")).submit(job("train", grace="1h"))
+
+    assert "allows a grace of at most 10m" in applied.warnings[0]
+
+
 def test_a_members_replica_cannot_drain_for_ever():
     cluster = Cluster(node("a", gpus=1))
     cluster.run(service("chat", drain_timeout="3650d", grace="1m"))

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 
+from tidelane.core.lifecycle.grace import max_grace_ns
 from tidelane.core.quota.fair_share import guaranteed_gpus
 from tidelane.core.quota.limits import unit_of
 from tidelane.core.scheduling.attempt import Scheduler
@@ -30,6 +31,17 @@ def warnings_for(state: ClusterState, spec: Spec) -> list[str]:
     if isinstance(spec, WorkloadSpec) and (flags := _missing_sleep_flags(spec)):
         return [f'with "offload: {spec.offload}" {lacking(flags)}, or it cannot sleep.']
     return []
+
+
+def grace_warnings(state: ClusterState, spec: Spec, by_admin: bool) -> list[str]:
+    if not isinstance(spec, WorkloadSpec) or "grace" not in spec.model_fields_set:
+        return []
+    if spec.grace <= (max_ns := max_grace_ns(state, spec.queue, by_admin)):
+        return []
+    return [
+        f"queue {spec.queue} allows a grace of at most {roughly(max_ns)}, so it gets that. "
+        'An admin can raise the queue\'s "max_grace".'
+    ]
 
 
 def gap_warnings(scheduler: Scheduler, service: Workload) -> list[str]:

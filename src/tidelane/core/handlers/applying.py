@@ -9,7 +9,7 @@ from tidelane.core.admission.model_names import check_model_names
 from tidelane.core.admission.prune import ended_by, prune, remove_declaration
 from tidelane.core.admission.quota import check_guarantee, check_quota
 from tidelane.core.admission.validation import check_workload
-from tidelane.core.admission.warnings import gap_warnings, warnings_for
+from tidelane.core.admission.warnings import gap_warnings, grace_warnings, warnings_for
 from tidelane.core.lifecycle.submission import cancel, find, is_active, latest, same_spec, submit
 from tidelane.core.scheduling.attempt import Scheduler
 from tidelane.core.services.revisions import (
@@ -49,7 +49,8 @@ def on_apply(scheduler: Scheduler, event: Apply, state: ClusterState) -> tuple[A
     pruned = prune(state, event) if event.prune else []
     check_model_names(state, event)
     for document, submission in numbered:
-        if warnings := warnings_for(state, submission.spec):
+        spec = submission.spec
+        if warnings := warnings_for(state, spec) + grace_warnings(state, spec, event.admin):
             warnings += results[document].warnings
             results[document] = replace_fields(results[document], warnings=warnings)
     if event.dry_run:

@@ -11,12 +11,12 @@ MAX_DRAIN_NS = 15 * MINUTE
 
 def grace_ns(state: ClusterState, workload: Workload) -> int:
     """From SIGTERM to SIGKILL."""
-    return min(workload.spec.grace, _max_grace_ns(state, workload))
+    return min(workload.spec.grace, max_grace_ns(state, workload.spec.queue, workload.by_admin))
 
 
 def time_to_stop_ns(state: ClusterState, workload: Workload) -> int:
     """From the order to SIGKILL. A replica first finishes its requests."""
-    max_drain_ns = max(_max_grace_ns(state, workload), MAX_DRAIN_NS)
+    max_drain_ns = max(max_grace_ns(state, workload.spec.queue, workload.by_admin), MAX_DRAIN_NS)
     return min(_drain_ns(workload), max_drain_ns) + grace_ns(state, workload)
 
 
@@ -30,8 +30,8 @@ def _drain_ns(workload: Workload) -> int:
     return workload.service.drain_timeout if workload.is_service else 0
 
 
-def _max_grace_ns(state: ClusterState, workload: Workload) -> int:
-    for queue in reversed(state.queues[workload.spec.queue].path):
+def max_grace_ns(state: ClusterState, queue_name: str, by_admin: bool) -> int:
+    for queue in reversed(state.queues[queue_name].path):
         if queue.spec.max_grace is not None:
             return queue.spec.max_grace
-    return NEVER if workload.by_admin else DEFAULT_MAX_GRACE_NS
+    return NEVER if by_admin else DEFAULT_MAX_GRACE_NS

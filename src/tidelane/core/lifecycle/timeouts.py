@@ -41,6 +41,6 @@ def _allocation_late(state: ClusterState, allocation: Allocation) -> None:
     elif allocation.stage is Stage.STARTING and workload.is_service:
         note = f"replica {allocation.rank} was not ready after {waited}"
         evict(state, allocation, note)
-        fail_replica(state, workload, note)
+        fail_replica(state, workload, note, allocation)
     else:
         evict(state, allocation, f"still {allocation.stage} after {waited}")
