@@ -104,6 +104,11 @@ resource "aws_iam_role_policy" "server" {
         Resource = "*"
       },
       {
+        Effect   = "Allow"
+        Action   = "ssm:GetParameters"
+        Resource = "arn:*:ssm:*::parameter/aws/service/*"
+      },
+      {
         Effect    = "Allow"
         Action    = "ec2:CreateTags"
         Resource  = "*"

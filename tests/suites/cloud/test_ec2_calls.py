@@ -3,6 +3,7 @@
 import asyncio
 import secrets
 
+import boto3
 import pytest
 
 from harness.ec2_front import refusal
@@ -107,3 +108,30 @@ def test_an_instance_that_a_stale_read_misses_is_not_taken_for_gone(front, tmp_p
     assert [(instance.machine, instance.state) for instance in asyncio.run(look()).instances] == [
         ("a", "unknown")
     ]
+
+
+def test_a_gang_that_a_zone_can_only_begin_moves_to_the_next(account, front):
+    aws = account(zones=["us-east-1a", "us-east-1b"])
+    front.after_launch = lambda: front.full.add(("g5.xlarge", "us-east-1a"))
+
+    aws.launch(OFFER, launches("a", "b"))
+
+    assert "TerminateInstances" in [call["Action"] for call in front.calls]
+    assert [call["Placement.AvailabilityZone"] for call in front.calls[-2:]] == ["us-east-1b"] * 2
+    found = aws.list_instances().instances
+    assert sorted(each.machine for each in found if each.state != "gone") == ["a", "b"]
+
+
+def test_the_root_volume_is_set_for_an_image_that_a_parameter_names(account, front, monkeypatch):
+    monkeypatch.setenv("AWS_ENDPOINT_URL_SSM", f"http://127.0.0.1:{front.moto_port}")
+    ssm = boto3.client("ssm", "us-east-1")
+    ssm.put_parameter(Name="/lab/image", Value=SPEC["image"], Type="String")
+    disk = {"disk": "100GiB", "disk_type": "gp3", "disk_throughput": 1000, "disk_iops": 4000}
+
+    account(image="resolve:ssm:/lab/image", **disk).launch(OFFER, launches("a"))
+
+    call = front.calls[-1]
+    volume = [call[f"BlockDeviceMapping.1.Ebs.{k}"] for k in ("VolumeType", "Throughput", "Iops")]
+    assert (call["ImageId"], volume) == (SPEC["image"], ["gp3", "1000", "4000"])
+    with pytest.raises(Declined, match="no parameter /lab/absent"):
+        account(image="resolve:ssm:/lab/absent", **disk).launch(OFFER, launches("b"))

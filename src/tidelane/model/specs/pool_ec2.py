@@ -32,6 +32,12 @@ class Ec2Fields(Section):
     """ec2: an SSH key pair."""
     disk: Mebibytes | None = None
     """ec2: the size of the root volume."""
+    disk_type: Text | None = None
+    """ec2: its type, such as `gp3`. The default is that of the image."""
+    disk_throughput: Annotated[int, Field(gt=0)] | None = None
+    """ec2: its throughput in MiB/s, for `gp3`."""
+    disk_iops: Annotated[int, Field(gt=0)] | None = None
+    """ec2: its I/O operations per second."""
     tags: dict[Text, Text] = Field(default_factory=dict)
     """ec2: more tags for instances and their volumes."""
     profile: Text | None = None

@@ -4,6 +4,7 @@ import hashlib
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from ipaddress import ip_address
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
@@ -49,6 +50,8 @@ class Ec2Client:
         self._server_url = server_url
         self._types: dict[str, Mapping[str, Any] | None] = {}
         self._ids_by_node: dict[str, list[str]] = {}
+        self._discarded: set[str] = set()
+        """Begun in a zone that then ran short. A stale read may show them and not their heirs."""
         self._zones: list[dict[str, Any]] = [{"SubnetId": subnet} for subnet in spec.subnets]
         self._zones = self._zones or [{"Placement": {"AvailabilityZone": z}} for z in spec.zones]
         # The standard mode backs off from throttling, which the default mode does less well.
@@ -62,7 +65,8 @@ class Ec2Client:
                     "the server has no AWS credentials. Give it an instance role, or set "
                     "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or name a profile."
                 )
-            self._ec2 = session.client("ec2", config=config)
+            self._client_of = partial(session.client, config=config)
+            self._ec2 = self._client_of("ec2")
 
     def list_instances(self) -> Inventory:
         region = self._ec2.meta.region_name
@@ -96,7 +100,8 @@ class Ec2Client:
                     self._zones.append(zone)
                 if started:
                     self.terminate(started)
-                if started or not (short or failure.certain):
+                    self._discarded.update(started.values())
+                if not short and (started or not failure.certain):
                     raise
                 if not short:
                     raise Declined(str(failure)) from None
@@ -135,6 +140,7 @@ class Ec2Client:
             described
             for reservation in self._all("describe_instances", "Reservations", ours)
             for described in reservation["Instances"]
+            if described["InstanceId"] not in self._discarded
         ]
         under_notice: set[str] = set()
         if any(described.get("InstanceLifecycle") == inventory.SPOT for described in descriptions):
@@ -170,17 +176,36 @@ class Ec2Client:
             "IamInstanceProfile": spec.instance_profile and {"Name": spec.instance_profile},
             "InstanceMarketOptions": market == inventory.SPOT
             and {"MarketType": "spot", "SpotOptions": spot},
-            "BlockDeviceMappings": spec.disk and [self._root_volume(spec.disk)],
+            **self._root_volume(),
         }
         return {name: value for name, value in settings.items() if value}
 
-    def _root_volume(self, size_mib: int) -> dict[str, Any]:
+    def _root_volume(self) -> dict[str, Any]:
+        spec = self._spec
+        given = {
+            "VolumeSize": spec.disk and -(-spec.disk // GIB),
+            "VolumeType": spec.disk_type,
+            "Throughput": spec.disk_throughput,
+            "Iops": spec.disk_iops,
+        }
+        if not (volume := {name: value for name, value in given.items() if value}):
+            return {}
         with _translated_errors():
-            images = self._ec2.describe_images(ImageIds=[self._spec.image])["Images"]
+            images = self._ec2.describe_images(ImageIds=[image := self._image_id()])["Images"]
         if not images:
-            raise Ec2Error(f"there is no image {self._spec.image}. Correct image.")
-        volume = {"VolumeSize": -(-size_mib // GIB), "DeleteOnTermination": True}
-        return {"DeviceName": images[0]["RootDeviceName"], "Ebs": volume}
+            raise Ec2Error(f"there is no image {image}. Correct image.")
+        ebs = {**volume, "DeleteOnTermination": True}
+        mapping = {"DeviceName": images[0]["RootDeviceName"], "Ebs": ebs}
+        return {"ImageId": image, "BlockDeviceMappings": [mapping]}
+
+    def _image_id(self) -> str:
+        """A launch takes the name of a parameter for an image, but a description needs the id."""
+        image = self._spec.image or ""
+        if (name := image.removeprefix("resolve:ssm:")) == image:
+            return image
+        if not (found := self._client_of("ssm").get_parameters(Names=[name])["Parameters"]):
+            raise Ec2Error(f"there is no parameter {name}. Correct image.")
+        return str(found[0]["Value"])
 
     def _run(self, launch: InstanceLaunch, settings: Mapping[str, Any]) -> str:
         named = {
