@@ -115,8 +115,9 @@ def _replica_session() -> aiohttp.ClientSession:
 def _bind_proxy(path: Path, listening: Listening) -> tuple[socket.socket, Contact]:
     """Keep the last port and key if possible, so that gateways' routes stay good over a restart."""
     try:
-        contact = msgspec.json.decode(path.read_bytes(), type=Contact)
+        saved = contact = msgspec.json.decode(path.read_bytes(), type=Contact)
     except (OSError, msgspec.DecodeError):
+        saved = None
         contact = Contact(instance=secrets.token_hex(8), proxy_key=secrets.token_hex(16))
     listener = None
     with suppress(TidelaneError):
@@ -125,5 +126,6 @@ def _bind_proxy(path: Path, listening: Listening) -> tuple[socket.socket, Contac
     listener = listener or listening.bind()
     url = listening.url(listener)
     contact = msgspec.structs.replace(contact, proxy_url=url, address=urlsplit(url).hostname)
-    write_private(path, msgspec.json.encode(contact))
+    if contact != saved:  # So that an agent can restart on a full disk.
+        write_private(path, msgspec.json.encode(contact))
     return listener, contact

@@ -58,10 +58,7 @@ class NodeMembership(Membership):
     def fingerprint(self) -> str:
         if self._provisioned and not self._has_work():
             return ""
-        try:
-            return "".join(self._file.read_text("ascii", "ignore").split())
-        except FileNotFoundError:
-            return self._fingerprint
+        return self._saved() or self._fingerprint
 
     @property
     def waits(self) -> bool:
@@ -70,7 +67,8 @@ class NodeMembership(Membership):
     def join(self, fingerprint: str) -> None:
         super().join(fingerprint)
         try:
-            write_private(self._file, fingerprint.encode())
+            if fingerprint != self._saved():
+                write_private(self._file, fingerprint.encode())
         except OSError as error:  # A full disk must not end the link.
             log.warning("cannot write %s: %s", self._file, error.strerror)
 
@@ -80,3 +78,9 @@ class NodeMembership(Membership):
             f"running. {_CHECK_DATABASE} To move the node to the server's cluster, which ends that "
             f"work, run: echo {offered} > {quote(str(self._file))}"
         )
+
+    def _saved(self) -> str:
+        try:
+            return "".join(self._file.read_text("ascii", "ignore").split())
+        except FileNotFoundError:
+            return ""

@@ -48,8 +48,8 @@ def claim(folder: Path, role: str) -> None:
             f"another {role} (process {holder}) uses the state folder {folder}. "
             "Stop it, or set TIDELANE_HOME to another."
         ) from None
-    os.ftruncate(lock, 0)
-    os.write(lock, str(os.getpid()).encode())
+    with suppress(OSError):  # The id is only for that message, and the disk may be full.
+        os.ftruncate(lock, os.pwrite(lock, str(os.getpid()).encode(), 0))
 
 
 def private_folder(folder: Path) -> Path:
