@@ -20,7 +20,13 @@ from tidelane.model.fleet import (
 from tidelane.model.specs.pool import PoolSpec
 from tidelane.model.tickets import without_tickets
 from tidelane.model.units import SECOND
-from tidelane.pools.provider import Declined, Provider, ProviderContext, open_provider
+from tidelane.pools.provider import (
+    Declined,
+    Provider,
+    ProviderContext,
+    import_slow_libraries,
+    open_provider,
+)
 
 log = logging.getLogger(__name__)
 
@@ -125,6 +131,7 @@ class PoolDriver:
     async def _provider(self, spec: PoolSpec) -> Provider:
         if self._opened is None or self._opened[0] != spec:
             await self._close()
+            await import_slow_libraries(spec)
             self._opened = spec, open_provider(spec, self._context)
         return self._opened[1]
 

@@ -4,6 +4,7 @@ The module `tidelane.pools.NAME` has a function `open_pool(spec, context)` that 
 called again whenever the pool's spec changes, or after it has raised.
 """
 
+import asyncio
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from importlib import import_module
@@ -58,6 +59,12 @@ class Provider(Protocol):
 
     async def close(self) -> None:
         """Let go of connections. Instances stay as they are."""
+
+
+async def import_slow_libraries(spec: PoolSpec) -> None:
+    """On the server's loop, such an import could cost it the leadership."""
+    if spec.provider == "kubernetes":
+        await asyncio.to_thread(import_module, "kubernetes_asyncio")
 
 
 def open_provider(spec: PoolSpec, context: ProviderContext) -> Provider:
