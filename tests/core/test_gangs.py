@@ -1,3 +1,5 @@
+import pytest
+
 from harness.core import Cluster, job, node
 from tidelane.model.events import Drain, Undrain
 from tidelane.model.states import Phase
@@ -187,3 +189,15 @@ def test_an_elastic_gang_grows_only_within_its_rack():
 
     assert len(cluster.gpus("elastic")) == 2
     assert len(racks_of(cluster, "elastic")) == 1
+
+
+@pytest.mark.parametrize(("size", "singles", "priority"), [(2, 1, 0), (3, 2, 0), (2, 1, 1)])
+def test_a_gang_spares_small_jobs_if_the_gang_that_it_must_evict_is_enough(size, singles, priority):
+    cluster = Cluster(*(node(f"n{number}") for number in range(size + singles)))
+    cluster.run(job("old", 8, nodes=size, priority=priority))
+    cluster.run(*(job(f"single{number}", 8) for number in range(singles)))
+    cluster.wait("1h")
+
+    cluster.run(job("urgent", 8, nodes=size, priority=5))
+
+    assert cluster.evicted == ["old"]

@@ -108,3 +108,41 @@ def test_a_job_that_waits_for_other_nodes_does_not_cost_another_its_reservation(
     cluster.submit(job("older", **there), job("big", **(here | {"gpu": "L4:2"})))
 
     assert small_jobs_pass_for(cluster, "big", **here) == 1
+
+
+@pytest.mark.parametrize("limit", [{}, {"limit": 17}])
+@pytest.mark.parametrize("rare", [{"gpus": "A100:1"}, {"resources": {"qpu": 1}}])
+def test_a_job_that_waits_for_something_rare_leaves_the_reservation_to_the_next(rare, limit):
+    cluster = Cluster(node("m"), node("n"), node("rare", 1, model="A100", resources={"qpu": 1}))
+    cluster.submit(queue("a", **limit))
+    cluster.run(job("hog", **rare))
+    cluster.submit(job("stuck", queue="a", **rare))
+    cluster.run(job("first", "H100:2", queue="a"))
+    cluster.submit(job("big", 8, nodes=2, queue="a"))
+
+    assert small_jobs_pass_for(cluster, "big", gpus="H100:2", queue="a") <= 3
+
+
+@pytest.mark.parametrize("sibling_gpus", [1, 8])
+def test_a_job_at_its_own_limit_leaves_the_parents_to_its_siblings(sibling_gpus):
+    cluster = Cluster(node("m"), node("n"))
+    cluster.submit(queue("lab", limit=16), queue("b", parent="lab"))
+    cluster.submit(queue("a", parent="lab", limit=8, guarantee=4))
+    cluster.submit(*(job(name, 8, queue="a", priority=1) for name in ("a0", "a1")))
+    cluster.wait("11m")
+
+    cluster.submit(*(job(name, sibling_gpus, queue="b") for name in ("b0", "b1")))
+    cluster.finish("b0")
+
+    assert cluster.running == {"a0", "b1"}
+
+
+def test_a_job_that_waits_for_a_licence_leaves_the_gpus_to_others():
+    cluster = Cluster(node("m", resources={"licence": 2}), node("n"))
+    cluster.submit(queue("a", limit={"gpu": 9, "licence": 1}))
+    cluster.submit(*(job(f"j{n}", n, queue="a", resources={"licence": 1}) for n in (1, 8)))
+    cluster.wait("11m")
+
+    cluster.submit(job("unlicensed", queue="a"))
+
+    assert cluster.running == {"j1", "unlicensed"}

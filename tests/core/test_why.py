@@ -100,3 +100,33 @@ def test_a_job_of_a_queue_with_a_smaller_share_is_ahead_of_an_older_one():
 
     assert "ahead" not in cluster.why("younger").reason
     assert "1 job ahead of it" in cluster.why("older").reason
+
+
+def test_jobs_that_wait_for_another_queues_limit_are_not_ahead():
+    cluster = Cluster(node("m"), node("n", gpus=1))
+    cluster.submit(queue("a", limit=1), queue("b"))
+    cluster.run(job("a0", queue="a", priority=3), job("b0", 8, queue="b", priority=3))
+
+    cluster.submit(job("a1", queue="a", priority=3), job("b1", 8, queue="b"))
+
+    assert "ahead" not in cluster.why("b1").reason
+
+
+def test_a_job_at_its_limit_is_told_when_it_will_start():
+    cluster = Cluster(node("m"), node("n"))
+    cluster.submit(queue("a", limit=8))
+    cluster.run(job("first", 8, queue="a", max_duration="2h"))
+
+    cluster.submit(job("second", 8, queue="a"))
+
+    assert cluster.why("second").expected_start_at == cluster.now / 10**9 + 7200
+
+
+def test_priority_is_not_the_advice_against_a_guarantee():
+    cluster = Cluster(node("n"))
+    cluster.submit(queue("a", guarantee=8), queue("b"))
+    cluster.run(job("owner", 8, queue="a"))
+
+    cluster.submit(job("urgent", 8, queue="b", priority=100))
+
+    assert "guarantee" in cluster.why("urgent").remedies[0]

@@ -5,6 +5,7 @@ No check reads a message. `python -m benchmarks.campaign scheduling` plays 10,00
 
 from collections import Counter
 from contextlib import suppress
+from copy import copy
 from random import Random
 
 from harness.core import Cluster, job, node, queue, service
@@ -36,7 +37,7 @@ class WatchedCluster(Cluster):
 
     def step(self, *sent):
         holders = [alike for alike in self.state.pending.classes.values() if is_holding(alike)]
-        held = [(alike, alike.head, alike.reservation.nodes) for alike in holders]
+        held = [(alike, alike.head, copy(alike.reservation)) for alike in holders]
         decision = super().step(*sent)
         if self.verbose:
             tell(sent, decision)
@@ -69,9 +70,9 @@ class WatchedCluster(Cluster):
         worst = max(self.preemptions.values(), default=0)
         assert worst <= MAX_PREEMPTIONS_PER_INPUT, f"evictions are not bounded: {self.preemptions}"
 
-    def check_reservation(self, alike, holder, nodes, decision):
+    def check_reservation(self, alike, holder, kept, decision):
         """Unless it is outranked, only jobs that cannot delay the holder start on its nodes."""
-        state = self.state
+        state, nodes = self.state, kept.nodes
         if not (alike.jobs and alike.head is holder and alike.outcome.blocked is Cause.NO_ROOM):
             return
         new = [
@@ -87,7 +88,8 @@ class WatchedCluster(Cluster):
             return  # Their replicas may have left too little for it.
         for allocation, other in zip(new, others, strict=True):
             gives_way = other.spec.priority < holder.spec.priority or other.spec.offload != "none"
-            ends_in_time = other.job.max_duration and state.time_limited > allocation.size
+            is_timed = state.time_limited > allocation.size or kept.start_ns != NEVER
+            ends_in_time = other.job.max_duration and is_timed
             honoured = allocation.node not in nodes or gives_way or ends_in_time or other.attempt
             assert honoured, (
                 f"a reservation is not honoured: {other.name} took {holder.name}'s node"

@@ -160,3 +160,14 @@ def test_a_pair_stays_on_one_socket_where_only_the_affinity_tells(tmp_path, affi
     assert next(e["gpus"] for e in run.events if e["workload"] == "two" and e.get("gpus")) == {
         "a": [2, 3]
     }
+
+
+@pytest.mark.parametrize("guarantee", [16, {"H100": 12}])
+def test_a_gang_that_guarantees_crowd_out_keeps_nobody_waiting(tmp_path, guarantee):
+    teams = (queue(name, guarantee=guarantee) for name in ("narrow", "wide"))
+    sweeps = (job(f"s{n}", f"{40 + n * 37 % 200}m", queue="narrow", array=2) for n in range(300))
+    gangs = job("gang", "2h", 8, at("10m"), queue="wide", nodes=3, array=10)
+
+    run = Run(tmp_path, nodes(count=4), *teams, *sweeps, gangs, settings(until="1d"))
+
+    assert run.result.goodput > 0.95

@@ -148,6 +148,8 @@ class Workload(Record, frozen=True):
     """When a replica was first ready after the last failure."""
     preempted: bool = False
     """Whether work has been preempted for a replica since the last failure."""
+    has_overruled: bool = False
+    """It has preempted work that a reclaim had placed, which it may do once against precedence."""
 
     @property
     def job(self) -> JobSpec:

@@ -12,6 +12,7 @@ from tidelane.model.records import Declaration
 from tidelane.model.specs.base import Spec
 from tidelane.model.specs.node import NodeSpec
 from tidelane.model.specs.queue import QueueSpec
+from tidelane.model.states import Entitlement
 from tidelane.model.units import counted
 
 
@@ -24,6 +25,10 @@ def declare(state: ClusterState, spec: Spec, owner: str) -> str:
     if isinstance(spec, NodeSpec):
         overlay(Hardware(), spec)
         _describe_nodes_anew(state)
+    if before and isinstance(spec, QueueSpec):
+        # They were earned under guarantees that may no longer hold.
+        for allocation in [each for each in state.allocations.values() if each.entitlement]:
+            state.put(replace(allocation, entitlement=Entitlement.NONE))
     return "updated" if before else "created"
 
 

@@ -73,11 +73,12 @@ def _has_several_gpus(spec: WorkloadSpec) -> bool:
 
 def _unknown_models(state: ClusterState, spec: QueueSpec) -> Iterator[str]:
     present = sorted(state.capacity.card_mib)
+    known = ", ".join([*present, *sorted(name.lower() for name in +state.capacity.resources)])
     for key in filter(state.capacity.counts_gpus, dict.fromkeys((*spec.guarantee, *spec.limit))):
         if key == MEMORY.upper():
             yield 'memory has no unit, so it limits nothing. Write a size such as "memory: 2TiB".'
         elif present and key != ANY_MODEL and not any(accepts((key,), m) for m in present):
-            yield f"no node has a GPU of the model {key} now. There are: {', '.join(present)}."
+            yield f"no node has a GPU model or a resource named {key} now. There are: {known}."
 
 
 def _guarantees_beyond_limits(state: ClusterState, spec: QueueSpec) -> Iterator[str]:

@@ -23,8 +23,6 @@ from tidelane.model.shape import Shape
 from tidelane.model.specs.queue import format_quota
 from tidelane.model.units import NEVER, WHOLE_GPU, counted, format_milli, format_size, roughly
 
-_WAIT = "Wait for running work to end, or give it a higher priority than that work."
-
 
 class PendingReason(NamedTuple):
     reason: str
@@ -108,11 +106,11 @@ def _quota(state: ClusterState, workload: Workload, outcome: Outcome) -> Pending
 def _cannot_borrow(state: ClusterState, workload: Workload, outcome: Outcome) -> PendingReason:
     account = outcome.account
     assert account
-    amounts = account.planned, account.guarantee, _needed(state, workload, account)
+    amounts = account.unpreemptible, account.guarantee, _needed(state, workload, account)
     held, guarantee, needed = (format_quota(account.resource, amount) for amount in amounts)
     return PendingReason(
         f"work that is never preempted cannot borrow: queue {account.queue} holds {held} "
-        f"{unit_of(state, account.resource)} and is guaranteed {guarantee}, "
+        f"{unit_of(state, account.resource)} of such work and is guaranteed {guarantee}, "
         f"and it needs {needed} more",
         ('Write "preemption: evict" or "suspend" to let it borrow.',),
     )
@@ -155,19 +153,19 @@ def _no_room(state: ClusterState, workload: Workload, outcome: Outcome) -> Pendi
     if (found := roomy.total()) >= members:
         if not within or (widest := _widest_domain(roomy)) >= members:
             return PendingReason(
-                "its queue's quota does not cover the GPUs that are free", (_WAIT,)
+                "its queue's quota does not cover the GPUs that are free", (_wait(state),)
             )
         nodes = counted(members, "node")
         reason = f"it needs {nodes} in one {within}; the best has room on {widest}"
         return PendingReason(
-            reason, (_WAIT, f'Write "prefer_within: {within}" in place of within.')
+            reason, (_wait(state), f'Write "prefer_within: {within}" in place of within.')
         )
     if members > 1:
         reason = f"it needs {members} nodes with {_needs(shape)} free, and there "
         reason += {0: "is none", 1: "is 1"}.get(found, f"are {found}")
         smaller = found and not workload.is_service
         elastic = [f'Write "nodes: {found}..{members}" to start smaller.'] if smaller else []
-        return PendingReason(reason, (_WAIT, *elastic))
+        return PendingReason(reason, (_wait(state), *elastic))
     usable = {group: len(usable_devices(group.free, group.hardware, shape)) for group in groups}
     if (most := max(usable.values())) >= shape.gpus:
         return _host_is_full(shape, [group for group in groups if usable[group] >= shape.gpus])
@@ -178,7 +176,13 @@ def _no_room(state: ClusterState, workload: Workload, outcome: Outcome) -> Pendi
     else:
         reason += f"{total} {'is' if total == 1 else 'are'} free" if total else "none is free"
     fewer = [f'Ask for "gpu: {most}", which is free now.'] if most else []
-    return PendingReason(reason, (_WAIT, *fewer))
+    return PendingReason(reason, (_wait(state), *fewer))
+
+
+def _wait(state: ClusterState) -> str:
+    advice = "Wait for running work to end, or give it a higher priority than that work."
+    limit = " No priority takes what another queue holds within its guarantee."
+    return advice + limit if state.queues.have_guarantees else advice
 
 
 def _host_is_full(shape: Shape, groups: list[NodeGroup]) -> PendingReason:

@@ -8,10 +8,10 @@ from dataclasses import replace
 from tidelane.core.explain.pending_reasons import pending_reason
 from tidelane.core.explain.pools import awaited_node
 from tidelane.core.explain.status import status_of
-from tidelane.core.scheduling.backfill import earliest_nodes, emptiest_first
+from tidelane.core.scheduling.backfill import earliest_nodes, earliest_quota_ns, emptiest_first
 from tidelane.core.scheduling.order import JobOrder
 from tidelane.core.state.cluster_state import ClusterState
-from tidelane.core.state.pending import Cause
+from tidelane.core.state.pending import Cause, Reservation
 from tidelane.model.records import JobArray, Submitted, Workload
 from tidelane.model.states import WorkloadState
 from tidelane.model.units import NEVER, SECOND, counted
@@ -33,9 +33,8 @@ def explain(state: ClusterState, workload: Workload) -> Explanation:
         if alike.outcome.blocked not in _OUT_OF_LINE:
             if ahead := _jobs_ahead(state, workload):
                 reason += f"; {counted(ahead, 'job')} ahead of it"
-            elif alike.outcome.blocked is Cause.NO_ROOM:
-                opening = earliest_nodes(state, workload, emptiest_first(state))
-                start_ns = opening.start_ns if opening and opening.start_ns > state.now else NEVER
+            if (reservation := alike.reservation) and reservation.job.id == workload.id:
+                start_ns = _start_ns(state, reservation)
     elif missing and missing.outcome.blocked:
         words = pending_reason(state, workload, missing.outcome)
         reason, remedies = f"{reason}: {words.reason}", list(words.remedies)
@@ -80,9 +79,24 @@ def unfinished_jobs(state: ClusterState, array: JobArray) -> Iterator[Workload]:
     yield from (job for job in unmade if job.id not in state.workloads)
 
 
+def _start_ns(state: ClusterState, reservation: Reservation) -> int:
+    if not state.time_limited:
+        return NEVER
+    opening = earliest_nodes(state, reservation.job, emptiest_first(state), reservation.nodes)
+    quota_ns = earliest_quota_ns(state, reservation.job, reservation.quota)
+    start_ns = max(opening.start_ns, quota_ns) if opening and quota_ns is not None else NEVER
+    return start_ns if start_ns > state.now else NEVER
+
+
 def _jobs_ahead(state: ClusterState, job: Workload) -> int:
     """By the scheduler's order as it is now. Fair share may change that as jobs start."""
-    classes = [c for c in state.pending.classes.values() if c.outcome.blocked not in _OUT_OF_LINE]
+    above = {queue.name for queue in state.queues[job.spec.queue].path}
+    classes = [
+        alike
+        for alike in state.pending.classes.values()
+        if alike.outcome.blocked not in _OUT_OF_LINE
+        if alike.outcome.account is None or alike.outcome.account.queue in above
+    ]
     order = JobOrder(state, (alike.head for alike in classes))
     own, ahead = order.turn_of(job), 0
     for alike in classes:

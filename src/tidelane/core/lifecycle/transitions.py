@@ -141,8 +141,10 @@ def staying(state: ClusterState, allocation: Allocation) -> list[Allocation]:
 
 def can_shrink(state: ClusterState, allocation: Allocation, gang_size: int) -> bool:
     """Whether its job could go on without it. Rank 0 hosts the rendezvous, so it has to stay."""
-    workload = state.workloads[allocation.workload]
-    return bool(allocation.rank) and gang_size > workload.spec.nodes.min
+    extras = gang_size - state.workloads[allocation.workload].spec.nodes.min
+    if extras > 0 and allocation.stage is not _NOMINATED:
+        extras -= sum(member.stage is _NOMINATED for member in state.gang(allocation))
+    return bool(allocation.rank) and extras > 0
 
 
 def may_offload(state: ClusterState, gang: Sequence[Allocation]) -> bool:

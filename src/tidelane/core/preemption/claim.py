@@ -16,7 +16,7 @@ class Grounds(Flag):
     """What other queues have borrowed, if the claim is within its own queue's guarantee."""
     EXTRAS = auto()
     """What elastic jobs and services of its priority hold beyond their minimum."""
-    BACKFILL = auto()
+    BACKFILLERS = auto()
     """Younger, smaller jobs of its priority that can offload, which it let pass while it waited."""
     AGE = auto()
     """Any younger job of its priority. Otherwise they would keep a suspended gang out for good."""

@@ -17,11 +17,12 @@ from tidelane.core.quota.borrowing import (
     branches,
     entitlement_now,
     entitlement_of,
+    host_resources_owed,
     is_owed,
 )
 from tidelane.core.state.cluster_state import ClusterState
 from tidelane.core.state.pending import priority_of
-from tidelane.core.state.queues import Charge, QuotaAccount
+from tidelane.core.state.queues import Charge, QuotaAccount, host_amounts
 from tidelane.model.records import Allocation, Workload
 from tidelane.model.shape import Shape
 from tidelane.model.states import LEAVING, STAGE_RESOURCES, Entitlement
@@ -31,9 +32,9 @@ from tidelane.model.units import NEVER
 class Precedence(NamedTuple):
     """An order that every preemption climbs.
 
-    Each one replaces allocations with one that is higher than all of them, and an allocation keeps
-    its precedence for life. While the inputs stand still there are only so many values, so
-    preemption ends, whatever the queues, models and priorities are.
+    Each one replaces allocations with one that is higher than all of them. While the inputs stand
+    still there are only so many values, so preemption ends, whatever the queues, models and
+    priorities are. An entitlement may have gone stale, so each workload may overrule one, once.
     """
 
     online: bool
@@ -46,10 +47,6 @@ class Precedence(NamedTuple):
 
 def precedence(workload: Workload, entitlement: Entitlement, essential: bool) -> Precedence:
     online, priority = priority_of(workload)
-    if entitlement:
-        # A reclaim goes against priority, so it stands above all priorities. Among reclaims the
-        # newer workload wins: it gets its guarantee, and the one that lost cannot strike back.
-        return Precedence(online, entitlement, 0, essential, workload.number)
     return Precedence(online, entitlement, priority, essential, -workload.number)
 
 
@@ -72,7 +69,7 @@ def might_preempt(state: ClusterState, claim: Claim) -> bool:
     return lowest <= own and bool(grounds & _AGAINST_EQUALS)
 
 
-_AGAINST_EQUALS = Grounds.EXTRAS | Grounds.BACKFILL | Grounds.AGE
+_AGAINST_EQUALS = Grounds.EXTRAS | Grounds.BACKFILLERS | Grounds.AGE
 _ONE_GPU = Shape(gpus=1)
 
 
@@ -93,6 +90,7 @@ class PreemptionPolicy:
             self._owed_to = {queue.name for queue in self._queue.path if is_owed(queue, *terms)}
             self._entitlement = entitlement_of(self._queue, *terms)
         self._borrows: dict[str, bool] = {}
+        self._host = host_resources_owed(charge, claim.members) if self._owed_to else {}
 
     def considers(self, alike: VictimClass) -> bool:
         """Whether `allows` can be true of any allocation of the class."""
@@ -104,10 +102,10 @@ class PreemptionPolicy:
         else:
             smaller = alike.offloads and alike.gang_milli < self.claimant.gang_milli
             extras = alike.elastic and Grounds.EXTRAS in grounds
-            outranks = extras or (smaller and Grounds.BACKFILL in grounds)
+            outranks = extras or (smaller and Grounds.BACKFILLERS in grounds)
         if not self.state.queues.have_guarantees:
             return outranks
-        may_borrow = not alike.has_gpus or self._borrows_gpus(alike.queue)
+        may_borrow = bool(self._host) or not alike.has_gpus or self._borrows_gpus(alike.queue)
         return may_borrow and (outranks or self._is_owed_by(alike.queue))
 
     def allows(self, allocation: Allocation) -> bool:
@@ -146,17 +144,19 @@ class PreemptionPolicy:
         if state.queues.have_guarantees:
             charge = state.queues.charge_of(allocation)
             _, theirs = branches(self._queue, state.queues[other.spec.queue])
-            above = (borrowed(queue, charge, own.online, taken.quota) for queue in theirs)
+            short = self._short_on(allocation.node) if owed else ()
+            above = (borrowed(queue, charge, own.online, taken.quota, short) for queue in theirs)
             spare = min(above, default=NEVER)
             lost = 1 if is_extra and not other.is_service else len(staying(state, allocation))
             # A reclaim takes whole gangs while the queue borrows. Priority stops at its guarantee.
             if spare <= 0 or (spare < lost and not owed):
                 return None
-        needed = Entitlement.NONE
-        if allocation.entitlement or not outranks:
-            needed = max(self._entitlement, allocation.entitlement)
+        entitled = allocation.entitlement if self.claimant.has_overruled else Entitlement.NONE
+        needed = Entitlement.NONE if outranks and not entitled else self._entitlement
+        if other.spec.queue == self._queue.name:
+            needed = max(needed, entitled)  # It takes the victim's place in the guarantee.
         mine = precedence(self.claimant, needed, self._essential)
-        return needed if mine > precedence(other, allocation.entitlement, not is_extra) else None
+        return needed if mine > precedence(other, entitled, not is_extra) else None
 
     def _outranks(self, other: Workload, is_extra: bool) -> bool:
         grounds, claimant = self._grounds, self.claimant
@@ -164,7 +164,7 @@ class PreemptionPolicy:
             return theirs < self.priority and Grounds.PRIORITY in grounds
         return (
             (Grounds.EXTRAS in grounds and is_extra)
-            or (Grounds.BACKFILL in grounds and is_backfill_for(claimant, other))
+            or (Grounds.BACKFILLERS in grounds and is_backfill_for(claimant, other))
             or (Grounds.AGE in grounds and other.number > claimant.number and not other.is_service)
         )
 
@@ -177,6 +177,10 @@ class PreemptionPolicy:
         if other.id not in state.elastic:
             return False
         return can_shrink(state, allocation, len(staying(state, allocation)) - gone)
+
+    def _short_on(self, node: str) -> list[str]:
+        free = host_amounts(self.state.node_infos[node].planned)
+        return [key for key, amount in self._host.items() if amount > free.get(key, 0)]
 
     def _is_owed_by(self, queue: str) -> bool:
         if not self._owed_to:

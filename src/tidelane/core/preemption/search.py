@@ -34,6 +34,8 @@ MAX_NODES_TRIED = 128
 DOMAINS_COMPARED = 6
 MAX_NODES_FOR_DOMAINS = 4096
 QUOTA_CANDIDATES = 6
+Plans = dict[str, Plan]
+"""By node."""
 
 
 class Preemption(NamedTuple):
@@ -109,24 +111,38 @@ class _Search:
         return [[info for info, _ in domain] for domain in domains[:DOMAINS_COMPARED]]
 
     def among(self, domain: list[NodeInfo] | None) -> Preemption | None:
-        state, count, shape = self._state, self._claim.members, self._claim.workload.shape
-        placements, chosen, shortfall = list[Placement](), list[Plan](), self._shortfall
-        plans = self._plans(domain, placements, 1 if shortfall else count, shortfall)
-        while plans and len(placements) < count:
-            name = min(plans, key=lambda name: plans[name].price)
+        state, mark = self._state, self._state.mark()
+        chosen = self._open_nodes(domain)
+        # A gang that was chosen late may open enough nodes to spare the victims before it.
+        disturbed = [name for name, plan in chosen.items() if plan.victims]
+        if gangs := [name for name in disturbed[:0:-1] if chosen[name].opens_other_nodes]:
+            state.roll_back(mark)
+            chosen = self._open_nodes(domain, gangs) or self._open_nodes(domain)
+        infos, shape = state.node_infos, self._claim.workload.shape
+        placements = [placement_on(infos[name], plan.free, shape) for name, plan in chosen.items()]
+        return self._result(placements, list(chosen.values())) if chosen else None
+
+    def _open_nodes(self, domain: list[NodeInfo] | None, first: Sequence[str] = ()) -> Plans:
+        """One for each member, or none. Those in `first` go first, and then the cheapest."""
+        state, count, mark = self._state, self._claim.members, self._state.mark()
+        chosen, shortfall = Plans(), self._shortfall
+        plans = self._plans(domain, chosen, 1 if shortfall else count, shortfall)
+        while plans and len(chosen) < count:
+            names = [name for name in first if name in plans][:1] or plans
+            name = min(names, key=lambda name: plans[name].price)
             plan: Plan | None = plans.pop(name)
-            if plan and plan.victims and any(each.victims for each in chosen):
+            if plan and plan.victims and any(each.victims for each in chosen.values()):
                 # The victims so far may have been all that their queue had borrowed.
                 plan = self._plan(state.node_infos[name], {})
             if plan is None:
                 continue
-            opens_other_nodes = any(victim.members > 1 for victim in plan.victims)
             self._carry_out(plan)
-            chosen.append(plan)
-            placements.append(placement_on(state.node_infos[name], plan.free, shape))
-            if (missing := count - len(placements)) and (shortfall or opens_other_nodes):
-                plans, shortfall = self._plans(domain, placements, missing, {}), {}
-        return self._result(placements, chosen) if len(placements) == count else None
+            chosen[name] = plan
+            if (missing := count - len(chosen)) and (shortfall or plan.opens_other_nodes):
+                plans, shortfall = self._plans(domain, chosen, missing, {}), {}
+        if len(chosen) < count:
+            state.roll_back(mark)
+        return chosen if len(chosen) == count else {}
 
     def on_given_devices(self) -> Preemption | None:
         claim, shape, chosen = self._claim, self._claim.workload.shape, list[Plan]()
@@ -150,14 +166,13 @@ class _Search:
         return self._result(list(claim.placements), chosen)
 
     def _plans(
-        self, domain: list[NodeInfo] | None, used: list[Placement], wanted: int, shortfall: Amounts
-    ) -> dict[str, Plan]:
-        taken = {placement.node for placement in used}
+        self, domain: list[NodeInfo] | None, taken: Plans, wanted: int, short: Amounts
+    ) -> Plans:
         infos = domain or self._likeliest(self._claim.members)
-        plans, with_room = dict[str, Plan](), 0
-        compared = PLANS_COMPARED // 2 if shortfall else PLANS_COMPARED
+        plans, with_room = Plans(), 0
+        compared = PLANS_COMPARED // 2 if short else PLANS_COMPARED
         for info in islice(infos, MAX_NODES_TRIED + 2 * self._claim.members):
-            if info.node.id not in taken and (plan := self._plan(info, shortfall)):
+            if info.node.id not in taken and (plan := self._plan(info, short)):
                 plans[info.node.id] = plan
                 with_room += fits(info.planned, info.node.hardware, self._claim.workload.shape)
                 if with_room == wanted or len(plans) == wanted + compared:

@@ -21,6 +21,10 @@ class Plan(NamedTuple):
     free: Free
     """What will be free on the node once they have left."""
 
+    @property
+    def opens_other_nodes(self) -> bool:
+        return any(victim.members > 1 for victim in self.victims)
+
 
 class Candidate(NamedTuple):
     ladder: list[Victim]
@@ -97,8 +101,8 @@ def select_victims(
     # Costliest in all and costliest per GPU each miss cases that the other finds.
     in_all = sorted(candidates, key=lambda each: price_of(each.ladder[:1]), reverse=True)
     per_gpu = sorted(in_all, key=_price_per_gpu, reverse=True)
-    plans = [plan for plan in map(sparing, [in_all, per_gpu][: 1 + (per_gpu != in_all)]) if plan]
-    if plans:
+    orders = [in_all] if per_gpu == in_all else [in_all, per_gpu]
+    if plans := list(filter(None, map(sparing, orders))):
         return min(plans, key=lambda plan: plan.price)
     # Both took more than the policy allows. Fewer and larger victims may do.
     return sparing(sorted(in_all, key=lambda each: each.ladder[0].gpus))

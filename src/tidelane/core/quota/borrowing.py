@@ -1,12 +1,16 @@
 """What a queue has borrowed beyond its guarantee, and what it is owed within it."""
 
+from collections.abc import Container
 from math import inf
 
 from tidelane.core.quota.limits import NO_AMOUNTS, Amounts
 from tidelane.core.state.cluster_state import ClusterState
-from tidelane.core.state.queues import Charge, Queue
+from tidelane.core.state.queues import Charge, Debit, Queue
+from tidelane.core.state.resources import accepts
 from tidelane.model.records import Workload
+from tidelane.model.specs.queue import ANY_MODEL
 from tidelane.model.states import Entitlement
+from tidelane.model.units import WHOLE_GPU
 
 
 def branches(a: Queue, b: Queue) -> tuple[list[Queue], list[Queue]]:
@@ -16,20 +20,36 @@ def branches(a: Queue, b: Queue) -> tuple[list[Queue], list[Queue]]:
     return a.path[shared:], b.path[shared:]
 
 
-def borrowed(queue: Queue, charge: Charge, online: bool, taken: Amounts = NO_AMOUNTS) -> float:
+def borrowed(
+    queue: Queue,
+    charge: Charge,
+    online: bool,
+    taken: Amounts = NO_AMOUNTS,
+    short: Container[str] = (),
+) -> float:
     """How far the queue is above its guarantee, counted in members with this charge.
 
     It is negative within the guarantee, and infinite without one. Any guarantee that covers a GPU
-    will do, by model or in all, while work without GPUs has to be within each that it uses.
+    will do, by model or in all, while work without GPUs has to be within each that it uses. Work
+    with GPUs also borrows if its queue is above its guarantee of a host resource that is `short`.
 
     Online work contends as if there were no offline work, which it can preempt at will. Otherwise
     a team's training would cost its service the guarantee.
     """
-    excesses = [
-        ((a.online if online else a.planned) - taken.get(a, 0) - a.guarantee) / amount
-        for a, amount in charge.guaranteed.get(queue.name, ())
-    ]
-    return (min if charge.has_gpus else max)(excesses, default=inf)
+
+    def excess(debit: Debit) -> float:
+        a, amount = debit
+        return ((a.online if online else a.planned) - taken.get(a, 0) - a.guarantee) / amount
+
+    excesses = map(excess, charge.guaranteed.get(queue.name, ()))
+    own = (min if charge.has_gpus else max)(excesses, default=inf)
+    of_host = (d for d in charge.beside_gpus if d.account in queue.accounts)
+    return max([own, *(excess(debit) for debit in of_host if debit.account.resource in short)])
+
+
+def host_resources_owed(charge: Charge, members: int) -> dict[str, int]:
+    """What one member needs of those that the gang would leave within their guarantee."""
+    return {a.resource: n for a, n in charge.beside_gpus if a.planned + n * members <= a.guarantee}
 
 
 def is_owed(queue: Queue, charge: Charge, members: int, online: bool) -> bool:
@@ -51,3 +71,25 @@ def entitlement_now(state: ClusterState, job: Workload, members: int = 0) -> Ent
     terms = members or spec.nodes.min, spec.tier == "online"
     flavors = state.queues.flavors(spec.queue, job.shape)
     return max(entitlement_of(queue, flavor.charge, *terms) for flavor in flavors)
+
+
+def is_crowded_out(state: ClusterState, job: Workload) -> bool:
+    """Whether busy queues, within their guarantees, leave a borrower fewer GPUs than it needs.
+
+    Their jobs go ahead of it and refill what comes free, so keeping nodes for it would be in vain.
+    """
+    if not (state.queues.have_guarantees and job.shape.gpus) or entitlement_now(state, job):
+        return False
+    capacity, own = state.capacity, state.queues[job.spec.queue]
+    models = [model for model in capacity.card_mib if accepts(job.shape.models, model)]
+    usable = sum(capacity.gpus[model] for model in models) * WHOLE_GPU
+    elsewhere = capacity.gpu_count * WHOLE_GPU - usable
+
+    def kept(queue: Queue) -> int:
+        held = {a.resource: min(a.planned, a.guarantee) for a in queue.accounts}
+        by_model = sum(n for key, n in held.items() if any(accepts((key,), m) for m in models))
+        return max(held[ANY_MODEL] - elsewhere, by_model)
+
+    busy = {key.queue for key in state.pending.classes}
+    rivals = {queue for name in busy for queue in branches(own, state.queues[name])[1][:1]}
+    return job.gang_milli > usable - sum(map(kept, rivals))

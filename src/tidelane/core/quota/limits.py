@@ -24,12 +24,12 @@ class Headroom:
         self, state: ClusterState, workload: Workload, planned: bool, withheld: Amounts = NO_AMOUNTS
     ) -> None:
         self._queue, self._shape = state.queues[workload.spec.queue], workload.shape
-        self._planned, self._taken = planned, dict(withheld)
+        self._planned, self._withheld, self._placed = planned, withheld, dict[QuotaAccount, int]()
         self._may_borrow = may_borrow(workload)
 
     def copy(self) -> "Headroom":
         twin = copy(self)
-        twin._taken = dict(self._taken)
+        twin._placed = dict(self._placed)
         return twin
 
     def shortfall(self, charge: Charge, members: int = 1) -> dict[QuotaAccount, int]:
@@ -46,7 +46,11 @@ class Headroom:
                 return Outcome(Cause.QUOTA, account)
         if not self._may_borrow:
             debits = charge.guaranteed.get(self._queue.name, [])
-            over = [a for a, amount in debits if self._held(a) + amount * members > a.guarantee]
+            over = [
+                a
+                for a, amount in debits
+                if a.unpreemptible + self._placed.get(a, 0) + amount * members > a.guarantee
+            ]
             if len(over) == len(debits) if charge.has_gpus else over:
                 return Outcome(Cause.CANNOT_BORROW, over[0] if over else self._queue.gpus)
         return None
@@ -59,16 +63,19 @@ class Headroom:
         if self.obstacle(charge):
             return False
         for account, amount in charge.debits:
-            self._taken[account] = self._taken.get(account, 0) + amount
+            self._placed[account] = self._placed.get(account, 0) + amount
         return True
 
     def _held(self, account: QuotaAccount) -> int:
         held = account.planned if self._planned else account.now + account.nominated
-        return held + self._taken.get(account, 0) if self._taken else held
+        return held + self._withheld.get(account, 0) + self._placed.get(account, 0)
 
 
 def may_borrow(workload: Workload) -> bool:
-    """What is borrowed must be able to go back, so work that never yields may not borrow."""
+    """What is borrowed must be able to go back, so work that never yields must fit the guarantee.
+
+    The queue's other work does not count against it, since that can be reclaimed.
+    """
     return workload.spec.preemption != "never" or workload.by_admin
 
 

@@ -14,7 +14,7 @@ from tidelane.core.preemption.search import Preemption, Preemptor
 from tidelane.core.quota.limits import Headroom, admission_hold_on, is_limited, quota_obstacle
 from tidelane.core.scheduling.reservations import Reservations
 from tidelane.core.state.cluster_state import ClusterState
-from tidelane.core.state.pending import SCHEDULED, Cause, Outcome
+from tidelane.core.state.pending import SCHEDULED, Cause, Outcome, priority_of
 from tidelane.core.state.resources import Placement, fits
 from tidelane.model.records import Workload
 from tidelane.model.states import Stage
@@ -81,9 +81,12 @@ class Scheduler:
         return preemption
 
     def _nominate(self, claim: Claim, preemption: Preemption) -> None:
-        state, entitlement = self.state, preemption.entitlement
+        state, entitlement, workload = self.state, preemption.entitlement, claim.workload
+        entitled = (v for v in preemption.victims if v.allocation.entitlement)
+        if any(victim.priority.online == priority_of(workload).online for victim in entitled):
+            workload = state.put(replace(state.workloads[workload.id], has_overruled=True))
         if not claim.resuming:
-            allocate(state, claim.workload, preemption.placements, Stage.NOMINATED, entitlement)
+            allocate(state, workload, preemption.placements, Stage.NOMINATED, entitlement)
         for member in claim.resuming:
             offloaded = member.stage is Stage.OFFLOADED
             stage = Stage.RESTORE_PENDING if offloaded else Stage.UNPAUSE_PENDING

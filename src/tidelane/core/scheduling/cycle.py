@@ -13,7 +13,7 @@ from tidelane.model.states import Stage
 from tidelane.model.units import MINUTE, NEVER
 
 MAX_CYCLES_PER_STEP = 3
-BACKFILL_DEPTH = 32
+BACKFILL_DEPTH = 500
 SEARCH_AFTER_NS = MINUTE
 """How long a job waits before the costlier ways to start it are tried."""
 
@@ -84,7 +84,9 @@ class SchedulingCycle:
         job, span = alike.head, alike.key.nodes
         # An elastic job takes its extra nodes at once only when nobody else is waiting.
         max_members = span.max if len(self._state.pending) == 1 else 0
-        outcome = self._scheduler.try_schedule(Claim(job, span.min, USUAL, max_members))
+        extras = self._state.elastic and self._is_due(job.submitted_ns + SEARCH_AFTER_NS)
+        grounds = USUAL | Grounds.EXTRAS if extras else USUAL
+        outcome = self._scheduler.try_schedule(Claim(job, span.min, grounds, max_members))
         if outcome.blocked:
             alike.outcome = outcome
             if outcome.reservation and not yields_to_gpu_jobs(self._state, job):
@@ -98,23 +100,22 @@ class SchedulingCycle:
 
     def _search_harder(self, reservation: Reservation) -> bool:
         """For a holder only, and only now and then: preempt equals, or move small jobs aside."""
-        state, job = self._state, reservation.job
-        patient_until_ns = job.submitted_ns + PATIENCE_NS
-        first_ns = job.submitted_ns + SEARCH_AFTER_NS
-        due_ns = self._next_search_ns if reservation.searched else first_ns
-        if state.now < due_ns:
-            self._wake_ns = min(self._wake_ns, due_ns)
+        job, first_ns = reservation.job, reservation.job.submitted_ns + SEARCH_AFTER_NS
+        if not self._is_due(self._next_search_ns if reservation.searched else first_ns):
             return False
-        reservation.searched = True
-        grounds = USUAL | Grounds.EXTRAS
-        if state.now >= patient_until_ns:
-            grounds |= Grounds.BACKFILL
-        else:
-            self._wake_ns = min(self._wake_ns, patient_until_ns)
+        reservation.searched, grounds = True, USUAL | Grounds.EXTRAS
+        if self._is_due(job.submitted_ns + PATIENCE_NS):
+            grounds |= Grounds.BACKFILLERS
         claim = Claim(job, job.spec.nodes.min, grounds)
         if not self._scheduler.try_schedule(claim).blocked:
             return True
         return reservation.wants_nodes and self._migrations.defragment(claim)
+
+    def _is_due(self, at_ns: int) -> bool:
+        """If it is not yet, a cycle will run when it is."""
+        if self._state.now < at_ns:
+            self._wake_ns = min(self._wake_ns, at_ns)
+        return self._state.now >= at_ns
 
     def _backfill(self, alike: PendingClass) -> bool:
         """The jobs of a class differ in their time limits, and a shorter one may end in time."""
@@ -130,7 +131,7 @@ class SchedulingCycle:
 
     def _resume(self, job: Workload) -> None:
         if gang := suspended_gang(self._state, job):
-            self._scheduler.try_schedule(Claim(job, 0, USUAL | Grounds.AGE).to_resume(gang))
+            self._scheduler.try_schedule(Claim(job, len(gang), USUAL | Grounds.AGE).to_resume(gang))
 
     def _grow(self, job: Workload) -> None:
         """Into free nodes, and up to its queue's guarantee into borrowed ones."""

@@ -1,9 +1,10 @@
 """Keeping nodes and quota for the first job that cannot start, while harmless ones backfill.
 
 Reservations are renewed in job order in each cycle, so one binds only the jobs behind it. A job
-gets the nodes, or the part of a limit, that no job ahead of it has reserved.
+gets nodes unless one ahead waits for the same kind, and a limit unless one ahead is blocked by it.
 """
 
+from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -11,7 +12,7 @@ from tidelane.core.placement.feasibility import selector_of
 from tidelane.core.placement.search import Placer
 from tidelane.core.preemption.claim import Claim
 from tidelane.core.preemption.victim_index import VictimIndex
-from tidelane.core.quota.borrowing import entitlement_now
+from tidelane.core.quota.borrowing import entitlement_now, is_crowded_out
 from tidelane.core.quota.limits import NO_AMOUNTS, Amounts, Headroom
 from tidelane.core.scheduling.backfill import Opening, earliest_nodes, earliest_quota_ns, gives_way
 from tidelane.core.scheduling.order import yields_to_gpu_jobs
@@ -40,11 +41,11 @@ class Withheld(NamedTuple):
         for reservation, nodes in self.by:
             if any(placement.node in nodes for placement in placements):
                 return Outcome(Cause.NODES_RESERVED, None, reservation)
-        for reservation, _ in self.by:
-            if shared := [account for account in reservation.quota if account in self.quota]:
-                tightest = min(shared, key=lambda a: a.limit - a.planned - self.quota[a])
-                return Outcome(Cause.QUOTA_RESERVED, tightest, reservation)
-        return Outcome(Cause.NO_ROOM)
+        if not self.quota:
+            return Outcome(Cause.NO_ROOM)
+        tightest = min(self.quota, key=lambda a: a.limit - a.planned - self.quota[a])
+        holder = next(reservation for reservation, _ in self.by if tightest in reservation.quota)
+        return Outcome(Cause.QUOTA_RESERVED, tightest, holder)
 
 
 _NOTHING = Withheld()
@@ -56,7 +57,6 @@ class Reservations:
         self.for_migrations: dict[str, Reservation] = {}
         """By job. These bind everyone, for the short while that the job takes to exit."""
         self._ahead: list[Reservation] = []
-        self._accounts: set[QuotaAccount] = set()
         self._started: set[Shape] = set()
         """In this cycle."""
         self._unmeetable: dict[str, tuple[int, int]] = {}
@@ -67,7 +67,7 @@ class Reservations:
         return [alike for alike in classes if alike]
 
     def begin_cycle(self) -> None:
-        self._ahead, self._accounts, self._started = [], set(), set()
+        self._ahead, self._started = [], set()
         if self._unmeetable:
             self._unmeetable = {j: at for j, at in self._unmeetable.items() if self._is_fresh(at)}
 
@@ -77,8 +77,8 @@ class Reservations:
         alike.reservation = None
         if cause not in (Cause.NO_ROOM, Cause.NODES_RESERVED, Cause.QUOTA):
             return None
-        quota = self._quota_for(job)
         wants_nodes = cause is not Cause.QUOTA and self._may_have_nodes(job)
+        quota = self._quota_for(job, wants_nodes, held.quota if held else {})
         if not (quota or wants_nodes):
             return None
         reservation = held or Reservation(job, self._state.now)
@@ -88,9 +88,9 @@ class Reservations:
         # Services do not end. Where they may leave too little, find out before anyone waits.
         if self._state.services and not self._plan(reservation):
             return None
-        reservation.overtaken = any(self._compete(shape, job.shape) for shape in self._started)
+        pairs = (pair for s in self._started for pair in ((s, job.shape), (job.shape, s)))
+        reservation.overtaken = any(self._covers(*pair) for pair in pairs)
         self._ahead.append(reservation)
-        self._accounts.update(quota)
         alike.reservation = reservation
         return reservation
 
@@ -99,7 +99,6 @@ class Reservations:
         self._started.add(alike.key.shape)
         if alike.reservation in self._ahead:
             self._ahead.remove(alike.reservation)
-            self._accounts.difference_update(alike.reservation.quota)
         alike.reservation = None
 
     def withheld_from(self, claim: Claim, preempting: bool = False) -> Withheld:
@@ -112,14 +111,15 @@ class Reservations:
             holding = (each for each in ahead if self._state.now >= each.since_ns + PATIENCE_NS)
             return Withheld(quota={a: amount for r in holding for a, amount in r.quota.items()})
         by = [(each, each.nodes) for each in self.for_migrations.values() if each.job.id != job.id]
-        quota: dict[QuotaAccount, int] = {}
+        flavors = self._state.queues.flavors(job.spec.queue, job.shape)
+        own, quota = {a for f in flavors for a, _ in f.charge.limited}, Counter[QuotaAccount]()
         for reservation in ahead:
             shape, nodes = reservation.job.shape, frozenset[str]()
             if reservation.wants_nodes and shape.gpus and yields_to_gpu_jobs(self._state, job):
                 nodes = self._placer.nodes_with_gpus_for(shape)  # Their cores go with those GPUs.
             if self._would_delay(job, reservation, preempting):
                 nodes |= reservation.nodes
-                quota |= reservation.quota
+                quota.update({a: n for a, n in reservation.quota.items() if a in own})
             elif not nodes:
                 continue
             by.append((reservation, nodes))
@@ -131,19 +131,25 @@ class Reservations:
         return waits and not gives_way(state, job, holder)
 
     def _would_delay(self, job: Workload, reservation: Reservation, preempting: bool) -> bool:
-        state = self._state
-        # While nobody knows when the room comes, others may fill it: at first, and whenever a job
-        # ahead has just started. Else a gang would idle the fleet until that one job has ended.
-        is_new = state.now < reservation.since_ns + PATIENCE_NS
-        is_patient = (is_new or reservation.overtaken) and not reservation.holding
-        if is_patient and preempting and state.queues.have_guarantees:
-            # But nobody is preempted for a borrower whose room the holder would reclaim at once.
-            is_patient = entitlement_now(state, reservation.job) <= entitlement_now(state, job)
-        if (is_patient and not state.time_limited) or not self._plan(reservation):
+        state, is_open = self._state, self._is_open_to(job, reservation, preempting)
+        if (is_open and not state.time_limited) or not self._plan(reservation):
             return False
-        if reservation.start_ns == NEVER or reservation.start_ns <= state.now:
-            return not is_patient
-        return state.now + (job.time_limit_ns or NEVER) > reservation.start_ns
+        if state.now < reservation.start_ns < NEVER:
+            return state.now + (job.time_limit_ns or NEVER) > reservation.start_ns
+        return not is_open
+
+    def _is_open_to(self, job: Workload, reservation: Reservation, preempting: bool) -> bool:
+        """With no known start, others may fill it: while it is new, and after a job ahead starts.
+
+        Otherwise a gang would idle the fleet until that one job has ended.
+        """
+        state, is_new = self._state, self._state.now < reservation.since_ns + PATIENCE_NS
+        if reservation.holding or not (is_new or reservation.overtaken):
+            return False
+        if preempting and state.queues.have_guarantees:
+            # Nobody is preempted for a borrower whose room the holder would reclaim at once.
+            return entitlement_now(state, reservation.job) <= entitlement_now(state, job)
+        return True
 
     def _plan(self, reservation: Reservation) -> bool:
         """Choose its nodes and its start. False if the ending of jobs is not enough for it."""
@@ -170,30 +176,32 @@ class Reservations:
 
     def _may_have_nodes(self, job: Workload) -> bool:
         ahead = [each.job.shape for each in self._ahead if each.wants_nodes]
-        return len(ahead) < MAX_ON_NODES and not any(self._compete(s, job.shape) for s in ahead)
+        is_first = len(ahead) < MAX_ON_NODES and not any(self._covers(s, job.shape) for s in ahead)
+        return is_first and not is_crowded_out(self._state, job)
 
-    def _quota_for(self, job: Workload) -> dict[QuotaAccount, int]:
-        """Its part of the limits that are not reserved yet, on the flavor that it lacks least."""
-        state, members = self._state, job.spec.nodes.min
-        if not state.queues[job.spec.queue].limited:
+    def _quota_for(self, job: Workload, with_nodes: bool, kept: Amounts) -> dict[QuotaAccount, int]:
+        """Its part of every limit if it waits for nodes, else of those that have blocked it."""
+        state, members, queue = self._state, job.spec.nodes.min, self._state.queues[job.spec.queue]
+        if not queue.limited:
             return {}
-        charges = [
-            charge
-            for _, charge in state.queues.flavors(job.spec.queue, job.shape)
+        headroom = Headroom(state, job, planned=False)
+        options = [
+            (headroom.shortfall(charge, members), charge)
+            for _, charge in state.queues.flavors(queue.name, job.shape)
             if all(amount * members <= account.limit for account, amount in charge.limited)
         ]
-        if len(charges) > 1:
-            headroom = Headroom(state, job, planned=True)
-            charges.sort(key=lambda charge: sum(headroom.shortfall(charge, members).values()))
-        limited = charges[0].limited if charges else ()
-        return {a: amount * members for a, amount in limited if a not in self._accounts}
+        if not options:
+            return {}
+        short, charge = min(options, key=lambda option: sum(option[0].values()))
+        # What ends under the innermost of these limits frees as much under those above it.
+        wanted = {*kept, *(a for a in short if a.queue == list(short)[-1].queue)}
+        wanted -= {a for each in self._ahead if not each.wants_nodes for a in each.quota}
+        return {a: amount * members for a, amount in charge.limited if with_nodes or a in wanted}
 
-    def _compete(self, a: Shape, b: Shape) -> bool:
-        """Whether both would reserve the same nodes."""
-        if bool(a.gpus) != bool(b.gpus):
+    def _covers(self, a: Shape, b: Shape) -> bool:
+        """Whether every kind of node that suits `b` suits `a`, so that one reservation will do."""
+        if bool(a.gpus) != bool(b.gpus) or not set(a.selector) <= set(b.selector):
             return False
-        models = self._state.capacity.card_mib if a.models != b.models else None
-        if models and not any(accepts(a.models, m) and accepts(b.models, m) for m in models):
-            return False
-        labels = dict(a.selector)
-        return all(labels.get(label, value) == value for label, value in b.selector)
+        models = self._state.capacity.card_mib if a.models != b.models else ()
+        suited = all(accepts(a.models, model) for model in models if accepts(b.models, model))
+        return suited and dict(a.resources).keys() <= dict(b.resources).keys()

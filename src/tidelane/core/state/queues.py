@@ -2,10 +2,11 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import NamedTuple
 
 from tidelane.core.state.capacity import ClusterCapacity
-from tidelane.core.state.resources import accepts
+from tidelane.core.state.resources import Free, accepts
 from tidelane.core.state.store import StateStore
 from tidelane.model.records import Allocation, Declaration, Usage, Workload
 from tidelane.model.shape import Shape
@@ -36,6 +37,8 @@ class QuotaAccount:
     """The part of `planned` that is not held yet."""
     online: int = 0
     """The part of `planned` that is online work."""
+    unpreemptible: int = 0
+    """The part of `planned` that has `preemption: never`."""
 
 
 class Debit(NamedTuple):
@@ -57,6 +60,8 @@ class Charge:
     For work with GPUs these are its GPUs alone, so that cores never stand between a queue and the
     GPUs that it is guaranteed.
     """
+    beside_gpus: list[Debit] = field(default_factory=list)
+    """The other guaranteed debits. They count only where that resource is what a node lacks."""
 
 
 class Flavor(NamedTuple):
@@ -104,9 +109,7 @@ class Queue:
         )
 
     def _charge(self, shape: Shape, model: str, gpu_milli: int) -> Charge:
-        of_host = {name.upper(): count * 1000 for name, count in shape.resources}
-        of_host |= {CPU: shape.cpu_milli, MEMORY: shape.memory_mib * 1000}
-        charge = Charge(has_gpus=bool(shape.gpus))
+        of_host, charge = host_amounts(shape), Charge(has_gpus=bool(shape.gpus))
         for account in (account for queue in self.path for account in queue.accounts):
             key = account.resource
             is_gpu = key not in of_host and (key == ANY_MODEL or accepts((key,), model))
@@ -116,6 +119,8 @@ class Queue:
                     charge.limited.append(debit)
                 if account.guarantee and is_gpu == charge.has_gpus:
                     charge.guaranteed.setdefault(account.queue, []).append(debit)
+                elif account.guarantee:
+                    charge.beside_gpus.append(debit)
         return charge
 
 
@@ -123,6 +128,7 @@ class _Booking(NamedTuple):
     queue: Queue
     charge: Charge
     online: bool
+    unpreemptible: bool
 
 
 class QueueTree:
@@ -207,7 +213,7 @@ class QueueTree:
     def _workload_changed(self, before: Workload | None, after: Workload | None) -> None:
         if before and after and before.spec is not after.spec:
             was, spec = before.spec, after.spec
-            self._stale |= (was.queue, was.tier) != (spec.queue, spec.tier)
+            self._stale |= _TERMS(was) != _TERMS(spec)
 
     def _allocation_changed(self, before: Allocation | None, after: Allocation | None) -> None:
         if self._stale or (before and after and _COUNTS[before.stage] == _COUNTS[after.stage]):
@@ -218,11 +224,12 @@ class QueueTree:
             spec = self._store.workloads[after.workload].spec
             queue = self[spec.queue]
             charge = queue.charge(after.shape, *gpus_of(self._store, after))
-            booking = self._booked[after.id] = _Booking(queue, charge, spec.tier == "online")
+            booking = _Booking(queue, charge, spec.tier == "online", spec.preemption == "never")
+            self._booked[after.id] = booking
             self._book(after, booking, 1)
 
     def _book(self, allocation: Allocation, booking: _Booking, times: int) -> None:
-        (now, planned), (leaf, charge, online) = _COUNTS[allocation.stage], booking
+        (now, planned), (leaf, charge, online, unpreemptible) = _COUNTS[allocation.stage], booking
         if planned:
             now_ns = self._store.now
             for queue in leaf.path if len(self._by_name) > 1 else ():
@@ -240,10 +247,19 @@ class QueueTree:
                     account.nominated += amount
                 if online:
                     account.online += amount
+                if unpreemptible:
+                    account.unpreemptible += amount
 
 
+_TERMS = attrgetter("queue", "tier", "preemption")
 _COUNTS = {stage: (r.now.compute, r.planned.compute) for stage, r in STAGE_RESOURCES.items()}
 """Whether a stage counts against quota, now and as planned. Suspended work does not."""
+
+
+def host_amounts(of: Shape | Free) -> dict[str, int]:
+    """Cores, memory and named resources, by the keys and in the units of a quota."""
+    named = {name.upper(): count * 1000 for name, count in of.resources}
+    return named | {CPU: of.cpu_milli, MEMORY: of.memory_mib * 1000}
 
 
 def gpus_of(store: StateStore, allocation: Allocation) -> tuple[str, int]:
