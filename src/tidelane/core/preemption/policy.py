@@ -12,19 +12,11 @@ from tidelane.core.lifecycle.transitions import can_shrink, staying
 from tidelane.core.preemption.claim import Claim, Grounds
 from tidelane.core.preemption.cost import Victim, ladder
 from tidelane.core.preemption.victim_index import VictimClass
-from tidelane.core.quota.borrowing import (
-    borrowed,
-    branches,
-    entitlement_now,
-    entitlement_of,
-    host_resources_owed,
-    is_owed,
-)
+from tidelane.core.quota.borrowing import Guarantees, entitlement_now
 from tidelane.core.state.cluster_state import ClusterState
 from tidelane.core.state.pending import priority_of
-from tidelane.core.state.queues import Charge, QuotaAccount, host_amounts
+from tidelane.core.state.queues import Charge, QuotaAccount
 from tidelane.model.records import Allocation, Workload
-from tidelane.model.shape import Shape
 from tidelane.model.states import LEAVING, STAGE_RESOURCES, Entitlement
 from tidelane.model.units import NEVER
 
@@ -70,7 +62,6 @@ def might_preempt(state: ClusterState, claim: Claim) -> bool:
 
 
 _AGAINST_EQUALS = Grounds.EXTRAS | Grounds.BACKFILLERS | Grounds.AGE
-_ONE_GPU = Shape(gpus=1)
 
 
 class PreemptionPolicy:
@@ -80,17 +71,9 @@ class PreemptionPolicy:
         workload = self.claimant = claim.workload
         self.state, self.priority = state, priority_of(workload)
         self.deadline_ns = workload.service.deadline if workload.is_service else NEVER
-        self._grounds, self._queue = set(claim.grounds), state.queues[workload.spec.queue]
-        self._essential = claim.essential
-        self._owed_to: set[str] = set()
-        """The queues on its path that the claim would leave within their guarantee."""
-        self._entitlement = Entitlement.NONE
-        if charge.guaranteed and Grounds.GUARANTEE in self._grounds:
-            terms = charge, claim.members, self.priority.online
-            self._owed_to = {queue.name for queue in self._queue.path if is_owed(queue, *terms)}
-            self._entitlement = entitlement_of(self._queue, *terms)
-        self._borrows: dict[str, bool] = {}
-        self._host = host_resources_owed(charge, claim.members) if self._owed_to else {}
+        self._grounds, self._essential = set(claim.grounds), claim.essential
+        reclaims = Grounds.GUARANTEE in self._grounds
+        self._guarantees = Guarantees(state, workload, charge, claim.members, reclaims)
 
     def considers(self, alike: VictimClass) -> bool:
         """Whether `allows` can be true of any allocation of the class."""
@@ -105,8 +88,8 @@ class PreemptionPolicy:
             outranks = extras or (smaller and Grounds.BACKFILLERS in grounds)
         if not self.state.queues.have_guarantees:
             return outranks
-        may_borrow = bool(self._host) or not alike.has_gpus or self._borrows_gpus(alike.queue)
-        return may_borrow and (outranks or self._is_owed_by(alike.queue))
+        owed = self._guarantees.is_owed_by(alike.queue)
+        return (outranks or owed) and self._guarantees.may_spare(alike.queue, alike.has_gpus)
 
     def allows(self, allocation: Allocation) -> bool:
         return self._entitlement_over(allocation, _NOBODY) is not None
@@ -138,22 +121,19 @@ class PreemptionPolicy:
         if priority_of(other).online != own.online:
             return Entitlement.NONE if own.online and Grounds.PRIORITY in self._grounds else None
         is_extra = self._is_extra(other, allocation, taken)
-        outranks, owed = self._outranks(other, is_extra), self._is_owed_by(other.spec.queue)
+        outranks, queue = self._outranks(other, is_extra), other.spec.queue
+        owed = self._guarantees.is_owed_by(queue)
         if not (outranks or owed):
             return None
         if state.queues.have_guarantees:
-            charge = state.queues.charge_of(allocation)
-            _, theirs = branches(self._queue, state.queues[other.spec.queue])
-            short = self._short_on(allocation.node) if owed else ()
-            above = (borrowed(queue, charge, own.online, taken.quota, short) for queue in theirs)
-            spare = min(above, default=NEVER)
+            spare = self._guarantees.spare(allocation, taken.quota)
             lost = 1 if is_extra and not other.is_service else len(staying(state, allocation))
             # A reclaim takes whole gangs while the queue borrows. Priority stops at its guarantee.
             if spare <= 0 or (spare < lost and not owed):
                 return None
         entitled = allocation.entitlement if self.claimant.has_overruled else Entitlement.NONE
-        needed = Entitlement.NONE if outranks and not entitled else self._entitlement
-        if other.spec.queue == self._queue.name:
+        needed = Entitlement.NONE if outranks and not entitled else self._guarantees.entitlement
+        if queue == self.claimant.spec.queue:
             needed = max(needed, entitled)  # It takes the victim's place in the guarantee.
         mine = precedence(self.claimant, needed, self._essential)
         return needed if mine > precedence(other, entitled, not is_extra) else None
@@ -177,26 +157,6 @@ class PreemptionPolicy:
         if other.id not in state.elastic:
             return False
         return can_shrink(state, allocation, len(staying(state, allocation)) - gone)
-
-    def _short_on(self, node: str) -> list[str]:
-        free = host_amounts(self.state.node_infos[node].planned)
-        return [key for key, amount in self._host.items() if amount > free.get(key, 0)]
-
-    def _is_owed_by(self, queue: str) -> bool:
-        if not self._owed_to:
-            return False
-        mine, _ = branches(self._queue, self.state.queues[queue])
-        return bool(mine) and mine[0].name in self._owed_to
-
-    def _borrows_gpus(self, name: str) -> bool:
-        if name not in self._borrows:
-            queue, online = self.state.queues[name], self.priority.online
-            _, theirs = branches(self._queue, queue)
-            charges = (queue.charge(_ONE_GPU, model, 1) for model in self.state.capacity.card_mib)
-            self._borrows[name] = any(
-                all(borrowed(above, charge, online) > 0 for above in theirs) for charge in charges
-            )
-        return self._borrows[name]
 
 
 class _Taken(NamedTuple):

@@ -5,12 +5,15 @@ from math import inf
 
 from tidelane.core.quota.limits import NO_AMOUNTS, Amounts
 from tidelane.core.state.cluster_state import ClusterState
-from tidelane.core.state.queues import Charge, Debit, Queue
+from tidelane.core.state.queues import Charge, Debit, Queue, host_amounts
 from tidelane.core.state.resources import accepts
-from tidelane.model.records import Workload
+from tidelane.model.records import Allocation, Workload
+from tidelane.model.shape import Shape
 from tidelane.model.specs.queue import ANY_MODEL
 from tidelane.model.states import Entitlement
 from tidelane.model.units import WHOLE_GPU
+
+_ONE_GPU = Shape(gpus=1)
 
 
 def branches(a: Queue, b: Queue) -> tuple[list[Queue], list[Queue]]:
@@ -47,11 +50,6 @@ def borrowed(
     return max([own, *(excess(debit) for debit in of_host if debit.account.resource in short)])
 
 
-def host_resources_owed(charge: Charge, members: int) -> dict[str, int]:
-    """What one member needs of those that the gang would leave within their guarantee."""
-    return {a.resource: n for a, n in charge.beside_gpus if a.planned + n * members <= a.guarantee}
-
-
 def is_owed(queue: Queue, charge: Charge, members: int, online: bool) -> bool:
     return borrowed(queue, charge, online) + members <= 0
 
@@ -71,6 +69,54 @@ def entitlement_now(state: ClusterState, job: Workload, members: int = 0) -> Ent
     terms = members or spec.nodes.min, spec.tier == "online"
     flavors = state.queues.flavors(spec.queue, job.shape)
     return max(entitlement_of(queue, flavor.charge, *terms) for flavor in flavors)
+
+
+class Guarantees:
+    """How the guarantees stand between a workload that asks for more, and the other queues."""
+
+    def __init__(
+        self, state: ClusterState, workload: Workload, charge: Charge, members: int, reclaims: bool
+    ) -> None:
+        self._state, self._queue = state, state.queues[workload.spec.queue]
+        self._online = workload.spec.tier == "online"
+        terms, path = (charge, members, self._online), self._queue.path if reclaims else ()
+        self._owed_to = {queue for queue in path if charge.guaranteed and is_owed(queue, *terms)}
+        self.entitlement = entitlement_of(self._queue, *terms) if reclaims else Entitlement.NONE
+        self._owed_of_host = {
+            account.resource: amount
+            for account, amount in charge.beside_gpus
+            if self._owed_to and account.planned + amount * members <= account.guarantee
+        }
+        self._borrows_gpus: dict[str, bool] = {}
+
+    def is_owed_by(self, other: str) -> bool:
+        """Whether its side stays within its guarantee, where its path parts from the other's."""
+        mine = branches(self._queue, self._state.queues[other])[0] if self._owed_to else []
+        return bool(mine) and mine[0] in self._owed_to
+
+    def spare(self, allocation: Allocation, taken: Amounts) -> float:
+        """How many members like this one its queue can lose before it is down to its guarantee."""
+        state, other = self._state, self._state.workloads[allocation.workload].spec.queue
+        short = []
+        if self._owed_of_host and self.is_owed_by(other):
+            free = host_amounts(state.node_infos[allocation.node].planned)
+            short = [key for key, amount in self._owed_of_host.items() if amount > free.get(key, 0)]
+        terms = state.queues.charge_of(allocation), self._online, taken, short
+        _, theirs = branches(self._queue, state.queues[other])
+        return min((borrowed(queue, *terms) for queue in theirs), default=inf)
+
+    def may_spare(self, other: str, with_gpus: bool) -> bool:
+        """Whether `spare` can be above zero for any such allocation of that queue."""
+        if self._owed_of_host or not with_gpus:
+            return True
+        if other not in self._borrows_gpus:
+            queue = self._state.queues[other]
+            _, theirs = branches(self._queue, queue)
+            self._borrows_gpus[other] = any(
+                all(borrowed(above, charge, self._online) > 0 for above in theirs)
+                for charge in (queue.charge(_ONE_GPU, m, 1) for m in self._state.capacity.card_mib)
+            )
+        return self._borrows_gpus[other]
 
 
 def is_crowded_out(state: ClusterState, job: Workload) -> bool:
