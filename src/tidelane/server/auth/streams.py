@@ -70,7 +70,8 @@ class OpenStreams:
 
     async def close_lapsed(self) -> None:
         for deadline, stream in list(self._by_deadline.items()):
-            if await self._has_lapsed(stream) and self._by_deadline.pop(deadline, None):
+            if await self._has_lapsed(stream) and deadline in self._by_deadline:
+                del self._by_deadline[deadline]
                 if isinstance(stream.connection, WebSocket):
                     with suppress(RuntimeError, WebSocketDisconnect):
                         await stream.connection.close(WS_1008_POLICY_VIOLATION, _LAPSED)

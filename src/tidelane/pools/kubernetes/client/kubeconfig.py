@@ -70,7 +70,7 @@ class RestConfig:
             tls.load_cert_chain(config.cert_file, config.key_file)
         login = config.api_key.get("BearerToken", "").strip()
         headers = {"Authorization": login} if login else {}
-        return Endpoint(config.host, headers, tls, config.tls_server_name, config.proxy)
+        return Endpoint(str(config.host), headers, tls, config.tls_server_name, config.proxy)
 
 
 def load_rest_config(kubeconfig: str | None = None, context: str | None = None) -> RestConfig:
