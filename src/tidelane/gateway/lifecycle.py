@@ -7,6 +7,8 @@ from tidelane.gateway.downstream import Handler, Request, Server
 from tidelane.gateway.messages import Response, failure, json_response
 
 POLL_S = 0.05
+READINESS_PATHS = ("/readyz", "/health")
+"""Load tools check the second, since model servers have it."""
 
 
 class Lifecycle:
@@ -16,13 +18,15 @@ class Lifecycle:
 
     async def handle(self, request: Request) -> Response | None:
         path = request.target.partition("?")[0]
-        if path not in ("/healthz", "/readyz"):
+        if path == "/healthz":
+            return json_response(200, {"status": "ok"})
+        if path not in READINESS_PATHS:
             return await self._handler(request)
-        if path == "/readyz" and self.stopping.is_set():
+        if self.stopping.is_set():
             return failure(503, "the gateway is stopping.")
-        if path == "/readyz" and not self._routed.is_set():
+        if not self._routed.is_set():
             return failure(503, "the gateway has not yet heard from the server.")
-        return json_response(200, {"status": "ok" if path == "/healthz" else "ready"})
+        return json_response(200, {"status": "ready"})
 
     def stop_when_closed(self, pipe: int) -> None:
         def closed() -> None:

@@ -7,14 +7,16 @@ import signal
 import socket
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass
 from multiprocessing.connection import wait
 from multiprocessing.process import BaseProcess
 
+from tidelane.host.log_format import configure_logging
 from tidelane.model.errors import TidelaneError
 
 RESTART_AFTER_S = 0.5
+POLL_S = 0.1
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 log = logging.getLogger(__name__)
 
@@ -37,39 +39,46 @@ class Workers:
             socket.create_server(address, family=family, backlog=2048, reuse_port=True)
             for _ in range(count)
         ]
-        self._work = work
+        self._work, self._signals = work, 0
         self._context = multiprocessing.get_context("fork")
         self._refusals: multiprocessing.SimpleQueue[str] = self._context.SimpleQueue()
         self._lifeline, self._lifeline_end = os.pipe()
 
     def run(self) -> None:
         """Replace workers that die, until a signal. A second signal does not wait for streams."""
-        signal.signal(signal.SIGTERM, signal.default_int_handler)
-        processes: list[BaseProcess] = []
-        try:
-            processes.extend(self._start(index, False) for index in range(len(self._listeners)))
-            while self._refusals.empty():
-                for index, process in enumerate(processes):
-                    if not process.is_alive():
-                        log.warning("Worker %d ended with %s", index, process.exitcode)
-                        time.sleep(RESTART_AFTER_S)
-                        processes[index] = self._start(index, True)
-                wait([process.sentinel for process in processes])
-            raise TidelaneError(self._refusals.get())
-        except KeyboardInterrupt:
-            pass
-        finally:
-            self._stop(processes)
+        configure_logging()
+        self._processes = [self._start(index, False) for index in range(len(self._listeners))]
+        for number in _STOP_SIGNALS:
+            signal.signal(number, self._on_signal)
+        refusal = None
+        while not self._signals and refusal is None:
+            wait([process.sentinel for process in self._processes], POLL_S)
+            dead = [
+                index for index, process in enumerate(self._processes) if not process.is_alive()
+            ]
+            if not self._refusals.empty():
+                refusal = self._refusals.get()
+            elif dead:
+                self._replace(dead)
+        os.close(self._lifeline_end)
+        for listener in self._listeners:
+            listener.close()
+        for process in self._processes:
+            process.join()
+        if refusal:
+            raise TidelaneError(refusal)
 
-    def _stop(self, processes: list[BaseProcess]) -> None:
-        with suppress(KeyboardInterrupt):
-            os.close(self._lifeline_end)
-            for listener in self._listeners:
-                listener.close()
-            for process in processes:
-                process.join()
-        for process in processes:
-            process.kill()
+    def _on_signal(self, *_: object) -> None:
+        self._signals += 1
+        if self._signals > 1:
+            for process in self._processes:
+                process.kill()
+
+    def _replace(self, dead: list[int]) -> None:
+        time.sleep(RESTART_AFTER_S)
+        for index in dead if not self._signals else ():
+            log.warning("Worker %d ended with %s", index, self._processes[index].exitcode)
+            self._processes[index] = self._start(index, True)
 
     def _start(self, index: int, restarted: bool) -> BaseProcess:
         worker = Worker(self._listeners[index], index, restarted, self._lifeline)
@@ -79,6 +88,8 @@ class Workers:
 
     def _in_child(self, worker: Worker) -> None:
         os.setpgid(0, 0)  # So that Ctrl-C reaches only the parent.
+        for number in _STOP_SIGNALS:
+            signal.signal(number, signal.SIG_DFL)
         os.close(self._lifeline_end)
         for listener in self._listeners:
             if listener is not worker.listener:
