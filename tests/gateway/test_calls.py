@@ -169,6 +169,17 @@ def test_a_key_that_overdraws_its_tokens_waits_until_they_have_drained():
     assert limits.exceeded("k") is None
 
 
+def test_a_prompt_is_charged_to_a_caller_who_leaves_before_the_answer():
+    calls = Calls()
+    calls.reroute(Routes((CHAT,), {}, {digest("tl_key"): ApiKey("ada", "a", ("ada/chat",), tpm=9)}))
+    call = send({"model": "big", "prompt": "tide " * 100}, to=calls)
+
+    call.abandoned()
+    call.finish()
+
+    assert send({"model": "big"}, to=calls).reply.status == 429
+
+
 def test_callers_cannot_make_up_model_names_without_end():
     calls = gateway()
 

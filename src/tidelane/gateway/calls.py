@@ -16,11 +16,11 @@ from urllib.parse import parse_qs, unquote
 
 from msgspec import Raw
 
-from tidelane.gateway import probes
+from tidelane.gateway import models, probes
 from tidelane.gateway.access_log import AccessLog, Entry
 from tidelane.gateway.directory import ANONYMOUS, Directory
 from tidelane.gateway.rate_limits import RateLimits
-from tidelane.gateway.replies import Refusal, Reply, json_reply, preflight
+from tidelane.gateway.replies import CHALLENGE, Refusal, Reply, json_reply, key_needed, preflight
 from tidelane.gateway.request_body import FormBody, JsonBody, NotJson
 from tidelane.gateway.token_meter import Meter, StreamMeter
 from tidelane.gateway.usage import Account, Send, TokenCount, UsageReporter
@@ -35,7 +35,6 @@ MAX_UNDECLARED_MODELS = 32
 _INFERENCE = re.compile(r"/(completions|responses|messages|embeddings|rerank|score)/?$")
 _REQUEST_ID = re.compile(r"[\w.:-]{1,128}", re.ASCII)
 _PROBE_HEADER = PROBE_HEADER.lower()
-_BEARER = {"WWW-Authenticate": "Bearer"}
 _CORS = {"Access-Control-Allow-Origin": "*", "Access-Control-Expose-Headers": "*"}
 
 
@@ -153,9 +152,14 @@ class Call:
         self.body, self._json = b"", None  # A stream may last far longer than it needs its prompt.
         return self._meter
 
+    def abandoned(self) -> None:
+        """The caller left while a replica had the request, and before its answer began."""
+        if self._json and _INFERENCE.search(unquote(self._path)):
+            self._estimated_input = self._json.estimated_tokens()
+
     def finish(self) -> None:
         """Call it once, however the request has ended."""
-        calls, (user, key, digest) = self._calls, self.caller
+        calls, (user, key, digest, _) = self._calls, self.caller
         key_name, tokens = key.name if key else "", self._tokens()
         if tokens:
             self._model = calls.counted_as(self.route, self._model)
@@ -205,7 +209,7 @@ class Call:
         for header, credential in (("authorization", bearer), ("x-api-key", api_key)):
             if credential:
                 caller = directory.identify(credential)
-                if caller.digest or directory.is_ours(credential):
+                if caller is not ANONYMOUS:
                     self.request_headers[header] = None
                 if not self.caller.digest:
                     self.caller = caller
@@ -219,7 +223,7 @@ class Call:
             if self.caller.key:
                 raise Refusal(403, "forbidden", "this key does not open this service.")
             message = 'this service needs a Tidelane token. Send "Authorization: Bearer TOKEN".'
-            raise Refusal(401, "invalid_api_key", message, _BEARER)
+            raise Refusal(401, "invalid_api_key", message, CHALLENGE)
         if self._method not in ("GET", "HEAD"):
             return
         if path == probes.TARGETS_PATH:
@@ -231,23 +235,10 @@ class Call:
     def _begin_at_v1(self, directory: Directory) -> None:
         if self._allow_cross_origin():
             return
-        if not self.caller.digest and all(route.auth for route in directory.by_model.values()):
-            raise _needs_key()
+        models.check_may_enter(directory, self.caller)
         path = unquote(self._path).rstrip("/")
-        if self._method not in ("GET", "HEAD") or not f"{path}/".startswith("/v1/models/"):
-            return
-        if not self.caller.digest and self._sent_our_credential():
-            raise _needs_key()
-        if name := path[len("/v1/models/") :]:
-            self._route_of(name)
-            self._answer(json_reply(200, _model_view(name)))
-        else:
-            models = sorted(directory.by_model.items())
-            views = [_model_view(name) for name, route in models if self.caller.may_call(route)]
-            self._answer(json_reply(200, {"object": "list", "data": views}))
-
-    def _sent_our_credential(self) -> bool:
-        return not self.request_headers.keys().isdisjoint(("authorization", "x-api-key"))
+        if self._method in ("GET", "HEAD") and f"{path}/".startswith(f"{models.PATH}/"):
+            self._answer(models.describe(directory, self.caller, path[len(models.PATH) + 1 :]))
 
     def _allow_cross_origin(self) -> bool:
         """Returns whether this was a browser's preflight, which is then answered."""
@@ -273,7 +264,8 @@ class Call:
         if not name:
             message = 'the request names no "model". GET /v1/models lists those that you may use.'
             raise Refusal(400 if body else 404, "missing_model", message)
-        self.route = self._route_of(name)
+        assert self._calls.directory
+        self.route = models.route_of(self._calls.directory, self.caller, name)
         self._service, self._model = self.route.prefix[1:], self.route.models[name]
         if not self.caller.digest:
             for header in _CORS:
@@ -283,20 +275,6 @@ class Call:
                 body.rename_model(self._model)
             self._start_metering()
             self.body = body.encoded()
-
-    def _route_of(self, model: str) -> Route:
-        assert self._calls.directory
-        route = self._calls.directory.by_model.get(model)
-        if route and self.caller.may_call(route):
-            return route
-        if not self.caller.digest and (route or self._sent_our_credential()):
-            raise _needs_key()
-        # One answer for both, so that a caller does not learn the names of others' models.
-        message = (
-            f"the model {model[:256]!r} does not exist, or you may not use it. "
-            "GET /v1/models lists those that you may."
-        )
-        raise Refusal(404, "model_not_found", message)
 
     def _read_body_for_service(self) -> None:
         """A service's own URL takes any body. One that is not understood passes as it is."""
@@ -323,7 +301,7 @@ class Call:
         if not self.caller.key:
             return
         if digest not in self._calls.limits.keys:  # It was revoked while its body came.
-            raise _needs_key()
+            raise key_needed()
         if exceeded := self._calls.limits.exceeded(digest):
             wait_s = ceil(exceeded.retry_after_s)
             message = (
@@ -334,8 +312,8 @@ class Call:
         self._calls.usage.spend(digest, Spending(requests=1))
 
     def _tokens(self) -> TokenCount | None:
-        """None if no replica began a good answer."""
-        if not (self._metered and 200 <= self._status < 300):
+        """None if the request was refused or failed."""
+        if not (self._metered and (200 <= self._status < 300 or self._estimated_input)):
             return None
         meter = self._meter or Meter()
         if self._estimated_input is None:
@@ -354,15 +332,3 @@ class Call:
         reply.headers.update(self.response_headers)
         self.reply, self._status = reply, reply.status
         return reply
-
-
-def _needs_key() -> Refusal:
-    message = (
-        "the key is missing, unknown, expired or revoked. "
-        'Send a valid one as "Authorization: Bearer KEY".'
-    )
-    return Refusal(401, "invalid_api_key", message, _BEARER)
-
-
-def _model_view(name: str) -> dict[str, object]:
-    return {"id": name, "object": "model", "created": 0, "owned_by": "tidelane"}

@@ -12,6 +12,8 @@ class Caller(NamedTuple):
     key: ApiKey | None = None
     digest: str = ""
     """Of its key or token. It is empty for a caller who has shown neither."""
+    lapsed: bool = False
+    """What it showed is one of ours, but expired or revoked. No replica may see that either."""
 
     def may_call(self, route: Route) -> bool:
         if not route.auth:
@@ -38,8 +40,4 @@ class Directory:
             return Caller(key.owner, key, hashed)
         if (holder := self._passes.get(hashed)) and holder.expires_ns > time.time_ns():
             return Caller(holder.user, None, hashed)
-        return ANONYMOUS
-
-    def is_ours(self, credential: str) -> bool:
-        """Whether Tidelane issued or accepts it, so that no replica may see it."""
-        return credential.startswith("tl_") or digest(credential) in self._passes
+        return Caller(lapsed=True) if holder or credential.startswith("tl_") else ANONYMOUS

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import msgspec
 
+CHALLENGE = {"WWW-Authenticate": "Bearer"}
 _ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 
 
@@ -33,6 +34,14 @@ class Refusal(Exception):
             "code": self.code,
         }
         return json_reply(self.status, {"error": error}, self.headers)
+
+
+def key_needed() -> Refusal:
+    message = (
+        "the key is missing, unknown, expired or revoked. "
+        'Send a valid one as "Authorization: Bearer KEY".'
+    )
+    return Refusal(401, "invalid_api_key", message, CHALLENGE)
 
 
 def json_reply(status: int, content: object, headers: Mapping[str, str] | None = None) -> Reply:

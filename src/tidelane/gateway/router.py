@@ -178,6 +178,8 @@ class _AttemptObserver(Observer):
             self._attempt.decline()
         elif outcome in (Outcome.DROPPED, Outcome.TIMED_OUT):
             self._attempt.fail()
+        elif not self._attempt.status:
+            self._call.abandoned()
 
 
 async def _wait_for_slot(balancer: ServiceBalancer, call: Call, began_s: float) -> Attempt:

@@ -158,7 +158,7 @@ class ServiceSpec(ScalingFields, WorkloadSpec):
     @field_validator("models", "model_aliases")
     @classmethod
     def _names_models(cls, names: Collection[str]) -> Collection[str]:
-        for name in names:
+        for name in (*names, *names.values()) if isinstance(names, dict) else names:
             if not (0 < len(name) <= 256 and name.isprintable()):
                 raise ValueError(f"{name[:40]!r} cannot name a model. Use 1 to 256 characters.")
         return names
