@@ -21,7 +21,9 @@ from tidelane.model.specs.queue import QueueSpec
 from tidelane.model.states import IN_TRANSIT, ON_HOST, STAGE_RESOURCES, Stage
 from tidelane.model.units import NEVER, SECOND
 
-OPERATIONS = 30
+OPERATIONS = 18
+LONG_RUN = 30
+"""Operations in every fourth seed. The cost of a run grows with the square of its length."""
 MAX_PREEMPTIONS_PER_INPUT = 4
 """Of one gang, between two things that happen from outside."""
 
@@ -127,7 +129,7 @@ def play(seed, verbose=False):
     equals = random.random() < 0.3
     queues = declare_queues(random, cluster, equals)
     services = []
-    for number in range(OPERATIONS):
+    for number in range(OPERATIONS if seed % 4 else LONG_RUN):
         cluster.preemptions.clear()
         jobs = sorted(cluster.running - set(services))
         match random.choice(["job"] * 7 + ["end", "end", "wait", "wait", "tide", "rare"]):
@@ -176,7 +178,7 @@ def disturb(random, cluster, nodes, jobs):
 
 def check_it_comes_to_rest(cluster):
     """Time limits may still be running out, but then three hours pass with no change."""
-    for _ in range(OPERATIONS):
+    for _ in range(LONG_RUN):
         changes = cluster.changes
         cluster.wait("3h")
         if cluster.changes == changes:

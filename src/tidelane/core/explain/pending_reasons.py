@@ -43,7 +43,7 @@ def pending_reason(state: ClusterState, workload: Workload, outcome: Outcome) ->
 def _admission_hold(state: ClusterState, workload: Workload, _: Outcome) -> PendingReason | None:
     hold = admission_hold_on(state, workload)
     if hold == RESTORE_HOLD:
-        return PendingReason(hold.reason, (_WAIT,))
+        return PendingReason(hold.reason, ("Wait for that work to end.",))
     return PendingReason(hold.reason, ("Ask an admin, or use another queue.",)) if hold else None
 
 
@@ -203,7 +203,7 @@ def _host_is_full(shape: Shape, groups: list[NodeGroup]) -> PendingReason:
     ):
         return PendingReason(
             "it books next to nothing, and its nodes run as many such jobs as they may",
-            (_WAIT, 'Book a part of a core, as in "cpu: 0.25".'),
+            ("Wait for running work to end.", 'Book a part of a core, as in "cpu: 0.25".'),
         )
     return PendingReason(
         f"no one node has {_needs(shape)} free", ("Wait for running work to end.",)
