@@ -90,27 +90,29 @@ class Replica:
             pause_s = min(pause_s * 1.2, MAX_STARTING_PROBE_S)
         self.ready = True
         became_ready()
-        misses, heard_s = 0, time.monotonic()
+        misses, quiet_since_s = 0, None
         while misses < MISSES_TO_FAIL:
             await asyncio.sleep(PROBE_EVERY_S)
             probed_s = time.monotonic()
             verdict = await self._probe(session)
             progressed, self._progressed = self._progressed, False
-            if verdict and self.accepting and not progressed:
+            # Only a health path can show it: the kernel accepts connections for any server.
+            if verdict and self._serving.health and self.accepting and not progressed:
                 self._multitasks |= self._has_request_from_before(probed_s - SETTLED_S)
             if verdict or not self.accepting or (verdict is None and progressed):
-                misses, heard_s = 0, time.monotonic()
-            elif verdict is False or not self._may_be_busy_since(heard_s):
+                misses, quiet_since_s = 0, None
+                continue
+            quiet_since_s = quiet_since_s or probed_s
+            if verdict is False or not self._may_be_busy_since(quiet_since_s):
                 misses += 1
 
-    def _may_be_busy_since(self, heard_s: float) -> bool:
+    def _may_be_busy_since(self, quiet_since_s: float) -> bool:
         """A server that takes one request at a time cannot answer a probe while it works.
 
         Only the request that it went quiet over excuses it. If later ones did, callers that keep
         trying would keep a hung replica alive.
         """
-        went_quiet_s = heard_s + PROBE_EVERY_S + SETTLED_S
-        return not self._multitasks and self._has_request_from_before(went_quiet_s)
+        return not self._multitasks and self._has_request_from_before(quiet_since_s + SETTLED_S)
 
     def _has_request_from_before(self, time_s: float) -> bool:
         return next(iter(self._in_hand.values()), time_s) < time_s
