@@ -47,3 +47,17 @@ def test_windows_1252_is_read_with_a_warning_since_other_code_pages_look_the_sam
     [warning] = caplog.messages
     assert "job.yaml:2" in warning
     assert "Windows-1252" in warning
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "cp1252"])
+@pytest.mark.parametrize(
+    "text", ["", "#a", "1€", "# coding: latin-1\né", '<?xml encoding="koi8-r"?>é', "a\x1b[0m“b”"]
+)
+def test_neither_shortness_nor_what_a_text_says_of_itself_changes_it(read, text, encoding, caplog):
+    assert read(text.encode(encoding)) == text
+    assert all("Windows-1252" in message for message in caplog.messages)
+
+
+def test_damaged_big_endian_text_is_not_read_in_the_other_order(read):
+    with pytest.raises(Refused, match=r"job\.yaml:3"):
+        read(f"\ufeff{TEXT}".encode("utf-16-be") + b"\xd8\x00\x00a")

@@ -5,12 +5,18 @@ import logging
 import re
 import sys
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from tidelane.model.errors import Problem, Refused
 
+if TYPE_CHECKING:
+    from bs4 import UnicodeDammit
+
 log = logging.getLogger(__name__)
+logging.getLogger("bs4.dammit").setLevel(logging.ERROR)  # A refusal says it, with the line.
 
 MIB = 1 << 20
+_WINDOWS = "windows-1252"
 _PACKED = (b"PK\x03\x04", b"\x1f\x8b", b"\xd0\xcf\x11\xe0")
 
 
@@ -20,6 +26,8 @@ def place_of(path: Path) -> str:
 
 def read_text(path: Path, limit_bytes: int) -> str:
     """A file, or standard input for `-`, with `\\n` for every line end."""
+    from bs4 import UnicodeDammit
+
     too_large = f"it is above the limit of {limit_bytes // MIB}MiB. Split it."
     try:
         if str(path) == "-":
@@ -37,7 +45,11 @@ def read_text(path: Path, limit_bytes: int) -> str:
     if data.startswith(_PACKED):
         message = "it is a workbook or an archive. Unpack it, or save it as CSV."
         raise Refused(Problem(message, place=place_of(path)))
-    return _unfenced(_with_unix_line_ends(_decode(data, place_of(path))))
+    # Candidates in a fixed order, since detectors that go by statistics misread short files.
+    unicode = json.detect_encoding(data)
+    decoded = UnicodeDammit(data, user_encodings=[unicode, _WINDOWS])
+    _refuse_misreading(data, unicode, decoded, place_of(path))
+    return _unfenced(_with_unix_line_ends(decoded.unicode_markup or ""))
 
 
 def _unfenced(text: str) -> str:
@@ -48,31 +60,25 @@ def _unfenced(text: str) -> str:
     return text
 
 
-def _decode(data: bytes, place: str) -> str:
-    # JSON's rule holds for any text that begins with a byte-order mark or an ASCII character.
-    encoding: str = json.detect_encoding(data)
-    if "\0" in data.decode(encoding, "ignore"):
+def _refuse_misreading(data: bytes, unicode: str, decoded: "UnicodeDammit", place: str) -> None:
+    """The library gives some text for any bytes. It must keep all the Unicode that they hold."""
+    intact = data.decode(unicode, "ignore")
+    if "\0" in intact:
         raise Refused(Problem("it is not a text file. Save it as UTF-8.", place=place))
-    # Read as Windows-1252, each character of UTF-8 beyond ASCII would turn into others.
-    if encoding == "utf-8" and not data.isascii() and data.decode("utf-8", "ignore").isascii():
-        encoding = "cp1252"
-    try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError as error:
-        before = error.object[: error.start].decode(encoding, "ignore")
-        message = (
-            f"the byte 0x{error.object[error.start]:02X} does not fit the encoding of the rest. "
-            "Retype that character, and save the file as UTF-8."
-        )
-        raise Refused(Problem(message, place=f"{place}:{_last_line(before)}")) from None
-    if encoding == "cp1252":
-        log.warning(
-            "%s:%d is not UTF-8, so the file is read as Windows-1252. "
-            "If it is in another encoding, save it as UTF-8.",
-            place,
-            _last_line(re.split(r"[^\0-\x7f]", text, maxsplit=1)[0]),
-        )
-    return text
+    if decoded.unicode_markup == intact:
+        return
+    before = data.decode(unicode, "replace").partition("\N{REPLACEMENT CHARACTER}")[0]
+    place = f"{place}:{_last_line(before)}"
+    if (unicode, decoded.original_encoding) != ("utf-8", _WINDOWS) or (
+        decoded.contains_replacement_characters or not intact.isascii()
+    ):
+        message = "a byte here does not fit the encoding of the rest. Retype that character,"
+        raise Refused(Problem(f"{message} and save the file as UTF-8.", place=place))
+    log.warning(
+        "%s is not UTF-8, so the file is read as Windows-1252. "
+        "If it is in another encoding, save it as UTF-8.",
+        place,
+    )
 
 
 def _with_unix_line_ends(text: str) -> str:
