@@ -15,6 +15,7 @@ from tidelane.model.errors import Problem, Refused, TidelaneError
 
 MAX_BYTES = 100 * MIB
 MAX_FILES = 20_000
+MAX_DEPTH = 256
 MAX_ARCHIVE_BYTES = MAX_BYTES + MAX_FILES * 1024
 IGNORE_FILES = (".gitignore", ".tidelaneignore")
 _ALWAYS_IGNORED = (".git", "__pycache__")
@@ -28,6 +29,9 @@ def pack(folder: Path, leaving_out: Path | None = None) -> bytes:
     try:
         entries, size = [], 0
         for path in _walk(folder, _rules_above(folder), leaving_out):
+            if len(parts := path.relative_to(folder).parts) > MAX_DEPTH:
+                message = f"{folder / parts[0]} is nested more than {MAX_DEPTH} folders deep."
+                raise Refused(Problem(f"{message} List it in .tidelaneignore.", "workdir"))
             entries.append(path)
             size += 0 if path.is_dir() else path.lstat().st_size
             if size > MAX_BYTES or len(entries) > MAX_FILES:
@@ -60,6 +64,8 @@ def unpack(packed: bytes, target: Path) -> None:
                 name, size = PurePosixPath(entry.name), size + entry.size
                 if name.is_absolute() or ".." in name.parts:
                     raise ValueError(f"{entry.name} lies outside it")
+                if len(name.parts) > MAX_DEPTH:
+                    raise ValueError(f"it is nested more than {MAX_DEPTH} folders deep")
                 if size > MAX_BYTES or count > MAX_FILES:
                     raise ValueError("it is above the upload limit")
                 (path := target / name).parent.mkdir(parents=True, exist_ok=True)
