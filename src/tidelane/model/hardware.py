@@ -12,11 +12,15 @@ Counts = tuple[tuple[str, int], ...]
 Matrix = tuple[tuple[int, ...], ...]
 
 _MEMORY_GIB = {
-    "3090": 24, "4090": 24, "5090": 32, "910B": 64, "A10": 24, "A100": 80, "A10G": 24, "A30": 24,
-    "A40": 48, "A6000": 48, "A800": 80, "B200": 180, "GH200": 96, "H100": 80, "H20": 96,
-    "H200": 141, "H800": 80, "L4": 24, "L40": 48, "L40S": 48, "MI250": 128, "MI300X": 192,
-    "MI325X": 256, "P100": 16, "T4": 16, "V100": 32,
+    "3090": 24, "4090": 24, "5090": 32, "910B": 64, "A10": 24, "A100": 80, "A10G": 24, "A16": 16,
+    "A2": 16, "A30": 24, "A40": 48, "A4000": 16, "A5000": 24, "A6000": 48, "A800": 80, "B200": 180,
+    "B300": 268, "GB200": 185, "GB300": 277, "GH200": 96, "GH200 144G": 144, "GH200 120GB": 96,
+    "GH200 480GB": 96, "H100": 80, "H100 NVL": 94, "H20": 96, "H20 3E": 141, "H200": 141,
+    "H800": 80, "L20": 48, "L4": 24, "L40": 48, "L40S": 48, "MI210": 64, "MI250": 128,
+    "MI250X": 128, "MI300A": 128, "MI300X": 192, "MI325X": 256, "MI350X": 288, "MI355X": 288,
+    "P100": 16, "RTX 6000 ADA": 48, "RTX PRO 6000": 96, "T4": 16, "V100": 32,
 }  # fmt: skip
+"""By the words of a model's name. The size in a GH200's name is that of its CPU's memory."""
 
 
 class DeviceLink(IntEnum):
@@ -66,9 +70,13 @@ def model_words(model: str) -> frozenset[str]:
 
 
 def known_memory_mib(model: str) -> int | None:
-    sizes = [_MEMORY_GIB[word] for word in sorted(model_words(model)) if word in _MEMORY_GIB]
-    stated = re.search(r"(\d+)GB\b", model.upper())
-    return int(stated[1]) * GIB if stated else sizes[0] * GIB if sizes else None
+    """The size that the name states, or else that of the most exact entry that it fits."""
+    words = model_words(model)
+    fitting = (name for name in _MEMORY_GIB if words.issuperset(name.split()))
+    known = max(fitting, key=lambda name: len(name.split()), default="")
+    if (stated := re.search(r"(\d+)GB\b", model.upper())) and stated[0] not in known:
+        return int(stated[1]) * GIB
+    return _MEMORY_GIB[known] * GIB if known else None
 
 
 def vendor_of(model: str) -> str:
