@@ -147,3 +147,30 @@ def test_kyvernos_other_kinds(rulebook):
     assert namespaced.actions(image="a:latest", queue="prod") == ["refuse"]
     assert namespaced.actions(image="a:latest") == []
     assert newer.actions(image="a:latest") == ["warn"]
+
+
+@pytest.mark.parametrize(
+    ("expression", "named"),
+    [
+        ("image.GetMetadata('a').config.os == 'linux'", "images"),
+        ("resource.List('v1', 'pods', 'a').items == []", "other objects"),
+        ("http.Get('a').ok", "HTTP"),
+        ("authorizer.path('/a').check('get').allowed()", "authorizer"),
+        ("isSemver('1.0.0')", "versions"),
+        ("cidr('10.0.0.0/8').containsIP('10.0.0.1')", "addresses"),
+    ],
+)
+def test_a_library_that_is_not_supported_is_named(rulebook, expression, named):
+    with pytest.raises(Refused, match=f"{named}.* not supported"):
+        rulebook(policy({"expression": expression}), binding())
+
+
+def test_a_ban_on_host_paths_sees_a_workloads_volumes(rulebook):
+    no_etc = "object.spec.?volumes.orValue([]).all(v, v.?hostPath.path.orValue('') != '/etc')"
+    read_only = "object.spec.containers[0].?volumeMounts.orValue([]).all(m, has(m.readOnly))"
+    checks = [{"expression": no_etc, "message": "etc"}, {"expression": read_only, "message": "rw"}]
+    rules = rulebook(policy(*checks), binding())
+
+    assert rules.messages(image="a", volumes=["//etc/./:/x:ro"]) == ["etc"]
+    assert rules.messages(image="a", volumes=["data:/x"]) == ["rw"]
+    assert rules.messages(image="a", volumes=["/srv:/x:ro"]) == rules.messages() == []

@@ -22,6 +22,18 @@ _TEXT_OR_COMMENT = re.compile(
 _VARIABLE = re.compile(r"(?<![\w.])variables\.(\w+)")
 _FAULT = re.compile(r"<input>:(\d+):(\d+): (.*)")
 _STATUS = re.compile(r"^[A-Z_]+: | \[[A-Z_]+\]$| \(in container ''\)")
+_UNSUPPORTED = {
+    "look-ups of images in registries": "image images imagedata parseImageReference isImage",
+    "look-ups of other objects": "resource globalContext",
+    "HTTP calls": "http",
+    "questions to the authorizer": "authorizer",
+    "functions for URLs": "url isURL",
+    "functions for addresses": "ip isIP cidr isCIDR",
+    "functions for formats": "format",
+    "functions for versions": "semver isSemver",
+    "Kyverno's own functions": "parseServiceAccount user hash json yaml x509 random time transform",
+}
+"""What Kubernetes and Kyverno offer and Tidelane does not, with the names that each declares."""
 
 Variables = Sequence[tuple[str, Expression]]
 
@@ -90,10 +102,23 @@ def _compiled(subject: str, variables: Variables, text: str) -> Any:
         if not (fault := _FAULT.search(str(error))):
             raise Erred(_STATUS.sub("", str(error))) from None
         cause = _STATUS.sub("", fault[3]).replace("variables_", "variables.")
+        if subject == "pod":
+            cause = _unsupported(str(error)) or cause
         line, column = int(fault[1]) - opening.count("\n"), int(fault[2])
         if line > len(lines := text.split("\n")):
             line, column = len(lines), len(lines[-1]) + 1
         raise Erred(f"{_place(line, column, text)}: {cause}") from None
+
+
+def _unsupported(faults: str) -> str | None:
+    for name in re.findall(r"undeclared reference to '(\w+)", faults):
+        for feature, names in _UNSUPPORTED.items():
+            if name in names.split():
+                return (
+                    f'{feature} ("{name}") are not supported. '
+                    "Remove that check, or leave this policy to the cluster"
+                )
+    return None
 
 
 def _renamed(text: str) -> tuple[str, set[str]]:

@@ -1,11 +1,13 @@
 """A workload as rules see it: flat for Tidelane's own, and as a pod for those of Kubernetes."""
 
+import posixpath
 from collections.abc import Mapping
 from typing import Any
 
 from tidelane.model.amounts import Span
 from tidelane.model.identity import Identity
 from tidelane.model.shape import shape_of
+from tidelane.model.specs.container import Volume
 from tidelane.model.specs.workloads import JobSpec, ServiceSpec, WorkloadSpec
 from tidelane.model.units import SECOND, WHOLE_GPU, format_milli, format_size, parse_duration
 
@@ -86,6 +88,7 @@ def pod_of(spec: WorkloadSpec) -> dict[str, Any]:
         {"name": name, "valueFrom": {"secretKeyRef": {"name": secret, "key": "value"}}}
         for name, secret in spec.secrets.items()
     )
+    volumes = {f"volume-{index}": volume for index, volume in enumerate(spec.mounts())}
     container = {
         "name": "main",
         "command": ["/bin/sh", "-c", spec.run]
@@ -93,11 +96,16 @@ def pod_of(spec: WorkloadSpec) -> dict[str, Any]:
         else [*(spec.run or ())],
         "workingDir": spec.workdir,
         "env": variables,
+        "volumeMounts": [
+            _given({"name": name, "mountPath": volume.target, "readOnly": volume.read_only})
+            for name, volume in volumes.items()
+        ],
         "ports": job and job.port and [{"containerPort": job.port, "protocol": "TCP"}],
     }
     resources = _given({"requests": limits, "limits": limits})
     pod = {
         "containers": [_given(container) | {"image": spec.image or "", "resources": resources}],
+        "volumes": [{"name": name, **_source(volume)} for name, volume in volumes.items()],
         "nodeSelector": spec.selector,
         "activeDeadlineSeconds": job and job.max_duration and job.max_duration // SECOND,
         "restartPolicy": "Never" if job else "Always",
@@ -109,6 +117,12 @@ def pod_of(spec: WorkloadSpec) -> dict[str, Any]:
         "spec": _given(pod)
         | {"priority": spec.priority, "terminationGracePeriodSeconds": spec.grace // SECOND},
     }
+
+
+def _source(volume: Volume) -> dict[str, Any]:
+    if volume.on_host:  # In one spelling, so that `//etc/.` does not pass a ban on `/etc`.
+        return {"hostPath": {"path": posixpath.normpath("/" + volume.source.lstrip("/"))}}
+    return {"persistentVolumeClaim": {"claimName": volume.source}}
 
 
 def _given(fields: Mapping[str, Any]) -> dict[str, Any]:
