@@ -21,11 +21,9 @@ def spawn(folder: str, command: dict[str, Any]) -> int:
     if groups or "removal" in command:
         with open(os.path.join(folder, LEFTOVERS_FILE), "w") as file:
             json.dump({"cgroups": list(groups), "removal": command.get("removal")}, file)
-    try:
-        cgroups.make(groups)
-    except OSError as error:
-        _remark(f"CPU and memory are not limited here ({error.filename}: {error.strerror})")
-        groups = {}
+    groups, unlimited = cgroups.make(groups)
+    for fault in unlimited:
+        _remark(fault)
     if not groups and "user" not in command:
         os.chdir(command["cwd"])
         with suppress(NotImplementedError):  # Conda's Python is built for a libc without `setsid`.
@@ -33,7 +31,7 @@ def spawn(folder: str, command: dict[str, Any]) -> int:
     faults, tell = os.pipe()
     if (child := os.fork()) == 0:
         try:
-            become(command, list(groups))
+            become(command, groups)
             os.execvpe(argv[0], argv, env)
         except (OSError, ValueError) as error:
             cause = getattr(error, "strerror", None) or str(error)
