@@ -8,6 +8,7 @@ import asyncio
 import os
 import re
 import resource
+import shlex
 import shutil
 from collections.abc import Mapping
 from pathlib import Path
@@ -23,6 +24,8 @@ from tidelane.model.units import parse_size
 ENV_FILE = "container.env"
 ENGINE_FAILED = 125
 CDI_FOLDERS = ("/etc/cdi", "/var/run/cdi")
+RDMA_FOLDER = Path("/dev/infiniband")
+FLAGS_VARIABLE = "TIDELANE_CONTAINER_FLAGS"
 _FROM_THE_DISK = re.compile(r"(dir|oci|oci-archive|docker-archive|tarball|sif|ostree):")
 
 
@@ -50,7 +53,9 @@ def run_command(
     if account and _FROM_THE_DISK.match(image):
         raise TidelaneError("only root may take an image from the node's disk. Name a registry")
     env, flags = dict(env), [f"--name={name_of(folder)}", "--init", "--network=host"]
-    flags += _devices(env, podman)
+    flags += _devices(env, podman) + _rdma_devices()
+    # SELinux would deny it the GPUs and every mount, and relabelling would change users' folders.
+    flags.append("--security-opt=label=disable")
     flags.append(f"--env-file={_write_env(folder, env)}")
     if account:
         flags += [f"--user={account.uid}:{account.gid}", "--cap-drop=ALL"]
@@ -77,7 +82,7 @@ def run_command(
     flags += (_mount(volume, launch.owner, account) for volume in volumes)
     if launch.command:
         flags.append(f"--entrypoint={launch.command[0]}")
-    return [engine, "run", *flags, image, *launch.command[1:]]
+    return [engine, "run", *flags, *_admins_flags(), image, *launch.command[1:]]
 
 
 def remove_command(engine: str, folder: Path) -> list[str]:
@@ -132,6 +137,19 @@ def _devices(env: dict[str, str], podman: bool) -> list[str]:
             )
         return [f"--device=nvidia.com/gpu={id_}" for id_ in ids.split(",")]
     return [f'--gpus="device={ids}"']
+
+
+def _rdma_devices() -> list[str]:
+    """What NCCL and libfabric open, without the devices that manage the fabric."""
+    paths = (path for name in ("rdma_cm", "uverbs*") for path in RDMA_FOLDER.glob(name))
+    return [f"--device={path}" for path in sorted(paths)]
+
+
+def _admins_flags() -> list[str]:
+    try:
+        return shlex.split(os.environ.get(FLAGS_VARIABLE, ""))
+    except ValueError:
+        raise TidelaneError(f"{FLAGS_VARIABLE} on its node has an open quote. Close it") from None
 
 
 def _cdi_specs() -> list[Path]:

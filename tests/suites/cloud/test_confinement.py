@@ -3,6 +3,7 @@
 import os
 import pwd
 import shutil
+import stat
 import subprocess
 import sys
 import tarfile
@@ -16,6 +17,8 @@ import pytest
 import tidelane
 from harness.live import Live, is_gone, is_stopped, until
 from harness.teams import User
+from tidelane.agent import containers
+from tidelane.model.protocol import Launch, LaunchSpec
 
 IMAGE = "localhost/tidelane-test"
 CONTAINERS_CONF = """
@@ -236,3 +239,25 @@ def test_a_container_has_shared_memory_and_the_agents_memlock_limit(host):
     _, log = run_as(host, None, "ulimit -l; cat /proc/mounts", image=IMAGE, memory="512MiB")
     assert log.startswith(subprocess.check_output("ulimit -l", shell=True, text=True))
     assert "size=524288k" in next(line for line in log.splitlines() if " /dev/shm " in line)
+
+
+def test_a_container_gets_rdma_devices_no_selinux_label_and_the_admins_flags(
+    host, tmp_path, monkeypatch
+):
+    """The devices have the numbers of /dev/null, under the names of an adapter's."""
+    for name in ("uverbs0", "rdma_cm", "umad0"):
+        os.mknod(tmp_path / name, stat.S_IFCHR | 0o666, os.makedev(1, 3))
+    monkeypatch.setattr(containers, "RDMA_FOLDER", tmp_path, raising=False)
+    monkeypatch.setenv("TIDELANE_CONTAINER_FLAGS", "--env 'SITE=a b'")
+    line = f'cd {tmp_path} && cat uverbs0 rdma_cm && echo * "$SITE"'
+    launch = Launch("j", "j", "root", ("sh", "-c", line), {}, None, (), 0, spec=LaunchSpec(IMAGE))
+    run = containers.run_command(
+        "podman", tmp_path, launch, {}, account=None, own_folders=[], workdir=None, memory_mib=0
+    )
+
+    try:
+        assert podman(host, *run[1:]) == "rdma_cm uverbs0 a b\n"
+        options = "--format={{.HostConfig.SecurityOpt}}"
+        assert "label=disable" in podman(host, "inspect", options, containers.name_of(tmp_path))
+    finally:
+        podman(host, *containers.remove_command("podman", tmp_path)[1:])
