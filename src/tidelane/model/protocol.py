@@ -124,6 +124,8 @@ class Orders(Message, frozen=True):
     """If set, the node ends its work when it has not heard from the server for this long."""
     hold_launches: bool = False
     """Nothing new may start yet, since an earlier copy of it may still run on another node."""
+    confirms_logs: bool = False
+    """The server answers a log's last chunk with `LogStored`. Earlier releases do not."""
 
 
 class LogsWanted(Message, frozen=True):
@@ -131,6 +133,12 @@ class LogsWanted(Message, frozen=True):
 
     allocation: str
     offset: int
+
+
+class LogStored(Message, frozen=True):
+    """The server has all that it will keep of a log, so the node may remove its own copy."""
+
+    allocation: str
 
 
 class Welcome(Message, frozen=True):
@@ -188,6 +196,8 @@ class LogChunk(Message, frozen=True):
     data: bytes
     after_gap: bool = False
     """The node no longer has what came before it."""
+    last: bool = False
+    """The log ends here. It is sent again until `LogStored` answers it."""
 
 
 class Endpoint(Struct, frozen=True):
@@ -311,7 +321,7 @@ def decode_known(decoder: Decoder[Any], data: bytes) -> Message | None:
     return message
 
 
-ToAgent = Orders | LogsWanted | Rejected
+ToAgent = Orders | LogsWanted | LogStored | Rejected
 FromAgent = Hello | Report | Heartbeat | LogChunk
 ToGateway = Routes | Spent | UsageStored | Rejected
 FromGateway = GatewayHello | Spent | Usage | Traffic
