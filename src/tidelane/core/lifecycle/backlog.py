@@ -8,8 +8,8 @@ from tidelane.core.lifecycle.dependencies import settle, settleable
 from tidelane.core.state.cluster_state import ClusterState
 from tidelane.model.records import JobArray, Workload
 
-MAX_JOBS_PER_STEP = 128
-MAX_FORGOTTEN_PER_STEP = 1024
+MAX_JOBS_PER_STEP = 64
+MAX_FORGOTTEN_PER_STEP = 512
 BYTES_PER_JOB = 4096
 """A job that takes more than this to store counts as several."""
 BYTES_PER_DEPENDENCY = 64
