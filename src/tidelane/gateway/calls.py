@@ -197,6 +197,7 @@ class Call:
             self.request_headers["x-forwarded-prefix"] = f"/{owner}/{name}"
             self._begin_at_service(route, f"/{below}")
         elif self.at_v1:
+            self.request_headers["x-forwarded-prefix"] = None
             self._begin_at_v1(directory)
         else:
             message = 'no service is at this path. "tidelane ps" shows their URLs.'

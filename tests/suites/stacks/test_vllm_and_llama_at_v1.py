@@ -139,7 +139,7 @@ def test_guidellm_sees_the_time_to_first_token_that_we_report(
     prompts = (json.dumps({"prompt": "tide " * 480, "output_tokens_count": 4}) for _ in range(12))
     (tmp_path / "prompts.jsonl").write_text("\n".join(prompts))
     backend = {"kind": "openai_http", "target": gateway, "model": "tiny"}
-    backend |= {"api_key": new_key(card, key_name), "api_routes": {"/health": "readyz"}}
+    backend |= {"api_key": new_key(card, key_name)}
     sum_before_s, count_before = ours()
 
     subprocess.run(
