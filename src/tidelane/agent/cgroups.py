@@ -31,7 +31,7 @@ def plan(name: str, cpu_milli: int, memory_mib: int) -> dict[str, dict[str, str]
 
 def make(groups: dict[str, dict[str, str]]) -> tuple[list[str], list[str]]:
     """Sets each limit that it can. Returns the groups that it made, and what is not limited."""
-    made, faults = [], {}
+    made, faults = list[str](), dict[str, OSError]()
     for group, limits in groups.items():
         try:
             os.mkdir(group)

@@ -22,8 +22,8 @@ def spawn(folder: str, command: dict[str, Any]) -> int:
         with open(os.path.join(folder, LEFTOVERS_FILE), "w") as file:
             json.dump({"cgroups": list(groups), "removal": command.get("removal")}, file)
     groups, unlimited = cgroups.make(groups)
-    for fault in unlimited:
-        _remark(fault)
+    for remark in unlimited:
+        _remark(remark)
     if not groups and "user" not in command:
         os.chdir(command["cwd"])
         with suppress(NotImplementedError):  # Conda's Python is built for a libc without `setsid`.
