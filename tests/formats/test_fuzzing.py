@@ -43,6 +43,14 @@ READERS = {
         "max_duration: 1:30:00\n---\ntype: queue\nname: q\nlimit: {L4: 2}\n",
     ),
     "traffic": (read_traffic, "time;requests\n13.05.2024 10:00;1,5\n14 May 2024 11:00 +0200;2 K\n"),
+    "pods' traffic": (read_traffic, "time,value,pod\n0,1,a\n5,2,b\n60,3,a\n60,3,a\n"),
+    "log": (read_traffic, '{"time": 1, "status": 200}\n{"time": 9, "u": {"n": 2}}\n{"time": 11}'),
+    "prometheus": (
+        read_traffic,
+        '{"data": {"resultType": "matrix", "result": [{"metric": {}, "values": [[1, "2"]]}]}}',
+    ),
+    "workers": (read_job_trace, "submit,duration,gpus,nodes\n0,60,8,2\n5,60,1,4\n"),
+    "swf": (read_job_trace, "; Version: 2\n1 0 2 50 6 -1 -1 4 90 -1 1 7 1 -1 1 -1 -1 -1\n"),
     "jobs": (
         read_job_trace,
         "submit_time,duration,gpus\n2024-05-13T07:01:55Z,66.0,1\n2024-05-14,5,16\n",

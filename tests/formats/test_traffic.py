@@ -120,3 +120,21 @@ def test_a_scenario_settles_the_reading(tmp_path):
     )
 
     assert read_scenario([tmp_path / "s.yaml"]).traffic["s"].series.values == (3, 5)
+
+
+def test_a_column_named_time_is_not_the_clock_beside_full_timestamps(read):
+    rows = "".join(f"\n{at},0.4,200" for at in UNEVEN)
+
+    assert read(f"timestamp,time,status{rows}").times_s[-1] == 220
+
+
+def test_an_amount_in_what_looks_like_a_log_is_read_with_a_warning(read, caplog):
+    rows = "".join(f"\n{at},30,200" for at in UNEVEN)
+
+    assert read(f"timestamp,tokens,status{rows}").values == (30, 30, 30)
+    assert "tokens is read as the demand" in caplog.text
+
+
+def test_a_log_of_words_alone_is_refused_with_the_way_to_count_it(read):
+    with pytest.raises(Refused, match="`rows`"):
+        read("timestamp,path,user" + "".join(f"\n{at},/v1,ada" for at in UNEVEN))

@@ -89,7 +89,7 @@ def test_the_failure_policy_says_what_an_error_does(rulebook, failure, actions):
         (policy(PINNED, paramKind={"kind": "ConfigMap"}), "spec.paramKind: parameters live in"),
         (
             policy(PINNED, {"expression": "authorizer.path('/').check('get').allowed()"}),
-            "spec.validations.1.expression: column 1: undeclared reference to 'authorizer'",
+            "spec.validations.1.expression: column 1: questions to the authorizer",
         ),
         (
             policy({"expression": "variables.b"}, variables=[{"name": "a", "expression": "1"}]),

@@ -59,8 +59,7 @@ class Sample(NamedTuple):
 def read_traffic(path: Path, demand: str | None = None) -> Series:
     """`demand` is a column's name, `sum` or `rows`. Without it, the file has to show which."""
     table = read_table(path, MAX_FILE_BYTES, (*_TIMES, "seconds", *_AMOUNTS))
-    dates = next((column for column in table.columns if column.holds_dates), None)
-    clock = table.find(*_TIMES) or dates or table.find(*_OTHER_TIMES) or table.columns[0]
+    clock = _clock(table)
     others = [column for column in table.columns if column is not clock]
     if not others and not clock.holds_dates and clock.name not in _TIMES + _OTHER_TIMES:
         message = 'it has only one column. Give each row a time and an amount, like "3600,120".'
@@ -84,6 +83,14 @@ def read_traffic(path: Path, demand: str | None = None) -> Series:
     )
 
 
+def _clock(table: Table) -> Column:
+    named = table.find(*_TIMES)
+    dates = next((column for column in table.columns if column.holds_dates), None)
+    if named and named.name == "time" and named.holds_numbers and dates and ":" in dates.cells[0]:
+        return dates  # That "time" is how long a request took.
+    return named or dates or table.find(*_OTHER_TIMES) or table.columns[0]
+
+
 def _chosen(table: Table, others: list[Column], demand: str) -> list[Column]:
     """The columns whose sum is the demand; none if rows are to be counted."""
     if demand.lower() == "rows":
@@ -98,11 +105,15 @@ def _evident(table: Table, others: list[Column], times_s: list[float]) -> list[C
     """As `_chosen`, from the names of the columns and the spacing of the rows."""
     if not others or (table.find(*_OF_ONE_REQUEST) and not table.find("requests")):
         return []
-    if named := table.find(*_AMOUNTS):
-        return [column for column in others if column.name == named.name] or [named]
-    numeric = [column for column in others if column.holds_numbers] or others[:1]
     measures = [column for column in others if _MEASURE.search(column.name)]
-    names = ", ".join(column.name for column in numeric[:20] if column.name) or "with no name"
+    if named := table.find(*_AMOUNTS):
+        if measures and not _evenly_spaced(times_s):
+            log.warning("%s: %s is read as the demand. %s", table.source, named.name, _SETTLE)
+        return [column for column in others if column.name == named.name] or [named]
+    numeric = [column for column in others if column.holds_numbers]
+    if not numeric and len(others) == 1:
+        numeric = others
+    names = ", ".join(column.name for column in numeric[:20] if column.name) or "none named"
     if len(numeric) == 1 and not any(column is numeric[0] for column in measures):
         if numeric[0].name and not _evenly_spaced(times_s):
             log.warning("%s: %s is read as the demand. %s", table.source, names, _SETTLE)
