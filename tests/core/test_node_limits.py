@@ -80,6 +80,16 @@ def test_a_node_takes_only_so_many_jobs_that_book_next_to_nothing(size):
     assert cluster.state_of("many.110") == "running"
 
 
+def test_a_small_job_does_not_change_where_other_work_goes():
+    def placed(*earlier):
+        cluster = Cluster(node("a"), node("b"))
+        for spec in (*earlier, job("train")):
+            cluster.submit(spec)
+        return cluster.gpus("train")
+
+    assert placed(job("note", gpus=0)) == placed()
+
+
 def test_an_admin_sets_how_many_small_jobs_a_node_takes():
     cluster = Cluster(node("a", resources={"small-jobs": 2}))
 

@@ -168,8 +168,9 @@ def test_after_a_restore_a_job_starts_on_no_node_until_its_earlier_copy_is_gone(
     live.up(gpus="H100:1", gateway=False)
     live.sleeper("blocker", gpu=1)
     look = "for pid in $(cat copies); do [ -e /proc/$pid ] && touch overlap; done 2>/dev/null"
-    line = f"{look}; trap '' TERM; echo $$ >> copies; exec sleep 60"
-    live.submit("train", line, gpu=1, grace="6s")
+    fail_once = "[ -e failed ] || { touch failed; exit 1; }"  # So that the copies' ids differ.
+    line = f"{fail_once}; {look}; trap '' TERM; echo $$ >> copies; exec sleep 60"
+    live.submit("train", line, gpu=1, grace="8s", retries=1)
     assert live.cli("db", "backup", "backup.db").returncode == 0
     live.start("b", "agent", "--name=b", "--emulate-gpus=H100:1")
     until(lambda: lines_in(live.folder / "copies"))

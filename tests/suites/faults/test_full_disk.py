@@ -82,7 +82,7 @@ def test_with_any_number_of_free_inodes_a_job_is_kept_or_does_not_start(live, di
         until(lambda: not any((disk / "a" / "tasks").iterdir()))
         fill_inodes(disk)
         for number in range(free):
-            (disk / f"inode-{number}").unlink()
+            (disk / f"inode-{number}").unlink(missing_ok=True)
 
         live.submit(name := f"j{free}", "echo $$ >> pids; exec sleep 30")
         job = until(lambda n=name: (j := live.client.describe(n)).state == "running" or j.reason)

@@ -48,7 +48,11 @@ class NodeInfo:
 
     @property
     def free(self) -> Free:
-        return self.now if self.now is self.planned else min_free(self.now, self.planned)
+        """For placement, to which nodes are alike until they can take no more small jobs."""
+        free = self.now if self.now is self.planned else min_free(self.now, self.planned)
+        if free.resources is self.empty.resources or free.resources[0][1] <= 0:
+            return free
+        return free._replace(resources=(self.empty.resources[0], *free.resources[1:]))
 
     def matches(self, selector: Pairs) -> bool:
         return all(self.labels.get(label) == value for label, value in selector)

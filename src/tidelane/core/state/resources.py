@@ -38,6 +38,7 @@ class Free(NamedTuple):
     cpu_milli: int
     memory_mib: int
     resources: Counts
+    """The first is `SMALL_JOBS`."""
 
 
 class Placement(NamedTuple):
