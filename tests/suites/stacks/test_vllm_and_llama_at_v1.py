@@ -20,8 +20,6 @@ OWN_COUNTS = {
 IN_FLIGHT = {"tiny": "vllm:num_requests_running", "llama": "llamacpp:requests_processing"}
 TTFT = "tidelane_gateway_time_to_first_token_seconds"
 
-both_servers = pytest.mark.parametrize("model", SERVICES)
-
 
 @pytest.fixture(scope="module")
 def gateway(card, stacks_python):
@@ -102,17 +100,14 @@ def test_the_client_lists_chats_and_streams_and_our_counts_are_the_servers_own(
     assert ours["estimated_requests"] == 0
 
 
-@both_servers
-def test_streams_of_responses_and_of_anthropic_messages_are_counted(
-    card, customer, key_name, model
-):
-    theirs = customer("other_formats", model)
+def test_streams_of_responses_and_of_anthropic_messages_are_counted(card, customer, key_name):
+    theirs = customer("other_formats", "tiny,llama")
 
-    ours = counted(card, key_name, requests=2)
+    ours = counted(card, key_name, requests=4)
     assert [ours["input_tokens"], ours["output_tokens"], ours["estimated_requests"]] == [*theirs, 0]
 
 
-@both_servers
+@pytest.mark.parametrize("model", SERVICES)
 def test_a_cancelled_stream_stops_the_server_and_is_counted(card, customer, key_name, model):
     words_read = customer("cancel", model)
 
@@ -149,7 +144,6 @@ def test_guidellm_sees_the_time_to_first_token_that_we_report(
             *("--constraint", "kind=max_requests,count=12"),
             *("--tokenizer", f"kind=huggingface_auto,model={card.folder}/tiny"),
             *("--data", "kind=json_file,path=prompts.jsonl"),
-            *("--data-loader", "kind=pytorch,num_workers=0"),
             *("--output", "kind=json,path=report.json"),
         ],
         cwd=tmp_path,

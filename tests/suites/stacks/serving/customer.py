@@ -44,15 +44,17 @@ def other_formats():
     import anthropic
 
     claude = anthropic.Anthropic(base_url=url, api_key=key, max_retries=0)
-    *_, last = client.responses.create(
-        model=model, input="tide", max_output_tokens=17, temperature=0, stream=True
-    )
-    with claude.messages.stream(
-        model=model, messages=MESSAGES, max_tokens=3, extra_body={"temperature": 0}
-    ) as stream:
-        message = stream.get_final_message()
-    usages = [last.response.usage, message.usage]
-    cached = message.usage.cache_read_input_tokens or 0
+    usages, cached = [], 0
+    for name in model.split(","):
+        *_, last = client.responses.create(
+            model=name, input="tide", max_output_tokens=17, temperature=0, stream=True
+        )
+        with claude.messages.stream(
+            model=name, messages=MESSAGES, max_tokens=3, extra_body={"temperature": 0}
+        ) as stream:
+            message = stream.get_final_message()
+        usages += [last.response.usage, message.usage]
+        cached += message.usage.cache_read_input_tokens or 0
     return [sum(u.input_tokens for u in usages) + cached, sum(u.output_tokens for u in usages)]
 
 
