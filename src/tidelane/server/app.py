@@ -16,6 +16,7 @@ from tidelane.model import errors
 from tidelane.model.specs.parsing import cause_in_words
 from tidelane.server.auth.rate_limits import RequestLimits, requests_per_s
 from tidelane.server.auth.roles import Viewer
+from tidelane.server.auth.streams import interruptible_reads
 from tidelane.server.context import Context
 from tidelane.server.routes import (
     costs,
@@ -80,7 +81,7 @@ _STATUS: dict[type[Exception], int] = {
 def make_app(context: Context) -> FastAPI:
     app = FastAPI(title="Tidelane", version=tidelane.__version__, openapi_url=None)
     app.state.context = context
-    app.add_middleware(context.streams.middleware)
+    app.add_middleware(interruptible_reads)
     app.add_middleware(RequestLimits, per_s=requests_per_s(), streamed=f"{uploads.router.prefix}/")
     for router in ROUTERS:
         app.include_router(router)

@@ -34,34 +34,8 @@ class OpenStreams:
         if deadline := connection.scope.get(_DEADLINE):
             self._by_deadline[deadline] = _Stream(connection, token, caller)
 
-    def middleware(self, app: ASGIApp) -> ASGIApp:
-        """Makes reads fit to be cut short. A request that changes something runs to its end."""
-
-        async def interruptible(scope: Scope, receive: Receive, send: Send) -> None:
-            if scope.get("method", "GET") != "GET":
-                return await app(scope, receive, send)
-            answering = False
-
-            async def noting(message: Message) -> None:
-                nonlocal answering
-                answering = True
-                await send(message)
-
-            scope[_DEADLINE] = deadline = asyncio.timeout(None)
-            try:
-                async with deadline:
-                    await app(scope, receive, noting)
-            except TimeoutError:
-                if not deadline.expired():
-                    raise
-                # An answer that has begun is left unfinished, so that it cannot pass as whole.
-                if not answering:
-                    refusal = JSONResponse({"error": _LAPSED}, 401, {"WWW-Authenticate": "Bearer"})
-                    await refusal(scope, receive, send)
-            finally:
-                self._by_deadline.pop(deadline, None)
-
-        return interruptible
+    def remove(self, deadline: asyncio.Timeout) -> None:
+        self._by_deadline.pop(deadline, None)
 
     async def run(self) -> None:
         while True:
@@ -85,3 +59,33 @@ class OpenStreams:
             return await self._authenticate(stream.token) != stream.caller
         except (Unauthenticated, Forbidden, Unavailable):
             return True
+
+
+def interruptible_reads(app: ASGIApp) -> ASGIApp:
+    """Lets `OpenStreams` cut a read short. A request that changes something runs to its end."""
+
+    async def interruptible(scope: Scope, receive: Receive, send: Send) -> None:
+        if scope.get("method", "GET") != "GET":
+            return await app(scope, receive, send)
+        answering = False
+
+        async def noting(message: Message) -> None:
+            nonlocal answering
+            answering = True
+            await send(message)
+
+        scope[_DEADLINE] = deadline = asyncio.timeout(None)
+        try:
+            async with deadline:
+                await app(scope, receive, noting)
+        except TimeoutError:
+            if not deadline.expired():
+                raise
+            # An answer that has begun is left unfinished, so that it cannot pass as whole.
+            if not answering:
+                refusal = JSONResponse({"error": _LAPSED}, 401, {"WWW-Authenticate": "Bearer"})
+                await refusal(scope, receive, send)
+        finally:
+            scope["app"].state.context.streams.remove(deadline)
+
+    return interruptible
