@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import time
 from collections.abc import Callable
 
 from tidelane.agent import lease
@@ -11,12 +12,21 @@ from tidelane.agent.task import Task
 from tidelane.agent.tasks import Tasks
 from tidelane.client.link import ServerLink
 from tidelane.host.daemon import race, woken
-from tidelane.model.protocol import HEARTBEAT_S, Hello, LogsWanted, Orders, Report
+from tidelane.model.protocol import (
+    HEARTBEAT_S,
+    Hello,
+    LogChunk,
+    LogStored,
+    LogsWanted,
+    Orders,
+    Report,
+)
 from tidelane.model.states import Phase
 from tidelane.model.units import SECOND
 
 LOG_EVERY_S = 0.2
 CHUNKS_AT_A_TIME = 16
+ASK_AGAIN_S = 2.0
 
 
 class Uplink:
@@ -26,6 +36,10 @@ class Uplink:
         self._lease_ns = 0
         self._flushing: dict[str, Task] = {}
         """Jobs that ended by themselves, whose exit is told once their log is complete."""
+        self._server_confirms_logs = False
+        self._asked_s: dict[str, float] = {}
+        """When the server was last asked to confirm the log of a task that has ended."""
+        self._stored: set[str] = set()
 
     async def talk(self, hello: Hello) -> None:
         await self._link.send(hello := await self._tasks.sampler.renewed(hello))
@@ -37,9 +51,12 @@ class Uplink:
             if isinstance(message, Orders):
                 self._lease_ns, self._link.on_heard = message.lease_ns, self._renew_lease
                 self._renew_lease()
+                self._server_confirms_logs = message.confirms_logs
                 self._on_orders(message)
             elif isinstance(message, LogsWanted) and message.allocation in self._tasks.by_id:
                 self._log_offsets[message.allocation] = message.offset
+            elif isinstance(message, LogStored) and message.allocation in self._asked_s:
+                self._stored.add(message.allocation)
 
     def _renew_lease(self) -> None:
         deadline_s = (self._link.heard_ns + self._lease_ns) / SECOND if self._lease_ns else None
@@ -84,9 +101,20 @@ class Uplink:
                 await self._link.send(Report((self._flushing.pop(id_).status,)))
             for task in spent:
                 if task.id not in behind:
-                    self._log_offsets.pop(task.id, None)
-                    await self._tasks.forget(task)
+                    await self._forget_once_stored(task)
             await asyncio.sleep(0.005 if behind else LOG_EVERY_S)
+
+    async def _forget_once_stored(self, task: Task) -> None:
+        """What has been sent may still be lost, with the link or on the server's full disk."""
+        if task.id in self._stored or not self._server_confirms_logs:
+            self._stored.discard(task.id)
+            self._asked_s.pop(task.id, None)
+            self._log_offsets.pop(task.id, None)
+            await self._tasks.forget(task)
+        elif time.monotonic() - self._asked_s.get(task.id, -ASK_AGAIN_S) >= ASK_AGAIN_S:
+            self._asked_s[task.id] = time.monotonic()
+            end = self._log_offsets.get(task.id, 0)
+            await self._link.send(LogChunk(task.id, end, b"", last=True))
 
     async def _ship(self, task: Task) -> bool:
         """Send some of what is new in a log. Returns whether that was all of it."""

@@ -11,6 +11,7 @@ from pathlib import Path
 from tidelane.model.errors import Refused
 from tidelane.model.units import parse_duration, parse_size
 from tidelane.server.cluster import Cluster
+from tidelane.store.log_sources import LogSources
 
 SWEEP_EVERY_S = 600.0
 
@@ -36,6 +37,7 @@ def _setting(name: str, default: str, parse: Callable[[str], int]) -> int:
 
 
 def sweep(folder: Path, live: Container[str], before_ns: int, max_bytes: int) -> None:
+    LogSources(folder).remove_older(before_ns)
     found = []
     for logs in folder.glob("*"):
         with suppress(OSError):

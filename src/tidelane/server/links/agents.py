@@ -16,7 +16,6 @@ from tidelane.model.protocol import (
     Heartbeat,
     Hello,
     LogChunk,
-    LogsWanted,
     Orders,
     Report,
 )
@@ -101,8 +100,8 @@ class Agents:
                 case Hello() if message.node == node:
                     self._cluster.post(self._joined(message))
                 case LogChunk():
-                    if (end := self._logs.append(node, message)) is not None:
-                        await peer.send(LogsWanted(message.allocation, end))
+                    if answer := self._logs.append(node, message):
+                        await peer.send(answer)
 
     def _joined(self, hello: Hello) -> NodeJoined:
         hello = self._amend(hello)
@@ -130,7 +129,14 @@ class Agents:
             self._cluster.journal.position,
             RESTORE_HOLD.id in self._cluster.state.holds,
         )
-        return Orders(position, assignments, info.node.hardware, lease_ns, hold_launches=held)
+        return Orders(
+            position,
+            assignments,
+            info.node.hardware,
+            lease_ns,
+            hold_launches=held,
+            confirms_logs=True,
+        )
 
     def committed(self, _: list[Event], decision: Decision) -> None:
         for change in decision.changes:

@@ -7,10 +7,12 @@ from pathlib import Path
 
 from tidelane.model.changes import Decision
 from tidelane.model.events import Event
-from tidelane.model.protocol import LogChunk
-from tidelane.model.records import Allocation
+from tidelane.model.protocol import LogChunk, LogStored, LogsWanted
+from tidelane.model.records import Allocation, Record
+from tidelane.model.states import NOMINATED
 from tidelane.server.cluster import Cluster
 from tidelane.store.log_files import LogFile, logs_in
+from tidelane.store.log_sources import LogSource, LogSources
 
 log = logging.getLogger(__name__)
 
@@ -28,19 +30,31 @@ class Logs:
         self._cluster, self.folder, self._redact = cluster, folder, redact
         self._exited: dict[str, Allocation] = {}
         """An evicted job's last lines arrive after its exit, so that they delay no hand-over."""
+        self._sources = LogSources(folder)
 
-    def append(self, node: str, chunk: LogChunk) -> int | None:
-        """Returns where the copy ends, if the chunk does not go on from there."""
-        id_ = chunk.allocation
-        allocation = self._cluster.state.allocations.get(id_) or self._exited.get(id_)
-        if allocation is None or allocation.node != node:
+    def append(self, node: str, chunk: LogChunk) -> LogsWanted | LogStored | None:
+        """Returns the answer to the node, if one is due."""
+        id_, source = chunk.allocation, self._source_of(chunk.allocation)
+        if source is None or source.node != node:
+            return LogStored(id_) if chunk.last else None
+        if chunk.offset or chunk.data:
+            file = LogFile(self.folder / source.workload / f"{id_}.log")
+            try:
+                end = file.append(chunk.offset, self._redact(chunk), chunk.after_gap)
+            except OSError as error:
+                log.warning("cannot keep the log of %s: %s", id_, error.strerror)
+                return None
+            if end is not None:
+                return LogsWanted(id_, end)
+        if not chunk.last:
             return None
-        file = LogFile(self.folder / allocation.workload / f"{id_}.log")
-        try:
-            return file.append(chunk.offset, self._redact(chunk), chunk.after_gap)
-        except OSError as error:
-            log.warning("cannot keep the log of %s: %s", id_, error.strerror)
-            return None
+        self._sources.remove(source)
+        return LogStored(id_)
+
+    def _source_of(self, id_: str) -> LogSource | None:
+        if allocation := self._cluster.state.allocations.get(id_) or self._exited.get(id_):
+            return LogSource(id_, allocation.workload, allocation.node)
+        return self._sources.find(id_)
 
     async def read(self, workload: str, follow: bool, rank: int | None) -> AsyncIterator[bytes]:
         """Attempt after attempt, and within one, member after member."""
@@ -64,6 +78,18 @@ class Logs:
                 self._exited[change.before.id] = change.before
                 if len(self._exited) > MAX_EXITED:
                     del self._exited[next(iter(self._exited))]
+            elif isinstance(change.after, Allocation):
+                self._note_source(change.after, change.before)
+
+    def _note_source(self, allocation: Allocation, before: Record | None) -> None:
+        """At each change of stage, in case the disk was full at the one before."""
+        unchanged = isinstance(before, Allocation) and before.stage is allocation.stage
+        if unchanged or allocation.stage in NOMINATED:
+            return
+        workload = self._cluster.state.workloads.get(allocation.workload)
+        # Another server would not know what to mask in the log of a workload that has secrets.
+        if workload and not workload.spec.secrets:
+            self._sources.add(LogSource(allocation.id, workload.id, allocation.node))
 
 
 def _numbers(workload: str, name: str) -> list[int]:
