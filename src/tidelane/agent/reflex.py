@@ -110,7 +110,8 @@ class Reflex:
     async def clearing(self, devices: Sequence[int]) -> AsyncIterator[None]:
         """Inside, every job that yields on these devices is confirmed stopped."""
         began_ns = time.monotonic_ns()
-        self._requests.update(devices)
+        for device in devices:
+            self._requests[device] += 1
         try:
             sharing = self._on(devices)
             newly = [yielder for yielder in sharing if yielder.pause()]
@@ -120,7 +121,8 @@ class Reflex:
                 yielder.stopping_ns += time.monotonic_ns() - began_ns
             yield
         finally:
-            self._requests.subtract(devices)
+            for device in devices:
+                self._requests[device] -= 1
             for yielder in self._on(devices):
                 if not (self._busy(yielder) or yielder.resuming):
                     yielder.resuming = asyncio.get_running_loop().call_later(
@@ -128,6 +130,8 @@ class Reflex:
                     )
 
     def _on(self, devices: Sequence[int]) -> list[Yielder]:
+        if not self.yielders:
+            return []
         liable = (yielder for yielder in self.yielders.values() if not yielder.exempted)
         return [yielder for yielder in liable if any(d in devices for d in yielder.devices)]
 

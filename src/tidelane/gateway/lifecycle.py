@@ -1,14 +1,15 @@
 """What a load balancer sees of a gateway: its probes, and a stop that cuts no stream."""
 
 import asyncio
+from collections.abc import Awaitable
 from contextlib import suppress
 
 from tidelane.gateway.downstream import Handler, Request, Server
 from tidelane.gateway.messages import Response, failure, json_response
 
 POLL_S = 0.05
-READINESS_PATHS = ("/readyz", "/health")
-"""Load tools check the second, since model servers have it."""
+PROBE_PATHS = ("/healthz", "/readyz", "/health")
+"""Load tools check the last, since model servers have it."""
 
 
 class Lifecycle:
@@ -16,12 +17,13 @@ class Lifecycle:
         self._handler, self._routed = handler, routed
         self.stopping = asyncio.Event()
 
-    async def handle(self, request: Request) -> Response | None:
+    def handle(self, request: Request) -> Awaitable[Response | None]:
         path = request.target.partition("?")[0]
+        return self._probe(path) if path in PROBE_PATHS else self._handler(request)
+
+    async def _probe(self, path: str) -> Response:
         if path == "/healthz":
             return json_response(200, {"status": "ok"})
-        if path not in READINESS_PATHS:
-            return await self._handler(request)
         if self.stopping.is_set():
             return failure(503, "the gateway is stopping.")
         if not self._routed.is_set():

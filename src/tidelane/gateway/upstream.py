@@ -5,6 +5,7 @@ only watches, to find the end and to show the body to an observer.
 """
 
 import asyncio
+import re
 import socket
 import ssl
 import time
@@ -33,7 +34,12 @@ MAX_IDLE_S = 4.0
 """Idle connections are dropped before the five seconds at which uvicorn drops them."""
 CUT_OFF_S = 10
 """How long another machine may acknowledge nothing, neither data nor keep-alive probes."""
+CHECK_EVERY_S = 0.25
+"""One timer looks at all time-outs, since one for each exchange would slow every request."""
 SAFE_TO_REPEAT = frozenset({"GET", "HEAD", "OPTIONS"})
+
+_END_TO_END_HEADER = re.compile(rf"\n(?!(?ai:{'|'.join(HOP_BY_HOP)}):)([^:\r]+):[ \t]*([^\r]*)")
+_CHUNKED = re.compile(r"\ntransfer-encoding:[^\r]*chunked[ \t]*\r", re.ASCII | re.IGNORECASE)
 
 
 class Outcome(Enum):
@@ -80,7 +86,7 @@ class Upstreams:
         self._idle: defaultdict[str, list[_Connection]] = defaultdict(list)
         self._exchanges: dict[_Exchange, str] = {}
         self._loop = asyncio.get_running_loop()
-        self._closing_idle: asyncio.TimerHandle | None = None
+        self._timer: asyncio.TimerHandle | None = None
 
     async def forward(
         self,
@@ -105,6 +111,7 @@ class Upstreams:
                     return outcome
                 exchange = _Exchange(request, connection, timeout_s, observer)
                 self._exchanges[exchange] = replica
+                self._timer = self._timer or self._loop.call_later(CHECK_EVERY_S, self._check)
                 try:
                     outcome = await exchange.send(target)
                 finally:
@@ -136,16 +143,21 @@ class Upstreams:
     def _keep_idle(self, url: str, connection: "_Connection") -> None:
         connection.idle_since_s = time.monotonic()
         self._idle[url].append(connection)
-        self._closing_idle = self._closing_idle or self._loop.call_later(0.5, self._close_idle)
 
-    def _close_idle(self) -> None:
-        oldest_s = time.monotonic() - MAX_IDLE_S
+    def _check(self) -> None:
+        now_s = time.monotonic()
+        for exchange in self._exchanges:
+            exchange.check_progress(now_s)
+        self._close_idle(now_s - MAX_IDLE_S)
+        needed = self._exchanges or self._idle
+        self._timer = self._loop.call_later(CHECK_EVERY_S, self._check) if needed else None
+
+    def _close_idle(self, oldest_s: float) -> None:
         for url, idle in list(self._idle.items()):
             while idle and idle[0].idle_since_s < oldest_s:
                 idle.pop(0).transport.close()
             if not idle:
                 del self._idle[url]
-        self._closing_idle = self._loop.call_later(0.5, self._close_idle) if self._idle else None
 
     async def _connect(self, url: str) -> "_Connection | None":
         parts = urlsplit(url)
@@ -217,13 +229,10 @@ class _Exchange:
     ) -> None:
         self._request, self._upstream, self._observer = request, upstream, observer
         self._caller = request.connection.transport
-        self._loop = request.connection.server.loop
-        self._ended: asyncio.Future[Outcome] = self._loop.create_future()
+        self._ended: asyncio.Future[Outcome] = request.connection.server.loop.create_future()
         self._timeout_s, self._progress_s = timeout_s, time.monotonic()
-        self._timer = self._loop.call_later(timeout_s, self._check_progress) if timeout_s else None
         self._unsent_bytes = 0
         self._head = b""
-        self._headers = Headers()
         self._pieces: list[bytes] = []
         self.on_body = self._pieces.append
         self._parser = HttpResponseParser(self)
@@ -242,7 +251,8 @@ class _Exchange:
         if request.websocket:
             headers.update(Connection="Upgrade", Upgrade="websocket")
         head = encode_head(f"{request.method} {upstream.base_path}{target} HTTP/1.1", headers)
-        upstream.transport.writelines((head, body))
+        upstream.transport.write(head)
+        upstream.transport.write(body)  # uvloop sends both in one call.
         return self._ended
 
     def finish(self, outcome: Outcome) -> None:
@@ -251,8 +261,6 @@ class _Exchange:
         self._finished = True
         connection, upstream = self._request.connection, self._upstream.transport
         self._upstream.exchange = connection.source = None
-        if self._timer:
-            self._timer.cancel()
         self._request.answered = outcome is Outcome.COMPLETE
         if not (self._request.answered and self._reusable) or upstream.get_write_buffer_size():
             upstream.abort()  # This is also how a model server learns to stop generating.
@@ -261,13 +269,6 @@ class _Exchange:
         if not self._ended.done():
             self._ended.set_result(outcome)
         del self._parser, self.receive  # Both refer back to this, and would wait for the collector.
-
-    def on_header(self, name: bytes, value: bytes) -> None:
-        key = name.decode()
-        if (lower := key.lower()) not in HOP_BY_HOP:
-            self._headers.add(key, value.decode("utf-8", "surrogateescape"))
-        elif lower == "transfer-encoding":
-            self._chunked = True
 
     def on_message_begin(self) -> None:
         if self._parsed:  # The next caller on this connection would take it for their own.
@@ -290,7 +291,6 @@ class _Exchange:
 
     def caller_blocked(self, blocked: bool) -> None:
         self._progress_s = time.monotonic()
-        self._unsent_bytes = self._count_unsent()
         if not (upstream := self._upstream.transport).is_closing():
             (upstream.pause_reading if blocked else upstream.resume_reading)()
 
@@ -315,17 +315,21 @@ class _Exchange:
             self.finish(Outcome.DROPPED)
             return
         status = self._parser.get_status_code()
-        if DECLINED_HEADER in self._headers:
+        # The parser has checked the head. A callback for each header would cost more than this.
+        text = (head + found).decode("utf-8", "surrogateescape")
+        headers = Headers(_END_TO_END_HEADER.findall(text))
+        if DECLINED_HEADER in headers:
             self.finish(Outcome.DECLINED)
         elif status >= 200 or (status == 101 and self._request.websocket):
-            self._begin_answer(status, rest)
+            self._chunked = "Content-Length" not in headers and bool(_CHUNKED.search(text))
+            self._begin_answer(status, headers, rest)
         else:  # An interim answer, such as 103.
-            self._head, self._headers, self._parsed = b"", Headers(), False
+            self._head, self._parsed = b"", False
             self._parser = HttpResponseParser(self)
             self._receive_head(rest)
 
-    def _begin_answer(self, status: int, rest: bytes) -> None:
-        request, headers, observer = self._request, self._headers, self._observer
+    def _begin_answer(self, status: int, headers: Headers, rest: bytes) -> None:
+        request, observer = self._request, self._observer
         self._reusable = status != 101 and self._parser.should_keep_alive()
         sized = "Content-Length" in headers
         if observer:
@@ -399,14 +403,13 @@ class _Exchange:
         transports = (self._caller, self._upstream.transport)
         return sum(t.get_write_buffer_size() for t in transports if not t.is_closing())
 
-    def _check_progress(self) -> None:
-        assert self._timeout_s
-        now_s, unsent_bytes = time.monotonic(), self._count_unsent()
+    def check_progress(self, now_s: float) -> None:
+        if self._timeout_s is None or self._finished:
+            return
+        unsent_bytes = self._count_unsent()
         if unsent_bytes < self._unsent_bytes:
             self._progress_s = now_s
         self._unsent_bytes = unsent_bytes
-        if (left_s := self._progress_s + self._timeout_s - now_s) > 0:
-            self._timer = self._loop.call_later(left_s, self._check_progress)
-        else:
+        if now_s - self._progress_s > self._timeout_s:
             blocked = self._request.connection.blocked
             self.finish(Outcome.CALLER_STALLED if blocked else Outcome.TIMED_OUT)

@@ -15,9 +15,9 @@ from tidelane.gateway.messages import failure
 ALONE = ["unshare", "--net", "--map-root-user", "sh", "-ec", 'ip link set lo up; exec "$@"', "sh"]
 
 
-def test_a_request_outlasts_a_busy_node_but_not_one_that_is_cut_off():
+def test_a_request_outlasts_a_busy_node_but_not_one_that_is_cut_off(tmp_path):
     command = [*ALONE, sys.executable, __file__, os.readlink("/proc/self/ns/net")]
-    answer = subprocess.check_output(command, text=True, timeout=60)
+    answer = subprocess.check_output(command, cwd=tmp_path, text=True, timeout=60)
     assert "DROPPED" in answer
 
 
@@ -36,9 +36,9 @@ async def cut_off_a_node():
 
     async with (
         node,
-        serving(handle, socket.create_server("\0gateway", family=socket.AF_UNIX), None),
+        serving(handle, socket.create_server("gateway", family=socket.AF_UNIX), None),
     ):
-        reader, writer = await asyncio.open_unix_connection("\0gateway")
+        reader, writer = await asyncio.open_unix_connection("gateway")
         writer.write(b"GET / HTTP/1.0\r\n\r\n")
         _streams, answer = await held.get(), asyncio.create_task(reader.read())
         answered, _ = await asyncio.wait([answer], timeout=2 * upstream.CUT_OFF_S)
