@@ -39,6 +39,7 @@ def main(run):
         "starts of jobs": events["started"],
         "log lines": events["printed"],
         "offloads": events["offload"],
+        "SIGCONTs to jobs, as after a pause": events["continued"],
         "requests answered": load.requests["answered"],
         "requests failed": load.requests["failed"],
         "daemons that exited by themselves": cluster.exits.total(),

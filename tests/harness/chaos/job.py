@@ -7,6 +7,7 @@ It goes on from its last recorded step, and it answers its agent as `tidelane.to
 import fcntl
 import json
 import os
+import signal
 import socket
 import sys
 import time
@@ -68,6 +69,7 @@ def main(path, steps, *traits):
     record("started", os.getppid())
     if "daemonizes" in traits:
         daemonize_a_worker()
+    signal.signal(signal.SIGCONT, lambda *_: record("continued"))
     with open(path) as file:
         step = file.read().count(" printed ")
     agent, goal = Agent(), "run"
