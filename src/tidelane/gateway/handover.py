@@ -31,7 +31,7 @@ async def hand_over(
             closed.set()
 
     server = web.Server(handle_one, handler_cancellation=True)
-    protocol = Protocol(server, loop=connection.server.loop, access_log=None, auto_decompress=False)
+    protocol = Protocol(server, loop=connection.server.loop)
     request.answering = request.answered = True
     if connection.transport.is_closing():
         return
