@@ -271,3 +271,59 @@ async def test_misses_that_load_does_not_cause_do_not_shrink_a_replica():
     await traffic(balancer, rarely_long, per_second=10, seconds=200, stream_s=1)
 
     assert balancer.capacity >= 12
+
+
+@pytest.mark.parametrize("bad", [(500, 0), (200, NEVER_S)], ids=["fails", "never ends"])
+@pytest.mark.parametrize("seed", range(5))
+def test_a_spell_of_bad_requests_among_good_ones_gets_no_replica_replaced(bad, seed):
+    async def scenario():
+        balancer, chance = balancer_of(replicas("abc"), 64), random.Random(seed).random
+        await traffic(balancer, healthy, per_second=5, seconds=5)
+        for _ in range(5):
+            await traffic(balancer, lambda *_: bad if chance() < 0.8 else healthy(), 1, 90, 1.5)
+            await traffic(balancer, healthy, per_second=10, seconds=3)
+
+            assert unhealthy(balancer) == []
+
+    run(scenario())
+
+
+@in_virtual_time
+async def test_requests_that_callers_give_up_on_are_errors_only_if_the_replica_hangs():
+    balancer = balancer_of(replicas("a"))
+    await traffic(balancer, healthy, per_second=5, seconds=5)
+    await traffic(balancer, healthy, per_second=5, seconds=2, patience_s=0.01)
+    assert balancer.take_demand().replicas[0].errors == 0
+
+    await traffic(balancer, broken("a", 200, NEVER_S), per_second=1, seconds=6)
+
+    assert [(each.answers, each.errors) for each in balancer.take_demand().replicas] == [(6, 6)]
+
+
+FEW_SHOT = chat("An example", "Its answer", "The question")
+
+
+@in_virtual_time
+async def test_requests_from_one_template_still_give_a_canary_its_weight():
+    endpoints = replicas("n", revision=2) + replicas("a", revision=1)
+    balancer = balancer_of(endpoints, weights={2: 10, 1: 90})
+
+    answers = [ask(balancer, FEW_SHOT) for _ in range(1000)]
+
+    assert 80 <= answers.count("n") <= 120
+
+
+@in_virtual_time
+async def test_conversations_keep_their_replica_during_a_canary():
+    endpoints = replicas("n", revision=2) + replicas("a", revision=1)
+    balancer = balancer_of(endpoints, weights={2: 10, 1: 90})
+    homes = [ask(balancer, chat(f"Topic {n}")) for n in range(50)]
+
+    assert [ask(balancer, chat(f"Topic {n}", "Yes.", "More")) for n in range(50)] == homes
+
+
+@in_virtual_time
+async def test_requests_from_one_template_are_spread_where_no_job_wants_the_gpus():
+    counts = Counter(hold(balancer_of(replicas("abc", shared=False), 64), 60, FEW_SHOT))
+
+    assert max(counts.values()) <= 28

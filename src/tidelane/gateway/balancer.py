@@ -11,7 +11,7 @@ from typing import NamedTuple
 from tidelane.gateway.affinity import Conversation, conversation_of
 from tidelane.gateway.attempt import Attempt, Backend, Result
 from tidelane.gateway.choice import RoutingPolicy
-from tidelane.gateway.latency import MIN_STALL_S, LearntCapacity, StallThreshold
+from tidelane.gateway.latency import FIRST_STALL_S, MIN_STALL_S, LearntCapacity, StallThreshold
 from tidelane.gateway.traffic import TrafficMeter
 from tidelane.model.protocol import Endpoint, Route
 from tidelane.model.reports import Demand, ReplicaTraffic
@@ -140,13 +140,14 @@ class ServiceBalancer:
             backend.health.failed(now_s)
             # Without a head, the request goes elsewhere or the gateway answers it.
             self.traffic.failures += attempt.status > 0
-        elif result is Result.ABANDONED and waited_s * SECOND > self.route.ttft_ns:
-            self._learn_from(attempt, now_s)
+        elif result is Result.ABANDONED:
+            self._given_up(attempt, waited_s, now_s)
         if result is Result.DECLINED or (result is Result.FAILED and not attempt.status):
             self._cool_down(backend)
         if attempt.is_trial:
             stalled = waited_s > self._stall.seconds and not backend.attempts
-            backend.health.end_trial(now_s, failed=result is Result.FAILED or stalled)
+            peer_answers_well = any(each.health.answers_well for each in self._routed)
+            backend.health.end_trial(now_s, result is Result.FAILED or stalled, peer_answers_well)
         self._serve_waiting()
 
     def take_demand(self) -> Demand:
@@ -194,6 +195,17 @@ class ServiceBalancer:
                     return
                 waiter.set_result(attempt)
             self._waiting.popleft()
+
+    def _given_up(self, attempt: Attempt, waited_s: float, now_s: float) -> None:
+        """Callers rarely wait for `request_timeout`, so this is how a rollout sees a hang."""
+        backend, stall_s = attempt.backend, self._stall.seconds
+        if waited_s * SECOND > self.route.ttft_ns:
+            self._learn_from(attempt, now_s)
+        if waited_s > stall_s:
+            backend.health.left_unanswered()
+        if min(waited_s, now_s - backend.health.progress_s) > max(stall_s, FIRST_STALL_S):
+            backend.answers += 1
+            backend.errors += 1
 
     def _learn_from(self, attempt: Attempt, now_s: float) -> None:
         """Time in the gateway's queue is left out: it says nothing of what a replica can take."""

@@ -7,6 +7,10 @@ from tidelane.gateway.attempt import Backend
 
 AFFINITY_SLACK = 2
 """How many more requests than the idlest replica a conversation's own may have at its start."""
+MAX_LOAD_FACTOR = 1.25
+"""How far above the mean load a conversation follows its replica, on GPUs that no job wants."""
+MAX_WEIGHT_EXCESS = 10
+"""By how many requests returning conversations may take a revision past its weight."""
 
 
 class RoutingPolicy:
@@ -23,11 +27,11 @@ class RoutingPolicy:
         conversation: Conversation | None,
     ) -> Backend:
         """`free` is in the order in which to pack. Above `fill_to`, latency suffers."""
+        # Requests made from one template look like one conversation, so affinity has bounds.
+        holder = self._holder_of(conversation, free, fill_to) if conversation else None
         if weights:
-            free = [each for each in free if weights.get(each.endpoint.revision)] or free
-        chosen = conversation and self._holder_of(conversation, free, fill_to)
-        if not chosen:
-            chosen = _place(self._split(free, weights) if weights else free, fill_to, conversation)
+            free = self._split(free, weights, holder)
+        chosen = holder if holder and holder in free else _place(free, fill_to, conversation)
         if conversation:
             self._conversations.remember(conversation, chosen.endpoint.allocation)
         return chosen
@@ -38,19 +42,31 @@ class RoutingPolicy:
         allocation = self._conversations.get(conversation)
         for backend in free if allocation else ():
             if backend.endpoint.allocation == allocation and len(backend.attempts) < fill_to:
-                return backend
+                return None if _is_hot_spot(backend, free) else backend
         return None
 
-    def _split(self, free: list[Backend], weights: dict[int, int]) -> list[Backend]:
+    def _split(
+        self, free: list[Backend], weights: dict[int, int], holder: Backend | None
+    ) -> list[Backend]:
         """Smooth weighted round robin over the revisions that have a free slot."""
-        shares = {b.endpoint.revision: weights.get(b.endpoint.revision, 0) for b in free}
+        revisions = dict.fromkeys(each.endpoint.revision for each in free)
+        shares = {revision: weights[revision] for revision in revisions if weights.get(revision)}
         if not (total := sum(shares.values())):
             return free
         for revision, share in shares.items():
             self._credit[revision] += share / total
         revision = max(shares, key=self._credit.__getitem__)
+        if holder and (own := holder.endpoint.revision) in shares:
+            revision = own if self._credit[own] > -MAX_WEIGHT_EXCESS else revision
         self._credit[revision] -= 1
         return [each for each in free if each.endpoint.revision == revision]
+
+
+def _is_hot_spot(backend: Backend, free: list[Backend]) -> bool:
+    if backend.endpoint.shared:
+        return False
+    loads = [len(each.attempts) for each in free if not each.endpoint.shared]
+    return len(backend.attempts) > MAX_LOAD_FACTOR * sum(loads) / len(loads) + AFFINITY_SLACK
 
 
 def _place(free: list[Backend], fill_to: int, conversation: Conversation | None) -> Backend:

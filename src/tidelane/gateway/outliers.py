@@ -28,7 +28,13 @@ class ReplicaHealth:
         self._waiting_since_s = self._waited_s = 0.0
         self._errors = self._successes = self._failed_trials = 0
         self._ejected_s = self._next_trial_s = self._success_s = 0.0
-        self._on_trial = False
+        self._on_trial = self._had_trouble = False
+        self._failed_alone = 0
+        """The failed trials during which a peer was answering well."""
+
+    @property
+    def answers_well(self) -> bool:
+        return not self._had_trouble or self._successes >= ANSWERS_TO_TRUST
 
     def sent(self, now_s: float) -> None:
         if not self._unanswered:
@@ -51,8 +57,11 @@ class ReplicaHealth:
         self.ejection, self._errors, self._success_s = None, 0, now_s
         self._successes += 1
 
+    def left_unanswered(self) -> None:
+        self._successes, self._had_trouble = 0, True
+
     def failed(self, now_s: float) -> None:
-        self._successes = 0
+        self.left_unanswered()
         self._errors += 1
         if self._errors >= ERRORS_TO_EJECT and not self.ejection:
             self._eject(Ejection.FAILING, now_s)
@@ -68,9 +77,10 @@ class ReplicaHealth:
     def begin_trial(self) -> None:
         self._on_trial = True
 
-    def end_trial(self, now_s: float, failed: bool) -> None:
+    def end_trial(self, now_s: float, failed: bool, peer_answers_well: bool) -> None:
         self._on_trial = False
         self._failed_trials += failed
+        self._failed_alone += failed and peer_answers_well
         doublings = min(self._failed_trials, FAILED_TRIALS_TO_REPLACE)
         self._next_trial_s = now_s + min(FIRST_TRIAL_S * 2**doublings, MAX_TRIAL_INTERVAL_S)
 
@@ -78,12 +88,13 @@ class ReplicaHealth:
         """Whether it fails where the peer does not, so that replacing it would help."""
         return (
             self.ejection is not None
-            and self._failed_trials >= FAILED_TRIALS_TO_REPLACE
+            and self._failed_alone >= FAILED_TRIALS_TO_REPLACE
             and peer._successes >= ANSWERS_TO_TRUST
             and peer._success_s > self._ejected_s
         )
 
     def _eject(self, ejection: Ejection, now_s: float) -> None:
         self.ejection, self._ejected_s = ejection, now_s
-        self._failed_trials = self._successes = 0
+        self._failed_trials = self._failed_alone = 0
+        self.left_unanswered()
         self._next_trial_s = now_s + FIRST_TRIAL_S
