@@ -268,6 +268,23 @@ def test_a_canary_that_fails_never_costs_a_lone_replica_its_place():
     assert len(fleet.noticed("started")) == 2
 
 
+def test_errors_that_the_old_revision_has_at_the_same_time_do_not_fail_a_canary():
+    fleet, fields = Fleet(node("a", gpus=2)), {"rollout": {"canary": "50%"}}
+    fleet.run(service("chat", run="good", **fields))
+    fleet.answer("good", 200, 0)
+    fleet.submit(service("chat", run="new", **fields))
+
+    for _ in range(4):
+        fleet.answer("good", 3, 3)
+        fleet.answer("new", 3, 3)
+    fleet.answer("good", 200, 0)
+    fleet.answer("new", 20, 0)
+    assert fleet.serving == ["good", "new"]
+
+    fleet.answer("new", 10, 10)
+    assert fleet.serving == ["good"]
+
+
 def test_a_canary_with_no_spare_gpu_is_left_out_with_a_warning():
     fleet = updated("new", rollout={"canary": "5%"})
 

@@ -32,6 +32,7 @@ def reconcile_rollout(state: ClusterState, service: Workload, target: Target) ->
     assert service.rollout
     strategy = service.service.rollout
     rollout = _with_progress(state, service, service.rollout, target)
+    _discard_common_errors(state, service, rollout, target)
     failure = _failure(state, service, rollout, target)
     if failure and strategy.auto_rollback:
         roll_back(state, service, rollout.stable, failure)
@@ -135,6 +136,18 @@ def _with_progress(
     return replace(rollout, progress=max(progress, rollout.progress))
 
 
+def _discard_common_errors(
+    state: ClusterState, service: Workload, rollout: Rollout, target: Target
+) -> None:
+    """Errors that a canary shares with the replicas beside it are the fault of the requests."""
+    rates, allowed = state.error_rates, service.service.rollout.max_error_increase
+    new, old = (rates.compared(service.id, each) for each in (service.version, rollout.stable))
+    in_canary = canary_percent(service) is not None
+    common = in_canary and new.errors >= MIN_ERRORS and allowed < new.rate <= old.rate + allowed
+    if common or not (new.answers or _ready(target)):
+        rates.restart_comparison(service.id)
+
+
 def _failure(state: ClusterState, service: Workload, rollout: Rollout, target: Target) -> str:
     # A few failures among many good replicas speak against their nodes, not the revision.
     if service.note and rollout.failures >= max(MAX_FAILED_REPLICAS, _ready(target) + 1):
@@ -144,7 +157,7 @@ def _failure(state: ClusterState, service: Workload, rollout: Rollout, target: T
         cause = "there is no place for a new replica" if not target.index.size else ""
         cause = service.note or cause or "its replicas are not all ready"
         return f"it made no progress for {waited}; {cause}"
-    new = state.error_rates.of(service.id, service.version)
+    new = state.error_rates.compared(service.id, service.version)
     before = max(rollout.stable_error_rate, state.error_rates.of(service.id, rollout.stable).rate)
     if new.errors >= MIN_ERRORS and new.rate > before + service.service.rollout.max_error_increase:
         return f"it failed {new.rate:.0%} of its requests, against {before:.0%} before"
