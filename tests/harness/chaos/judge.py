@@ -35,6 +35,7 @@ class Entry(NamedTuple):
     pid: str
     event: str
     detail: str
+    """The line that was printed or, at a start, the shim's process id."""
 
 
 def read_journal(path):
@@ -116,18 +117,20 @@ class Judge:
 
     def _repeated(self):
         for path in self._load.journals.iterdir():
-            shim, finished = None, None
+            start, finished = None, False
             for entry in read_journal(path):
                 if entry.event == "overlapped":
                     yield Finding(Harm.TWICE_AT_ONCE, f"{path.name} at {entry.time}")
                 elif entry.event == "finished":
-                    finished = entry
+                    finished = True
                 elif entry.event == "started":
-                    if finished and not self._was_interrupted(path.name, shim):
+                    if finished and not self._was_interrupted(path.name, start):
                         yield Finding(Harm.RAN_AGAIN, f"{path.name} at {entry.time}")
-                    shim, finished = int(entry.detail), None
+                    start, finished = entry, False
 
-    def _was_interrupted(self, name, shim):
+    def _was_interrupted(self, name, start):
         """A job that is stopped, or loses its shim, between its last line and its exit reruns."""
-        events = {event.event for event in self._client.describe(name).events}
-        return shim in self._killed_shims or "evicted" in events
+        return int(start.detail) in self._killed_shims or any(
+            event.event == "evicted" and event.time > float(start.time)
+            for event in self._client.describe(name).events
+        )
