@@ -47,8 +47,9 @@ class Fleet(Cluster):
     def undo(self, revision):
         self.send(events.UndoRollout(self.workload("chat").id, revision - 1, "undone"))
 
-    def restart(self):
+    def restart(self, down_s=0):
         self.engine = Engine(Decoder(Batch)(encode(Batch(self.state.records()))).put)
+        self.now += down_s * SECOND
         self.send()
 
     @property
@@ -285,6 +286,28 @@ def test_errors_that_the_old_revision_has_at_the_same_time_do_not_fail_a_canary(
     assert fleet.serving == ["good"]
 
 
+def test_a_canary_does_not_pass_while_the_server_is_down():
+    fleet = updated("new", gpus=2, rollout={"canary": "5%", "pause": "1m"})
+    fleet.wait("1s")
+
+    fleet.restart(down_s=120)
+
+    assert fleet.serving == ["good", "new"]
+    fleet.wait("61s")
+    assert fleet.serving == ["new"]
+
+
+def test_the_progress_deadline_does_not_pass_while_the_server_is_down():
+    fleet = updated("stuck", gpus=2, rollout={"progress_deadline": "1m"})
+    fleet.wait("1s")
+
+    fleet.restart(down_s=120)
+
+    assert fleet.rollout.state == "progressing"
+    fleet.wait("61s")
+    assert fleet.rollout.state == "rolled_back"
+
+
 def test_a_canary_with_no_spare_gpu_is_left_out_with_a_warning():
     fleet = updated("new", rollout={"canary": "5%"})
 
@@ -300,6 +323,20 @@ def test_without_auto_rollback_a_failed_rollout_waits_for_undo():
     fleet.undo(1)
 
     assert fleet.serving == ["good"]
+
+
+def test_without_auto_rollback_a_failed_canary_stays_failed_until_its_steps_are_removed():
+    rollout = {"auto_rollback": False, "canary": "5%"}
+    fleet = updated("new", gpus=2, rollout=rollout)
+    fleet.answer("new", 10, 10)
+
+    fleet.restart()
+    fleet.wait("1h")
+
+    assert (fleet.serving, fleet.rollout.state) == (["good", "new"], "failed")
+    fleet.submit(service("chat", run="new", rollout=rollout | {"canary": []}))
+    fleet.wait("1h")
+    assert (fleet.serving, fleet.rollout.state) == (["new"], "complete")
 
 
 def test_an_idle_service_is_judged_when_its_next_replica_starts():

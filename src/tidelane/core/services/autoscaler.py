@@ -13,6 +13,7 @@ from tidelane.core.services.rollouts import (
     is_draining,
     is_stable,
     reconcile_rollout,
+    resume_rollout,
 )
 from tidelane.core.services.sleep import put_to_rest, start_sleepers, wake
 from tidelane.core.services.spread import Spread
@@ -32,10 +33,10 @@ class ReplicaAutoscaler:
 
     def run(self) -> None:
         state = self._state
+        for id_ in [id_ for id_ in state.services if id_ not in self.targets]:
+            self.targets[id_] = Target(id_, self._indexes[id_])
+            resume_rollout(state, state.workloads[id_])
         services = [state.workloads[id_] for id_ in state.services]
-        for service in services:
-            if service.id not in self.targets:
-                self.targets[service.id] = Target(service.id, self._indexes[service.id])
         if len(services) > 1:
             services.sort(key=self._turn_of, reverse=True)
         for service in services:

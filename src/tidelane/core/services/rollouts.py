@@ -33,7 +33,8 @@ def reconcile_rollout(state: ClusterState, service: Workload, target: Target) ->
     strategy = service.service.rollout
     rollout = _with_progress(state, service, service.rollout, target)
     _discard_common_errors(state, service, rollout, target)
-    failure = _failure(state, service, rollout, target)
+    halted = rollout.failure if rollout.step < len(strategy.canary) else ""
+    failure = halted or _failure(state, service, rollout, target)
     if failure and strategy.auto_rollback:
         roll_back(state, service, rollout.stable, failure)
         state.error_rates.keep_only(service.id, rollout.stable)
@@ -55,6 +56,14 @@ def reconcile_rollout(state: ClusterState, service: Workload, target: Target) ->
     target.stable = _stable_count(state, service, target)
     state.set_alarm(f"rollout {service.id}", NEVER if failure else _due_ns(state, service))
     return service
+
+
+def resume_rollout(state: ClusterState, service: Workload) -> None:
+    """Nobody watched it while the server was down, so its pause and deadline begin anew."""
+    if (rollout := service.rollout) and not rollout.failure:
+        if rollout.paused_until_ns != NEVER:
+            rollout = replace(rollout, paused_until_ns=state.now + service.service.rollout.pause)
+        state.put(replace(service, rollout=replace(rollout, progressed_ns=state.now)))
 
 
 def canary_percent(service: Workload) -> int | None:
