@@ -213,7 +213,10 @@ def json_facts(value, at):
     yield at
     if isinstance(value, dict):
         for key, part in value.items():
-            yield from json_facts(part, (*at, key))
+            # These keys are names of nodes, and which node gets a job is no promise.
+            yield from json_facts(
+                part, (*at, "*" if at[-1] == "gpus" and key in ("a", "b") else key)
+            )
     elif isinstance(value, list):
         for part in value:
             yield from json_facts(part, (*at, "*"))
