@@ -1,5 +1,6 @@
 """What requests mean, with no transport."""
 
+import asyncio
 import json
 
 import pytest
@@ -187,3 +188,33 @@ def test_callers_cannot_make_up_model_names_without_end():
 
     assert len(names) == MAX_UNDECLARED_MODELS + 1
     assert calls.counted_as(CHAT, "big") == "big"
+
+
+@pytest.mark.parametrize("path", ["/ada/shop/orders/completions", "/ada/shop/messages"])
+def test_a_service_that_is_no_model_server_is_left_alone(path):
+    shop = gateway(Route("4", "/ada/shop", REPLICA, 1, 0))
+    body = b'{"stream": true, "text": "hello"}'
+
+    call = send(body, path, key="tl_ada", to=shop)
+
+    assert call.body == body
+    assert "accept-encoding" not in call.request_headers
+    assert call.answered(200, "text/event-stream") is None
+    prompt = b'{"stream": true, "prompt": "hello"}'
+    assert b"include_usage" in send(prompt, "/ada/shop/completions", "tl_ada", shop).body
+
+
+def test_a_stream_is_counted_even_if_only_the_model_server_can_read_its_request(tmp_path):
+    calls = Calls(tmp_path / "log")
+    calls.reroute(Routes((CHAT,), {}, KEYS))
+    body = b'{"prompt": "Python writes and reads this", "stream": true, "top_k": -Infinity}'
+
+    async def stream():
+        call = send(body, "/ada/chat/v1/completions", to=calls)
+        call.answered(200, "text/event-stream").feed(b"data: {}\n\n" * 5)
+        call.finish()
+        calls.access_log.flush()
+
+    asyncio.run(stream())
+    logged = json.loads((tmp_path / "log").read_text())
+    assert (logged["input_tokens"], logged["output_tokens"]) == (len(body) // 4, 5)

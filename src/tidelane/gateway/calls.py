@@ -21,7 +21,7 @@ from tidelane.gateway.access_log import AccessLog, Entry
 from tidelane.gateway.directory import ANONYMOUS, Directory
 from tidelane.gateway.rate_limits import RateLimits
 from tidelane.gateway.replies import CHALLENGE, Refusal, Reply, json_reply, key_needed, preflight
-from tidelane.gateway.request_body import FormBody, JsonBody, NotJson
+from tidelane.gateway.request_body import BYTES_PER_TOKEN, FormBody, JsonBody, NotJson
 from tidelane.gateway.token_meter import Meter, StreamMeter
 from tidelane.gateway.usage import Account, Send, TokenCount, UsageReporter
 from tidelane.model.identity import bearer_token
@@ -107,7 +107,7 @@ class Call:
         self.caller, self._service, self._model, self._status = ANONYMOUS, "", "", CALLER_HUNG_UP
         self._json: JsonBody | None = None
         self._meter: Meter | None = None
-        self._metered = self._hide_usage = False
+        self._metered = self._hide_usage = self._unreadable = False
         self._estimated_input: int | None = None
         try:
             self._read_head()
@@ -149,6 +149,8 @@ class Call:
                 self._meter = Meter()
             if self._json and _INFERENCE.search(unquote(self._path)):
                 self._estimated_input = self._json.estimated_tokens()
+            elif self._unreadable and isinstance(self._meter, StreamMeter):
+                self._estimated_input = len(self.body) // BYTES_PER_TOKEN
         self.body, self._json = b"", None  # A stream may last far longer than it needs its prompt.
         return self._meter
 
@@ -281,13 +283,14 @@ class Call:
         """A service's own URL takes any body. One that is not understood passes as it is."""
         if _INFERENCE.search(unquote(self._path)):
             try:
-                self._json = JsonBody(self.body)
+                body = JsonBody(self.body)
             except NotJson:
-                pass
+                self._unreadable = True  # A model server may take it still, as Python's take NaN.
             else:
-                self._model = self._json.model
-                self._start_metering()
-                self.body = self._json.encoded()
+                if self.route.models or body.is_for_a_model:
+                    self._json, self._model = body, body.model
+                    self._start_metering()
+                    self.body = body.encoded()
         if self.caller.key and not self._metered:
             self._start_metering()
 

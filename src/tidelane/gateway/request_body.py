@@ -32,6 +32,10 @@ class JsonBody:
         self.model = model if isinstance(model, str) else ""
         self._data: bytes | None = data
 
+    @property
+    def is_for_a_model(self) -> bool:
+        return bool(self.model) or not self.fields.keys().isdisjoint(_PROMPT_FIELDS)
+
     def encoded(self) -> bytes:
         return self._data or msgspec.json.encode(self.fields)
 
