@@ -138,3 +138,49 @@ def test_an_amount_in_what_looks_like_a_log_is_read_with_a_warning(read, caplog)
 def test_a_log_of_words_alone_is_refused_with_the_way_to_count_it(read):
     with pytest.raises(Refused, match="`rows`"):
         read("timestamp,path,user" + "".join(f"\n{at},/v1,ada" for at in UNEVEN))
+
+
+def test_the_row_numbers_that_pandas_writes_are_no_demand(read):
+    assert read(",time,load\n0,0,4\n1,60,4\n2,120,4\n").values == (4, 4, 4)
+    assert read(",time,a,b\n0,0,1,3\n1,60,1,3\n2,120,1,3\n", "sum").values == (4, 4, 4)
+
+
+def test_a_total_beside_its_parts_is_not_added_to_them(read):
+    assert read("time,a,b,Total\n0,1,3,4\n60,2,3,5\n", "sum").values == (4, 5)
+    assert read("time,Total\n0,4\n60,5\n", "sum").values == (4, 5)
+
+
+def test_the_length_of_a_queue_is_a_demand(read):
+    assert read("time,queue_length\n0,4\n60,5\n120,3\n").values == (4, 5, 3)
+
+
+@pytest.mark.parametrize(
+    ("text", "doubt"),
+    [
+        ("time,requests_total\n0,100\n60,160\n120,190\n", "counter"),
+        (
+            "time,region,requests\n" + "".join(f"{t},a,5\n{t + 7},b,3\n" for t in (0, 60, 120)),
+            "rename region",
+        ),
+    ],
+)
+def test_a_second_reading_is_named_until_the_demand_is_set(read, caplog, text, doubt):
+    chosen = read(text, text.split("\n")[0].split(",")[-1])
+    assert not caplog.messages
+
+    assert read(text) == chosen
+    assert doubt in caplog.text
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "time,requests_total\n0,100\n60,160\n120,90\n",
+        "time,day,requests\n0,mon,1\n60,mon,2\n120,tue,3\n180,tue,4\n",
+        "time,region,requests\n0,a,1\n0,b,2\n60,a,3\n60,b,4\n",
+    ],
+)
+def test_a_plain_series_raises_no_doubt(read, caplog, text):
+    read(text)
+
+    assert not caplog.messages

@@ -27,10 +27,11 @@ _OTHER_TIMES = ("created", "created_at", "start_time", "ts", "seconds")
 _AMOUNTS = ("requests", "demand", "value", "tokens", "rps", "qps")
 _OF_ONE_REQUEST = ("contexttokens", "generatedtokens", "request_tokens", "request_id")
 _MEASURE = re.compile(
-    r"latency|duration|elapsed|ttft|status|length|bytes|(?:prompt|input|output|completion)_tokens"
-    r"|(?:\A|_)(?:ms|seconds|id)\Z"
+    r"latency|duration|elapsed|ttft|status|(?<!queue_)length|bytes"
+    r"|(?:prompt|input|output|completion)_tokens|(?:\A|_)(?:ms|seconds|id)\Z"
 )
 """Names of what a log says of each request."""
+_TOTALS = ("total", "sum", "grand_total")
 _SERIES = ("series", "pod", "pod_name", "instance", "replica", "container", "container_ip", "host")
 _POD_NAME = re.compile(r"(.+?)_(?:\d{1,3}|(?:[a-z\d]{8,10}_)?[b-df-hj-np-tv-z2-9]{5})")
 """A StatefulSet's ordinal, or the suffixes that Kubernetes generates, which have no vowels."""
@@ -61,11 +62,15 @@ def read_traffic(path: Path, demand: str | None = None) -> Series:
     table = read_table(path, MAX_FILE_BYTES, (*_TIMES, "seconds", *_AMOUNTS))
     clock = _clock(table)
     others = [column for column in table.columns if column is not clock]
+    others = [column for column in others if not _is_row_index(column)] or others
     if not others and not clock.holds_dates and clock.name not in _TIMES + _OTHER_TIMES:
         message = 'it has only one column. Give each row a time and an amount, like "3600,120".'
         raise Refused(Problem(message, place=table.source))
     times_s = clock.times_s()
     amounts = _chosen(table, others, demand) if demand else _evident(table, others, times_s)
+    if amounts and not demand:
+        _warn_of_counters(amounts)
+        _warn_of_unnamed_series(table, times_s)
     if amounts:
         points = _summed(_samples(table, times_s, amounts, drop_repeats=not demand))
     else:
@@ -91,12 +96,19 @@ def _clock(table: Table) -> Column:
     return named or dates or table.find(*_OTHER_TIMES) or table.columns[0]
 
 
+def _is_row_index(column: Column) -> bool:
+    """pandas numbers the rows in a column without a name."""
+    return not column.name and all(cell == str(row) for row, cell in enumerate(column.cells))
+
+
 def _chosen(table: Table, others: list[Column], demand: str) -> list[Column]:
     """The columns whose sum is the demand; none if rows are to be counted."""
     if demand.lower() == "rows":
         return []
     if demand.lower() == "sum":
-        return [column for column in others if column.holds_numbers] or [table.need(*_AMOUNTS)]
+        numeric = [column for column in others if column.holds_numbers]
+        parts = [column for column in numeric if column.name not in _TOTALS]
+        return parts or numeric or [table.need(*_AMOUNTS)]
     name = table.need(demand).name
     return [column for column in table.columns if column.name == name]
 
@@ -127,6 +139,42 @@ def _evident(table: Table, others: list[Column], times_s: list[float]) -> list[C
         return numeric
     message = f"it does not show which of its columns of numbers ({names}) is the demand."
     raise Refused(Problem(f"{message} {_SETTLE}", place=table.source))
+
+
+def _warn_of_counters(amounts: list[Column]) -> None:
+    for column in amounts:
+        if re.search(r"_(?:total|count)(?:_|\Z)", column.name):
+            values = [value for value in column.optional_numbers() if value is not None]
+            if len(set(values)) > 2 and values == sorted(values):
+                log.warning(
+                    "%s: %s only grows, like a counter, but is read as the demand. Export its "
+                    "rate, or set `demand` (or --demand) to its name.",
+                    column.source,
+                    column.name,
+                )
+
+
+def _warn_of_unnamed_series(table: Table, times_s: list[float]) -> None:
+    """Rows whose labels take turns may be several series that are sampled at different moments."""
+    if table.find(*_SERIES):
+        return
+    distinct = len(set(times_s))
+    for column in table.columns:
+        if not column.name or column.holds_numbers or column.holds_dates:
+            continue
+        moments: dict[str, set[float]] = defaultdict(set)
+        for label, time_s in zip(column.cells, times_s, strict=True):
+            moments[label].add(time_s)
+        sparse = all(1 < len(each) < distinct for each in moments.values())
+        if sparse and max(map(min, moments.values())) < min(map(max, moments.values())):
+            log.warning(
+                "%s: its rows are read as one series. To sum a series for each value of %s, rename "
+                "%s to `series`. Otherwise set `demand` (or --demand) to the demand's column.",
+                table.source,
+                column.name,
+                column.name,
+            )
+            return
 
 
 def _evenly_spaced(times_s: list[float]) -> bool:
