@@ -3,12 +3,12 @@
 import os
 import shutil
 import signal
+import subprocess
 import tempfile
 import time
 from collections import Counter, defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
-from subprocess import CalledProcessError
 from threading import Lock
 
 import psutil
@@ -130,10 +130,12 @@ def _fill_inodes(fault):
     """By lowering the limit, which is far cheaper than making thousands of files."""
     disk, spare = DISKS / fault.host, max(fault.pick % 32 - 15, 0)
     limit = os.statvfs(disk).f_files
-    while True:
+    for _ in range(100):  # It is refused if more inodes are in use by then.
         used = limit - os.statvfs(disk).f_ffree
-        with suppress(CalledProcessError):  # More are in use by now.
-            run(f"mount -o remount,nr_inodes={used + spare} {disk}")
+        remount = ["mount", "-o", f"remount,nr_inodes={used + spare}", disk]
+        if subprocess.run(remount, capture_output=True, check=False).returncode == 0:
             break
+    else:
+        raise OSError(f"cannot lower the inodes of {disk}")
     yield f"({spare} inodes free)"
     run(f"mount -o remount,nr_inodes={limit} {disk}")

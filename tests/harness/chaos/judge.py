@@ -9,7 +9,9 @@ import psutil
 
 from harness.chaos.load import JOB, SERVICES
 from harness.live import ECHO_SERVER
+from tidelane.core.lifecycle.completion import MAX_BACKOFF_NS
 from tidelane.model.errors import NotFound, Unavailable
+from tidelane.model.units import SECOND
 
 
 class Harm(StrEnum):
@@ -51,14 +53,16 @@ class Judge:
         self._patience_s, self._sound = patience_s, set()
 
     def findings(self):
-        found = self._wait_out(lambda: [*self._unrecovered(), *self._stopped()])
+        # A service whose replicas were killed again and again is rightly in its back-off.
+        backoff_s = MAX_BACKOFF_NS / SECOND if self._patience_s else 0
+        found = self._wait_out(self._unrecovered, backoff_s) + self._wait_out(self._stopped)
         found += self._wait_out(self._delete_services)
         found += self._wait_out(self._unfinished)
         found += self._wait_out(lambda: [*self._damaged_logs(), *self._left_over()])
         return found + list(self._repeated())
 
-    def _wait_out(self, check):
-        deadline_s = time.monotonic() + self._patience_s
+    def _wait_out(self, check, extra_s=0):
+        deadline_s = time.monotonic() + self._patience_s + extra_s
         while True:
             try:
                 found = list(check())
