@@ -1,17 +1,18 @@
 import pytest
 from msgspec.structs import replace
-from sqlalchemy import select, update
+from sqlalchemy import func, select, update
 
 from harness.core import job, node, queue, service
 from harness.journaled import Journaled, by_id
 from tidelane import TidelaneError
 from tidelane.core.engine import Engine
+from tidelane.model import events
 from tidelane.model.records import Dependency, JobArray
 from tidelane.store.archive import Archive
 from tidelane.store.database import open_database
 from tidelane.store.journal import Journal
 from tidelane.store.migrations import newest_format
-from tidelane.store.schema import journal, stored_format
+from tidelane.store.schema import archive, journal, stored_format
 
 
 def test_a_snapshot_and_the_journal_after_it_give_back_every_record(url):
@@ -87,3 +88,25 @@ def test_an_array_stored_as_chains_keeps_its_limit_its_past_and_its_dependents(u
         assert cluster.running == {name}
         cluster.finish(name)
     assert cluster.running == {"alert"}
+
+
+def test_the_jobs_of_an_array_share_one_stored_spec(url):
+    cluster, large = Journaled(url, node("a")), "x" * 50_000
+    cluster.submit(job("sweep", array=60, env={"LARGE": large}), job("other", array=2))
+    first = cluster.workload("sweep.0")
+    stored = cluster.journal.database
+
+    def copies(column):
+        with stored.connect() as connection:
+            return connection.scalar(select(func.sum(func.length(column)))) // len(large)
+
+    cluster.journal.snapshot(list(cluster.state.records()))
+    assert copies(journal.c.batch) == 1
+    assert by_id(cluster.journal.load()) == by_id(cluster.state.records())
+
+    cluster.send(events.Cancel(first.array))
+    cluster.wait("1h")
+    assert copies(journal.c.batch) < 20
+    assert copies(archive.c.record) <= 3  # The array's own record has the others.
+    assert [each.spec for each in Archive(stored).jobs_of(first.array)] == [first.spec] * 60
+    assert Archive(stored).by_id(first.id).spec == first.spec

@@ -1,21 +1,30 @@
 """Finished workloads and every timeline. They are read on demand and never loaded whole."""
 
+from functools import lru_cache
+from hashlib import sha256
+
+import msgspec
 from sqlalchemy import Connection, Engine, Executable, bindparam, select
 
 from tidelane.model.changes import Decision, TimelineEvent
 from tidelane.model.records import JobArray, Submitted, Workload, template_of
+from tidelane.model.specs.base import Spec
+from tidelane.model.specs.parsing import parse_spec
 from tidelane.model.units import NEVER
 from tidelane.store.codec import Decoder, encode
 from tidelane.store.schema import archive, notices
 from tidelane.store.upgrades import array_of
 
-_decode_submitted = Decoder[Submitted](Submitted)
-_decode_workload = Decoder(Workload)
+MAX_CACHED_SPECS = 64
+
 _decode_event = Decoder(TimelineEvent)
 
 _RECORDS = select(archive.c.record)
-_BY_ID = _RECORDS.where(archive.c.id == bindparam("id"))
-# An array has a row of its own beside those of its jobs, in which the two ids are equal.
+# An array has a row of its own beside those of its jobs, in which the two ids are equal. So has
+# the spec that its jobs share, under its digest and without an owner.
+_BY_ID = _RECORDS.where(archive.c.id == bindparam("id"), archive.c.owner != "")
+_SPEC = _RECORDS.where(archive.c.id == bindparam("id"))
+_COLUMNS = "archive (id, owner, name, array_id, submitted_ns, finished_ns, record)"
 _WORKLOADS = _RECORDS.where(archive.c.id != archive.c.array_id)
 _BY_ARRAY = _WORKLOADS.where(archive.c.array_id == bindparam("id"))
 _BY_NAME = (
@@ -27,17 +36,17 @@ _BY_NAME = (
 
 
 def archive_finished(connection: Connection, now_ns: int, decision: Decision) -> None:
-    finished = (
+    finished = [
         after
         for change in decision.changes
         if isinstance(after := change.after, Submitted) and after.finished_ns is not None
         if not isinstance(change.before, Submitted) or change.before.finished_ns is None
-    )
-    _insert(
-        connection,
-        "archive (id, owner, name, array_id, submitted_ns, finished_ns, record)",
-        list(map(_row, finished)),
-    )
+    ]
+    shared = {w.spec.as_json for w in finished if isinstance(w, Workload) and w.array}
+    digests = {spec: sha256(spec).hexdigest() for spec in shared}
+    specs: list[tuple[object, ...]] = [(d, "", "", d, 0, 0, spec) for spec, d in digests.items()]
+    _insert(connection, _COLUMNS, specs, "ON CONFLICT DO NOTHING")
+    _insert(connection, _COLUMNS, [_row(each, digests) for each in finished])
     _insert(
         connection,
         "notices (workload, time_ns, notice)",
@@ -45,28 +54,36 @@ def archive_finished(connection: Connection, now_ns: int, decision: Decision) ->
     )
 
 
-def _row(finished: Submitted) -> tuple[object, ...]:
+def _row(finished: Submitted, digests: dict[bytes, str]) -> tuple[object, ...]:
     w = template_of(finished)
     array = finished.id if isinstance(finished, JobArray) else w.array
+    if isinstance(finished, Workload) and array:
+        finished = msgspec.structs.replace(finished, spec=digests[w.spec.as_json])
     return w.id, w.owner, w.spec.name, array, w.submitted_ns, finished.finished_ns, encode(finished)
 
 
-def _insert(connection: Connection, into: str, rows: list[tuple[object, ...]]) -> None:
+def _insert(
+    connection: Connection, into: str, rows: list[tuple[object, ...]], clause: str = ""
+) -> None:
     """Straight to the driver, since SQLAlchemy takes longer over a row than the database does."""
     if rows:
         marks = ["?" if connection.dialect.name == "sqlite" else "%s"] * len(rows[0])
-        connection.exec_driver_sql(f"INSERT INTO {into} VALUES ({', '.join(marks)})", rows)
+        connection.exec_driver_sql(f"INSERT INTO {into} VALUES ({', '.join(marks)}) {clause}", rows)
 
 
 class Archive:
     def __init__(self, database: Engine) -> None:
         self._database = database
+        self._shared_spec = lru_cache(MAX_CACHED_SPECS)(self._read_spec)
+        self._decode_submitted = Decoder[Submitted](Submitted, self._spec_in)
+        self._decode_workload = Decoder(Workload, self._spec_in)
 
     def by_id(self, id_: str) -> Submitted | None:
         """Ask only for what the core does not hold, or half an array may pass for the whole."""
         with self._database.connect() as connection:
-            if row := connection.scalar(_BY_ID, {"id": id_}):
-                return _decode_submitted(row)
+            row = connection.scalar(_BY_ID, {"id": id_})
+        if row:
+            return self._decode_submitted(row)
         jobs = self.jobs_of(id_)
         return array_of(jobs[0], jobs) if jobs else None
 
@@ -92,4 +109,13 @@ class Archive:
 
     def _read(self, query: Executable, **values: str) -> list[Workload]:
         with self._database.connect() as connection:
-            return [_decode_workload(row) for row in connection.scalars(query, values)]
+            rows = connection.scalars(query, values).all()
+        return list(map(self._decode_workload, rows))
+
+    def _spec_in(self, value: object) -> Spec:
+        return self._shared_spec(value) if isinstance(value, str) else parse_spec(value)
+
+    def _read_spec(self, digest: str) -> Spec:
+        with self._database.connect() as connection:
+            stored = connection.scalar(_SPEC, {"id": digest})
+        return parse_spec(msgspec.json.decode(stored or b""))

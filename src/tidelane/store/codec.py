@@ -1,6 +1,6 @@
 """Records as JSON. A spec is stored as its author wrote it."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from types import UnionType
 from typing import Any, Generic, TypeVar, get_args
 
@@ -63,16 +63,41 @@ def _spec_out(value: object) -> object:
     raise TypeError(f"cannot store a {type(value).__name__}")
 
 
-def _spec_in(_: type, value: object) -> Spec:
-    return parse_spec(value)
-
-
 encode = msgspec.json.Encoder(enc_hook=_spec_out).encode
 
 
+def batch_encoder() -> Callable[[object], bytes]:
+    """For one batch, or its records in order. A spec that comes again is written as a number."""
+    numbers: dict[bytes, int] = {}
+
+    def spec_out(value: object) -> object:
+        if isinstance(value, Spec):
+            if value.as_json in numbers:
+                return numbers[value.as_json]
+            numbers[value.as_json] = len(numbers)
+        return _spec_out(value)
+
+    return msgspec.json.Encoder(enc_hook=spec_out).encode
+
+
+def decode_batch(data: bytes) -> Batch:
+    specs: dict[int, Spec] = {}
+
+    def spec_in(value: object) -> Spec:
+        if isinstance(value, int) and value in specs:
+            return specs[value]
+        return specs.setdefault(len(specs), parse_spec(value))
+
+    return Decoder(Batch, spec_in)(data)
+
+
 class Decoder(Generic[T]):
-    def __init__(self, kind: type[T] | UnionType) -> None:
-        self._decoder: msgspec.json.Decoder[T] = msgspec.json.Decoder(kind, dec_hook=_spec_in)
+    def __init__(
+        self, kind: type[T] | UnionType, spec_in: Callable[[Any], Spec] = parse_spec
+    ) -> None:
+        self._decoder: msgspec.json.Decoder[T] = msgspec.json.Decoder(
+            kind, dec_hook=lambda _, value: spec_in(value)
+        )
 
     def __call__(self, data: bytes) -> T:
         try:

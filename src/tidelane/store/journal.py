@@ -9,7 +9,16 @@ from sqlalchemy import Connection, Engine, delete, func, insert, select
 from tidelane.model.changes import Decision
 from tidelane.model.records import Record
 from tidelane.store.archive import Archive, archive_finished
-from tidelane.store.codec import Batch, Decoder, Key, batch_of, encode, key_of, latest_of
+from tidelane.store.codec import (
+    Batch,
+    Key,
+    batch_encoder,
+    batch_of,
+    decode_batch,
+    encode,
+    key_of,
+    latest_of,
+)
 from tidelane.store.database import Damaged
 from tidelane.store.schema import journal, snapshots
 from tidelane.store.upgrades import upgraded
@@ -22,7 +31,6 @@ SLICE_BYTES = 1 << 19
 """About how much one transaction of a snapshot writes or deletes."""
 MAX_ROWS_PER_SLICE = 1000
 
-_decode = Decoder(Batch)
 _APPEND = insert(journal)
 
 
@@ -49,7 +57,7 @@ class Journal:
         for row in rows:
             self.position = row.position
             try:
-                batch = _decode(row.batch)
+                batch = decode_batch(row.batch)
             except Damaged as damage:
                 raise Damaged(damage.cause, f"row {row.position} of its journal") from None
             versions += len(batch.put)
@@ -64,7 +72,7 @@ class Journal:
     def commit(self, now_ns: int, decision: Decision) -> None:
         """When this returns, the decision is on disk and may be acted on."""
         latest = latest_of(decision.changes)
-        batch = encode(batch_of(latest))
+        batch = batch_encoder()(batch_of(latest))
         with self.database.begin() as connection:
             self._append(connection, now_ns, batch)
             for project in self.projections:
@@ -127,10 +135,10 @@ def _slices(records: list[Record], changed: set[Key]) -> Iterator[bytes]:
     """There is at least one, so that the journal never loses its position."""
     while True:
         put: list[Any] = []
-        size = 0
+        size, encode_record = 0, batch_encoder()
         for _ in range(min(len(records), MAX_ROWS_PER_SLICE)):
             if size < SLICE_BYTES and key_of(record := records.pop()) not in changed:
-                put.append(Raw(encode(record)))
+                put.append(Raw(encode_record(record)))
                 size += len(put[-1])
         yield encode(Batch(put))
         if not records:
