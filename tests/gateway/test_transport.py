@@ -291,3 +291,27 @@ async def test_a_get_goes_again_when_a_kept_connection_turns_out_closed():
         methods = ("GET", "GET", "POST")
         statuses = [(await hop.client.request(method, hop.url)).status for method in methods]
         assert statuses == [200, 200, 502]
+
+
+@pytest.mark.parametrize("connection", [b"close", b"Upgrade, close"])
+@on_uvloop
+async def test_a_post_that_offers_a_websocket_keeps_its_body(connection):
+    offer = b"Connection: %b\r\nUpgrade: websocket\r\nContent-Length: 5\r\n\r\nhello" % connection
+    async with proxy_to(web.Server(echo)) as hop:
+        answer = await exchange(hop, b"POST / HTTP/1.1\r\n" + offer)
+        assert answer.endswith(b"hello")
+        assert b"Upgrade" not in answer
+
+
+@on_uvloop
+async def test_a_body_after_an_answer_to_head_does_not_reach_the_next_caller():
+    async def replica(reader, writer):
+        await reader.readuntil(b"\r\n\r\n")
+        writer.write(FRAMINGS["sized"][:-2])
+        if await reader.read(1):  # The rest is still on its way when the next request is sent.
+            writer.write(FRAMINGS["sized"][-2:])
+        writer.close()
+
+    async with proxy_to(replica) as hop:
+        for _ in range(2):
+            assert (await hop.client.head(hop.url)).status == 200

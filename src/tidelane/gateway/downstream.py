@@ -228,7 +228,8 @@ class Connection(asyncio.Protocol):
         if hop_by_hop:
             request.chunked = "Transfer-Encoding" in hop_by_hop
             request.expects_continue = hop_by_hop.get("Expect", "").lower() == "100-continue"
-            request.websocket = hop_by_hop.get("Upgrade", "").lower() == "websocket"
+            if request.method == "GET" and parser.should_upgrade():
+                request.websocket = hop_by_hop.get("Upgrade", "").lower() == "websocket"
             hop_by_hop.clear()
         self._incoming, self._target, self._headers, self._head_bytes = request, b"", Headers(), 0
         self.requests.append(request)

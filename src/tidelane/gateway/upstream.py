@@ -339,6 +339,7 @@ class _Exchange:
             headers.update(Connection="Upgrade", Upgrade="websocket")
             self.receive, self._ends_at_close, self._parsed = self._write, True, False
         elif request.method == "HEAD" or status in (204, 304):
+            self._reusable &= not rest  # More of a body that should not exist may follow.
             self.receive, self._parsed, rest = self._write, True, b""
         else:
             self._ends_at_close = not (sized or self._chunked)
