@@ -13,6 +13,9 @@ class Handler(BaseHTTPRequestHandler):
 
     def do_POST(self):
         asked = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        if asked.get("hang_up"):
+            self.close_connection = True
+            return
         words = sum(len(message["content"].split()) for message in asked["messages"])
         usage = {"prompt_tokens": words, "completion_tokens": asked["max_tokens"]}
         if not asked.get("stream"):

@@ -191,3 +191,13 @@ def test_limits_add_up_over_gateways_and_counts_outlast_the_server(live):
     ]
     for secret in (key, live.access["token"], "private"):
         assert secret not in log.read_text()
+
+
+def test_a_replica_that_drops_a_request_gives_the_error_of_the_url(box):
+    gateway = serve(box, "dropping")
+
+    status, answer = box.http(f"{gateway}/v1/chat/completions", body("dropping", hang_up=True))
+    assert (status, json.loads(answer)["error"]["code"]) == (502, "bad_gateway")
+    own_url = f"{gateway}/{ADMIN}/dropping/v1/chat/completions"
+    status, answer = box.http(own_url, body("dropping", hang_up=True))
+    assert (status, json.loads(answer)) == (502, {"error": "the replica dropped the connection."})

@@ -18,6 +18,7 @@ from tidelane.model.identity import digest
 from tidelane.model.protocol import (
     ALLOCATION_HEADER,
     DECLINED_HEADER,
+    NODE_ERROR_HEADER,
     PROBE_HEADER,
     PROXY_KEY_HEADER,
     REQUEST_TIMEOUT_NS,
@@ -78,7 +79,7 @@ class Proxy:
         if not (task and (replica := task.replica) and replica.accepting):
             return _declined(503, "this replica takes no more requests.")
         if replica.hides(request.target):
-            return failure(404, "this path is not open to the callers of a model server.")
+            return _node_error(404, "this path is not open to the callers of a model server.")
         forward = partial(self._upstreams.forward, request, replica.url, request.target, timeout_s)
         if request.headers.pop(PROBE_HEADER, None) and request.method in ("GET", "HEAD"):
             outcome = await forward()
@@ -91,8 +92,8 @@ class Proxy:
         if outcome in (Outcome.UNREACHABLE, Outcome.DECLINED):
             return _declined(503, "this replica is not listening.")
         if outcome is Outcome.TIMED_OUT:
-            return failure(504, "the replica sent nothing within its request_timeout.")
-        return failure(502, "the replica dropped the connection.")
+            return _node_error(504, "the replica sent nothing within its request_timeout.")
+        return _node_error(502, "the replica dropped the connection.")
 
     async def _for_port(self, request: Request, url: str) -> Response | None:
         """It pauses nobody, and a notebook's WebSocket is idle for hours, so it has no time-out."""
@@ -117,6 +118,10 @@ def _taken(port: int, owner: str) -> bool:
     """Naming a port must not be a way into whatever a neighbour runs on it."""
     account = account_of(owner)
     return account is not None and bool(users_listening_on(port) - {account.uid})
+
+
+def _node_error(status: int, message: str) -> Response:
+    return failure(status, message, {NODE_ERROR_HEADER: message})
 
 
 def _declined(status: int, message: str) -> Response:

@@ -17,6 +17,7 @@ from tidelane.gateway.token_watch import TokenWatch
 from tidelane.gateway.upstream import SAFE_TO_REPEAT, Observer, Outcome, Upstreams
 from tidelane.model.protocol import (
     ALLOCATION_HEADER,
+    NODE_ERROR_HEADER,
     PROXY_KEY_HEADER,
     TIMEOUT_HEADER,
     Endpoint,
@@ -150,6 +151,22 @@ class _ProbeObserver(Observer):
         self._call.answered(status, "")
 
 
+class _Replacement(Meter):
+    """Gives the caller another body in place of the answer's."""
+
+    rewrites = True
+
+    def __init__(self, body: bytes) -> None:
+        super().__init__()
+        self._body = body
+
+    def feed(self, piece: bytes) -> bytes:
+        return b""
+
+    def flush(self) -> bytes:
+        return self._body
+
+
 class _AttemptObserver(Observer):
     """Shows one exchange to the balancer, which times it, and to the meter, which counts it."""
 
@@ -160,6 +177,8 @@ class _AttemptObserver(Observer):
     def head(self, status: int, headers: Headers) -> None:
         self._attempt.head(status)
         self._meter = self._call.answered(status, headers.get("Content-Type", ""))
+        if (message := headers.pop(NODE_ERROR_HEADER, None)) and self._call.at_v1:
+            self._meter = _Replacement(self._call.failure(status, message).body)
         self.rewrites = self._meter is not None and self._meter.rewrites
 
     def body(self, piece: bytes) -> bytes:

@@ -31,6 +31,8 @@ ALLOCATION_HEADER = "Tidelane-Allocation"
 TIMEOUT_HEADER = "Tidelane-Request-Timeout-Ns"
 DECLINED_HEADER = "Tidelane-Declined"
 """Marks a node's answer to a request that no replica saw, so that another may take it."""
+NODE_ERROR_HEADER = "Tidelane-Node-Error"
+"""Marks an error as the node's and not the replica's, and holds its message."""
 PROBE_HEADER = "Tidelane-Probe"
 """Marks a health check or a scrape, for which a node pauses no job."""
 
