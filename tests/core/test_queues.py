@@ -222,7 +222,9 @@ def test_a_model_that_no_node_has_is_applied_with_a_warning():
     right, wrong = cluster.submit(queue("a", limit={"H100": 4}), queue("b", limit={"H10O": 4}))
 
     assert right.warnings == []
-    assert wrong.warnings == ["no node has a GPU model or a resource named H10O now. There are: H100."]
+    assert wrong.warnings == [
+        "no node has a GPU model or a resource named H10O now. There are: H100."
+    ]
 
 
 def test_guarantees_that_add_up_to_more_than_the_limit_above_them_get_a_warning():
