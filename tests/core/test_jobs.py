@@ -113,3 +113,35 @@ def test_applying_again_does_nothing_and_a_running_job_is_replaced_only_on_reque
         cluster.submit(job("train", gpus=2))
     assert cluster.submit(job("train", gpus=2), replace=True)[0].action == "replaced"
     assert cluster.gpus("train") == {"a": [0, 1]}
+
+
+def test_a_job_goes_around_a_node_whose_disk_is_full():
+    cluster = Cluster(node("a", gpus=1), node("b", gpus=2))
+    cluster.ignoring.add("train")
+    cluster.submit(job("train"))
+    [full] = cluster.gpus("train")
+
+    cluster.finish("train", 127, launched=False, disk_full=True, fault="no space")
+    cluster.ignoring.clear()
+    cluster.restart()
+    cluster.wait("2s")
+
+    assert "train" in cluster.running
+    assert full not in cluster.gpus("train")
+    assert "disk" in cluster.state.nodes[full].closed
+    cluster.wait("1m")
+    assert not cluster.state.nodes[full].closed
+
+
+def test_a_job_outlasts_a_full_disk_but_not_for_ever():
+    cluster = Cluster(node("a"))
+    cluster.ignoring.add("train")
+    cluster.submit(job("train"))
+    launches = 0
+
+    while cluster.allocations("train") and launches < 100:
+        cluster.finish("train", 127, launched=False, disk_full=True, fault="no space")
+        cluster.wait("6m")
+        launches += 1
+
+    assert (launches, cluster.state_of("train")) == (15, "failed")

@@ -10,7 +10,7 @@ from tidelane.core.scheduling.suspended import SuspendedJobs
 from tidelane.core.state.cluster_state import ClusterState
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", [*range(40), 6376])
 def test_the_scheduler_keeps_its_promises(seed):
     print(f"To replay: python -m benchmarks.campaign scheduling --replay {seed}")
 

@@ -3,6 +3,7 @@
 import errno
 
 MAX_LENGTH = 300
+DISK_FULL = "its node's disk is full"
 
 
 def describe(error: Exception, folder: str) -> str:
@@ -10,6 +11,6 @@ def describe(error: Exception, folder: str) -> str:
     if not isinstance(error, OSError):
         return f"its agent failed ({type(error).__name__}: {error})"[:MAX_LENGTH]
     if error.errno in (errno.ENOSPC, errno.EDQUOT):
-        return f"its node's disk is full at {error.filename or folder}"[:MAX_LENGTH]
+        return f"{DISK_FULL} at {error.filename or folder}"[:MAX_LENGTH]
     cause = error.strerror or str(error)
     return f"{str(error.filename)[-MAX_LENGTH:]}: {cause}" if error.filename else cause

@@ -188,7 +188,8 @@ class Task:
         except Exception:
             log.exception("cannot read the last report of %s", self.id)
         ending = replace(self._ending, fault=self._without_paths(fault))
-        self._report(Phase.EXITED, self.assignment.order, **asdict(ending))
+        disk_full = not ending.launched and fault.startswith(faults.DISK_FULL)
+        self._report(Phase.EXITED, self.assignment.order, disk_full=disk_full, **asdict(ending))
 
     def _describe(self, error: Exception) -> str:
         if isinstance(error, Failed):

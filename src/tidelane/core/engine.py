@@ -9,6 +9,7 @@ from tidelane.core.lifecycle.binding import bind_nominated
 from tidelane.core.lifecycle.timeouts import expire
 from tidelane.core.provisioning.autoscaler import PoolAutoscaler
 from tidelane.core.provisioning.lifecycle import reconcile_machines
+from tidelane.core.provisioning.registration import reopen
 from tidelane.core.provisioning.rent_or_preempt import rents_instead
 from tidelane.core.scheduling.attempt import Scheduler
 from tidelane.core.scheduling.cycle import SchedulingCycle
@@ -42,7 +43,7 @@ class Engine:
         # 1. Take in events, and what time alone has brought about.
         answers = [self._answer(event) for event in events]
         state.ring_alarms()
-        expire(state)
+        expire(state, reopen)
         reconcile_machines(state)
         work_off_backlog(state)
         # 2. Start the gangs whose victims have left since the last step.

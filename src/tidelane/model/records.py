@@ -23,6 +23,7 @@ CLOSED_TEXTS = {
     ClosedBy.NOT_BORROWED: "not borrowed from its pool",
     ClosedBy.RETURNING: "going back to its pool",
     ClosedBy.PROVIDER: "held back by its pool: ",
+    ClosedBy.DISK_PRESSURE: "its disk was full at the last launch",
 }
 
 
@@ -47,16 +48,17 @@ class Node(Record, frozen=True):
     draining: bool = False
     """Whether the work on it is to leave as well."""
     closed_by: ClosedBy = ClosedBy.NOBODY
+    reopens_ns: int = NEVER
 
     @property
     def silent(self) -> bool:
         return self.silent_since_ns is not None
 
-    def cordoned(self, by: ClosedBy, detail: str = "") -> "Node":
-        return replace(self, closed_by=by, closed=CLOSED_TEXTS[by] + detail)
+    def cordoned(self, by: ClosedBy, detail: str = "", until_ns: int = NEVER) -> "Node":
+        return replace(self, closed_by=by, closed=CLOSED_TEXTS[by] + detail, reopens_ns=until_ns)
 
     def uncordoned(self) -> "Node":
-        return replace(self, closed_by=ClosedBy.NOBODY, closed="", draining=False)
+        return replace(self, closed_by=ClosedBy.NOBODY, closed="", draining=False, reopens_ns=NEVER)
 
 
 class Dependency(Struct, frozen=True, gc=False):

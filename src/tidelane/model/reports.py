@@ -45,6 +45,8 @@ class Status(Struct, frozen=True, omit_defaults=True):
     """Why it cannot offload, for its owner to read."""
     prepared: int = 0
     """The last order for which this member of a replica has drained, or found its memory free."""
+    disk_full: bool = False
+    """That is why it could not launch."""
 
 
 class Load(Struct, frozen=True, omit_defaults=True):

@@ -60,6 +60,7 @@ class ClosedBy(StrEnum):
     RETURNING = "returning"
     PROVIDER = "provider"
     """The system that lends it can start nothing there."""
+    DISK_PRESSURE = "disk pressure"
 
 
 class Entitlement(IntEnum):

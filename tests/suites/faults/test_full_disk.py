@@ -89,6 +89,7 @@ def test_with_any_number_of_free_inodes_a_job_is_kept_or_does_not_start(live, di
         outcomes.add("kept" if job is True else job.split(" at ")[0])
         live.client.cancel(name)
         live.client.wait(name, timeout=30)
+        live.client.undrain("a")
 
     assert outcomes == {"kept", "could not launch: its node's disk is full"}
     pids = (live.folder / "pids").read_text().split()

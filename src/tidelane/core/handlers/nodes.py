@@ -4,7 +4,12 @@ from msgspec.structs import replace
 
 from tidelane.core.lifecycle.nodes import drain_node, mark_silent, remove_node
 from tidelane.core.provisioning.offers import with_pool_defaults
-from tidelane.core.provisioning.registration import CLOSED_BY_POOL, pool_of_node, sync_cordon
+from tidelane.core.provisioning.registration import (
+    CLOSED_BY_POOL,
+    pool_of_node,
+    reopen,
+    sync_cordon,
+)
 from tidelane.core.state.cluster_state import ClusterState
 from tidelane.core.state.node_specs import described, keeping_used_devices
 from tidelane.core.state.pools import declared_pool
@@ -36,7 +41,11 @@ def on_node_joined(event: NodeJoined, state: ClusterState) -> None:
     )
     if before:
         node = replace(
-            node, closed=before.closed, closed_by=before.closed_by, draining=before.draining
+            node,
+            closed=before.closed,
+            closed_by=before.closed_by,
+            draining=before.draining,
+            reopens_ns=before.reopens_ns,
         )
     state.put(node)
     if pool:
@@ -64,7 +73,7 @@ def on_undrain(event: Undrain, state: ClusterState) -> None:
     node = _node(state, event.node)
     if node.closed_by in CLOSED_BY_POOL:
         raise Refused(f"{node.id} is not drained but {node.closed}. It opens when work needs it.")
-    sync_cordon(state, state.put(node.uncordoned()))
+    reopen(state, node)
 
 
 def _node(state: ClusterState, name: str) -> Node:

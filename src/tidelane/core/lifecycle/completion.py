@@ -8,10 +8,13 @@ from tidelane.model.changes import EventReason, TimelineEvent
 from tidelane.model.records import Allocation, Workload
 from tidelane.model.reports import Status
 from tidelane.model.specs.batch import REQUEUE_EXIT_CODE
-from tidelane.model.states import LEAVING, Stage, WorkloadState
-from tidelane.model.units import MILLISECOND, MINUTE
+from tidelane.model.states import LEAVING, ClosedBy, Stage, WorkloadState
+from tidelane.model.units import MILLISECOND, MINUTE, SECOND
 
 LAUNCH_ATTEMPTS = 5
+DISK_FULL_ATTEMPTS = 15
+"""About half an hour. It has an end because the job's own files may be what does not fit."""
+DISK_PRESSURE_NS = 15 * SECOND
 FIRST_BACKOFF_NS = 500 * MILLISECOND
 MAX_BACKOFF_NS = 5 * MINUTE
 BACKOFF_RESET_NS = 10 * MINUTE
@@ -41,6 +44,8 @@ def released(
     state.loads.pop(allocation.id, None)
     state.arrived.pop(allocation.id, None)
     state.idle_clocks.pop(allocation.id, None)
+    if status and status.disk_full and not (node := state.nodes[allocation.node]).closed:
+        state.put(node.cordoned(ClosedBy.DISK_PRESSURE, until_ns=state.now + DISK_PRESSURE_NS))
     if cause:
         allocation = replace(allocation, cause=cause)
     # A job that was about to be evicted may still have finished by itself.
@@ -153,7 +158,8 @@ def _after_failure(state: ClusterState, job: Workload, status: Status) -> Worklo
         tries, again = job.failures, job.failures <= job.job.retries
     else:
         job = replace(job, failed_launches=job.failed_launches + 1)
-        tries, again = job.failed_launches, job.failed_launches < LAUNCH_ATTEMPTS
+        attempts = DISK_FULL_ATTEMPTS if status.disk_full else LAUNCH_ATTEMPTS
+        tries, again = job.failed_launches, job.failed_launches < attempts
     job = replace(job, note=_describe(status))
     if again:
         return replace(job, not_before_ns=state.now + _backoff_ns(tries - 1))

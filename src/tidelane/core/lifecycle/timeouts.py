@@ -1,12 +1,14 @@
 """What happens when a wait runs out. A late rung falls to the next."""
 
+from collections.abc import Callable
+
 from msgspec.structs import replace
 
 from tidelane.core.lifecycle.binding import withdraw
 from tidelane.core.lifecycle.completion import end, fail_replica
 from tidelane.core.lifecycle.transitions import evict, transition
 from tidelane.core.state.cluster_state import ClusterState
-from tidelane.model.records import Allocation, Workload
+from tidelane.model.records import Allocation, Node, Workload
 from tidelane.model.states import (
     LEAVING,
     NOMINATED,
@@ -18,12 +20,14 @@ from tidelane.model.states import (
 from tidelane.model.units import roughly
 
 
-def expire(state: ClusterState) -> None:
+def expire(state: ClusterState, reopen: Callable[[ClusterState, Node], None]) -> None:
     while record := state.pop_due():
         if isinstance(record, Allocation):
             _allocation_late(state, record)
         elif isinstance(record, Workload):
             state.put(replace(record, not_before_ns=0))
+        elif isinstance(record, Node):
+            reopen(state, record)
 
 
 def _allocation_late(state: ClusterState, allocation: Allocation) -> None:

@@ -52,3 +52,8 @@ def sync_cordon(state: ClusterState, node: Node) -> None:
             state.put(node.uncordoned().cordoned(ClosedBy.NOT_BORROWED))
     elif node.closed_by in CLOSED_BY_POOL:
         state.put(node.uncordoned())
+
+
+def reopen(state: ClusterState, node: Node) -> None:
+    """Unless its pool keeps it closed."""
+    sync_cordon(state, state.put(node.uncordoned()))

@@ -90,7 +90,9 @@ class SchedulingCycle:
         if outcome.blocked:
             alike.outcome = outcome
             if outcome.reservation and not yields_to_gpu_jobs(self._state, job):
-                outcome.reservation.holding = True
+                # A holder that is itself kept waiting by another must not gain a place on it.
+                holder = self._state.pending.class_of.get(outcome.reservation.job.id)
+                outcome.reservation.holding |= not (holder and holder.outcome.reservation)
             reservation = self._reservations.reserve_for(alike)
             if not (reservation and self._search_harder(reservation)):
                 return alike.key.time_limited and self._backfill(alike)

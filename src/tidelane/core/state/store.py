@@ -33,7 +33,10 @@ def due_ns(record: Record) -> int:
         return min(record.deadline_ns, record.ends_ns)
     if isinstance(record, Workload):
         return record.not_before_ns or NEVER
-    return NEVER
+    return record.reopens_ns if isinstance(record, Node) else NEVER
+
+
+_TIMED = (Workload, Allocation, Node)
 
 
 class Mark(NamedTuple):
@@ -70,7 +73,7 @@ class StateStore:
 
         self.changes: list[Change] = []
         self.timeline: list[TimelineEvent] = []
-        self._timers: list[tuple[int, bool, str]] = []
+        self._timers: list[tuple[int, int, str]] = []
         self._finished: list[tuple[int, str]] = []
         """A heap of the times at which finished work is forgotten."""
         self._alarms: dict[str, Alarm] = {}
@@ -154,8 +157,8 @@ class StateStore:
 
     def _next_timed(self) -> Record | None:
         while self._timers:
-            at_ns, is_allocation, id_ = self._timers[0]
-            record = (self.allocations if is_allocation else self.workloads).get(id_)
+            at_ns, kind, id_ = self._timers[0]
+            record = self._tables[_TIMED[kind]].get(id_)
             if record and due_ns(record) == at_ns:
                 return record
             heappop(self._timers)
@@ -169,7 +172,7 @@ class StateStore:
             self._tables[kind][record.id] = after
             at_ns = due_ns(after)
             if at_ns != NEVER and not (before and due_ns(before) == at_ns):
-                heappush(self._timers, (at_ns, kind is Allocation, record.id))
+                heappush(self._timers, (at_ns, _TIMED.index(kind), record.id))
         else:
             del self._tables[kind][record.id]
         if kind is Workload or kind is JobArray:
