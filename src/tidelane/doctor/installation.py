@@ -11,7 +11,7 @@ from tidelane.doctor.check import Context, Skipped
 from tidelane.host.home import find_access, home
 from tidelane.model.errors import TidelaneError, Unavailable
 from tidelane.model.units import counted
-from tidelane.policy.rules import Check, Expression, Rule
+from tidelane.policy.rules import Expression, Rule, RuleCheck
 from tidelane.policy.sandbox import Sandbox
 
 ANSWER_WITHIN_S = 10
@@ -29,7 +29,7 @@ def install(context: Context) -> None:
 
 def policies(context: Context) -> None:
     _load("tidelane.policy.cel_worker", "The policy engine")
-    rule = Rule("doctor", "workload", checks=(Check(Expression("1 + 1 == 3")),))
+    rule = Rule("doctor", "workload", checks=(RuleCheck(Expression("1 + 1 == 3")),))
     try:
         findings = Sandbox().ask("checks", [rule], {"workload": {}}).findings
     except Unavailable:

@@ -10,7 +10,7 @@ class TrafficMeter:
     def __init__(self) -> None:
         self.load = 0
         """Requests in flight or waiting."""
-        self.reported_peak = 0
+        self._peak = self.reported_peak = 0
         self._changed_s = monotonic()
         self._begin_period()
 
@@ -46,6 +46,6 @@ class TrafficMeter:
     def _begin_period(self) -> None:
         self.requests = self.failures = 0
         self.heads, self.first_tokens, self.token_gaps = Reservoir(), Reservoir(), Reservoir()
-        self._peak: int = self.load
+        self._peak = self.load
         self._load_seconds: float = 0.0
         self._period_began_s: float = self._changed_s

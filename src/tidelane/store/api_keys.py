@@ -3,6 +3,7 @@
 import secrets
 from collections.abc import Callable
 
+from msgspec import convert
 from msgspec.structs import asdict
 from sqlalchemy import Connection, Engine, delete, insert, select
 
@@ -19,9 +20,7 @@ class ApiKeys:
         self._database = database
         with database.connect() as connection:
             rows = [dict(row) for row in connection.execute(select(api_keys)).mappings()]
-        self.by_digest = {
-            row.pop("digest"): ApiKey(**row | {"services": tuple(row["services"])}) for row in rows
-        }
+        self.by_digest = {row["digest"]: convert(row, ApiKey) for row in rows}
 
     def digest_of(self, owner: str, name: str) -> str | None:
         found = (d for d, key in self.by_digest.items() if (key.owner, key.name) == (owner, name))

@@ -3,8 +3,9 @@
 import time
 from collections.abc import Collection, Mapping, Sequence
 
+from msgspec import convert
 from msgspec.structs import asdict
-from sqlalchemy import Engine, delete, func, insert, select, update
+from sqlalchemy import BigInteger, Engine, delete, func, insert, select, update
 from sqlalchemy.dialects import postgresql, sqlite
 
 from tidelane.model.protocol import Usage
@@ -56,7 +57,7 @@ def usage_between(
     columns = token_usage.c
     groups = [columns[name] for name in by]
     query = (
-        select(*groups, *(func.sum(columns[count]) for count in COUNTS))
+        select(*groups, *(func.sum(columns[count]).cast(BigInteger) for count in COUNTS))
         .where(columns.period_ns >= start_ns, columns.period_ns < end_ns)
         .group_by(*groups)
         .order_by(func.sum(columns.input_tokens + columns.output_tokens).desc(), *groups)
@@ -67,10 +68,4 @@ def usage_between(
         query = query.where(columns.queue.in_(queues))
     with database.connect() as connection:
         rows = connection.execute(query).all()
-    return [
-        TokenLine(
-            **dict(zip(by, row, strict=False)),
-            **dict(zip(COUNTS, map(int, row[len(by) :]), strict=True)),
-        )
-        for row in rows
-    ]
+    return [convert(dict(zip((*by, *COUNTS), row, strict=True)), TokenLine) for row in rows]

@@ -106,7 +106,7 @@ class VictimIndex:
 
     def _loss_ns(self, rows: _Integers) -> NDArray[np.float64]:
         evicted_ns = self._state.now + COLD_START_NS - self._table[_SAVED_NS][rows]
-        return np.maximum(evicted_ns, TYPICAL_OFFLOAD_NS, dtype=float)
+        return np.asarray(np.maximum(evicted_ns, TYPICAL_OFFLOAD_NS, dtype=float))
 
     def _by_node(self, rows: _Integers | slice) -> NDArray[np.float64]:
         milli = np.bincount(self._table[_NODE][rows], self._table[_MILLI][rows], len(self._names))

@@ -158,7 +158,7 @@ class StateStore:
     def _next_timed(self) -> Record | None:
         while self._timers:
             at_ns, kind, id_ = self._timers[0]
-            record = self._tables[_TIMED[kind]].get(id_)
+            record: Record | None = self._tables[_TIMED[kind]].get(id_)
             if record and due_ns(record) == at_ns:
                 return record
             heappop(self._timers)
