@@ -85,6 +85,17 @@ class Client:
     def resume(self, name: str) -> WorkloadView:
         return self._http.call("POST", f"{_workload(name)}/resume", WorkloadView)
 
+    def hold(self, name: str) -> WorkloadView:
+        """Keep a job from starting until it is released. If it runs, it goes on."""
+        return self._http.call("POST", f"{_workload(name)}/hold", WorkloadView)
+
+    def release(self, name: str) -> WorkloadView:
+        return self._http.call("POST", f"{_workload(name)}/release", WorkloadView)
+
+    def edit(self, name: str, **fields: Any) -> WorkloadView:
+        """Give `priority`, `queue`, `max_duration`, `begin` or `retries` anew. None removes one."""
+        return self._http.call("POST", f"{_workload(name)}/edit", WorkloadView, body=fields)
+
     def wait(self, name: str, *, timeout: float | None = None) -> WorkloadView:
         """Block until it has ended, through a restart of the server. Raises `TimeoutError`."""
         started = heard = time.monotonic()

@@ -5,7 +5,7 @@ from datetime import UTC, date, datetime, timedelta, tzinfo
 from typing import Literal
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
-from tidelane.model.units import SECOND
+from tidelane.model.units import SECOND, parse_duration
 
 Period = Literal["day", "week", "month", "quarter", "year"]
 
@@ -31,6 +31,23 @@ def parse_moment(text: str, zone: tzinfo) -> int:
     if moment.year not in _YEARS:
         raise ValueError(f"{text[:64]!r} is not a date. Write 2026-03-29 or 2026-03-29T12:00.")
     return _ns(moment if moment.tzinfo else moment.replace(tzinfo=zone))
+
+
+def is_moment(text: str) -> bool:
+    """As against a duration."""
+    return bool(re.match(r"\s*\d{4}-\d\d(?!:)", text))
+
+
+def parse_begin(text: str, now_ns: int, zone: tzinfo) -> int:
+    """Read a moment, or a delay from now such as `2h`."""
+    if is_moment(text):
+        return parse_moment(text, zone)
+    try:
+        return now_ns + parse_duration(text)
+    except ValueError:
+        raise ValueError(
+            f"{text[:64]!r} is neither a delay nor a time. Write 2h or 2027-03-29T22:00+02:00."
+        ) from None
 
 
 def format_moment(at_ns: int, zone: tzinfo) -> str:

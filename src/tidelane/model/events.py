@@ -53,6 +53,24 @@ class SetHeld(Event, frozen=True):
     held: bool
 
 
+class SetOnHold(Event, frozen=True):
+    workload: str
+    on_hold: bool
+    user: str
+    admin: bool = False
+
+
+class Edit(Event, frozen=True):
+    """Another spec for a job or an array, which stays the same job."""
+
+    workload: str
+    was: Spec
+    """The spec that the edit was made to."""
+    spec: Spec
+    admin: bool = False
+    moves_begin: bool = False
+
+
 class UndoRollout(Event, frozen=True):
     workload: str
     version: int

@@ -5,7 +5,7 @@ They are stored as they are declared here, so a new field needs a default.
 
 import re
 from bisect import bisect_left
-from typing import Literal
+from typing import Any, Literal
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -152,6 +152,14 @@ class Workload(Record, frozen=True):
     """Whether work has been preempted for a replica since the last failure."""
     has_overruled: bool = False
     """It has preempted work that a reclaim had placed, which it may do once against precedence."""
+    on_hold: bool = False
+    """Its owner keeps it from starting. Unlike `held`, this does not pause it."""
+    admin_hold: bool = False
+    """The same by an admin, which its owner cannot undo."""
+    begin_ns: int = 0
+    """The start that it was told to wait for."""
+    before_edits: dict[str, Any] = {}
+    """The fields of its spec that have been edited, as they were written when it was submitted."""
 
     @property
     def job(self) -> JobSpec:
@@ -180,7 +188,7 @@ class Workload(Record, frozen=True):
 class JobArray(Record, frozen=True):
     """What is true of an array as a whole, so that nothing has to walk over its jobs.
 
-    Submitting, cancelling, pausing and resuming change only the template. A sweep then brings the
+    Submitting, cancelling, pausing and editing change only the template. A sweep then brings the
     jobs into line with it, a slice in each step.
     """
 
@@ -196,6 +204,8 @@ class JobArray(Record, frozen=True):
     result: Workload | None = None
     """Of its finished jobs, the first that did not succeed, or else the first."""
     finished_ns: int | None = None
+    carried: tuple[str, ...] = ("held",)
+    """The fields that the sweep copies from the template. In others, its jobs may differ."""
 
     def job_at(self, place: int) -> Workload:
         """The record that a job starts with."""

@@ -49,6 +49,10 @@ class WorkloadView:
     """The mean time from a request's arrival at the node to the job's confirmed stop."""
     warnings: list[str] = field(default_factory=list)
     """What policies said of it, in the answer to its submission."""
+    hold: str | None = None
+    """`owner` or `admin`, while one of them keeps it from starting."""
+    begin_at: float | None = None
+    """The start that it was told to wait for."""
 
     @property
     def finished(self) -> bool:

@@ -9,7 +9,8 @@ from typing import Any
 
 from tidelane.model.calendar import parse_moment
 from tidelane.model.errors import Problem, Refused
-from tidelane.model.identity import Identity
+from tidelane.model.identity import Identity, Role
+from tidelane.model.records import Workload
 from tidelane.model.specs.access import GrantSpec
 from tidelane.model.specs.base import Spec
 from tidelane.model.specs.governance import PolicySpec, PresetSpec
@@ -54,9 +55,7 @@ class SpecAdmission:
         if any(isinstance(spec, PolicySpec) for spec in specs):
             for place, texts in (await asyncio.to_thread(self._gate.vet, specs, applied)).items():
                 admitted[place].warnings += texts
-        if (policies := in_force(applied, specs)) != self._policies:
-            self._policies, self._rules = policies, rules_of(policies)
-        rules, problems = self._rules, list[Problem]()
+        rules, problems = self._rules_of(in_force(applied, specs)), list[Problem]()
         sizes = any(rule.defaults for rule in rules) or any(getattr(s, "preset", 0) for s in specs)
         presets = self.presets(specs) if sizes else {}
         for place, each in enumerate(admitted):
@@ -74,13 +73,39 @@ class SpecAdmission:
             raise Refused(*problems)
         return admitted
 
+    async def vet_edit(self, caller: Identity, job: Workload, spec: WorkloadSpec) -> Admitted:
+        """Rules judge it as its owner's, and what changes must be within the caller's rights."""
+        state = self._cluster.state
+        rules = self._rules_of(in_force(state.declared(PolicySpec), ()))
+        owner = caller if caller.user == job.owner else Identity(job.owner, Role.MEMBER)
+        reviewed, findings = await self._review(Case(owner, spec), rules, self.presets())
+        moves = reviewed.queue != job.spec.queue
+        problems = [
+            problem
+            for problem in overreach(state, caller, reviewed)
+            if moves or problem.field == "queue" or spec.priority > job.spec.priority
+        ]
+        problems += (Problem(_worded(f)) for f in findings if f.action == "refuse")
+        if problems:
+            raise Refused(*problems)
+        return Admitted(reviewed, [_worded(f) for f in findings if f.action == "warn"], findings)
+
+    def _rules_of(self, policies: list[PolicySpec]) -> list[Rule]:
+        if policies != self._policies:
+            self._policies, self._rules = policies, rules_of(policies)
+        return self._rules
+
+    async def _review(
+        self, case: Case, rules: list[Rule], presets: dict[str, PresetSpec]
+    ) -> tuple[WorkloadSpec, list[Finding]]:
+        if rules:
+            return await asyncio.to_thread(self._gate.review, case, rules, presets)
+        return self._gate.review(case, rules, presets)
+
     async def _admit_workload(
         self, admitted: Admitted, case: Case, rules: list[Rule], presets: dict[str, PresetSpec]
     ) -> None:
-        if rules:
-            spec, findings = await asyncio.to_thread(self._gate.review, case, rules, presets)
-        else:
-            spec, findings = self._gate.review(case, rules, presets)
+        spec, findings = await self._review(case, rules, presets)
         # A tier or a priority that a policy filled in is an admin's own doing.
         filled = {f for f in ("tier", "priority") if getattr(spec, f) != getattr(case.spec, f)}
         problems = [

@@ -21,6 +21,7 @@ from tidelane.server.context import Context
 from tidelane.server.routes import (
     costs,
     dashboard,
+    editing,
     energy,
     forecasts,
     health,
@@ -47,6 +48,7 @@ from tidelane.store.database import cause_of
 ROUTERS = (
     costs.router,
     dashboard.router,
+    editing.router,
     energy.router,
     forecasts.router,
     health.router,

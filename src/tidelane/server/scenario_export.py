@@ -39,7 +39,7 @@ def snapshot_of(server: Context) -> Snapshot:
     traffic: dict[str, list[tuple[float, float]]] = {}
     names: set[str] = set()
     for workload in sorted(state.workloads.values(), key=lambda w: w.number):
-        if workload.outcome or workload.held:
+        if workload.outcome or workload.held or workload.on_hold or workload.admin_hold:
             continue
         name = f"{workload.name[:100]}-{workload.id}" if workload.name in names else workload.name
         names.add(name)
@@ -50,6 +50,8 @@ def snapshot_of(server: Context) -> Snapshot:
             facts = {"traffic": f"{workload.id}.csv", "start": format_duration(start_ns)}
         else:
             facts = _job_facts(server, workload)
+            if (wait_ns := workload.begin_ns - state.now) > 0:
+                spec["begin"] = format_duration(wait_ns // SECOND * SECOND)
         specs.append({"type": spec["type"], "name": name, **spec, "simulate": facts})
     last_s = max((points[-1][0] for points in traffic.values()), default=WARM_UP_NS / SECOND)
     until, warm_up = format_duration(int(last_s * SECOND) + HOUR), format_duration(WARM_UP_NS)

@@ -53,6 +53,8 @@ def workload_view(server: Context, workload: Workload) -> WorkloadView:
         pauses=pauses,
         paused_seconds=sum(load.paused_ns for load in loads) / SECOND,
         pause_latency_ms=stopping_ms / pauses if pauses else None,
+        hold="admin" if workload.admin_hold else "owner" if workload.on_hold else None,
+        begin_at=_seconds(workload.begin_ns or None),
     )
 
 

@@ -7,7 +7,8 @@ from math import ceil
 from typing import Any, NamedTuple
 
 from tidelane.formats.traced_job import TracedJob
-from tidelane.model.errors import Refused
+from tidelane.model.calendar import is_moment
+from tidelane.model.errors import Problem, Refused
 from tidelane.model.hardware import Hardware
 from tidelane.model.specs.parsing import parse_spec
 from tidelane.model.specs.simulation import JobSimulation, ServiceSimulation, SimulationSpec
@@ -26,6 +27,13 @@ class Arrival(NamedTuple):
     facts: JobSimulation | ServiceSimulation
     """What the scheduler is not told."""
     owner: str = OWNER
+
+
+def check_can_be_simulated(job: JobSpec) -> None:
+    if job.hold:
+        raise Refused(Problem('nobody would release it. Write "begin: 2h" in its place.', "hold"))
+    if job.begin and is_moment(job.begin):
+        raise Refused(Problem("a simulated job cannot wait for a date. Write a delay.", "begin"))
 
 
 def traced_arrivals(
@@ -58,9 +66,10 @@ def _kind(fields: dict[str, Any]) -> tuple[JobSpec, JobSimulation]:
         facts = {**facts, "duration": "0s"}
     try:
         spec = parse_spec({**fields, "type": "job", "name": "job", "simulate": facts})
+        assert isinstance(spec, JobSpec)
+        check_can_be_simulated(spec)
     except Refused as refusal:
         problems = (replace(p, field=f"job_defaults.{p.field}") for p in refusal.problems)
         raise Refused(*problems) from None
-    assert isinstance(spec, JobSpec)
     assert spec.simulate
     return spec.model_copy(update={"simulate": None}), spec.simulate

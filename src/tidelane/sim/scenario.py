@@ -16,7 +16,7 @@ from tidelane.model.specs.node import NodeSpec
 from tidelane.model.specs.simulation import Fault, ServiceSimulation, SimulationSpec
 from tidelane.model.specs.workloads import JobSpec, ServiceSpec, WorkloadSpec
 from tidelane.sim.admission import Admission
-from tidelane.sim.arrivals import Arrival, traced_arrivals
+from tidelane.sim.arrivals import Arrival, check_can_be_simulated, traced_arrivals
 
 
 class Traffic(NamedTuple):
@@ -105,6 +105,8 @@ def _arrival(spec: WorkloadSpec) -> Arrival:
     assert isinstance(spec, JobSpec | ServiceSpec)
     if isinstance(spec, JobSpec) and spec.simulate is None:
         raise Refused(Problem('it is missing. Add "simulate: {duration: 2h}".', "simulate"))
+    if isinstance(spec, JobSpec):
+        check_can_be_simulated(spec)
     facts = spec.simulate or ServiceSimulation()
     # Without the block, the scheduler could not see a job's duration even if it looked.
     return Arrival(facts.submit, spec.name, spec.model_copy(update={"simulate": None}), facts)

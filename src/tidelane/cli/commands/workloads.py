@@ -1,10 +1,12 @@
 """Commands that look at workloads and act on them."""
 
 import sys
+from functools import partial
 from typing import Annotated
 
 import typer
 
+from tidelane.cli.acting import for_each, show
 from tidelane.cli.commands.run import exit_code_of
 from tidelane.cli.connecting import WorkloadName, WorkloadNames
 from tidelane.cli.output import (
@@ -18,7 +20,7 @@ from tidelane.cli.output import (
     print_table,
 )
 from tidelane.client.api import Client
-from tidelane.model.errors import Refused, TidelaneError
+from tidelane.model.errors import Refused
 from tidelane.model.units import SECOND, parse_duration
 from tidelane.model.views import WorkloadView
 
@@ -132,7 +134,7 @@ def wait(
     except ValueError as error:
         raise Refused(f"--timeout: {error}") from None
     job = Client().wait(name, timeout=seconds)
-    _show(job, as_json)
+    show(job, as_json)
     raise typer.Exit(exit_code_of(job))
 
 
@@ -143,44 +145,22 @@ def cancel(
     as_json: AsJson = False,
 ) -> None:
     """Stop workloads for good. With several names, --json prints a list."""
-    client, cancelled = Client(), []
-    if len(name) == 1:
-        _show(client.cancel(name[0], force=force), as_json)
-        return
-    for each in name:
-        try:
-            cancelled.append(client.cancel(each, force=force))
-        except TidelaneError as error:
-            print(plain(f"tidelane: {each}: {error}"), file=sys.stderr)
-    if as_json:
-        print_json(cancelled)
-    else:
-        for workload in cancelled:
-            _show(workload, as_json=False)
-    raise typer.Exit(int(len(cancelled) < len(name)))
+    for_each(name, partial(Client().cancel, force=force), as_json)
 
 
 @commands.command(rich_help_panel=PANEL)
 def pause(name: WorkloadName, as_json: AsJson = False) -> None:
     """Stop a job's processes until it is resumed. It keeps its GPUs."""
-    _show(Client().pause(name), as_json)
+    show(Client().pause(name), as_json)
 
 
 @commands.command(rich_help_panel=PANEL)
 def resume(name: WorkloadName, as_json: AsJson = False) -> None:
     """Let a paused job go on."""
-    _show(Client().resume(name), as_json)
+    show(Client().resume(name), as_json)
 
 
 def _note(workload: WorkloadView) -> str:
     ready = "" if workload.ready is None else f"{workload.ready} ready "
     serving = f"{ready}at {workload.url}" if workload.url else ""
     return "; ".join(part for part in (serving, workload.reason) if part)
-
-
-def _show(workload: WorkloadView, as_json: bool) -> None:
-    if as_json:
-        print_json(workload)
-    else:
-        because = f" ({workload.reason})" if workload.reason else ""
-        print(plain(f"{workload.name}: {workload.state}{because}"))

@@ -85,8 +85,13 @@ def _service_status(
 
 def _why_pending(state: ClusterState, job: Workload) -> str:
     unswept = state.is_unswept(job)
-    if state.arrays[job.array].template.held if unswept else job.held:
+    orders = state.arrays[job.array].template if unswept else job
+    if orders.admin_hold or orders.on_hold:
+        return f"put on hold by {'an admin' if orders.admin_hold else 'its owner'}"
+    if orders.held:
         return "paused by its owner"
+    if orders.begin_ns and orders.begin_ns == orders.not_before_ns:
+        return f"waits for its begin time, in {roughly(orders.begin_ns - state.now)}"
     if job.waits_for and (awaited := state.submitted(job.waits_for[0].workload)):
         return f"waits for {template_of(awaited).name} to end"
     if job.throttled:

@@ -38,6 +38,9 @@ def explain(state: ClusterState, workload: Workload) -> Explanation:
     elif missing and missing.outcome.blocked:
         words = pending_reason(state, workload, missing.outcome)
         reason, remedies = f"{reason}: {words.reason}", list(words.remedies)
+    elif (workload.on_hold or workload.admin_hold) and not workload.outcome:
+        who = "Ask an admin to run" if workload.admin_hold else "Run"
+        remedies, start_ns = [f'{who} "tidelane release {workload.id}".'], NEVER
     elif workload.held and not workload.outcome:
         remedies.append(f'Run "tidelane resume {workload.name}".')
     elif condition is WorkloadState.LOST:

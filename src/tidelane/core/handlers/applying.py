@@ -10,6 +10,8 @@ from tidelane.core.admission.prune import ended_by, prune, remove_declaration
 from tidelane.core.admission.quota import check_guarantee, check_quota
 from tidelane.core.admission.validation import check_workload
 from tidelane.core.admission.warnings import gap_warnings, grace_warnings, warnings_for
+from tidelane.core.handlers.editing import edit
+from tidelane.core.lifecycle.edits import spec_as_submitted
 from tidelane.core.lifecycle.submission import cancel, find, is_active, latest, same_spec, submit
 from tidelane.core.scheduling.attempt import Scheduler
 from tidelane.core.services.revisions import (
@@ -26,7 +28,7 @@ from tidelane.model.events import Apply, Submission, Undeclare, UndoRollout
 from tidelane.model.records import Workload, template_of
 from tidelane.model.shape import Shape, shape_of
 from tidelane.model.specs.queue import QueueSpec
-from tidelane.model.specs.workloads import ServiceSpec, WorkloadSpec
+from tidelane.model.specs.workloads import EDITABLE, JobSpec, ServiceSpec, WorkloadSpec
 from tidelane.model.views import Applied
 
 
@@ -86,7 +88,7 @@ def _apply_one(scheduler: Scheduler, event: Apply, submission: Submission) -> Ap
         return Applied(spec.type, spec.name, declare(state, spec, event.owner), ends=ends)
 
     if repeated := find(state, submission.id, event.history):
-        if not same_spec(template_of(repeated).spec, spec):
+        if not same_spec(spec_as_submitted(template_of(repeated)), spec):
             raise Refused("this idempotency key was used for another spec. Use a new key.")
         return Applied(spec.type, spec.name, "unchanged", submission.id)
 
@@ -103,8 +105,12 @@ def _apply_one(scheduler: Scheduler, event: Apply, submission: Submission) -> Ap
     if isinstance(spec, ServiceSpec):
         if active:
             return _update_service(scheduler, event, before, spec)
-    elif (active or not event.rerun) and same_spec(before.spec, spec):
+    elif (active or not event.rerun) and _is_unchanged(before, spec):
         return Applied(spec.type, spec.name, "unchanged", earlier.id)
+    elif active and not event.replace and same_spec(before.spec, spec, set(EDITABLE)):
+        assert isinstance(spec, JobSpec)
+        edited = replace(before, spec=spec, before_edits={})
+        return edit(state, earlier, edited, event.admin, spec.begin != before.job.begin)
 
     shape = _admit(state, event, spec)
     running = [w.name for w in state.placed_jobs(earlier.id) if active and w.outcome is None]
@@ -115,6 +121,11 @@ def _apply_one(scheduler: Scheduler, event: Apply, submission: Submission) -> Ap
     submit(state, event, submission, shape, [earlier.id] if state.placed_jobs(earlier.id) else [])
     action = "replaced" if spec.type == "job" else "created"
     return Applied(spec.type, spec.name, action, submission.id, running)
+
+
+def _is_unchanged(job: Workload, spec: WorkloadSpec) -> bool:
+    """The file that a job came from does not undo its edits, nor run it again."""
+    return same_spec(job.spec, spec) or same_spec(spec_as_submitted(job), spec)
 
 
 def _admit(state: ClusterState, event: Apply | UndoRollout, spec: WorkloadSpec) -> Shape:

@@ -6,6 +6,7 @@ from typing import Any
 
 from tidelane.core.handlers import (
     applying,
+    editing,
     hosting,
     nodes,
     observations,
@@ -21,6 +22,7 @@ from tidelane.model.events import (
     Cancel,
     DemandSeen,
     Drain,
+    Edit,
     Event,
     Measured,
     NodeGone,
@@ -29,6 +31,7 @@ from tidelane.model.events import (
     Observed,
     SetAdmissionHolds,
     SetHeld,
+    SetOnHold,
     SetRestoring,
     Undeclare,
     UndoRollout,
@@ -43,6 +46,8 @@ Handlers = dict[type[Event], Callable[[Any, ClusterState], Answer]]
 
 _HANDLERS: Handlers = {
     Undeclare: applying.on_undeclare,
+    SetOnHold: editing.on_set_on_hold,
+    Edit: editing.on_edit,
     NodeDescribed: hosting.on_node_described,
     Disrupted: hosting.on_disrupted,
     NodeJoined: nodes.on_node_joined,

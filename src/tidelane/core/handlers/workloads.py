@@ -26,7 +26,7 @@ def on_set_held(event: SetHeld, state: ClusterState) -> None:
     if found is None or not is_active(found):
         raise Refused("it has ended, so it cannot be paused or resumed.")
     if isinstance(found, JobArray):
-        begin_sweep(state, found, replace(found.template, held=event.held))
+        begin_sweep(state, found, replace(found.template, held=event.held), "held")
     elif found.is_service:
         raise Refused('only jobs can be paused. To rest a service, apply it with "replicas: 0".')
     elif state.is_unswept(found):

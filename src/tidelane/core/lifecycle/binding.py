@@ -8,7 +8,7 @@ from tidelane.core.state.node_info import NodeInfo
 from tidelane.core.state.queues import QuotaAccount
 from tidelane.core.state.resources import book, overdraws
 from tidelane.model.changes import EventReason
-from tidelane.model.records import Allocation
+from tidelane.model.records import Allocation, Workload
 from tidelane.model.states import NOMINATED, STAGE_RESOURCES, Stage
 
 _NEXT = {
@@ -49,6 +49,12 @@ def withdraw(state: ClusterState, allocation: Allocation) -> None:
             state.drop(member)
         elif member.stage in _BACK:
             transition(state, member, _BACK[member.stage], member.cause)
+
+
+def withdraw_nominations(state: ClusterState, job: Workload) -> None:
+    for member in state.members(job.id):
+        if member.stage in NOMINATED and member.id in state.allocations:
+            withdraw(state, member)
 
 
 def _is_free(info: NodeInfo, allocation: Allocation) -> bool:

@@ -70,6 +70,7 @@ def submit(
     assert isinstance(spec, WorkloadSpec)
     job = spec if isinstance(spec, JobSpec) else None
     awaited = dict(_awaited(state, event, job)) if job else {}
+    begin_ns = job.begin_ns(state.now) if job else 0
     workload = Workload(
         id=submission.id,
         name=spec.name,
@@ -82,6 +83,9 @@ def submit(
         by_admin=event.admin,
         ad_hoc=event.always_new,
         waits_for=(*awaited, *(Dependency(id_, "end") for id_ in behind)) if job else (),
+        on_hold=bool(job and job.hold),
+        begin_ns=begin_ns,
+        not_before_ns=begin_ns,
     )
     for other in awaited.values():
         workload = settled(workload, other)

@@ -19,13 +19,18 @@ from tidelane.model.states import (
 )
 from tidelane.model.units import roughly
 
+MAX_WOKEN_PER_STEP = 512
+"""The jobs of an array share their begin time. Those left over are due in the next step."""
+
 
 def expire(state: ClusterState, reopen: Callable[[ClusterState, Node], None]) -> None:
-    while record := state.pop_due():
+    woken = 0
+    while woken < MAX_WOKEN_PER_STEP and (record := state.pop_due()):
         if isinstance(record, Allocation):
             _allocation_late(state, record)
         elif isinstance(record, Workload):
             state.put(replace(record, not_before_ns=0))
+            woken += 1
         elif isinstance(record, Node):
             reopen(state, record)
 

@@ -26,10 +26,13 @@ from tidelane.model.specs.fields import (
 from tidelane.model.specs.rollout import RolloutStrategy
 from tidelane.model.specs.scaling import ScalingFields
 from tidelane.model.specs.simulation import JobSimulation, ServiceSimulation
+from tidelane.model.specs.timing import TimingFields
 from tidelane.model.specs.upload import UploadFields
 from tidelane.model.units import MINUTE, SECOND
 
 Tier = Literal["online", "offline"]
+EDITABLE = ("priority", "queue", "max_duration", "begin", "retries")
+"""The fields of a job that can be changed in place."""
 
 
 class WorkloadSpec(UploadFields, ContainerFields, Spec):
@@ -94,7 +97,7 @@ class WorkloadSpec(UploadFields, ContainerFields, Spec):
             raise Refused(Problem('it is missing. Add a line like "run: python main.py".', "run"))
 
 
-class JobSpec(WorkloadSpec):
+class JobSpec(TimingFields, WorkloadSpec):
     type: Literal["job"] = "job"
     offload: Literal["torch", "vmm", "driver", "none"] = "none"
     """How its GPU state moves to host memory."""

@@ -1,7 +1,7 @@
 """Looking at workloads and acting on them. In a path, `owner/name` is spelled `owner:name`."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from contextlib import suppress
 from typing import Annotated
 
@@ -9,13 +9,12 @@ from fastapi import APIRouter, Query
 from fastapi.responses import StreamingResponse
 
 from tidelane.core.queries import explain, explain_array, representative
-from tidelane.model.events import Cancel, Event, SetHeld
-from tidelane.model.identity import Identity
+from tidelane.model.events import Cancel, SetHeld
 from tidelane.model.records import JobArray, template_of
 from tidelane.model.views import Explanation, WorkloadDetail, WorkloadView
-from tidelane.server.auth.audit import AuditItem
+from tidelane.server.acting import act
 from tidelane.server.auth.roles import Member, Viewer, check_owns, owns
-from tidelane.server.context import Context, Server
+from tidelane.server.context import Server
 from tidelane.server.listing import listing
 from tidelane.server.names import resolve, resolve_one
 from tidelane.server.views import workload_detail, workload_view
@@ -93,29 +92,15 @@ async def logs(
 async def cancel(server: Server, caller: Member, name: str, force: bool = False) -> WorkloadView:
     """With `force` it is killed without its grace, even if it is stopping already."""
     reason = f"cancelled by {caller.user}"
-    return await _act(server, caller, "cancel", name, lambda id_: Cancel(id_, reason, force))
+    return await act(server, caller, "cancel", name, lambda id_: Cancel(id_, reason, force))
 
 
 @router.post("/{name}/pause")
 async def pause(server: Server, caller: Member, name: str) -> WorkloadView:
     """Stop its processes. It keeps its GPUs."""
-    return await _act(server, caller, "pause", name, lambda id_: SetHeld(id_, True))
+    return await act(server, caller, "pause", name, lambda id_: SetHeld(id_, True))
 
 
 @router.post("/{name}/resume")
 async def resume(server: Server, caller: Member, name: str) -> WorkloadView:
-    return await _act(server, caller, "resume", name, lambda id_: SetHeld(id_, False))
-
-
-async def _act(
-    server: Context, caller: Identity, action: str, name: str, event: Callable[[str], Event]
-) -> WorkloadView:
-    found = resolve(server, caller, name)
-    check_owns(caller, target := template_of(found))
-    item = AuditItem(
-        f"{target.spec.type}/{target.spec.name}",
-        "done",
-        f"id {target.array or target.id} of {target.owner}",
-    )
-    await server.audit.ask(caller, action, event(found.id), lambda _: [item])
-    return workload_view(server, resolve_one(server, caller, found.id))
+    return await act(server, caller, "resume", name, lambda id_: SetHeld(id_, False))
