@@ -17,6 +17,7 @@ from tidelane.model.errors import Problem, Refused, TidelaneError
 from tidelane.model.forecasts import Snapshot
 from tidelane.model.units import SECOND, roughly
 from tidelane.sim.event_log import EventLog
+from tidelane.sim.loss import CAUSES
 from tidelane.sim.modes import Mode
 from tidelane.sim.outages import Outage
 from tidelane.sim.packing import pack
@@ -92,6 +93,9 @@ def show(results: Sequence[Result], as_json: bool) -> None:
     if last.jobs:
         print()
         _print_jobs(results)
+    if last.request_waits:
+        print("\nHow long requests waited for a replica:\n")
+        _print_request_waits(results)
 
 
 def _figures(result: Result, results: Sequence[Result]) -> dict[str, Any]:
@@ -108,6 +112,8 @@ def _column(result: Result, results: Sequence[Result]) -> dict[str, object]:
         "Goodput": f"{result.goodput:.1%}",
         "  serving": f"{result.serving:.1%}",
         "  training": f"{result.training:.1%}",
+        "Not goodput": f"{1 - result.goodput:z.1%}",
+        **{f"  {words}": f"{getattr(result.loss, name):.1%}" for name, words in CAUSES.items()},
         "Allocated": f"{result.allocation:.1%}",
         "Demand unserved": f"{result.unserved:.3%}",
         "Work lost, GPU-hours": f"{result.lost_gpu_hours:.1f}",
@@ -151,6 +157,21 @@ def _print_jobs(results: Sequence[Result]) -> None:
             ]
             for result in results
             for jobs in result.jobs
+        ),
+    )
+
+
+def _print_request_waits(results: Sequence[Result]) -> None:
+    print_table(
+        ["MODE", "SERVICE", "REQUESTS", "WAITED", "OVER 5S", "TIMED OUT", "P99", "LONGEST"],
+        (
+            [
+                *(result.mode, name, waits.requests),
+                *(f"{part:.2%}" for part in (waits.waited, waits.over_5s, waits.timed_out)),
+                *(f"{seconds:.1f}s" for seconds in (waits.p99_s, waits.max_s)),
+            ]
+            for result in results
+            for name, waits in result.request_waits.items()
         ),
     )
 

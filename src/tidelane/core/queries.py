@@ -23,12 +23,13 @@ from tidelane.core.services.targets import Target, can_sleep, replicas_now
 from tidelane.core.state.cluster_state import ClusterState
 from tidelane.core.state.node_info import NodeInfo
 from tidelane.core.state.node_specs import overlay
+from tidelane.core.state.pending import Cause
 from tidelane.core.state.pools import Pool, declared_pool
 from tidelane.core.state.resources import grant_mib
 from tidelane.model.records import Workload
 
 __all__ = [
-    "ClusterState", "NodeInfo", "Pool", "Scaling", "can_sleep", "declared_pool", "draws",
+    "Cause", "ClusterState", "NodeInfo", "Pool", "Scaling", "can_sleep", "declared_pool", "draws",
     "expected", "explain", "explain_array", "grace_ns", "grant_mib", "is_active", "newest_named",
     "overlay", "pool_views", "previous_version", "queue_views", "queues_below", "ready_replicas",
     "replicas_now", "replicas_wanted", "representative", "restored_spec", "revision_views",

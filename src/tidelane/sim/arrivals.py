@@ -1,6 +1,7 @@
 """Workloads with the time at which they come, and the jobs of a trace as such."""
 
 import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from math import ceil
@@ -41,13 +42,18 @@ def traced_arrivals(
 ) -> Iterator[Arrival]:
     per_node = max((len(node.devices) for node in nodes.values()), default=0) or USUAL_NODE_GPUS
     kinds: dict[tuple[float, str], tuple[JobSpec, JobSimulation]] = {}
+    seen: Counter[float] = Counter()
     for number, job in enumerate(jobs):
         at_ns = round(job.submit_s * SECOND)
         if settings.until is not None and at_ns >= settings.until:
             return
-        if (key := (job.gpus, repr(job.fields))) not in kinds:
+        # Spread evenly over the jobs of each size, so that no size is spared by chance.
+        seen[job.gpus] += 1
+        part, nth = settings.jobs_without_offload, seen[job.gpus]
+        marks = {"offload": "none"} if int(nth * part + 0.5) > int((nth - 1) * part + 0.5) else {}
+        if (key := (job.gpus, repr({**job.fields, **marks}))) not in kinds:
             size = _size(job.gpus, per_node)
-            kinds[key] = _kind({**size, **settings.job_defaults, **job.fields})
+            kinds[key] = _kind({**size, **settings.job_defaults, **job.fields, **marks})
         spec, facts = kinds[key]
         name = re.sub(r"[^\w.@+-]", "_", job.name[:100]).lstrip(".@+-") or f"job-{number}"
         taken.add(name := f"{name}-{number}" if name in taken else name)

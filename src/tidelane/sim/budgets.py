@@ -67,7 +67,7 @@ class SimulatedBudgets:
 
     def _calculate(self) -> list[BudgetStatus]:
         simulation = self._simulation
-        self._ledger.update({task.allocation.node for task in simulation.agents.sharers})
+        self._ledger.update(simulation.cards.nodes_with_pauses)
         return self._calculator.statuses(budgets_of(simulation.engine.state), self._ledger)
 
     def _warn(self, status: BudgetStatus) -> None:

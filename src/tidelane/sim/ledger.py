@@ -33,7 +33,7 @@ class SimulatedLedger:
         """Follow what these nodes hold now, and refund the pauses of their jobs."""
         state, tasks = self._simulation.engine.state, self._simulation.agents.tasks
         self.now_ns = self._epoch_ns + self._simulation.clock.now
-        self._simulation.gateway.count_pauses()
+        self._simulation.cards.count_pauses()
         for node in sorted(nodes):
             meter = self._meters.pop(node, NodeMeter())
             if (machine := state.table(Machine).get(node)) and not meter.rented:

@@ -5,14 +5,17 @@ from typing import Any
 import numpy as np
 from msgspec import Struct
 
-from tidelane.model.units import SECOND
+from tidelane.model.units import SECOND, WHOLE_GPU
+from tidelane.sim.loss import Loss, loss_of
 from tidelane.sim.outages import Outage, outages_of
+from tidelane.sim.serving import Serving
 from tidelane.sim.simulation import Simulation
 from tidelane.sim.tally import Floats
 from tidelane.sim.training import Size, Training
 
 POINTS = 1008
 HOUR_S = 3600
+LONG_WAIT_S = 5
 
 
 class Timeline(Struct):
@@ -42,6 +45,19 @@ class JobClass(Struct):
     wait_p95_s: float
 
 
+class RequestWaits(Struct):
+    """How long a service's requests waited for a replica, from when its first one was ready."""
+
+    requests: int
+    waited: float
+    """The part of them that waited at all."""
+    over_5s: float
+    timed_out: float
+    p50_s: float
+    p99_s: float
+    max_s: float
+
+
 class Result(Struct):
     mode: str
     seconds: float
@@ -62,6 +78,9 @@ class Result(Struct):
     """How often each happened to jobs."""
     jobs: list[JobClass]
     unserved_by_service: dict[str, float]
+    request_waits: dict[str, RequestWaits]
+    """By service, for those with `request`."""
+    loss: Loss
     outages: list[Outage]
     extras: dict[str, Any]
     timeline: Timeline | None = None
@@ -90,7 +109,7 @@ def result_of(simulation: Simulation, mode: str) -> Result:
         from_s,
         _share(capacity, end_s - from_s),
         _share(served + trained, capacity),
-        _share(simulation.agents.allocated.sums(window)[0], capacity),
+        _share(simulation.agents.allocated.sums(window)[0] / WHOLE_GPU, capacity),
         _share(sum(short for *_, short in demands), sum(demand for _, demand, _ in demands)),
         _share(served, capacity),
         _share(trained, capacity),
@@ -111,6 +130,10 @@ def result_of(simulation: Simulation, mode: str) -> Result:
             for size, jobs in sorted(by_size.items())
         ],
         unserved_by_service={s.service.name: _share(short, all_) for s, all_, short in demands},
+        request_waits={
+            s.service.name: _request_waits(s, from_s, end_s) for s in services if s.requests
+        },
+        loss=loss_of(simulation, window, served + trained),
         outages=outages_of(simulation),
         extras={k: v for extra in simulation.extras for k, v in extra(from_s, end_s).items()},
         timeline=_timeline(simulation, np.linspace(0, end_s or 1, POINTS + 1)),
@@ -136,6 +159,26 @@ def _waits_s(jobs: list[Training], from_s: float, end_s: float) -> tuple[float, 
     return median_s, p95_s
 
 
+def _request_waits(service: Serving, from_s: float, end_s: float) -> RequestWaits:
+    assert service.requests
+    if (ready_s := service.first_ready_ns / SECOND) < end_s:
+        from_s = max(from_s, ready_s)
+    count, waits_s = service.requests.waits(from_s, end_s)
+    longest_first = np.append(np.sort(waits_s)[::-1], 0).round(3)
+    p50_s, p99_s, max_s = (
+        float(longest_first[min(int(count * above), len(waits_s))]) for above in (0.5, 0.01, 0)
+    )
+    return RequestWaits(
+        round(count * service.requests.weight),
+        _share(len(waits_s), count),
+        _share(int((waits_s > LONG_WAIT_S).sum()), count),
+        _share(int((waits_s >= service.requests.timeout_s - 1e-6).sum()), count),
+        p50_s,
+        p99_s,
+        max_s,
+    )
+
+
 def _timeline(simulation: Simulation, edges_s: Floats) -> Timeline:
     demand, ready, unserved, training = np.zeros((4, POINTS))
     for service in simulation.gateway.services:
@@ -146,7 +189,7 @@ def _timeline(simulation: Simulation, edges_s: Floats) -> Timeline:
     for tally in simulation.jobs.kept.values():
         training += tally.sums(edges_s)
     capacity = simulation.machines.gpus.sums(edges_s)
-    allocated = simulation.agents.allocated.sums(edges_s)
+    allocated = simulation.agents.allocated.sums(edges_s) / WHOLE_GPU
     lost = simulation.jobs.lost.sums(edges_s)
     series = (capacity, allocated, demand, ready, demand - unserved, training, lost)
     means = ((sums / np.diff(edges_s)).round(3).tolist() for sums in series)

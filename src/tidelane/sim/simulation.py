@@ -17,11 +17,13 @@ from tidelane.sim.agents import Agents, Program
 from tidelane.sim.arrivals import OWNER, Arrival
 from tidelane.sim.clock import Clock
 from tidelane.sim.forecasts import Forecasts
+from tidelane.sim.free_gpus import FreeGpus
 from tidelane.sim.gateway import Gateway
 from tidelane.sim.idling import IdleReports
 from tidelane.sim.machines import Machines
 from tidelane.sim.scenario import Scenario
 from tidelane.sim.serving import Serving, demand_curve
+from tidelane.sim.sharing import SharedCards
 from tidelane.sim.training import Jobs, Training
 
 Listener = Callable[[list[Event], Decision], None]
@@ -35,8 +37,10 @@ class Simulation:
         self.engine, self.clock = Engine(), Clock()
         self.agents = Agents(self.clock, scenario.settings.costs, self.observe)
         self.machines = Machines(self.clock, self.agents, self.post)
+        self.free_gpus = FreeGpus(self.machines, self.agents)
         self.jobs = Jobs(self.clock, self.agents, IdleReports(self.clock, self.post))
-        self.gateway = Gateway(self.clock, self.agents, self.post)
+        self.gateway = Gateway(self.clock, self.post)
+        self.cards = SharedCards(self.clock, self.agents)
         self.forecasts = Forecasts(scenario.settings, self.post)
         self.listeners: list[Listener] = []
         """Called after each step, with the events that led to it."""
@@ -94,14 +98,15 @@ class Simulation:
             if at_ns >= background_ns:
                 background.advance(at_ns)
                 background_ns = background.next_ns
-            if at_ns >= gateway.next_ns:
-                gateway.tick()
+            if has_ticked := at_ns >= gateway.next_ns:
+                gateway.run()
             if at_ns >= self.forecasts.due_ns:
                 self.forecasts.renew(at_ns, self.engine)
             if self._inbox or core_ns <= at_ns:
                 self._step()
                 core_ns, background_ns = self.engine.next_step_ns, background.next_ns
-            gateway.pause_jobs()
+            if has_ticked or self.agents.changed_cards:
+                self.cards.divide()
 
     @property
     def end_ns(self) -> int:
@@ -154,6 +159,8 @@ class Simulation:
         touched = {c.record.id: c.after for c in decision.changes if type(c.record) is Allocation}
         for id_, allocation in touched.items():
             self._obey(id_, allocation)
+        if decision.changes:
+            self.free_gpus.count(self.engine.state)
         for listener in self.listeners:
             listener(events, decision)
 

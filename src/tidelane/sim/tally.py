@@ -13,11 +13,19 @@ Floats = NDArray[np.float64]
 class Tally:
     def __init__(self) -> None:
         self._times_s, self._steps = array("d", [0]), array("d", [0])
+        self.level = 0.0
+        """After all its shifts."""
 
     def shift(self, at_ns: int, by: float) -> None:
         """Shifts may come in any order of time."""
         self._times_s.append(at_ns / SECOND)
         self._steps.append(by)
+        self.level += by
+
+    def set(self, at_ns: int, level: float) -> None:
+        if level != self.level:
+            self.shift(at_ns, level - self.level)
+            self.level = level
 
     def add(self, from_ns: int, to_ns: int, amount: float) -> None:
         self.shift(from_ns, amount)

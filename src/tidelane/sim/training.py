@@ -24,6 +24,8 @@ class Jobs:
         """Kept apart, since their reports can wait for the next step: none calls for a decision."""
         self.kept: dict[Size, Tally] = defaultdict(Tally)
         self.lost = Tally()
+        self.stalled, self.idle = Tally(), Tally()
+        """GPUs of tasks that run, but wait for the rest of their gang or have no more to do."""
         self.all: list[Training] = []
 
 
@@ -33,6 +35,7 @@ class Training:
     def __init__(self, jobs: Jobs, job: Workload, facts: JobSimulation) -> None:
         self.start_ns, self.state_mib = facts.start, facts.state
         self.offload: str = job.spec.offload
+        self.step_ns = 0 if self.offload == "driver" else facts.step
         self.submitted_ns = job.submitted_ns
         self.started_ns: int | None = None
         self.finished_ns: int | None = None
@@ -46,6 +49,7 @@ class Training:
         self._share = 1.0
         """The part of the time that replicas on its GPUs leave to it."""
         self._rate = self._gpus = 0.0
+        self._stalled = self._idle_gpus = 0.0
         self._since_ns = self._turn = 0
         self._done = self._saved = 0.0
         """Work, in nanoseconds at its smallest size."""
@@ -56,6 +60,12 @@ class Training:
     @property
     def advancing(self) -> bool:
         return self._rate > 0
+
+    def rest_of_step_ns(self) -> int:
+        if not self.step_ns or self.finished_ns is not None:
+            return 0
+        done = self._done + (self._jobs.clock.now - self._since_ns) * self._rate
+        return round(-done % self.step_ns)
 
     def launched(self, task: Task) -> None:
         self.tasks.append(task)
@@ -100,6 +110,7 @@ class Training:
 
     def _pace(self) -> None:
         members = len(self._working)
+        self._count_unproductive(members)
         share = self._share if members >= self._min_nodes and self.finished_ns is None else 0
         if (rate := share * members / self._min_nodes) == self._rate:
             return
@@ -109,6 +120,17 @@ class Training:
             self._gpus = share * members * self._working[0].gpus
             self._jobs.clock.at(self._reaches(self._facts.duration), self._finish, self._turn)
             self._await_checkpoint(self._saved)
+
+    def _count_unproductive(self, members: int) -> None:
+        is_done, jobs = self.finished_ns is not None, self._jobs
+        unproductive = members and (is_done or members < self._min_nodes)
+        gpus = members * self._working[0].gpus if unproductive else 0.0
+        stalled, idle = (0.0, gpus) if is_done else (gpus, 0.0)
+        if stalled != self._stalled:
+            jobs.stalled.shift(jobs.clock.now, stalled - self._stalled)
+        if idle != self._idle_gpus:
+            jobs.idle.shift(jobs.clock.now, idle - self._idle_gpus)
+        self._stalled, self._idle_gpus = stalled, idle
 
     def _reaches(self, work: float) -> int:
         return min(self._since_ns + ceil((work - self._done) / self._rate), NEVER - 1)

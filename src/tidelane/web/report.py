@@ -10,6 +10,7 @@ import tidelane
 from tidelane.model.specs.money import PriceSpec
 from tidelane.model.specs.workloads import JobSpec, ServiceSpec
 from tidelane.model.units import DAY, HOUR, MILLISECOND, MINUTE, SECOND, format_size
+from tidelane.sim.loss import CAUSES
 from tidelane.sim.results import Result, gpus_saved
 from tidelane.sim.scenario import Scenario
 from tidelane.web import STATIC
@@ -44,6 +45,7 @@ def render(scenario: Scenario, results: Sequence[Result], sources: Sequence[str]
         **by_mode,
         runs=runs,
         modes=MODES,
+        causes=CAUSES,
         saved={run.mode: gpus_saved(run, by_mode["static"]) for run in runs},
         plots={r.mode: plot(r.timeline, r.seconds, top_gpus) for r in runs if r.timeline},
         side=SIDE,
@@ -59,6 +61,7 @@ def render(scenario: Scenario, results: Sequence[Result], sources: Sequence[str]
         checkpoints=_spread(
             [every for a in scenario.arrivals if (every := getattr(a.facts, "checkpoint_every", 0))]
         ),
+        steps=_spread([step for a in scenario.arrivals if (step := getattr(a.facts, "step", 0))]),
         price=_price(scenario),
         version=tidelane.__version__,
     )

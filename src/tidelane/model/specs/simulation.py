@@ -3,11 +3,12 @@
 from datetime import UTC, datetime
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from tidelane.model.errors import Problem, Refused
 from tidelane.model.specs.base import Spec
 from tidelane.model.specs.fields import Mebibytes, Name, Nanoseconds, Section, Text
+from tidelane.model.specs.scaling import parse_share
 from tidelane.model.units import GIB, MILLISECOND, MINUTE, SECOND
 
 Rate = Annotated[Mebibytes, Field(gt=0)]
@@ -38,6 +39,8 @@ class JobSimulation(WorkloadSimulation):
     """With `idle` it keeps its GPUs when its work is done, as a forgotten notebook does."""
     checkpoint_every: Nanoseconds = 30 * MINUTE
     """An eviction loses the work since the last one. 0 is never."""
+    step: Nanoseconds = 0
+    """The time between two points at which it can offload. An offload waits for the next."""
     start_on: Name | None = None
     """The node of its first start, to set a scene."""
 
@@ -54,7 +57,7 @@ class ServiceSimulation(WorkloadSimulation):
 
 
 class Costs(Section):
-    """How long each hand-over takes. The defaults were measured on an H100."""
+    """How long each hand-over takes. Most defaults were measured on an H100."""
 
     pause: Nanoseconds = 24 * MILLISECOND
     stop: Nanoseconds = 150 * MILLISECOND
@@ -66,6 +69,8 @@ class Costs(Section):
     restore_rate: Rate = 37 * GIB
     driver_offload_rate: Rate = GIB * 13 // 10
     driver_restore_rate: Rate = GIB * 33 // 10
+    host_rate: Rate = 180 * GIB
+    """What all copies on one node share. The default is assumed: four times a GPU's link."""
 
 
 class Fault(Section):
@@ -103,6 +108,8 @@ class SimulationSpec(Spec):
     """What the trace's GPUs count, if it also has a column of nodes or workers."""
     job_defaults: dict[str, Any] = Field(default_factory=dict)
     """Fields for each job of the trace."""
+    jobs_without_offload: Annotated[float, BeforeValidator(parse_share), Field(ge=0, le=1)] = 0
+    """The part of the trace's jobs, of each size, that cannot offload, such as `50%`."""
     faults: tuple[Fault, ...] = ()
     costs: Costs = Costs.model_construct()
 
