@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from tidelane.agent import cgroups, checkpoints, containers, scratch
+from tidelane.agent import cgroups, checkpoints, containers, results, scratch
 from tidelane.agent.accounts import UnixAccount, account_of
 from tidelane.client.transport import Transport
 from tidelane.formats.workdir_archive import unpack
@@ -55,6 +55,13 @@ async def command_for(
                 command["checkpoints"] = {"path": kept, "user": user, "shared": shared}
     elif os.path.isabs(chosen := env.get(checkpoints.VARIABLE, "")) and not launch.spec.image:
         await asyncio.to_thread(checkpoints.make, chosen, user)
+    if launch.spec.outputs:
+        if launch.spec.image and not containers.shares_workdir(launch, workdir):
+            raise TidelaneError(
+                "its outputs need a workdir that is a folder of its node, or upload"
+            )
+        places = [workdir or home, *([str(own / "spare")] if account else [])]
+        results.promise(folder, launch.spec.outputs, places, user)
     if launch.spec.image:
         engine = containers.find_engine()
         argv = containers.run_command(

@@ -85,6 +85,12 @@ def run_command(
     return [engine, "run", *flags, *_admins_flags(), image, *launch.command[1:]]
 
 
+def shares_workdir(launch: Launch, workdir: str | None) -> bool:
+    """Whether what it writes in its workdir appears in the node's folder of that path."""
+    hidden = (v.target for v in map(Volume.parse, launch.spec.volumes) if v.source != v.target)
+    return os.path.isdir(workdir or "") and workdir not in ("/", *hidden)
+
+
 def remove_command(engine: str, folder: Path) -> list[str]:
     at_once = ["--time=0"] if "podman" in os.path.basename(engine) else []
     return [engine, "rm", "--force", "--volumes", *at_once, name_of(folder)]

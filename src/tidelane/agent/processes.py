@@ -229,4 +229,5 @@ async def _ending(folder: Path) -> Ending:
 
 def _clear_up(folder: Path) -> None:
     confinement.clear_up(str(folder))
-    scratch.remove(scratch.path_of(str(folder)))
+    if spent := scratch.spent_part_of(str(folder)):
+        scratch.remove(spent)

@@ -10,6 +10,7 @@ from contextlib import suppress
 
 OUTSIDE = "/var/tmp"
 SCRATCH, CONTROL = "scratch", "control"
+OUTPUTS_OWED = "outputs.json"
 
 
 def path_of(task_folder: str) -> str:
@@ -36,6 +37,11 @@ def bring_in_control(task_folder: str) -> None:
         os.unlink(control)
         os.mkdir(control)
         shutil.copystat(f"{outside}/saved", shutil.copyfile(os.devnull, f"{control}/saved"))
+
+
+def spent_part_of(task_folder: str) -> str | None:
+    """What to remove when the job has ended. Outputs that are still to be sent keep it all."""
+    return None if os.path.exists(os.path.join(task_folder, OUTPUTS_OWED)) else path_of(task_folder)
 
 
 def remove(path: str) -> None:

@@ -65,7 +65,7 @@ class Shim:
         self._ending: dict[str, Any] = {"exit_code": None, "stopped": False}
 
     def run(self) -> None:
-        own = scratch.path_of(self._folder)
+        spent = scratch.spent_part_of(self._folder)
         ending = self._keep()
         self._log.drain(0 if ending["stopped"] else _FULL_DISK_PATIENCE_S)
         if confinement.clear_up(self._folder) and ending["exit_code"] and not ending["stopped"]:
@@ -74,7 +74,8 @@ class Shim:
         self._note_exit(ending)
         for connection in (*self._agents, self._listener):
             connection.close()
-        scratch.remove(own)
+        if spent:
+            scratch.remove(spent)
 
     def _tidy_checkpoints(self, ending: dict[str, Any]) -> None:
         folder = self._command.get("checkpoints")

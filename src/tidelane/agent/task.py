@@ -17,7 +17,7 @@ import aiohttp
 import msgspec
 from msgspec.structs import asdict, replace
 
-from tidelane.agent import faults
+from tidelane.agent import faults, results
 from tidelane.agent.control import FOLDER, Control
 from tidelane.agent.ladder import Ladder
 from tidelane.agent.memory_limits import framework_env
@@ -45,6 +45,8 @@ RECORD_FILE = "task.json"
 PLUGIN_POLL_S = KILL_AGAIN_S = 0.1
 LEADER_MARGIN_S = 5.0
 """How long past its leader's time to drain a follower waits for word of it."""
+OUTPUTS_HOLD_S = 600.0
+"""How long a job that has exited counts as running while its outputs are sent."""
 
 
 class TaskRecord(msgspec.Struct):
@@ -189,7 +191,19 @@ class Task:
             log.exception("cannot read the last report of %s", self.id)
         ending = replace(self._ending, fault=self._without_paths(fault))
         disk_full = not ending.launched and fault.startswith(faults.DISK_FULL)
+        delivery = None
+        if results.are_owed(self.folder):
+            delivery = asyncio.create_task(results.deliver(self.folder))
+            if not ending.stopped:
+                await race(asyncio.wait([delivery], timeout=OUTPUTS_HOLD_S), self._await_recall())
         self._report(Phase.EXITED, self.assignment.order, disk_full=disk_full, **asdict(ending))
+        if delivery:
+            await delivery
+
+    async def _await_recall(self) -> None:
+        """Returns when its GPUs are wanted."""
+        while self.assignment.goal is Goal.RUN:
+            await woken(self._barrier_moved)
 
     def _describe(self, error: Exception) -> str:
         if isinstance(error, Failed):

@@ -8,7 +8,7 @@ from pathlib import Path
 import aiohttp
 import msgspec
 
-from tidelane.agent import output, scratch
+from tidelane.agent import output, results, scratch
 from tidelane.agent.devices import Devices
 from tidelane.agent.guard import Guard
 from tidelane.agent.profiling import Profiling
@@ -90,7 +90,8 @@ class Tasks:
         """Tasks whose end the server has committed, or that it never knew."""
         wanted = self._wanted
         exited = (task for task in self.by_id.values() if task.status.phase is Phase.EXITED)
-        return [] if wanted is None else [task for task in exited if task.id not in wanted]
+        unwanted = [] if wanted is None else [task for task in exited if task.id not in wanted]
+        return [task for task in unwanted if not results.are_owed(task.folder)]
 
     async def forget(self, task: Task) -> None:
         del self.by_id[task.id]

@@ -11,50 +11,31 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 import msgspec
-from websockets.exceptions import ConnectionClosed, WebSocketException
-from websockets.sync.client import ClientConnection, connect
+from websockets.exceptions import ConnectionClosed
+from websockets.sync.client import ClientConnection
 
-from tidelane.host.home import Access
-from tidelane.host.listening import trusting
+from tidelane.cli.running_job import LOST, RunningJob, frame_in
 from tidelane.model.errors import TidelaneError, Unavailable
-from tidelane.model.shell import Exit, Frame, Input, Open, Resize, ToCaller
+from tidelane.model.shell import Exit, Frame, Input, Open, Resize
 
 
-def run_inside(access: Access, path: str, command: Sequence[str], terminal: bool) -> int:
-    """`path` is below `/api/v1`. Returns the command's exit code."""
-    decode = msgspec.msgpack.Decoder(ToCaller).decode
-    with _connected(access, path) as socket, _raw(terminal), suppress(ConnectionClosed):
+def run_inside(job: RunningJob, command: Sequence[str], terminal: bool) -> int:
+    """Returns the command's exit code."""
+    with job.connect("exec") as socket, _raw(terminal), suppress(ConnectionClosed):
         kind = os.environ.get("TERM") or "xterm"
         _send(socket, Open(tuple(command), kind, _size()) if terminal else Open(tuple(command)))
         resized, wake = os.pipe2(os.O_NONBLOCK)
         signal.signal(signal.SIGWINCH, lambda *_: os.write(wake, b"w"))
         threading.Thread(target=_pass_input, args=(socket, resized), daemon=True).start()
         for data in socket:
-            if isinstance(frame := decode(data), Exit):  # type: ignore[arg-type]
+            if isinstance(frame := frame_in(data), Exit):
                 if frame.error:
                     raise TidelaneError(frame.error)
                 return frame.code
             stream = sys.stderr.buffer if frame.stream == 2 else sys.stdout.buffer
             stream.write(frame.data)
             stream.flush()
-    raise Unavailable("the connection to the job was lost.")
-
-
-@contextmanager
-def _connected(access: Access, path: str) -> Iterator[ClientConnection]:
-    try:
-        socket = connect(
-            f"ws{access.url.removeprefix('http')}/api/v1{path}",
-            additional_headers={"Authorization": f"Bearer {access.token}"},
-            ssl=trusting(access.ca_file) if access.url.startswith("https") else None,
-            proxy=None,
-            ping_timeout=None,
-            close_timeout=1,
-        )
-    except (OSError, WebSocketException) as error:
-        raise Unavailable(f"cannot open a WebSocket to {access.url}: {error}.") from None
-    with socket:
-        yield socket
+    raise Unavailable(LOST)
 
 
 @contextmanager

@@ -54,6 +54,7 @@ class LaunchSpec(Struct, frozen=True, omit_defaults=True):
     shared_memory: str | None = None
     snapshot: str | None = None
     upload: bool = False
+    outputs: tuple[str, ...] = ()
     offload: str = "none"
     nodes: int | str = 1
     """A count, or a range such as `1..4`."""

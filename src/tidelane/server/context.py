@@ -24,6 +24,7 @@ from tidelane.server.launch.secrets import Vault
 from tidelane.server.links.agents import Agents
 from tidelane.server.links.gateways import Gateways
 from tidelane.server.links.logs import Logs
+from tidelane.server.links.outputs import Outputs
 from tidelane.server.links.usage import CallerUsage
 from tidelane.server.measuring import UsageRecorder
 from tidelane.server.monitoring.metrics import Metrics
@@ -61,6 +62,7 @@ class Context:
     gateways: Gateways
     caller_usage: CallerUsage
     logs: Logs
+    outputs: Outputs
     hosting: Hosting
 
     billing: Billing

@@ -40,6 +40,7 @@ from tidelane.server.launch.slurm_script import with_slurm_runner
 from tidelane.server.links.agents import Agents
 from tidelane.server.links.gateways import Gateways
 from tidelane.server.links.logs import Logs
+from tidelane.server.links.outputs import Outputs
 from tidelane.server.links.usage import CallerUsage
 from tidelane.server.measuring import UsageRecorder
 from tidelane.server.monitoring.metrics import Metrics
@@ -84,6 +85,7 @@ def wire(leader: Leader, home: Path, url: str) -> WiredServer:
     pools = PoolDrivers(cluster, database, tokens, hosting, home / "pools", url)
     logs = Logs(cluster, Path(os.environ.get("TIDELANE_LOGS") or home / "logs"), vault.redact)
     retention = LogRetention(cluster, logs.folder)
+    outputs = Outputs(cluster, logs, retention.max_outputs_mib)
     agents = Agents(cluster, logs, launcher, hosting.amend)
     caller_usage = CallerUsage(cluster, database)
     gateways = Gateways(cluster, tokens, caller_usage)
@@ -111,6 +113,7 @@ def wire(leader: Leader, home: Path, url: str) -> WiredServer:
         hosting.committed,
         pools.committed,
         logs.committed,
+        outputs.committed,
         completions.committed,
         oidc.committed,
         idle_warnings.committed,
@@ -162,6 +165,7 @@ def wire(leader: Leader, home: Path, url: str) -> WiredServer:
         gateways=gateways,
         caller_usage=caller_usage,
         logs=logs,
+        outputs=outputs,
         hosting=hosting,
         billing=billing,
         budgets=budgets,

@@ -1,7 +1,6 @@
 """Commands that get into a running job."""
 
 import os
-from dataclasses import replace
 from typing import Annotated
 
 import typer
@@ -9,7 +8,6 @@ import typer
 from tidelane.cli.commands.tokens import segment
 from tidelane.cli.connecting import WorkloadName, transport
 from tidelane.cli.output import AsJson, plain, print_json
-from tidelane.model.views import WorkloadView
 
 commands = typer.Typer()
 PANEL = "Workloads"
@@ -27,14 +25,11 @@ def enter(
     ] = None,
 ) -> None:
     """Run a command in a running job, with its user, variables, folder and GPUs."""
+    from tidelane.cli.running_job import RunningJob
     from tidelane.cli.terminal import run_inside
 
-    server = transport()
-    job = server.call("GET", f"/workloads/{segment(name)}", WorkloadView)
-    path = f"/workloads/{job.id}/exec" + ("" if rank is None else f"?rank={rank}")
     terminal = os.isatty(0) and os.isatty(1) if tty is None else tty
-    leader = replace(server.access, url=server.leader_url)
-    raise typer.Exit(run_inside(leader, path, command or (), terminal))
+    raise typer.Exit(run_inside(RunningJob.named(name, rank), command or (), terminal))
 
 
 @commands.command(rich_help_panel=PANEL)

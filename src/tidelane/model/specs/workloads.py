@@ -27,7 +27,7 @@ from tidelane.model.specs.rollout import RolloutStrategy
 from tidelane.model.specs.scaling import ScalingFields
 from tidelane.model.specs.simulation import JobSimulation, ServiceSimulation
 from tidelane.model.specs.timing import TimingFields
-from tidelane.model.specs.upload import UploadFields
+from tidelane.model.specs.upload import OutputPaths, UploadFields
 from tidelane.model.units import MINUTE, SECOND
 
 Tier = Literal["online", "offline"]
@@ -115,6 +115,8 @@ class JobSpec(TimingFields, WorkloadSpec):
     """Jobs that must end first, in any way."""
     after_failure: Texts = ()
     """Jobs that must fail first."""
+    outputs: OutputPaths = ()
+    """Files, folders or patterns in its workdir that are kept when it ends, for `tidelane cp`."""
     port: Annotated[int, Field(ge=1, le=65535)] | None = None
     """A port of the job that gets an authenticated URL."""
     idle_timeout: Nanoseconds | None = None

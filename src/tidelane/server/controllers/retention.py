@@ -1,4 +1,4 @@
-"""Removing the logs of workloads that ended long ago, or the oldest when there are too many."""
+"""Removing the logs and outputs of workloads that ended long ago, or the oldest of too many."""
 
 import asyncio
 import os
@@ -21,6 +21,7 @@ class LogRetention:
         self._cluster, self._folder = cluster, folder
         self._keep_ns = _setting("TIDELANE_KEEP_LOGS", "30d", parse_duration)
         self._max_bytes = _setting("TIDELANE_LOGS_SIZE", "50GiB", parse_size) << 20
+        self.max_outputs_mib = _setting("TIDELANE_OUTPUTS_SIZE", "5GiB", parse_size)
 
     async def run(self) -> None:
         while True:
@@ -41,7 +42,7 @@ def sweep(folder: Path, live: Container[str], before_ns: int, max_bytes: int) ->
     found = []
     for logs in folder.glob("*"):
         with suppress(OSError):
-            files = [file.stat() for file in logs.glob("*.log*")]
+            files = [file.stat() for kind in ("*.log*", "*.tar*") for file in logs.glob(kind)]
             if files:  # Whatever else shares the folder is not ours to remove.
                 written_ns = max(file.st_mtime_ns for file in files)
                 found.append((written_ns, sum(file.st_size for file in files), logs.name))

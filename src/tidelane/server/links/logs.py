@@ -34,7 +34,7 @@ class Logs:
 
     def append(self, node: str, chunk: LogChunk) -> LogsWanted | LogStored | None:
         """Returns the answer to the node, if one is due."""
-        id_, source = chunk.allocation, self._source_of(chunk.allocation)
+        id_, source = chunk.allocation, self.source_of(chunk.allocation)
         if source is None or source.node != node:
             return LogStored(id_) if chunk.last else None
         if chunk.offset or chunk.data:
@@ -51,7 +51,7 @@ class Logs:
         self._sources.remove(source)
         return LogStored(id_)
 
-    def _source_of(self, id_: str) -> LogSource | None:
+    def source_of(self, id_: str) -> LogSource | None:
         if allocation := self._cluster.state.allocations.get(id_) or self._exited.get(id_):
             return LogSource(id_, allocation.workload, allocation.node)
         return self._sources.find(id_)

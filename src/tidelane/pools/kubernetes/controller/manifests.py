@@ -27,6 +27,8 @@ def pod_for(
     template: PodTemplate,
 ) -> Json:
     """Gated, like a user's pod. Raises `Refused`."""
+    if launch.spec.outputs:
+        raise Refused("a pod cannot keep outputs. Remove them, and write the results to a volume")
     pool = node.metadata.labels[label_keys.POOL]
     pod = deepcopy(template.template)
     metadata, body = pod.setdefault("metadata", {}), pod["spec"]
