@@ -4,7 +4,7 @@ import pytest
 
 from harness.core import Cluster, job, node, queue
 from tidelane.model.errors import Forbidden, Refused
-from tidelane.model.events import Edit, SetHeld, SetOnHold
+from tidelane.model.events import Edit, SetHeld, SetOnHold, Undeclare
 from tidelane.model.records import template_of
 from tidelane.model.specs.parsing import revised
 from tidelane.model.units import HOUR, SECOND
@@ -199,3 +199,12 @@ def test_edits_of_an_array_and_of_its_job_are_never_mixed():
 
     spec = cluster.workload("sweep.1").spec
     assert (spec.queue, spec.priority) == ("default", 50)
+
+
+def test_a_queue_stays_while_one_job_of_an_array_has_moved_into_it():
+    cluster = Cluster(node("a"))
+    cluster.submit(queue("other"), job("sweep", array=2, hold=True), admin=True)
+    edit(cluster, "sweep.1", queue="other")
+
+    with pytest.raises(Refused, match="queue other has 1 workload"):
+        cluster.send(Undeclare("queue", "other"))

@@ -1,12 +1,15 @@
 """Changing one's mind, through the commands and with a member's rights."""
 
+import inspect
 import json
 import time
 
 import pytest
 
 from harness.teams import User
+from tidelane.cli.commands.run import run
 from tidelane.model.errors import Forbidden, Refused
+from tidelane.model.specs.workloads import JobSpec
 
 
 def test_a_job_is_held_edited_and_released_from_the_command_line(box):
@@ -53,3 +56,64 @@ def test_a_member_cannot_edit_past_their_grant_or_a_policy(box):
     assert ada.edit("mine", max_duration="1h").priority == 900
     assert "priority: 50 -> 900" in str(User(box).get("/audit", target="job/mine"))
     box.client.delete("policy", "short")
+
+
+def test_only_the_failed_jobs_of_a_sweep_run_again(box):
+    script = 'echo "$LR $OPT" >> ran; [ -e mended ] || [ "$LR" = 0.1 ]'
+    spec = {"type": "job", "name": "grid", "run": script, "workdir": str(box.folder)}
+    spec["sweep"] = {"OPT": ["sgd", "adam w"], "LR": [0.1, "1e-5"]}
+    box.client.apply([spec])
+    assert box.client.wait("grid").state == "failed"
+    assert box.client.describe("grid.3").sweep_values == {"LR": "1e-5", "OPT": "adam w"}
+    (box.folder / "mended").touch()
+
+    assert box.cli("rerun", "grid").returncode == 0
+
+    assert box.client.wait("grid").state == "succeeded"
+    ran = (box.folder / "ran").read_text().splitlines()
+    assert sorted(ran[:4]) == ["0.1 adam w", "0.1 sgd", "1e-5 adam w", "1e-5 sgd"]
+    assert sorted(ran[4:]) == ["1e-5 adam w", "1e-5 sgd"]
+    assert box.client.apply([spec])[0].action == "unchanged"
+    with pytest.raises(Refused, match="every job of grid succeeded"):
+        box.client.rerun("grid")
+
+
+def test_filters_cancel_only_the_callers_jobs_that_match(box):
+    ada, bob = User(box, "ada").client, User(box, "bob").client
+    theirs = bob.submit({"name": "try-1", "run": "true", "hold": True})
+    ada.submit({"name": "keep", "run": "true", "hold": True, "labels": {"tag": "old"}})
+    ada.submit({"name": "try-1", "run": "true", "hold": True, "array": 300})
+    box.submit("busy", "sleep 600", gpu=1, array=100)
+    box.reaches("busy.1", "running")
+
+    assert [w.name for w in ada.cancel_jobs(labels={"tag": "old"}, dry_run=True)] == ["keep"]
+    assert len(ada.cancel_jobs(name="try-*")) == 1
+    with pytest.raises(Forbidden):
+        ada.cancel_jobs(owner="*")
+    assert len(json.loads(box.cli("cancel", "--state=pending", "--json").stdout)) == 98
+
+    ada.wait("try-1")
+    assert [w.name for w in box.client.workloads()] == [theirs.name, "keep", "busy.0", "busy.1"]
+
+
+def test_run_takes_the_fields_of_a_job(box):
+    flags = ["--sweep=SEED=1,2", "--label=team=vision", "--grace=5s", "--set=after_any=[first]"]
+    box.submit("first", "true")
+
+    done = box.cli("run", "--name=seeds", *flags, "--", "printenv", "SEED")
+
+    assert (done.returncode, done.stdout) == (0, "1\n2\n")
+    wanted = {"labels": {"team": "vision"}, "grace": "5s", "after_any": ["first"]}
+    assert box.client.describe("seeds").spec.items() >= wanted.items()
+
+
+def test_each_option_of_run_is_named_as_its_field():
+    options = set(inspect.signature(run).parameters)
+
+    assert options - set(JobSpec.model_fields) == {
+        "context",
+        "command",
+        "settings",
+        "detach",
+        "as_json",
+    }

@@ -32,3 +32,7 @@ WorkloadName = Annotated[
 WorkloadNames = Annotated[
     list[str], typer.Argument(metavar="NAME...", help=_NAME_HELP, autocompletion=_workload_names)
 ]
+OptionalWorkloadNames = Annotated[
+    list[str] | None,
+    typer.Argument(metavar="[NAME]...", help=_NAME_HELP, autocompletion=_workload_names),
+]

@@ -1,6 +1,7 @@
 """Options that stand for the fields of a job."""
 
 import re
+from collections.abc import Iterable
 from typing import Annotated, Any
 
 import typer
@@ -8,8 +9,8 @@ import typer
 from tidelane.model.errors import Refused
 
 
-def option(help_: str) -> Any:
-    return typer.Option(help=help_, show_default=False)
+def option(help_: str, *flags: str) -> Any:
+    return typer.Option(*flags, help=help_, show_default=False)
 
 
 Begin = Annotated[
@@ -29,3 +30,23 @@ def begin_of(given: str) -> str:
         return parse_start(given, datetime.now())
     except ValueError as error:
         raise Refused(f"--begin: {error}") from None
+
+
+def pairs_of(flag: str, given: Iterable[str]) -> dict[str, str]:
+    pairs = {}
+    for each in given:
+        key, equals, value = each.partition("=")
+        if not (key and equals):
+            raise Refused(f"{flag}: {each[:40]!r} has no value. Write it like KEY=VALUE.")
+        pairs[key] = value
+    return pairs
+
+
+def with_settings(spec: dict[str, Any], settings: Iterable[str]) -> dict[str, Any]:
+    """Each is `FIELD=VALUE`, with the value as in a spec file."""
+    from tidelane.formats.yaml_tree import read_trees
+
+    spec = dict(spec)
+    for field, text in pairs_of("--set", settings).items():
+        spec[field] = next(read_trees(f"value: {text}", f"--set {field}")).data["value"]
+    return spec

@@ -96,6 +96,18 @@ class Client:
         """Give `priority`, `queue`, `max_duration`, `begin` or `retries` anew. None removes one."""
         return self._http.call("POST", f"{_workload(name)}/edit", WorkloadView, body=fields)
 
+    def rerun(self, name: str, *, whole: bool = False) -> WorkloadView:
+        """Submit an ended job again. Of an array, only what did not succeed, unless `whole`."""
+        query = {"whole": whole or None}
+        return self._http.call("POST", f"{_workload(name)}/rerun", WorkloadView, query=query)
+
+    def cancel_jobs(self, **filters: Any) -> list[WorkloadView]:
+        """Cancel your jobs that match `name` (a pattern), `queue`, `state` and `labels`.
+
+        It also takes `force`, `dry_run` and, from an admin, `owner`.
+        """
+        return self._http.call("POST", "/jobs/cancel", list[WorkloadView], body=filters)
+
     def wait(self, name: str, *, timeout: float | None = None) -> WorkloadView:
         """Block until it has ended, through a restart of the server. Raises `TimeoutError`."""
         started = heard = time.monotonic()

@@ -13,6 +13,7 @@ from tidelane.core.explain.rollouts import revision_views, rollout_view
 from tidelane.core.explain.status import ready_replicas, status_of
 from tidelane.core.explain.why import explain, explain_array, representative
 from tidelane.core.lifecycle.arrays import unmade_job
+from tidelane.core.lifecycle.edits import has_started, spec_as_submitted
 from tidelane.core.lifecycle.grace import grace_ns
 from tidelane.core.lifecycle.submission import is_active, newest_named
 from tidelane.core.provisioning.offers import expected
@@ -30,10 +31,11 @@ from tidelane.model.records import Workload
 
 __all__ = [
     "Cause", "ClusterState", "NodeInfo", "Pool", "Scaling", "can_sleep", "declared_pool", "draws",
-    "expected", "explain", "explain_array", "grace_ns", "grant_mib", "is_active", "newest_named",
-    "overlay", "pool_views", "previous_version", "queue_views", "queues_below", "ready_replicas",
-    "replicas_now", "replicas_wanted", "representative", "restored_spec", "revision_views",
-    "revisions_of", "rollout_view", "scaling_of", "status_of", "traffic_weights", "unmade_job",
+    "expected", "explain", "explain_array", "grace_ns", "grant_mib", "has_started", "is_active",
+    "newest_named", "overlay", "pool_views", "previous_version", "queue_views", "queues_below",
+    "ready_replicas", "replicas_now", "replicas_wanted", "representative", "restored_spec",
+    "revision_views", "revisions_of", "rollout_view", "scaling_of", "spec_as_submitted",
+    "status_of", "traffic_weights", "unmade_job",
 ]  # fmt: skip
 
 

@@ -12,6 +12,14 @@ Period = Literal["day", "week", "month", "quarter", "year"]
 _MONTHS = {"month": 1, "quarter": 3, "year": 12}
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _YEARS = range(1971, 2200)
+MAX_CRON_LENGTH = 512
+_CRON_NAMES = {
+    "@hourly": "0 * * * *",
+    "@daily": "0 0 * * *",
+    "@weekly": "0 0 * * 0",
+    "@monthly": "0 0 1 * *",
+    "@yearly": "0 0 1 1 *",
+}
 
 
 def zone_of(name: str) -> tzinfo:
@@ -47,6 +55,22 @@ def parse_begin(text: str, now_ns: int, zone: tzinfo) -> int:
     except ValueError:
         raise ValueError(
             f"{text[:64]!r} is neither a delay nor a time. Write 2h or 2027-03-29T22:00+02:00."
+        ) from None
+
+
+def next_cron_match(cron: str, after_ns: int, zone: tzinfo) -> int:
+    """As Debian's cron has it, where clocks change too."""
+    from cronsim import CronSim, CronSimError
+
+    fields = _CRON_NAMES.get(cron.strip().lower(), cron)
+    try:
+        if len(fields.split()) != 5 or len(fields) > MAX_CRON_LENGTH:
+            raise CronSimError("it needs five short fields")
+        return _ns(next(CronSim(fields, datetime.fromtimestamp(after_ns // SECOND, zone))))
+    except (CronSimError, StopIteration) as error:
+        raise ValueError(
+            f"{cron[:64]!r} is not a schedule ({str(error).lower() or 'it never comes'}). "
+            'Write minute, hour, day, month and weekday, such as "0 2 * * *".'
         ) from None
 
 

@@ -33,6 +33,8 @@ class Apply(Event, frozen=True):
     prune: bool = False
     history: tuple[Submitted, ...] = ()
     """Finished workloads that these specs may refer to, which the core no longer holds."""
+    edited_from: Spec | None = None
+    """For a job that runs again, its first spec. Applying that does not start it a third time."""
 
 
 class Undeclare(Event, frozen=True):
@@ -46,6 +48,12 @@ class Cancel(Event, frozen=True):
     reason: str = "cancelled"
     force: bool = False
     """Kill it without grace, even if it is stopping already."""
+
+
+class CancelMany(Event, frozen=True):
+    workloads: tuple[str, ...]
+    reason: str
+    force: bool = False
 
 
 class SetHeld(Event, frozen=True):

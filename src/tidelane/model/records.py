@@ -18,6 +18,7 @@ from tidelane.model.specs.workloads import JobSpec, ServiceSpec, WorkloadSpec
 from tidelane.model.states import ClosedBy, Entitlement, Stage, WorkloadState
 from tidelane.model.units import NEVER, WHOLE_GPU
 
+ID_LENGTH = 12
 CLOSED_TEXTS = {
     ClosedBy.DRAIN: "",
     ClosedBy.NOT_BORROWED: "not borrowed from its pool",
@@ -177,6 +178,10 @@ class Workload(Record, frozen=True):
         return self.spec.nodes.min * self.shape.gpus * (self.shape.milli or WHOLE_GPU)
 
     @property
+    def sweep_values(self) -> dict[str, str]:
+        return {} if self.array_index is None else self.job.sweep_values(self.array_index)
+
+    @property
     def time_limit_ns(self) -> int | None:
         return self.spec.max_duration if type(self.spec) is JobSpec else None
 
@@ -245,6 +250,12 @@ class JobArray(Record, frozen=True):
 
 Submitted = Workload | JobArray
 """What a name or an id stands for."""
+
+
+def id_for(spec: Spec, hex_digits: str) -> str:
+    """Slurm scripts do arithmetic on their job's id, so theirs is decimal."""
+    id_ = hex_digits[:ID_LENGTH]
+    return str(10**14 + int(id_, 16)) if isinstance(spec, JobSpec) and spec.slurm else id_
 
 
 def template_of(submitted: Submitted) -> Workload:

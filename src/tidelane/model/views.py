@@ -86,6 +86,8 @@ class WorkloadDetail(WorkloadView):
     spec: dict[str, Any] = field(default_factory=dict)
     allocations: list[AllocationView] = field(default_factory=list)
     events: list[EventView] = field(default_factory=list)
+    sweep_values: dict[str, str] = field(default_factory=dict)
+    """The variables that this job of a sweep gets. Like the spec, only for its owner and admins."""
 
 
 @dataclass(frozen=True)

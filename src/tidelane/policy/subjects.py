@@ -84,6 +84,8 @@ def pod_of(spec: WorkloadSpec) -> dict[str, Any]:
         }
     )
     variables: list[dict[str, Any]] = [_given({"name": k, "value": v}) for k, v in spec.env.items()]
+    for name, values in job.sweep.items() if job else ():
+        variables += (_given({"name": name, "value": value}) for value in values)
     variables += (
         {"name": name, "valueFrom": {"secretKeyRef": {"name": secret, "key": "value"}}}
         for name, secret in spec.secrets.items()

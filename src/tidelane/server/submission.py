@@ -10,6 +10,7 @@ from tidelane.core.queries import ClusterState
 from tidelane.model.errors import Forbidden, Problem, Refused
 from tidelane.model.events import Apply, Submission
 from tidelane.model.identity import Identity
+from tidelane.model.records import ID_LENGTH, id_for
 from tidelane.model.specs.base import Spec
 from tidelane.model.specs.parsing import parse_spec
 from tidelane.model.specs.workloads import JobSpec, WorkloadSpec
@@ -18,8 +19,6 @@ from tidelane.server.admission import Admitted, SpecAdmission
 from tidelane.server.auth.audit import AuditItem, AuditLog
 from tidelane.server.cluster import Cluster
 from tidelane.store.archive import Archive
-
-ID_LENGTH = 12
 
 
 class Submitter:
@@ -41,11 +40,15 @@ class Submitter:
         dry_run: bool = False,
         prune: bool = False,
         pods: Sequence[Mapping[str, Any]] = (),
+        edited_from: Spec | None = None,
     ) -> list[Applied]:
-        """`pods` has, for work that came from Kubernetes, the real pod behind each spec."""
+        """`pods` has, for work that came from Kubernetes, the real pod behind each spec.
+
+        `edited_from` is the spec, as it was first submitted, of a job that runs again.
+        """
         vetted = await self._admission.vet(caller, _parsed(caller, written), pods)
         submissions = [
-            Submission(each.spec, _spelled(_id(caller, key, document), each.spec))
+            Submission(each.spec, id_for(each.spec, _id(caller, key, document)))
             for document, each in enumerate(vetted)
         ]
         ids = (i for s in submissions for i in self._referred_to(caller, s, key, always_new))
@@ -61,6 +64,7 @@ class Submitter:
             dry_run=dry_run,
             prune=prune,
             history=tuple(history),
+            edited_from=edited_from,
         )
         changes = [_changes(self._cluster.state, each.spec) for each in vetted]
 
@@ -150,9 +154,4 @@ def _id(caller: Identity, key: str | None, document: int) -> str:
     """An idempotency key fixes the id, so a repeat finds its result with no table to keep."""
     if key is None:
         return secrets.token_hex(ID_LENGTH // 2)
-    return hashlib.sha256(repr((caller.user, key, document)).encode()).hexdigest()[:ID_LENGTH]
-
-
-def _spelled(id_: str, spec: Spec) -> str:
-    """Slurm scripts do arithmetic on their job's id, so theirs is decimal."""
-    return str(10**14 + int(id_, 16)) if isinstance(spec, JobSpec) and spec.slurm else id_
+    return hashlib.sha256(repr((caller.user, key, document)).encode()).hexdigest()

@@ -67,6 +67,7 @@ def workload_detail(server: Context, workload: Workload, with_spec: bool) -> Wor
             for m in server.state.members(workload.id)
         ],
         events=timeline_of(server, workload),
+        sweep_values=workload.sweep_values if with_spec else {},
     )
 
 

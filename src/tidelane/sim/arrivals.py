@@ -33,6 +33,9 @@ class Arrival(NamedTuple):
 def check_can_be_simulated(job: JobSpec) -> None:
     if job.hold:
         raise Refused(Problem('nobody would release it. Write "begin: 2h" in its place.', "hold"))
+    if job.cron:
+        message = "the simulator does not repeat jobs. Write one for each run, or give a trace."
+        raise Refused(Problem(message, "cron"))
     if job.begin and is_moment(job.begin):
         raise Refused(Problem("a simulated job cannot wait for a date. Write a delay.", "begin"))
 

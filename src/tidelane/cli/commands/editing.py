@@ -50,3 +50,13 @@ def hold(name: WorkloadNames, as_json: AsJson = False) -> None:
 def release(name: WorkloadNames, as_json: AsJson = False) -> None:
     """Let jobs that are on hold start."""
     for_each(name, Client().release, as_json)
+
+
+@commands.command(rich_help_panel=PANEL)
+def rerun(
+    name: WorkloadName,
+    whole: Annotated[bool, typer.Option("--all", help="Also the jobs that succeeded.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Submit a job that has ended again. Of an array, only the jobs that did not succeed."""
+    show(Client().rerun(name, whole=whole), as_json)

@@ -6,9 +6,10 @@ from typing import Annotated
 
 import typer
 
-from tidelane.cli.acting import for_each, show
+from tidelane.cli.acting import for_each, show, show_all
 from tidelane.cli.commands.run import exit_code_of
-from tidelane.cli.connecting import WorkloadName, WorkloadNames
+from tidelane.cli.connecting import OptionalWorkloadNames, WorkloadName
+from tidelane.cli.job_options import option, pairs_of
 from tidelane.cli.output import (
     AsJson,
     age,
@@ -72,6 +73,7 @@ def describe(name: WorkloadName, as_json: AsJson = False) -> None:
             "State": workload.state,
             "Reason": workload.reason,
             "Queue": workload.queue,
+            "Sweep": " ".join(f"{k}={v}" for k, v in workload.sweep_values.items()) or None,
             "GPUs": gpus_text(workload.gpus, workload.emulated),
             "URL": workload.url,
             "Ready": workload.ready,
@@ -140,12 +142,38 @@ def wait(
 
 @commands.command(rich_help_panel=PANEL)
 def cancel(
-    name: WorkloadNames,
+    name: OptionalWorkloadNames = None,
     force: Annotated[bool, typer.Option("--force", help="Kill at once, without grace.")] = False,
+    everything: Annotated[bool, typer.Option("--all", help="All your jobs.")] = False,
+    match: Annotated[str | None, option("Your jobs with a name like 'sweep-*'.")] = None,
+    queue: Annotated[str | None, option("Your jobs in this queue.")] = None,
+    state: Annotated[str | None, option("Your jobs that are pending, or started.")] = None,
+    label: Annotated[list[str] | None, option("Your jobs with this KEY=VALUE.")] = None,
+    owner: Annotated[str | None, option("For admins: this user's jobs, or '*' for all.")] = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only list what matches.")] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Stop workloads for good. With several names, --json prints a list."""
-    for_each(name, partial(Client().cancel, force=force), as_json)
+    """Stop workloads for good: those named, or the jobs that match every filter given.
+
+    Unless there is exactly one name, --json prints a list.
+    """
+    given = {"name": match, "queue": queue, "state": state, "owner": owner}
+    filters: dict[str, object] = {key: value for key, value in given.items() if value is not None}
+    if label:
+        filters["labels"] = pairs_of("--label", label)
+    if "" in filters.values():
+        raise Refused("a filter is empty. Give it a value, or leave it out.")
+    if name and (filters or everything or dry_run):
+        raise Refused("names do not go with filters or --dry-run. Try --match NAME.")
+    if name:
+        for_each(name, partial(Client().cancel, force=force), as_json)
+    elif filters or everything:
+        jobs = Client().cancel_jobs(**filters, force=force, dry_run=dry_run)
+        show_all(jobs, as_json)
+        if not jobs:
+            typer.echo("No job matches.", err=True)
+    else:
+        raise Refused("there is nothing to cancel. Give a name, a filter, or --all.")
 
 
 @commands.command(rich_help_panel=PANEL)

@@ -64,10 +64,11 @@ def check_declarations(state: ClusterState, specs: Sequence[Spec]) -> list[Probl
 
 
 def _active_in(state: ClusterState, queue: str) -> int:
-    single = [w for w in state.workloads.values() if not (w.array or w.outcome)]
-    arrays = [a for a in state.arrays.values() if not a.template.outcome]
-    return sum(w.spec.queue == queue for w in single) + sum(
-        a.size - sum(a.outcomes.values()) for a in arrays if a.template.spec.queue == queue
+    ending = {id_ for id_, array in state.arrays.items() if array.template.outcome}
+    made = (w for w in state.workloads.values() if not (w.outcome or w.array in ending))
+    arrays = (array for array in state.arrays.values() if array.id not in ending)
+    return sum(w.spec.queue == queue for w in made) + sum(
+        a.size - a.made for a in arrays if a.template.spec.queue == queue
     )
 
 

@@ -91,7 +91,8 @@ def _why_pending(state: ClusterState, job: Workload) -> str:
     if orders.held:
         return "paused by its owner"
     if orders.begin_ns and orders.begin_ns == orders.not_before_ns:
-        return f"waits for its begin time, in {roughly(orders.begin_ns - state.now)}"
+        reason = f"waits for its begin time, in {roughly(orders.begin_ns - state.now)}"
+        return f"{job.note}; {reason}" if job.note else reason
     if job.waits_for and (awaited := state.submitted(job.waits_for[0].workload)):
         return f"waits for {template_of(awaited).name} to end"
     if job.throttled:

@@ -11,6 +11,7 @@ from tidelane.core.lifecycle.edits import (
     BEGIN,
     TERMS,
     check_edit_while_running,
+    edits_between,
     has_started,
     put_edited,
     spec_as_submitted,
@@ -49,9 +50,7 @@ def on_edit(event: Edit, state: ClusterState) -> tuple[Applied, ...]:
     assert isinstance(spec, JobSpec)
     if job.spec != event.was:
         raise Refused("it was edited by another request meanwhile. Try again.")
-    first, last = spec_as_submitted(job).written(), spec.written()
-    before_edits = {k: first.get(k) for k in first | last if first.get(k) != last.get(k)}
-    edited = replace(job, spec=spec, before_edits=before_edits)
+    edited = replace(job, spec=spec, before_edits=edits_between(spec_as_submitted(job), spec))
     return (edit(state, found, edited, event.admin, event.moves_begin),)
 
 
@@ -64,7 +63,8 @@ def edit(
     check_workload(state, spec, edited.shape)
     check_quota(state, spec, edited.shape, edited.by_admin)
     if moves_begin:
-        edited = replace(edited, **dict.fromkeys(BEGIN, spec.begin_ns(state.now)))
+        at_ns = spec.begin_ns(state.now) if spec.begin else spec.next_run_ns(state.now)
+        edited = replace(edited, begin_ns=at_ns, not_before_ns=at_ns)
     if isinstance(found, JobArray):
         begin_sweep(state, found, edited, *TERMS, *(BEGIN if moves_begin else ()))
         if passed_over := _edit_running_jobs(state, edited, admin):

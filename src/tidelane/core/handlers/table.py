@@ -20,6 +20,7 @@ from tidelane.model.changes import Answer
 from tidelane.model.events import (
     Apply,
     Cancel,
+    CancelMany,
     DemandSeen,
     Drain,
     Edit,
@@ -65,6 +66,7 @@ _HANDLERS: Handlers = {
     DemandSeen: services.on_demand_seen,
     Forecast: services.on_forecast,
     Cancel: workloads.on_cancel,
+    CancelMany: workloads.on_cancel_many,
     SetHeld: workloads.on_set_held,
     SetRestoring: workloads.on_set_restoring,
     SetAdmissionHolds: workloads.on_set_admission_holds,

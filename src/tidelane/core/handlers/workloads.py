@@ -8,7 +8,7 @@ from tidelane.core.lifecycle.submission import cancel, find, is_active
 from tidelane.core.lifecycle.transitions import kill
 from tidelane.core.state.cluster_state import ClusterState
 from tidelane.model.errors import Refused
-from tidelane.model.events import Cancel, SetAdmissionHolds, SetHeld, SetRestoring
+from tidelane.model.events import Cancel, CancelMany, SetAdmissionHolds, SetHeld, SetRestoring
 from tidelane.model.records import RESTORE_HOLD, AdmissionHold, JobArray
 
 
@@ -19,6 +19,11 @@ def on_cancel(event: Cancel, state: ClusterState) -> None:
             cancel(state, workload, event.reason)  # Ahead of its array's sweep.
             for member in state.members(workload.id):
                 kill(state, member)
+
+
+def on_cancel_many(event: CancelMany, state: ClusterState) -> None:
+    for id_ in event.workloads:
+        on_cancel(Cancel(id_, event.reason, event.force), state)
 
 
 def on_set_held(event: SetHeld, state: ClusterState) -> None:

@@ -2,6 +2,7 @@
 
 from msgspec.structs import replace
 
+from tidelane.core.lifecycle.recurrence import submit_next_run
 from tidelane.core.lifecycle.transitions import record_event, stop
 from tidelane.core.state.cluster_state import ClusterState
 from tidelane.model.changes import EventReason, TimelineEvent
@@ -180,10 +181,12 @@ def _finish(state: ClusterState, workload: Workload, last: Allocation | None = N
     """The jobs that wait for it are settled from the backlog."""
     workload = state.put(replace(workload, finished_ns=state.now, not_before_ns=0, waits_for=()))
     if array := state.arrays.get(workload.array):
-        state.put(array.counting(workload))
+        array = state.put(array.counting(workload))
     failed = workload.outcome is WorkloadState.FAILED
     event = EventReason.FAILED if failed else EventReason.FINISHED
     gpus = {last.node: last.devices} if last else {}
     state.timeline.append(
         TimelineEvent(state.now, event, workload.id, workload.name, gpus, workload.note)
     )
+    if (ended := array or workload).finished_ns is not None:
+        submit_next_run(state, ended)

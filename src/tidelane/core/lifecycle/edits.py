@@ -1,11 +1,14 @@
 """Changing a job in place, so that it keeps its id, its age and the jobs that wait for it."""
 
+from typing import Any
+
 from msgspec.structs import replace
 
 from tidelane.core.lifecycle.binding import withdraw_nominations
 from tidelane.core.state.cluster_state import ClusterState
 from tidelane.model.errors import Problem, Refused
 from tidelane.model.records import Workload
+from tidelane.model.specs.base import Spec
 from tidelane.model.specs.parsing import revised
 from tidelane.model.specs.workloads import WorkloadSpec
 from tidelane.model.states import Stage
@@ -24,6 +27,12 @@ def has_started(state: ClusterState, job: Workload) -> bool:
 def spec_as_submitted(workload: Workload) -> WorkloadSpec:
     spec = revised(workload.spec, **workload.before_edits) if workload.before_edits else None
     return spec if isinstance(spec, WorkloadSpec) else workload.spec
+
+
+def edits_between(first: Spec, last: Spec) -> dict[str, Any]:
+    """The fields in which they differ, as the first has them."""
+    was, now = first.written(), last.written()
+    return {field: was.get(field) for field in was | now if was.get(field) != now.get(field)}
 
 
 def check_edit_while_running(job: Workload, edited: Workload, admin: bool) -> None:

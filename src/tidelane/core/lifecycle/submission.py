@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from tidelane.core.lifecycle.arrays import begin_sweep, create, unmade_job
 from tidelane.core.lifecycle.completion import end
 from tidelane.core.lifecycle.dependencies import settled
+from tidelane.core.lifecycle.edits import edits_between
 from tidelane.core.state.cluster_state import ClusterState
 from tidelane.model.errors import Problem, Refused
 from tidelane.model.events import Apply, Submission
@@ -70,7 +71,7 @@ def submit(
     assert isinstance(spec, WorkloadSpec)
     job = spec if isinstance(spec, JobSpec) else None
     awaited = dict(_awaited(state, event, job)) if job else {}
-    begin_ns = job.begin_ns(state.now) if job else 0
+    begin_ns = job.first_run_ns(state.now) if job else 0
     workload = Workload(
         id=submission.id,
         name=spec.name,
@@ -86,10 +87,11 @@ def submit(
         on_hold=bool(job and job.hold),
         begin_ns=begin_ns,
         not_before_ns=begin_ns,
+        before_edits=edits_between(event.edited_from, spec) if event.edited_from else {},
     )
     for other in awaited.values():
         workload = settled(workload, other)
-    if job and job.array:
+    if job and job.array_indexes():
         state.put(JobArray(workload.id, workload, len(job.array_indexes())))
     elif workload.outcome:
         end(state, create(state, replace(workload, outcome=None)), workload.outcome, workload.note)

@@ -7,6 +7,7 @@ from pydantic import Field, ValidationInfo, field_validator
 
 from tidelane.model.amounts import Span
 from tidelane.model.errors import Problem, Refused
+from tidelane.model.specs.arrays import ArrayFields
 from tidelane.model.specs.base import Spec
 from tidelane.model.specs.batch import BatchSettings, array_indexes
 from tidelane.model.specs.container import ContainerFields
@@ -97,7 +98,7 @@ class WorkloadSpec(UploadFields, ContainerFields, Spec):
             raise Refused(Problem('it is missing. Add a line like "run: python main.py".', "run"))
 
 
-class JobSpec(TimingFields, WorkloadSpec):
+class JobSpec(ArrayFields, TimingFields, WorkloadSpec):
     type: Literal["job"] = "job"
     offload: Literal["torch", "vmm", "driver", "none"] = "none"
     """How its GPU state moves to host memory."""
@@ -105,10 +106,6 @@ class JobSpec(TimingFields, WorkloadSpec):
     """Its time limit. With one, it may start ahead of a larger job that it will not delay."""
     retries: Count = 0
     """How often it runs again after failing. Evictions do not count."""
-    array: Range | None = None
-    """One job for each index of a range; a count n means `0..n-1`."""
-    array_parallel: Count = 0
-    """How many of the array run at once; 0 is no limit."""
     after: Texts = ()
     """Jobs that must succeed first."""
     after_any: Texts = ()
@@ -125,13 +122,17 @@ class JobSpec(TimingFields, WorkloadSpec):
     """Makes `run` a Slurm script, which runs on the first node and has `srun`."""
     simulate: JobSimulation | None = None
 
-    def array_indexes(self) -> Sequence[int]:
-        if self.array is None:
-            return range(0)
-        if self.slurm and self.slurm.array:
+    @field_validator("after", "after_any", "after_failure")
+    @classmethod
+    def _runs_once(cls, jobs: tuple[str, ...], info: ValidationInfo) -> tuple[str, ...]:
+        if jobs and info.data.get("cron"):
+            raise ValueError("a job on a schedule cannot wait for others. Remove this, or cron.")
+        return jobs
+
+    def all_indexes(self) -> Sequence[int]:
+        if self.array and self.slurm and self.slurm.array:
             return array_indexes(self.slurm.array)
-        first, last = self.array.min, self.array.max
-        return range(last or 1) if first == last else range(first, last + 1)
+        return super().all_indexes()
 
 
 class ServiceSpec(ScalingFields, WorkloadSpec):

@@ -31,7 +31,7 @@ def launch_of(state: ClusterState, allocation: Allocation) -> Launch:
         name=workload.name,
         owner=workload.owner,
         command=_command(spec),
-        env=_environment(state, workload, allocation) | spec.env,
+        env=_environment(state, workload, allocation) | spec.env | workload.sweep_values,
         workdir=spec.workdir,
         devices=allocation.devices,
         grace_ns=grace_ns(state, workload),
