@@ -47,6 +47,10 @@ class BatchSignal(Section):
 class BatchSettings(Section):
     job_name: Text | None = None
     """Its name in Slurm's variables and patterns, where `name` cannot spell it."""
+    partition: Text | None = None
+    """With `account` and `qos`, it chooses the queue of a job that names none."""
+    account: Text | None = None
+    qos: Text | None = None
     arguments: Texts = ()
     tasks: Annotated[int, Field(ge=1, le=MAX_TASKS, strict=True)] | None = None
     """What `srun` starts over all nodes. The default is one on each."""

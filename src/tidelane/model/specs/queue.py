@@ -11,7 +11,7 @@ from pydantic import (
 )
 
 from tidelane.model.specs.base import Spec
-from tidelane.model.specs.fields import Count, Milli, Name, Nanoseconds, Text, Texts
+from tidelane.model.specs.fields import Count, Milli, Name, Nanoseconds, Section, Text, Texts
 from tidelane.model.units import MINUTE, format_milli, format_size, parse_size
 
 ANY_MODEL, CPU, MEMORY = "*", "cpu", "memory"
@@ -48,6 +48,17 @@ Quota = Annotated[
 """Thousandths of each resource. Models and named resources are in upper case."""
 
 
+class SlurmNames(Section):
+    """A script's job goes to the queue if it matches each of the lists that are given."""
+
+    partitions: tuple[Name, ...] = ()
+    """Values of `--partition`."""
+    accounts: tuple[Name, ...] = ()
+    """Values of `--account`."""
+    qos: tuple[Name, ...] = ()
+    """Values of `--qos`."""
+
+
 class QueueSpec(Spec):
     type: Literal["queue"] = "queue"
     parent: Name | None = None
@@ -63,3 +74,5 @@ class QueueSpec(Spec):
     """The most `grace` that its work gets. The default is its parent's, or 10m for members."""
     members: Texts | None = None
     """Who may use it. Without this it is open to all."""
+    slurm: SlurmNames | None = None
+    """The partitions, accounts and QOS by which Slurm scripts ask for it."""
