@@ -1,5 +1,7 @@
 """What a header means for a job. tests/suites/slurm checks its syntax against the real sbatch."""
 
+from datetime import datetime
+
 import pytest
 
 from tidelane.batch.streams import file_name
@@ -56,16 +58,18 @@ def test_dependencies_and_a_name_that_needs_respelling():
 
 
 def test_what_is_ignored_is_named():
-    assert job("-p gpu --mail-type=END\necho\n#SBATCH -N2").warnings == [
+    assert job("-p gpu --tmp=1G --hint=x\necho\n#SBATCH -N2").warnings == [
         "job.sh:4: ignoring this #SBATCH line, as Slurm does: it comes after the first command.",
-        "ignoring --partition, --mail-type.",
+        "ignoring --tmp, --hint.",
     ]
 
 
 @pytest.mark.parametrize(
     ("header", "message"),
     [
-        ("--begin=now+1hour", "job.sh:2: --begin: jobs cannot wait"),
+        ("--deadline=now+1hour", "job.sh:2: --deadline: a job waits"),
+        ("--begin=soon", "--begin: 'soon' is not a time"),
+        ("-L 'a|b'", "not a list of licenses"),
         ("-N1\n#SBATCH hetjob", "job.sh:3: a job's nodes are all alike"),
         ("-d aftercorr:5", "--dependency: 'aftercorr:5' is not supported"),
         ("-d afterok:5?afterok:6", "waits for all"),
@@ -80,6 +84,31 @@ def test_what_is_ignored_is_named():
 def test_what_would_change_the_result_is_refused(header, message):
     with pytest.raises(Refused, match=message):
         job(header)
+
+
+@pytest.mark.parametrize(
+    ("given", "begin"),
+    [
+        ("now+2hours", "2h"),
+        ("now+90", "90s"),
+        ("16:00", "2027-03-01T16:00:00+02:00"),
+        ("noon", "2027-03-02T12:00:00+02:00"),
+        ("9:30PM", "2027-03-01T21:30:00+02:00"),
+        ("tomorrow", "2027-03-02T00:00:00+02:00"),
+        ("04/05/27", "2027-04-05T00:00:00+02:00"),
+        ("2027-04-05T06:07:08", "2027-04-05T06:07:08+02:00"),
+    ],
+)
+def test_a_begin_time_is_read_by_the_submitters_clock(given, begin):
+    now = datetime.fromisoformat("2027-03-01T14:00+02:00")
+
+    spec = read_job(f"#!/bin/sh\n#SBATCH -H -b {given}\n", "job.sh", now=now).spec
+
+    assert (spec["begin"], spec["hold"]) == (begin, True)
+
+
+def test_licenses_are_shared_out_over_the_nodes():
+    assert job("-N2 -L matlab:4,ansys@db").spec["resources"] == {"matlab": 2, "ansys@db": 1}
 
 
 def test_credentials_go_along_only_when_named():

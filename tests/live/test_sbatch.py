@@ -187,11 +187,11 @@ def test_a_flag_after_the_script_is_the_scripts_and_is_pointed_out(live):
 
 
 def test_a_dry_run_needs_no_server_and_prints_a_valid_spec(live):
-    script = "#!/bin/sh\n#SBATCH -p gpu -t 90 --gres=gpu:2\ntrue\n"
+    script = "#!/bin/sh\n#SBATCH --tmp=1G -t 90 --gres=gpu:2\ntrue\n"
 
     dry = live.cli("sbatch", "--dry-run", "--time=2:00:00", input=script)
 
-    assert dry.stderr == "warning: ignoring --partition.\n"
+    assert dry.stderr == "warning: ignoring --tmp.\n"
     assert "max_duration: 2h\n" in dry.stdout
     assert live.cli("validate", "-f", "-", input=dry.stdout).returncode == 0
     assert json.loads(live.cli("sbatch", "--dry-run", "--json", input=script).stdout)["gpu"] == 2

@@ -12,13 +12,14 @@ _DATES = ("%m%d%y", "%m/%d/%y", "%m.%d.%y")
 
 
 def parse_start(text: str, now: datetime) -> str:
-    """A delay, or a time with its offset. `now` is this machine's, and has no time zone."""
+    """A delay, or a time with its offset. A `now` without a time zone is in this machine's."""
     plain = text.strip().lower().replace(" ", "")
     if delay := _DELAY.fullmatch(plain):
         return f"{delay[1] or 0}{(delay[2] or 's')[0]}"
-    if moment := _moment(plain, now):
+    if moment := _moment(plain, now.replace(tzinfo=None)):
         with suppress(ValueError, OverflowError):
-            return moment.astimezone().isoformat(timespec="seconds")
+            local = moment.replace(tzinfo=moment.tzinfo or now.tzinfo)
+            return (local if local.tzinfo else local.astimezone()).isoformat(timespec="seconds")
     raise ValueError(
         f"{text[:40]!r} is not a time. Write now+2hours, 22:00, tomorrow or 2027-03-29T22:00."
     )

@@ -5,11 +5,14 @@ import re
 import signal
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from datetime import datetime
+from functools import partial
 from typing import Any
 
 from tidelane.formats.sbatch import options as sources
 from tidelane.formats.sbatch.options import IGNORED, REFUSED, Option, last_of
 from tidelane.formats.sbatch.shape import read, shape_of
+from tidelane.formats.slurm_times import parse_start
 from tidelane.formats.slurm_units import parse_limit
 from tidelane.model.errors import Problem, Refused
 from tidelane.model.specs.batch import array_indexes
@@ -54,8 +57,9 @@ def read_job(
     given: Sequence[Option] = (),
     arguments: Sequence[str] = (),
     env: Mapping[str, str] | None = None,
+    now: datetime | None = None,
 ) -> BatchJob:
-    """`given` are the options of the command line, and `env` is the submitter's."""
+    """`given` are the options of the command line, and `env` and `now` are the submitter's."""
     if not script.startswith("#!"):
         message = 'a batch script starts with its interpreter. Add a line like "#!/bin/bash".'
         raise Refused(Problem(message, place=f"{source}:1"))
@@ -74,8 +78,10 @@ def read_job(
     if warning and not limit_ns:
         warnings.append("--signal has no effect without --time.")
     requeue = last_of(options, "requeue", "no-requeue")
+    start = partial(parse_start, now=now or datetime.now())
     slurm = {
         "job_name": job_name if job_name != name else None,
+        **{name: values.get(name) for name in ("partition", "account", "qos")},
         "arguments": list(arguments),
         "tasks": shape.tasks,
         "tasks_per_node": shape.tasks_per_node,
@@ -104,6 +110,8 @@ def read_job(
         "array": count and _as_range(indexes, count),
         "array_parallel": parallel,
         **needs,
+        "hold": "hold" in options or None,
+        "begin": read(options["begin"], start) if "begin" in options else None,
         "labels": {"comment": values["comment"]} if values.get("comment") else None,
         "workdir": os.path.abspath(values.get("chdir") or "."),
         "env": _exported(values.get("export", ""), env or {}),

@@ -13,9 +13,10 @@ READ = flags("""
     mem-per-cpu= mem-per-gpu= time,t= array,a= dependency,d= input,i= output,o= error,e= open-mode=
     chdir,D= export= signal= requeue no-requeue nice? priority= comment= distribution,m= wrap=
     parsable quiet,Q wait,W test-only ignore-pbs help,h usage
+    account,A= partition,p= qos,q= begin,b= hold,H licenses,L=
 """)
 IGNORED = flags("""
-    account,A= partition,p= qos,q= reservation= constraint,C= prefer= cluster-constraint=
+    reservation= constraint,C= prefer= cluster-constraint=
     clusters,M= exclusive? oversubscribe,s overcommit,O contiguous spread-job switches=
     use-min-nodes time-min= mail-type= mail-user= hint= threads-per-core= cores-per-socket=
     sockets-per-node= ntasks-per-core= ntasks-per-socket= extra-node-info,B= core-spec,S=
@@ -24,12 +25,10 @@ IGNORED = flags("""
     wait-all-nodes= delay-boot= reboot verbose,v extra= segment= oom-kill-step? stepmgr
 """)
 _REFUSALS = {
-    "begin,b= deadline=": "jobs cannot wait for a date. Submit it when it is to run.",
-    "hold,H": "jobs cannot be submitted on hold. Use --dependency, or submit it later.",
+    "deadline=": "a job waits for as long as it must. Use --time, and cancel it if it is late.",
     "nodelist,w= nodefile,F= exclude,x=": "these are Slurm's nodes. Use --selector KEY=VALUE.",
     "gpus-per-socket=": "GPUs are booked by the node. Use --gpus-per-node.",
     "tres-per-task= tres-bind=": "use --gpus-per-task and --cpus-per-task.",
-    "licenses,L=": "Tidelane counts no licenses. Declare a resource on nodes, and use --gres.",
     "bb= bbf=": "Tidelane has no burst buffers. Copy the data in the script.",
     "uid= gid=": "a job runs as its owner. Submit it with that user's token.",
     "export-file=": "use --export=ALL,NAME=VALUE.",
@@ -56,6 +55,7 @@ _VARIABLES = {
     "MEM_PER_NODE": "mem",
     "OUTPUT": "output",
     "PARTITION": "partition",
+    "QOS": "qos",
     "SIGNAL": "signal",
     "TIMELIMIT": "time",
 }

@@ -106,6 +106,10 @@ def shape_of(options: Mapping[str, Option], warnings: list[str]) -> SbatchShape:
             memory_mib = read(options[name], parse_memory) * times
             if not memory_mib:
                 warnings.append(f"--{name} comes to 0, so no memory is booked.")
+    for name, wanted in read(options["licenses"], _licenses) if "licenses" in options else ():
+        resources[name] = -(-wanted // nodes)
+        if wanted % nodes:
+            warnings.append(f"--licenses: booking {resources[name]} {name} on each of its nodes.")
     return SbatchShape(
         nodes=nodes,
         tasks=tasks,
@@ -144,6 +148,13 @@ def _generic_resources(
                 else:
                     resources[name] = count
     return resources, gpus
+
+
+def _licenses(text: str) -> list[tuple[str, int]]:
+    parts = [re.fullmatch(r"(\w[\w.@+-]*)(?:[:*](\d{1,6}))?", part) for part in text.split(",")]
+    if not all(parts):
+        raise ValueError(f"{text[:40]!r} is not a list of licenses. Write it like matlab:2,ansys.")
+    return [(part[1].lower(), int(part[2] or 1)) for part in parts if part]
 
 
 def _count(text: str) -> int:
