@@ -29,6 +29,7 @@ RULES = {
     "GET /healthz": ANYONE,
     "GET /readyz": ANYONE,
     "GET /metrics": VIEWERS,
+    "POST /slurm/{command}": VIEWERS,
     "GET /dashboard/map": VIEWERS,
     "GET /dashboard/nodes/{node}": VIEWERS,
     "GET /dashboard/workloads": VIEWERS,

@@ -18,6 +18,7 @@ import zlib
 from contextlib import ExitStack, suppress
 
 from tidelane.batch import link
+from tidelane.batch.commands import COMMANDS
 from tidelane.batch.link import MemberLink, in_background
 from tidelane.batch.plan import FOLDER_VARIABLE, PLAN_VARIABLE, REQUEUE_WAIT_S, BatchPlan
 from tidelane.batch.streams import file_name, open_output
@@ -37,6 +38,7 @@ class BatchMember:
         self._address = os.environ["MASTER_ADDR"] if len(plan.nodes) > 1 else "127.0.0.1"
         self._tasks = StepTasks(self._env, folder)
         self._others: list[MemberLink] = []
+        self._script: queue.Queue[subprocess.Popen[bytes]] = queue.Queue()
         self._prepared, self._requeued = threading.Event(), threading.Event()
         signal.signal(signal.SIGTERM, lambda *_: self._tasks.stopping.set())
 
@@ -90,6 +92,9 @@ class BatchMember:
         if "requeue" in order:
             self._requeued.set()
             caller.tell()
+        elif "signal" in order:
+            self._signal(order["signal"], order["to"])
+            caller.tell()
         else:
             self._tasks.run(caller, order)
 
@@ -133,10 +138,11 @@ class BatchMember:
                 stderr=files[names[1]],
                 start_new_session=True,
             )
+        self._script.put(script)
         if self._tasks.stopping.is_set():
             script.terminate()
         if plan.signal:
-            in_background(self._warn, script)
+            in_background(self._warn)
         in_background(self._end_if_requeued, script)
         code = exit_code(script.wait())
         if self._tasks.stopping.is_set():
@@ -153,12 +159,13 @@ class BatchMember:
         os.mkdir(self._tools)
         # Debian's sh would drop the functions that the script exports. -p skips $BASH_ENV.
         shell = f"{bash} -p" if (bash := shutil.which("bash")) else "/bin/sh"
-        for tool in ("srun", "scontrol"):
-            code = f"import sys; sys.path.insert(0, {sys.path[0]!r}); "
-            code += f"from tidelane.batch.{tool} import main; sys.exit(main(sys.argv[1:]))"
-            start = shlex.join([sys.executable, "-I", "-S", "-c", code])
-            line = f'{FOLDER_VARIABLE}={shlex.quote(self._folder)} exec {start} "$@"'
-            _write(os.path.join(self._tools, tool), f"#!{shell}\n{line}\n")
+        code = f"import sys; sys.path.insert(0, {sys.path[0]!r}); "
+        code += "from tidelane.batch.commands import main; sys.exit(main(*sys.argv[1:]))"
+        start = shlex.join([sys.executable, "-I", "-S", "-c", code])
+        line = f'{FOLDER_VARIABLE}={shlex.quote(self._folder)} exec {start} "${{0##*/}}" "$@"'
+        _write(program := os.path.join(self._folder, "command"), f"#!{shell}\n{line}\n")
+        for name in COMMANDS:
+            os.symlink(program, os.path.join(self._tools, name))
         _write(os.path.join(self._folder, "script"), self._plan.script)
         self._plan.env, self._plan.endpoints = self._env, endpoints
         self._plan.save(self._folder)
@@ -170,12 +177,20 @@ class BatchMember:
         time.sleep(_KILL_AFTER_S)
         script.kill()
 
-    def _warn(self, script: subprocess.Popen[bytes]) -> None:
+    def _warn(self) -> None:
         time.sleep(self._plan.signal_after_s)
         number = signal.Signals[f"SIG{self._plan.signal}"]
-        if self._plan.signal_script:
+        self._signal(number, "script" if self._plan.signal_script else "steps")
+
+    def _signal(self, number: int, to: str) -> None:
+        """`to` is `steps`, `script`, or `all`, which takes in the script's children too."""
+        self._script.put(script := self._script.get())  # It may not have started yet.
+        if to == "script":
             script.send_signal(number)
             return
+        if to == "all":
+            with suppress(OSError):
+                os.killpg(script.pid, number)
         self._tasks.signal(number)
         for other in self._others:
             other.tell(signal=number)

@@ -38,6 +38,10 @@ class BatchPlan:
     """Where the first member waits for the others."""
     gpus: int
     """On each node."""
+    servers: list[str]
+    token: str
+    """With which Slurm's commands call those servers."""
+    certificates: str
 
     # Each member completes the rest, for `srun` and `scontrol`.
     endpoints: list[tuple[str, int]] = field(default_factory=list)

@@ -1,34 +1,49 @@
-"""The two things that scripts ask of `scontrol`: their host names, and to be requeued."""
+"""`scontrol` inside a job. What concerns only the job itself works while the server is down."""
 
 from __future__ import annotations
 
-import os
 import sys
 
-from tidelane.batch import link
-from tidelane.batch.plan import FOLDER_VARIABLE, BatchPlan
+from tidelane.batch import link, remote
+from tidelane.batch.plan import BatchPlan
 
 
-def main(words: list[str]) -> int:
-    plan = BatchPlan.load(os.environ[FOLDER_VARIABLE])
-    if words[:1] == ["show"] and words[1:2] in (["hostname"], ["hostnames"]):
-        hosts = {name: plan.hosts()[rank] for rank, name in enumerate(plan.nodes)}
-        for name in ",".join(words[2:] or plan.nodes).split(","):
-            print(hosts.get(name, name))
-        return 0
-    if words[:1] == ["requeue"] and words[1:] and words[1] in _own_ids(plan.env):
+def main(plan: BatchPlan, server: remote.Server, words: list[str]) -> int:
+    verb, rest = "".join(words[:1]), words[1:]
+    if verb == "show" and rest[:1] in (["hostname"], ["hostnames"]):
+        return _show_hostnames(plan, server, ",".join(rest[1:] or plan.nodes))
+    if verb == "requeue" and len(rest) == 1 and rest[0] in _own_ids(plan.env):
         if not plan.requeue:
             print("scontrol: this job was submitted with --no-requeue.", file=sys.stderr)
             return 1
-        first = link.call(*plan.endpoints[0], f"task {plan.key}")
-        first.send(requeue=True)
-        first.receive()
-        return 0
-    print(
-        'scontrol: under Tidelane there is only "show hostnames" and "requeue $SLURM_JOB_ID".',
-        file=sys.stderr,
-    )
-    return 1
+        return _order(plan, requeue=True)
+    if verb == "signal" and len(rest) == 2 and rest[0].isdecimal():  # On behalf of scancel.
+        return _order(plan, signal=int(rest[0]), to=rest[1])
+    return remote.main(server, "scontrol", words)
+
+
+def _show_hostnames(plan: BatchPlan, server: remote.Server, hostlist: str) -> int:
+    names = hostlist.split(",")
+    if "[" in hostlist:
+        try:
+            code, _, errors, output = server.run("scontrol", ["show", "hostnames", hostlist])
+        except remote.Failure as failure:
+            code, errors = b"1", f"scontrol: error: {failure}\n".encode()
+        if int(code):
+            sys.stderr.buffer.write(errors)
+            return 1
+        names = output.decode().split()
+    hosts = {name: plan.hosts()[rank] for rank, name in enumerate(plan.nodes)}
+    for name in names:
+        print(hosts.get(name, name))
+    return 0
+
+
+def _order(plan: BatchPlan, **order: object) -> int:
+    first = link.call(*plan.endpoints[0], f"task {plan.key}")
+    first.send(b"", **order)
+    first.receive()
+    return 0
 
 
 def _own_ids(env: dict[str, str]) -> tuple[str, str]:

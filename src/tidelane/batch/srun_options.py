@@ -34,6 +34,7 @@ _REFUSALS = {
     ),
 }
 _REFUSED = {name: why for names, why in _REFUSALS.items() for name in flags(names)}
+OPTIONS = {**_READ, **_IGNORED, **flags(" ".join(_REFUSALS))}
 _VARIABLES = {
     "SLURM_NTASKS": "ntasks",
     "SLURM_NTASKS_PER_NODE": "ntasks-per-node",
@@ -46,7 +47,7 @@ def read_options(words: list[str], plan: BatchPlan) -> tuple[dict[str, str], lis
 
     Raises `ValueError`.
     """
-    given, command = read_flags(words, {**_READ, **_IGNORED, **flags(" ".join(_REFUSALS))})
+    given, command = read_flags(words, OPTIONS)
     options = {
         name: os.environ[variable]
         for variable, name in _VARIABLES.items()

@@ -26,8 +26,6 @@ def place_of(path: Path) -> str:
 
 def read_text(path: Path, limit_bytes: int) -> str:
     """A file, or standard input for `-`, with `\\n` for every line end."""
-    from bs4 import UnicodeDammit
-
     too_large = f"it is above the limit of {limit_bytes // MIB}MiB. Split it."
     try:
         if str(path) == "-":
@@ -42,13 +40,19 @@ def read_text(path: Path, limit_bytes: int) -> str:
         raise Refused(Problem(f"cannot read it: {cause}.", place=place_of(path))) from None
     if len(data) > limit_bytes:
         raise Refused(Problem(too_large, place=place_of(path)))
+    return decode_text(data, place_of(path))
+
+
+def decode_text(data: bytes, place: str) -> str:
+    from bs4 import UnicodeDammit
+
     if data.startswith(_PACKED):
         message = "it is a workbook or an archive. Unpack it, or save it as CSV."
-        raise Refused(Problem(message, place=place_of(path)))
+        raise Refused(Problem(message, place=place))
     # Candidates in a fixed order, since detectors that go by statistics misread short files.
     unicode = json.detect_encoding(data)
     decoded = UnicodeDammit(data, user_encodings=[unicode, _WINDOWS])
-    _refuse_misreading(data, unicode, decoded, place_of(path))
+    _refuse_misreading(data, unicode, decoded, place)
     return _unfenced(_with_unix_line_ends(decoded.unicode_markup or ""))
 
 

@@ -153,6 +153,8 @@ class Workload(Record, frozen=True):
     """Whether work has been preempted for a replica since the last failure."""
     has_overruled: bool = False
     """It has preempted work that a reclaim had placed, which it may do once against precedence."""
+    timed_out: bool = False
+    """It was ended by its time limit."""
     on_hold: bool = False
     """Its owner keeps it from starting. Unlike `held`, this does not pause it."""
     admin_hold: bool = False

@@ -53,6 +53,8 @@ class Context:
     streams: OpenStreams
     audit: AuditLog
     vault: Vault
+    batch_secret: bytes
+    """Signs the keys and tokens of Slurm scripts' jobs."""
 
     admission: SpecAdmission
     policy_dry_runs: PolicyDryRuns

@@ -8,6 +8,7 @@ from operator import attrgetter
 
 from pydantic import TypeAdapter
 
+from tidelane.core.queries import ClusterState
 from tidelane.model.records import JobArray, Workload
 from tidelane.model.views import WorkloadView
 from tidelane.server.context import Context
@@ -22,13 +23,11 @@ _views = TypeAdapter(list[WorkloadView])
 async def listing(server: Context, max_finished: int) -> AsyncIterator[bytes]:
     """A JSON array of all that had not ended when it began, and the last that had. Oldest first."""
     state = server.state
-    made = state.workloads.copy()
-    live = sorted((w for w in made.values() if w.finished_ns is None), key=attrgetter("number"))
-    unmade = [_unmade(array, made) for array in state.arrays.values() if array.made < array.size]
+    live = unfinished(state)
     finished = (
         await asyncio.to_thread(_finished, server, max_finished, state.now) if max_finished else []
     )
-    ordered = merge(finished, live, *unmade, key=submission_order)
+    ordered = merge(finished, live, key=submission_order)
     separator = b""
     yield b"["
     while some := list(islice(ordered, VIEWS_PER_SLICE)):
@@ -37,6 +36,14 @@ async def listing(server: Context, max_finished: int) -> AsyncIterator[bytes]:
         separator = b","
         await asyncio.sleep(0)
     yield b"]"
+
+
+def unfinished(state: ClusterState) -> Iterator[Workload]:
+    """As of this call, oldest first, with the jobs that arrays have yet to make."""
+    made = state.workloads.copy()
+    live = sorted((w for w in made.values() if w.finished_ns is None), key=attrgetter("number"))
+    unmade = [_unmade(array, made) for array in state.arrays.values() if array.made < array.size]
+    return merge(live, *unmade, key=submission_order)
 
 
 def _finished(server: Context, limit: int, by_ns: int) -> list[Workload]:

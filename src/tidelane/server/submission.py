@@ -12,9 +12,11 @@ from tidelane.model.events import Apply, Submission
 from tidelane.model.identity import Identity
 from tidelane.model.records import ID_LENGTH, id_for
 from tidelane.model.specs.base import Spec
-from tidelane.model.specs.parsing import parse_spec
+from tidelane.model.specs.parsing import parse_spec, revised
+from tidelane.model.specs.queue import QueueSpec
 from tidelane.model.specs.workloads import JobSpec, WorkloadSpec
 from tidelane.model.views import Applied
+from tidelane.policy.slurm_names import QueueMap, request_of
 from tidelane.server.admission import Admitted, SpecAdmission
 from tidelane.server.auth.audit import AuditItem, AuditLog
 from tidelane.server.cluster import Cluster
@@ -46,7 +48,10 @@ class Submitter:
 
         `edited_from` is the spec, as it was first submitted, of a job that runs again.
         """
-        vetted = await self._admission.vet(caller, _parsed(caller, written), pods)
+        queued = [_with_slurm_queue(self._cluster.state, s) for s in _parsed(caller, written)]
+        vetted = await self._admission.vet(caller, [each.spec for each in queued], pods)
+        for before, after in zip(queued, vetted, strict=True):
+            after.warnings += before.warnings
         submissions = [
             Submission(each.spec, id_for(each.spec, _id(caller, key, document)))
             for document, each in enumerate(vetted)
@@ -118,6 +123,17 @@ def _parsed(caller: Identity, written: Sequence[Any]) -> list[Spec]:
     if problems:
         raise Refused(*problems)
     return specs
+
+
+def _with_slurm_queue(state: ClusterState, spec: Spec) -> Admitted:
+    """A script's job that names no queue gets that of its partition, account and QOS."""
+    admitted = Admitted(spec)
+    if isinstance(spec, JobSpec) and "queue" not in spec.model_fields_set:
+        asked = request_of(spec)
+        queues = QueueMap(state.declared(QueueSpec)) if any(asked) else None
+        if queues and (queue := queues.checked_queue_for(asked, admitted.warnings)):
+            admitted.spec = revised(spec, queue=queue)
+    return admitted
 
 
 def _changes(state: ClusterState, spec: Spec) -> str:

@@ -11,8 +11,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from sqlalchemy import Engine
-
 from tidelane.server.admission import PolicyDryRuns, SpecAdmission
 from tidelane.server.auth.audit import AuditLog
 from tidelane.server.auth.authentication import authenticate
@@ -75,7 +73,8 @@ def wire(leader: Leader, home: Path, url: str) -> WiredServer:
     # 2. The way of a workload: admitted, submitted, launched, and waited for.
     admission = SpecAdmission(cluster, vault)
     submitter = Submitter(cluster, archive, admission, audit)
-    launcher = Launcher(cluster, _launch_steps(database, vault))
+    secret = batch_secret(database)
+    launcher = Launcher(cluster, _launch_steps(secret, leader, url, vault))
     completions = Completions()
     idle_warnings = IdleWarnings(cluster)
     restore_hold = RestoreHold(cluster, first_leader=leader.term.epoch == 1)
@@ -158,6 +157,7 @@ def wire(leader: Leader, home: Path, url: str) -> WiredServer:
         streams=streams,
         audit=audit,
         vault=vault,
+        batch_secret=secret,
         admission=admission,
         policy_dry_runs=PolicyDryRuns(),
         submitter=submitter,
@@ -178,9 +178,9 @@ def wire(leader: Leader, home: Path, url: str) -> WiredServer:
     return WiredServer(context, controllers)
 
 
-def _launch_steps(database: Engine, vault: Vault) -> list[LaunchStep]:
+def _launch_steps(secret: bytes, leader: Leader, url: str, vault: Vault) -> list[LaunchStep]:
     return [
-        partial(with_slurm_runner, batch_secret(database)),
+        partial(with_slurm_runner, secret, lambda: [*dict.fromkeys((url, *leader.servers()))]),
         with_port,
         # Last: it replaces the command if a secret is missing, and no later step may undo that.
         vault.with_secrets,

@@ -1,10 +1,11 @@
 """Finished workloads and every timeline. They are read on demand and never loaded whole."""
 
+from collections.abc import Collection
 from functools import lru_cache
 from hashlib import sha256
 
 import msgspec
-from sqlalchemy import Connection, Engine, Executable, bindparam, select
+from sqlalchemy import Connection, Engine, Executable, bindparam, func, select
 
 from tidelane.model.changes import Decision, TimelineEvent
 from tidelane.model.records import JobArray, Submitted, Workload, template_of
@@ -99,6 +100,22 @@ class Archive:
     def recent(self, limit: int, by_ns: int = NEVER) -> list[Workload]:
         finished = _WORKLOADS.where(archive.c.finished_ns <= by_ns)
         return self._read(finished.order_by(archive.c.finished_ns.desc()).limit(limit))
+
+    def finished_since(
+        self, since_ns: int, owners: Collection[str], names: Collection[str], limit: int
+    ) -> list[Workload]:
+        """No owners, or no names, stands for any."""
+        query = _WORKLOADS.where(archive.c.finished_ns >= min(max(since_ns, 0), NEVER))
+        for column, values in ((archive.c.owner, owners), (archive.c.name, names)):
+            query = query.where(column.in_(values)) if values else query
+        return self._read(query.limit(limit))
+
+    def array_before(self, number: str) -> str:
+        """Of the arrays whose ids are as long as this number, the nearest below it, or nothing."""
+        ids = archive.c.array_id
+        below = select(ids).where(ids < number, func.length(ids) == len(number))
+        with self._database.connect() as connection:
+            return connection.scalar(below.order_by(ids.desc()).limit(1)) or ""
 
     def timeline(self, workload: str, limit: int) -> list[TimelineEvent]:
         """The last `limit` events, oldest first."""

@@ -40,7 +40,7 @@ def _allocation_late(state: ClusterState, allocation: Allocation) -> None:
     waited = roughly(state.now - allocation.since_ns)
     if allocation.ends_ns <= state.now:
         note = f"reached its time limit of {roughly(workload.job.max_duration or 0)}"
-        end(state, workload, WorkloadState.FAILED, note)
+        end(state, replace(workload, timed_out=True), WorkloadState.FAILED, note)
     elif allocation.stage in NOMINATED:
         withdraw(state, allocation)
     elif allocation.stage in LEAVING:

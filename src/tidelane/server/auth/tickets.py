@@ -12,10 +12,10 @@ _CERTIFICATE = r"-----BEGIN CERTIFICATE-----.*?-----END CERTIFICATE-----\s*"
 
 def issue_ticket(tokens: Tokens, url: str, node: str, pool: str, lifetime_ns: int) -> str:
     token = tokens.create_join(node, lifetime_ns)
-    return Ticket(url, node, token, pool, _certificates()).written()
+    return Ticket(url, node, token, pool, server_certificates()).written()
 
 
-def _certificates() -> str:
+def server_certificates() -> str:
     """The file may hold the private key as well, so only certificates are picked from it."""
     access = saved_access()
     pem = Path(access.ca_file).read_text() if access and access.ca_file else ""

@@ -7,25 +7,30 @@ import io
 import shlex
 import zipfile
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib import resources
 
 from msgspec.structs import replace
 
+from tidelane.batch.entering import FOLDER_PREFIX
 from tidelane.batch.plan import PLAN_VARIABLE, BatchPlan, compressed, spread
 from tidelane.core.queries import ClusterState
 from tidelane.model.protocol import Launch
 from tidelane.model.records import Allocation, Workload
 from tidelane.model.specs.batch import REQUEUE_EXIT_CODE
+from tidelane.model.specs.queue import QueueSpec
 from tidelane.model.specs.workloads import JobSpec
 from tidelane.model.units import SECOND
+from tidelane.policy.slurm_names import QueueMap
+from tidelane.server.auth.job_tokens import job_token
+from tidelane.server.auth.tickets import server_certificates
 
 # Below the ports of MASTER_PORT and those that Linux hands out by itself.
 _JOIN_PORTS = range(12_000, 20_000)
 _RUNNER_VARIABLE = "TIDELANE_BATCH_RUNNER"
 _UNPACK = f"""\
 import base64, os, sys, tempfile
-with tempfile.TemporaryDirectory(prefix="tidelane-") as folder:
+with tempfile.TemporaryDirectory(prefix={FOLDER_PREFIX!r}.format_map(os.environ)) as folder:
     sys.path.insert(0, folder + "/runner.zip")
     with open(sys.path[0], "wb") as file:
         file.write(base64.b64decode(os.environ.pop("{_RUNNER_VARIABLE}")))
@@ -35,7 +40,11 @@ with tempfile.TemporaryDirectory(prefix="tidelane-") as folder:
 
 
 def with_slurm_runner(
-    secret: bytes, state: ClusterState, allocation: Allocation, launch: Launch
+    secret: bytes,
+    servers: Callable[[], Sequence[str]],
+    state: ClusterState,
+    allocation: Allocation,
+    launch: Launch,
 ) -> Launch:
     workload = state.workloads[allocation.workload]
     job = workload.spec
@@ -68,12 +77,17 @@ def with_slurm_runner(
         else 0,
         signal_script=bool(warning and warning.to == "script"),
         key=key.hex(),
+        servers=list(servers()),
+        token=job_token(secret, workload),
+        certificates=server_certificates(),
         port=_JOIN_PORTS[zlib.crc32(key) % len(_JOIN_PORTS)],
         # Exported functions, such as `module`, would not get past the `sh` that starts the runner.
         env={name: env.pop(name) for name in launch.env if name.startswith("BASH_FUNC_")},
     )
     env = {"SLURM_SUBMIT_DIR": launch.workdir or ""} | env
     env |= _variables(workload, allocation, nodes, tasks)
+    shown = QueueMap(state.declared(QueueSpec)).shown_for(job)
+    env |= {f"SLURM_JOB_{kind.upper()}": name for kind, name in shown._asdict().items()}
     env[PLAN_VARIABLE] = base64.b64encode(zlib.compress(plan.dumps().encode())).decode()
     env[_RUNNER_VARIABLE] = _runner()
     line = '[ -x "$TIDELANE_PYTHON" ] || TIDELANE_PYTHON=python3\n'
@@ -90,10 +104,9 @@ def _variables(
     assert slurm
     cpus = -(-job.cpu // 1000) or max(tasks)
     values: dict[str, object] = {
-        "JOB_ID JOBID": _number(workload),
+        "JOB_ID JOBID": job_number(workload),
         "JOB_NAME": slurm.job_name or job.name,
         "JOB_USER": workload.owner,
-        "JOB_PARTITION JOB_ACCOUNT": job.queue,
         "CLUSTER_NAME": "tidelane",
         "JOB_NODELIST NODELIST": ",".join(nodes),
         "JOB_NUM_NODES NNODES": len(nodes),
@@ -129,7 +142,7 @@ def _variables(
     return env | {"SLURMD_NODENAME": allocation.node}
 
 
-def _number(workload: Workload) -> str:
+def job_number(workload: Workload) -> str:
     """Scripts do arithmetic on their id, so each job of an array gets a number of its own."""
     if workload.array.isdecimal():
         return str(int(workload.array) + (workload.array_index or 0))
