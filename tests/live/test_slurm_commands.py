@@ -11,7 +11,6 @@ from harness.live import Live, until
 from harness.slurm_commands import LoginNode
 
 SLEEP = "--wrap 'exec sleep 600'"
-NOWHERE = "--selector=site=none"
 
 
 @pytest.fixture(scope="module")
@@ -54,7 +53,7 @@ def test_a_script_runs_with_its_arguments_and_without_the_users_credentials(logi
 
 def test_a_job_submits_watches_and_cancels_others_and_its_token_ends_with_it(login):
     script = """#!/bin/sh
-next=$(sbatch --parsable -J next --selector=site=none --wrap true)
+next=$(sbatch --parsable -J next --hold --wrap true)
 srun -n1 squeue -h -j $next,$SLURM_JOB_ID -o '%j %T'
 scancel $next; sacct -nXP -j $next -o JobName; sinfo -h -o %D
 scontrol show hostnames 'x[1-2]'
@@ -72,7 +71,7 @@ cp "${0%/*}/plan.json" plan.json
 def test_a_jobs_token_is_a_members_and_opens_only_slurms_commands(login):
     login.sbatch("--wrap 'cp ${0%/*}/plan.json own.json; exec sleep 600'")
     token = json.loads(until(lambda: text_of(login, "own.json")))["token"]
-    others = login.sbatch(f"{NOWHERE} {SLEEP}", **as_user(login, "ada"))
+    others = login.sbatch(f"--hold {SLEEP}", **as_user(login, "ada"))
 
     denied = login.run(f"scancel {others}", env={"TIDELANE_TOKEN": token}, check=False)
     forged = login.run("squeue", env={"TIDELANE_TOKEN": token[:-1] + "x"}, check=False)
@@ -84,7 +83,7 @@ def test_a_jobs_token_is_a_members_and_opens_only_slurms_commands(login):
 
 def test_people_see_the_queue_but_change_and_read_only_their_own_jobs(login):
     ada, bob, eve = as_user(login, "ada"), as_user(login, "bob"), as_user(login, "eve", "viewer")
-    job = login.sbatch(f"{NOWHERE} --comment=private {SLEEP}", **ada)
+    job = login.sbatch(f"--hold --comment=private {SLEEP}", **ada)
 
     assert login.lines("squeue -h -u $USER -o '%u %k'", **ada) == ["ada private"]
     assert login.lines("squeue -h -o '%u %k %Z'", **bob) == ["ada (null) (null)"]
@@ -100,7 +99,7 @@ def test_people_see_the_queue_but_change_and_read_only_their_own_jobs(login):
 
 
 def test_an_arrays_jobs_are_named_as_slurm_names_them(login):
-    array = login.sbatch(f"-a 1-6 {NOWHERE} {SLEEP}")
+    array = login.sbatch(f"-a 1-6 --hold {SLEEP}")
 
     login.run(f"scancel {array}_2 {array}_[4-5] {int(array) + 6}")
 
@@ -172,7 +171,7 @@ def test_salloc_holds_nodes_for_a_local_command(login):
     ("line", "number"),
     [
         ("srun sh -c 'echo up; exec sleep 600'", signal.SIGKILL),
-        ("srun --selector=site=none true", 15),
+        ("srun --begin=tomorrow true", 15),
     ],
 )
 def test_an_srun_that_is_killed_leaves_no_job(login, line, number):
@@ -213,15 +212,13 @@ def test_what_is_not_supported_is_refused_by_name(login, line, named):
 
 
 def test_a_name_cannot_forge_a_line_or_steer_the_terminal(login):
-    login.sbatch(
-        '--selector=site=none -J "$NAME" --wrap true', env={"NAME": "a\n1|COMPLETED\x1b[2J{0}"}
-    )
+    login.sbatch('--hold -J "$NAME" --wrap true', env={"NAME": "a\n1|COMPLETED\x1b[2J{0}"})
 
     assert login.lines("squeue -h -o {%j}") == ["{a\\n1|COMPLETED\\x1b[2J{0}}"]
 
 
 def test_times_are_in_the_callers_zone(login):
-    job = login.sbatch("--selector=site=none --wrap true")
+    job = login.sbatch("--hold --wrap true")
     at = int(login.live.client.describe(job).submitted_at)
     tokyo = {"env": {"TZ": "JST-9"}}
 

@@ -3,6 +3,7 @@
 import asyncio
 import os
 from contextlib import suppress
+from datetime import datetime
 
 from tidelane.batch.remote import MAX_SCRIPT_BYTES, SEND_SCRIPT, WAIT
 from tidelane.formats.sbatch.job import read_job
@@ -41,7 +42,7 @@ async def sbatch(call: Invocation) -> None:
             raise Refused(f"{source} is above the limit of {MAX_SCRIPT_BYTES >> 20}MiB.")
         script = decode_text(call.script, source)
 
-    job = read_job(script, source, given, rest[1:], call.env)
+    job = read_job(script, source, given, rest[1:], call.env, datetime.now(call.zone))
     folder = job.options.get("chdir", Option("chdir", ".")).value
     inherited, held = job.inherited(call.env)
     spec = job.spec | {
