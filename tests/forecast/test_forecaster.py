@@ -1,4 +1,6 @@
 from datetime import UTC, datetime
+from itertools import product
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -8,7 +10,7 @@ from tidelane.forecast.calendar import booked_windows
 from tidelane.forecast.forecaster import Forecaster
 from tidelane.forecast.margins import margin_for
 from tidelane.forecast.outline import outline
-from tidelane.forecast.seasonal import Seasons
+from tidelane.forecast.seasonal import Fits, Seasons
 from tidelane.formats.traffic import read_traffic
 from tidelane.model.errors import Refused
 from tidelane.model.records import Workload
@@ -131,3 +133,38 @@ def test_it_beats_both_rules_of_thumb_on_public_traffic(reference, name):
     record = backtest(values, per_day=24, max_predictions=200)
 
     assert record.loss < min(record.loss_of_last_value, record.loss_of_yesterday)
+
+
+def test_a_fit_that_is_kept_predicts_from_the_latest_values():
+    values, fits = office_hours(14), Fits()
+    night = Seasons(values[: 10 * 24 + 5], 24, fits).predict(1)
+
+    morning = Seasons(values[: 10 * 24 + 9], 24, fits).predict(1)
+
+    assert night.expected == pytest.approx(values[10 * 24 + 5], rel=0.2)
+    assert morning.expected == pytest.approx(values[10 * 24 + 9], rel=0.2)
+
+
+def test_a_surprise_has_the_fits_made_again():
+    chat, start_ns, minute_ns = SimpleNamespace(id="chat", service=spec_of()), 3 * DAY, DAY // 1440
+    running, restarted = Forecaster(), Forecaster()
+    for forecaster in (running, restarted):
+        forecaster.seed(start_ns, np.arange(72) * 3600.0, office_hours(3))
+    running.forecast(start_ns, chat, 0, minute_ns)
+    for forecaster, minute in product((running, restarted), range(15)):
+        forecaster.observe(start_ns + minute * minute_ns, 500)
+
+    forecasts = [
+        f.forecast(start_ns + 15 * minute_ns, chat, 0, minute_ns) for f in (running, restarted)
+    ]
+
+    assert forecasts[0].ceilings == forecasts[1].ceilings
+
+
+def test_a_wake_just_above_one_sample_needs_little_more_headroom_than_one_just_below():
+    demand = np.interp(np.arange(17_280) / 12, range(1441), np.random.default_rng(0).random(1441))
+    spec = spec_of(idle_timeout="0s")
+
+    below, above = (margin_for(demand * 100, demand * 0, ms * 10**6, spec) for ms in (4900, 5100))
+
+    assert below.spread < above.spread < 1.1 * below.spread

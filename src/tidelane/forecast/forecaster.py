@@ -6,11 +6,12 @@ import numpy as np
 
 from tidelane.forecast.calendar import booked_windows
 from tidelane.forecast.margins import margin_for
-from tidelane.forecast.seasonal import Seasons
+from tidelane.forecast.seasonal import Fits, Seasons
 from tidelane.forecast.track import Floats, Track
-from tidelane.model.forecasts import SAMPLE_NS, Forecast, Window
+from tidelane.model.forecasts import SAMPLE_NS, Forecast, Margin, Window
 from tidelane.model.records import Workload
-from tidelane.model.units import DAY, MINUTE, SECOND
+from tidelane.model.specs.workloads import ServiceSpec
+from tidelane.model.units import DAY, HOUR, MINUTE, SECOND
 
 STEP_NS = 5 * MINUTE
 PER_DAY = DAY // STEP_NS
@@ -21,6 +22,10 @@ NEW_NODE_NS = 10 * MINUTE
 RECORDS_NS = 7 * DAY
 """How long a peak or a steep rise is remembered as one that may come again."""
 MAX_LEAD_NS = 120 * MINUTE
+MARGINS_KEPT_NS = HOUR
+FITS_KEPT_NS = 4 * HOUR
+MAX_UNSEEN = 1 / 12
+"""Margins and fits are made again sooner, once so much of the history has come after them."""
 
 
 class Forecaster:
@@ -36,6 +41,11 @@ class Forecaster:
         self.due_ns = 0
         self._floors = Track(STEP_NS, 2 * DAY)
         self._epoch_ns = epoch_ns
+        self._fits, self._fits_until_ns = Fits(), 0
+        self._expected: dict[int, float] = {}
+        """By slot, as last predicted."""
+        self._margins, self._margins_until_ns = (Margin(), Margin()), 0
+        self._margins_for: tuple[ServiceSpec, tuple[int, ...]] | None = None
 
     def observe(self, now_ns: int, requests: float) -> None:
         self.samples.raise_to(now_ns, requests)
@@ -55,7 +65,7 @@ class Forecaster:
             inside = (places >= 0) & (places < len(slots))
             np.fmax.at(values, places[inside], np.array(requests)[inside])
             track.write(int(slots[0]), values)
-        self.due_ns = 0
+        self.due_ns = self._fits_until_ns = self._margins_until_ns = 0
 
     def forecast(self, now_ns: int, service: Workload, wake_ns: int, start_ns: int) -> Forecast:
         """`wake_ns` and `start_ns` are the times from ordering a replica to its being ready."""
@@ -70,20 +80,24 @@ class Forecaster:
             return Forecast(service.id, booked=booked)
 
         reach_ns = RENEWED_NS + min(max(start_ns, NEW_NODE_NS), MAX_LEAD_NS)
-        seasons = Seasons(peaks, PER_DAY)
+        fresh_ns = int(len(peaks) * STEP_NS * MAX_UNSEEN)
+        if now_ns >= self._fits_until_ns or self._is_surprise(slot - 1, peaks[-1]):
+            self._fits, self._fits_until_ns = Fits(), now_ns + min(fresh_ns, FITS_KEPT_NS)
+        seasons = Seasons(peaks, PER_DAY, self._fits)
         ahead = [seasons.predict(steps + 1) for steps in range(reach_ns // STEP_NS + 1)]
+        self._expected = {at: each.expected for at, each in enumerate(ahead, slot)}
         uncertainty = max(seasons.upper(len(ahead)) - ahead[-1].expected, 0)
         # Only rises become floors. What is already there speaks for itself, and may fall.
         last = np.nan_to_num(peaks[-1])
         floors = np.array([p.lower if p.following and p.lower > last else 0 for p in ahead])
         self._floors.write(slot, floors * spec.concurrency)
 
-        demand = self.samples.before(now_ns) / spec.concurrency
-        known = self._floors_at_samples(now_ns, len(demand)) / spec.concurrency
-        wake, start = (
-            margin_for(demand, known, lead_ns, spec)
-            for lead_ns in (wake_ns if spec.offload != "none" else 0, start_ns)
-        )
+        leads_ns = (wake_ns if spec.offload != "none" else 0, start_ns)
+        inputs = spec, tuple(ns // SECOND for ns in leads_ns)
+        if now_ns >= self._margins_until_ns or inputs != self._margins_for:
+            self._margins, self._margins_for = self._find_margins(now_ns, spec, *leads_ns), inputs
+            self._margins_until_ns = now_ns + min(fresh_ns, MARGINS_KEPT_NS)
+        wake, start = self._margins
         self.rises.raise_to(now_ns, start.steepest * spec.concurrency)
         steepest = np.nanmax(self.rises.before(now_ns + STEP_NS)) / spec.concurrency
         highest = np.nanmax(peaks[-RECORDS_NS // STEP_NS :], initial=0)
@@ -96,6 +110,18 @@ class Forecaster:
             _windows(slot, [prediction.expected + uncertainty for prediction in ahead]),
             round(float(highest + steepest), 3),
         )
+
+    def _is_surprise(self, slot: int, peak: float) -> bool:
+        """Off by more than a replica and by more than half, so that the fits may no longer hold."""
+        expected = self._expected.get(slot, peak)
+        return abs(peak - expected) > max(expected / 2, 1)
+
+    def _find_margins(
+        self, now_ns: int, spec: ServiceSpec, wake_ns: int, start_ns: int
+    ) -> tuple[Margin, Margin]:
+        demand = self.samples.before(now_ns) / spec.concurrency
+        known = self._floors_at_samples(now_ns, len(demand)) / spec.concurrency
+        return margin_for(demand, known, wake_ns, spec), margin_for(demand, known, start_ns, spec)
 
     def _floors_at_samples(self, now_ns: int, count: int) -> Floats:
         slots = (now_ns // SAMPLE_NS - count + np.arange(count)) // (STEP_NS // SAMPLE_NS)

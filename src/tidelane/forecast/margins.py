@@ -20,6 +20,8 @@ def margin_for(demand: Floats, floors: Floats, lead_ns: int, spec: ScalingFields
     if lead_ns <= 0 or len(demand) <= ahead + 1:
         return Margin()
     now, later = demand[1:-ahead], demand[1 + ahead :]
+    # That moment lies between two samples. Rounding it up would put a cliff in the headroom.
+    later = later + (demand[ahead:-1] - later) * (-lead_ns % SAMPLE_NS / SAMPLE_NS)
     rises = np.maximum(now - demand[: -ahead - 1], 0)
     known = np.flatnonzero(~np.isnan(rises + later))
     if not len(known):

@@ -17,6 +17,8 @@ class Track:
         self.step_ns = step_ns
         self.length = span_ns // step_ns
         self._ring = np.full(self.length, np.nan)
+        self._cells = self._ring.data.cast("B").cast("d")
+        """The same memory, for single values: NumPy is slow at those."""
         self._last = -1
         self._unsaved: set[int] = set()
 
@@ -25,11 +27,11 @@ class Track:
         slot = at_ns // self.step_ns
         if slot == self._last + 1:
             self._last = slot
-        elif slot != self._last or self._ring[slot % self.length] >= value:
+        elif slot != self._last or self._cells[slot % self.length] >= value:
             if slot > self._last:
                 self.write(slot, np.array([value]))
             return
-        self._ring[slot % self.length] = value
+        self._cells[slot % self.length] = value
         self._unsaved.add(slot // CHUNK)
 
     def write(self, first: int, values: Floats) -> None:
@@ -43,9 +45,14 @@ class Track:
         self._unsaved.update((slots[kept] // CHUNK).tolist())
 
     def read(self, first: int, count: int) -> Floats:
-        slots = np.arange(first, first + count)
-        held = (slots <= self._last) & (slots > self._last - self.length)
-        return np.where(held, self._ring.take(slots % self.length), np.nan)
+        values = np.full(count, np.nan)
+        start, stop = max(first, self._last - self.length + 1), min(first + count, self._last + 1)
+        if start < stop:
+            place = start % self.length
+            head = self._ring[place : place + stop - start]
+            tail = self._ring[: stop - start - len(head)]
+            np.concatenate((head, tail), out=values[start - first : stop - first])
+        return values
 
     def before(self, at_ns: int) -> Floats:
         """From the first value that is held to the last slot that is over by then."""
