@@ -44,7 +44,8 @@ class Handler(BaseHTTPRequestHandler):
             self.answer({"ready": True})
         elif url.path == "/generate":
             text = "".join(generate(tokens))
-            self.answer({"text": text, "process": os.getpid(), "from": began, "to": time.time()})
+            where = {"process": os.getpid(), "gpus": os.environ.get("CUDA_VISIBLE_DEVICES", "")}
+            self.answer({"text": text, **where, "from": began, "to": time.time()})
         elif url.path == "/stream":
             self.stream(generate(tokens))
         else:

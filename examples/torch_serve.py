@@ -45,7 +45,8 @@ class Handler(BaseHTTPRequestHandler):
             self.answer({"ready": True})
         elif url.path == "/generate":
             text = generate(min(int(wanted), MAX_TOKENS) if wanted.isdecimal() else 20)
-            self.answer({"text": text, "process": os.getpid(), "from": began, "to": time.time()})
+            where = {"process": os.getpid(), "gpus": os.environ.get("CUDA_VISIBLE_DEVICES", "")}
+            self.answer({"text": text, **where, "from": began, "to": time.time()})
         else:
             self.send_error(404)
 

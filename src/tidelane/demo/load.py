@@ -2,14 +2,25 @@
 
 import asyncio
 import time
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import aiohttp
 import numpy as np
 from numpy.typing import NDArray
 
-from tidelane.demo.scene import demo_hardware
+from tidelane.demo.scene import Callers
 from tidelane.formats.traffic import Series
+
+
+class Work(NamedTuple):
+    """One request, by its replica's own account."""
+
+    service: str
+    gpus: list[str]
+    began: float
+    ended: float
 
 
 @dataclass
@@ -18,8 +29,7 @@ class Played:
     ended: float = 0
     failed: int = 0
     latencies_s: list[float] = field(default_factory=list)
-    work: list[tuple[int, float, float]] = field(default_factory=list)
-    """For each answer, the replica's process and when it began and ended, by its own account."""
+    work: list[Work] = field(default_factory=list)
 
 
 def level(series: Series, progress: NDArray[np.float64]) -> NDArray[np.float64]:
@@ -28,31 +38,37 @@ def level(series: Series, progress: NDArray[np.float64]) -> NDArray[np.float64]:
     return np.asarray(values / (max(series.values) or 1))
 
 
-def arrivals(series: Series, seconds: float) -> list[float]:
+def arrivals(callers: Callers, seconds: float, seed: int) -> list[float]:
     """A Poisson process that follows the series, made by thinning one at the peak rate."""
-    random = np.random.default_rng(0)
-    count = random.poisson(demo_hardware().peak_requests_per_s * seconds)
-    times = np.sort(random.uniform(0, seconds, count))
-    return list(times[random.random(len(times)) < level(series, times / seconds)])
+    random = np.random.default_rng(seed)
+    times = np.sort(random.uniform(0, seconds, random.poisson(callers.peak_per_s * seconds)))
+    return list(times[random.random(len(times)) < level(callers.series, times / seconds)])
 
 
-async def play(series: Series, seconds: float, url: str, token: str, played: Played) -> None:
-    async def ask(session: aiohttp.ClientSession) -> None:
-        sent = time.monotonic()
+async def play(
+    callers: Sequence[Callers], seconds: float, urls: Mapping[str, str], token: str, played: Played
+) -> None:
+    async def ask(session: aiohttp.ClientSession, caller: Callers) -> None:
+        sent, url = time.monotonic(), f"{urls[caller.service]}/generate?tokens={caller.tokens}"
         try:
-            async with session.get(f"{url}/generate", raise_for_status=True) as response:
+            async with session.get(url, raise_for_status=True) as response:
                 answer = await response.json()
         except (aiohttp.ClientError, TimeoutError):
             played.failed += 1
         else:
             played.latencies_s.append(time.monotonic() - sent)
-            played.work.append((answer["process"], answer["from"], answer["to"]))
+            gpus = answer["gpus"].split(",")
+            played.work.append(Work(caller.service, gpus, answer["from"], answer["to"]))
 
-    headers = {"Authorization": f"Bearer {token}"}
-    async with aiohttp.ClientSession(headers=headers) as session, asyncio.TaskGroup() as requests:
+    due = [(at_s, n) for n, each in enumerate(callers) for at_s in arrivals(each, seconds, n)]
+    headers, connector = {"Authorization": f"Bearer {token}"}, aiohttp.TCPConnector(limit=0)
+    async with (
+        aiohttp.ClientSession(headers=headers, connector=connector) as session,
+        asyncio.TaskGroup() as requests,
+    ):
         played.began = time.time()
-        for at_s in arrivals(series, seconds):
+        for at_s, n in sorted(due):
             await asyncio.sleep(played.began + at_s - time.time())
-            requests.create_task(ask(session))
+            requests.create_task(ask(session, callers[n]))
         await asyncio.sleep(played.began + seconds - time.time())
     played.ended = time.time()

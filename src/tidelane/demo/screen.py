@@ -6,28 +6,33 @@ from rich.console import Console
 from rich.text import Text
 
 from tidelane.demo.figures import Figures
-from tidelane.demo.scene import demo_hardware
-from tidelane.model.units import counted
+from tidelane.demo.scene import DemoHardware, Scene, demo_hardware
+from tidelane.model.units import counted, format_size, parse_size
 from tidelane.model.views import GpuView, WorkloadView
 
-_BAR = 14
-_CELL = 12
+_BAR = 10
+_CELL = 17
 
 
-def introduce(console: Console, traffic: str, seconds: float, link: str) -> None:
-    gpus = demo_hardware().gpus
+def introduce(
+    console: Console, hardware: DemoHardware, scene: Scene, traffic: str, seconds: float, link: str
+) -> None:
+    services = scene.of_type("service")
+    sizes = (f"{s['name']} ({format_size(parse_size(s['gpu_memory']))})" for s in services)
+    who = f"{counted(len(services), 'model')} and {counted(len(scene.of_type('job')), 'trainer')}"
     sharing = (
-        f"A PyTorch model server and {counted(gpus, 'trainer')} share {counted(gpus, 'GPU')}"
-        if demo_hardware().real
-        else f"A model server and {counted(gpus, 'trainer')} share "
-        f"{counted(gpus, 'emulated GPU')}: the processes are real, and run on the CPU"
+        f"{who} in PyTorch share {counted(hardware.gpus, 'GPU')}"
+        if hardware.real
+        else f"{who} share {counted(hardware.gpus, 'emulated GPU')}: the processes are real, and "
+        "run on the CPU.\nAn offload there has no memory to move"
     )
     console.print(
-        f"{sharing}.\nTraffic, played in {seconds:g} s: {traffic}.\n\n"
+        f"{sharing}.\nModels: {', '.join(sizes)}.\n"
+        f"Traffic to chat, played in {seconds:g} s: {traffic}.\n\n"
         f"Watch it in a browser: {link}\n"
     )
-    heads = "".join(f"GPU {index}".ljust(_CELL) for index in range(demo_hardware().gpus))
-    console.print(f"{'time':9}{'traffic':{_BAR + 2}}{heads}", style="bold")
+    heads = "".join(f"GPU {index}".ljust(_CELL) for index in range(hardware.gpus))
+    console.print(f"{'time':7}{'chat':{_BAR + 2}}{heads}offloaded", style="bold")
 
 
 def moment(
@@ -37,14 +42,18 @@ def moment(
     when = (
         f"{minutes // 60:02}:{minutes % 60:02}" if minutes < 1440 else f"day {minutes // 1440 + 1}"
     )
-    line = Text.assemble(when.ljust(9), (("#" * round(level * _BAR)).ljust(_BAR + 2), "blue"))
-    paused = {workload.name for workload in workloads if workload.state == "paused"}
+    line = Text.assemble(when.ljust(7), (("#" * round(level * _BAR)).ljust(_BAR + 2), "blue"))
+    jobs = {each.name: each.state for each in workloads if each.type == "job"}
     for gpu in gpus:
-        if gpu.state == "serving" or paused.intersection(gpu.workloads):
-            line.append("SERVING".ljust(_CELL), "bold blue")
+        models = [name for name in gpu.workloads if name not in jobs]
+        training = [name for name in gpu.workloads if jobs.get(name) == "running"]
+        if training:
+            line.append(f"{training[0]}{'+' * bool(models)} ".ljust(_CELL), "green")
+        elif models:
+            line.append(f"{'/'.join(sorted(models)).upper()} ".ljust(_CELL), "bold blue")
         else:
-            word = "idle" if gpu.state == "idle" else "training" + "+" * (gpu.state == "shared")
-            line.append(word.ljust(_CELL), "dim" if word == "idle" else "green")
+            line.append("idle".ljust(_CELL), "dim")
+    line.append(" ".join(name for name, state in jobs.items() if state == "offloaded"), "yellow")
     return line
 
 
@@ -65,7 +74,7 @@ def conclude(console: Console, figures: Figures) -> None:
         + timed("{:.0f} ms each to checkpoint and leave", figures.eviction_ms),
         "Training steps": f"{figures.training_steps}, {figures.lost_steps} lost",
     }
-    console.print("\n(+ marks a warm replica beside the job.)\n", style="dim")
+    console.print("\n(Capitals are models. + marks a warm replica beside the job.)\n", style="dim")
     console.print(f"Measured, on {demo_hardware().words}", style="bold")
     for name, value in rows.items():
         console.print(f"  {name:16}{value}")
