@@ -93,6 +93,7 @@ RULES = {
     "GET /api/v1/workloads/{name}/outputs": MEMBERS,
     "POST /api/v1/workloads/{name}/pause": MEMBERS,
     "POST /api/v1/workloads/{name}/rerun": MEMBERS,
+    "WS /api/v1/workloads/{name}/ports/{port}": MEMBERS,
     "POST /api/v1/workloads/{name}/resume": MEMBERS,
     "GET /api/v1/workloads/{name}/rollout": VIEWERS,
     "GET /api/v1/workloads/{name}/rollout/history": VIEWERS,

@@ -4,6 +4,7 @@ import asyncio
 import hmac
 from functools import partial
 
+from tidelane.agent import tunnels
 from tidelane.agent.accounts import account_of
 from tidelane.agent.listeners import users_listening_on
 from tidelane.agent.processes import Process
@@ -24,7 +25,7 @@ from tidelane.model.protocol import (
     REQUEST_TIMEOUT_NS,
     TIMEOUT_HEADER,
 )
-from tidelane.model.shell import EXEC_PREFIX, NOTICE_PREFIX
+from tidelane.model.shell import EXEC_PREFIX, NOTICE_PREFIX, PORT_PREFIX
 from tidelane.model.units import SECOND
 
 GATEWAY_LEAD_S = 1.0
@@ -56,7 +57,7 @@ class Proxy:
         if not (from_server or hmac.compare_digest(key, self._gateway_key)):
             return _declined(403, "call services through the gateway.")
         wanted = request.headers.pop(ALLOCATION_HEADER, "")
-        if from_server and wanted.startswith((EXEC_PREFIX, NOTICE_PREFIX)):
+        if from_server and wanted.startswith((EXEC_PREFIX, NOTICE_PREFIX, PORT_PREFIX)):
             return await self._for_server(request, wanted)
         task = self._tasks.by_id.get(wanted)
         if task and task.running and (port := task.assignment.launch.spec.port):
@@ -109,6 +110,10 @@ class Proxy:
             return _declined(503, "it does not run on this node.")
         if wanted.startswith(EXEC_PREFIX):
             await hand_over(request, partial(self._shells.serve, task=task))
+            return None
+        if wanted.startswith(PORT_PREFIX):
+            port = int(request.target.removeprefix("/"))
+            await hand_over(request, partial(tunnels.serve, running=task.running, port=port))
             return None
         await self._shells.tell(task, (await request.read()).decode())
         return Response(204)

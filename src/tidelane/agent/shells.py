@@ -20,11 +20,10 @@ from tidelane.agent.shim import LOG_FILE
 from tidelane.agent.task import Task
 from tidelane.host.daemon import race
 from tidelane.model.errors import TidelaneError
-from tidelane.model.shell import Exit, Frame, FromCaller, Input, Open, Output, Resize
+from tidelane.model.shell import SHELL, Exit, Frame, FromCaller, Input, Open, Output, Resize
 
 LAST_OUTPUT_S = 0.2
 """How long a stream that something in the background holds open may be quiet after the exit."""
-_SHELL = ("/bin/sh", "-c", "command -v bash >/dev/null && exec bash || exec sh")
 _decode = msgspec.msgpack.Decoder(FromCaller).decode
 
 
@@ -64,7 +63,7 @@ class _Session:
         if not isinstance(running := task.running, Process):
             raise TidelaneError('this job is a pod. Enter it with "kubectl exec".')
         self._caller, self._terminal, self._exited = caller, opening.terminal, False
-        argv = list(opening.command or _SHELL)
+        argv = list(opening.command or SHELL)
         if isinstance(running, Container):
             flags = "-it" if self._terminal else "-i"
             argv = [containers.find_engine(), "exec", flags, containers.name_of(task.folder), *argv]

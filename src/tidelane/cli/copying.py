@@ -24,7 +24,7 @@ from tidelane.formats.file_archive import (
     walk,
 )
 from tidelane.model.errors import Refused, TidelaneError, Unavailable
-from tidelane.model.shell import Exit, Input, Open
+from tidelane.model.shell import Exit, Input, Open, Output
 from tidelane.model.states import WorkloadState
 from tidelane.model.units import format_size
 
@@ -147,9 +147,9 @@ class _Script:
             if frame.code:
                 said = "; ".join(self._complaints.decode(errors="replace").splitlines())
                 raise TidelaneError(frame.error or f"{self._name}: {said or 'tar was ended'}.")
-        elif frame.stream == 2:
+        elif isinstance(frame, Output) and frame.stream == 2:
             self._complaints = (self._complaints + frame.data)[:MAX_COMPLAINT_BYTES]
-        else:
+        elif isinstance(frame, Output):
             self._unread += frame.data
 
 

@@ -12,7 +12,7 @@ from tidelane.cli.connecting import transport
 from tidelane.client.transport import Transport
 from tidelane.host.listening import trusting
 from tidelane.model.errors import Unavailable
-from tidelane.model.shell import Exit, Output, ToCaller
+from tidelane.model.shell import ToCaller
 from tidelane.model.views import WorkloadView
 
 LOST = "the connection to the job was lost."
@@ -54,6 +54,6 @@ class RunningJob:
         return Unavailable(f"cannot open a WebSocket to {self.server.leader_url}: {error}.")
 
 
-def frame_in(message: str | bytes) -> Output | Exit:
-    frame: Output | Exit = _decoder.decode(message)  # type: ignore[arg-type]
+def frame_in(message: str | bytes) -> ToCaller:
+    frame: ToCaller = _decoder.decode(message)  # type: ignore[arg-type]
     return frame

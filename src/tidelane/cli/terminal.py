@@ -16,7 +16,7 @@ from websockets.sync.client import ClientConnection
 
 from tidelane.cli.running_job import LOST, RunningJob, frame_in
 from tidelane.model.errors import TidelaneError, Unavailable
-from tidelane.model.shell import Exit, Frame, Input, Open, Resize
+from tidelane.model.shell import Exit, Frame, Input, Open, Output, Resize
 
 
 def run_inside(job: RunningJob, command: Sequence[str], terminal: bool) -> int:
@@ -24,7 +24,8 @@ def run_inside(job: RunningJob, command: Sequence[str], terminal: bool) -> int:
     with job.connect("exec") as socket, _raw(terminal), suppress(ConnectionClosed):
         kind = os.environ.get("TERM") or "xterm"
         _send(socket, Open(tuple(command), kind, _size()) if terminal else Open(tuple(command)))
-        resized, wake = os.pipe2(os.O_NONBLOCK)
+        resized, wake = os.pipe()
+        os.set_blocking(wake, False)
         signal.signal(signal.SIGWINCH, lambda *_: os.write(wake, b"w"))
         threading.Thread(target=_pass_input, args=(socket, resized), daemon=True).start()
         for data in socket:
@@ -32,9 +33,10 @@ def run_inside(job: RunningJob, command: Sequence[str], terminal: bool) -> int:
                 if frame.error:
                     raise TidelaneError(frame.error)
                 return frame.code
-            stream = sys.stderr.buffer if frame.stream == 2 else sys.stdout.buffer
-            stream.write(frame.data)
-            stream.flush()
+            if isinstance(frame, Output):
+                stream = sys.stderr.buffer if frame.stream == 2 else sys.stdout.buffer
+                stream.write(frame.data)
+                stream.flush()
     raise Unavailable(LOST)
 
 

@@ -1,9 +1,10 @@
-"""A command run inside a job, as MessagePack over a WebSocket from the caller to the job's node."""
+"""A command in a job or a connection to its port, as MessagePack over a WebSocket to its node."""
 
 from msgspec import Struct
 
-EXEC_PREFIX, NOTICE_PREFIX = "shell:", "notice:"
+EXEC_PREFIX, NOTICE_PREFIX, PORT_PREFIX = "shell:", "notice:", "port:"
 """Before an allocation's id in a request to its node, these ask for more than its port."""
+SHELL = ("/bin/sh", "-c", "command -v bash >/dev/null && exec bash || exec sh")
 
 
 class Frame(Struct, frozen=True, omit_defaults=True, tag=True):
@@ -16,13 +17,17 @@ class Resize(Frame, frozen=True):
 
 
 class Open(Frame, frozen=True):
-    """The caller's first frame."""
+    """The caller's first frame, for a command."""
 
     command: tuple[str, ...] = ()
     """Empty for a shell."""
     terminal: str | None = None
     """The value of TERM, if it is to have a terminal."""
     size: Resize = Resize(24, 80)
+
+
+class Connected(Frame, frozen=True):
+    """The job's first frame, for a port."""
 
 
 class Input(Frame, frozen=True):
@@ -43,4 +48,4 @@ class Exit(Frame, frozen=True):
 
 
 FromCaller = Open | Input | Resize
-ToCaller = Output | Exit
+ToCaller = Connected | Output | Exit

@@ -1,6 +1,7 @@
 """What passes between the server and a provider that does not only lend nodes but runs the work."""
 
-from typing import Any, Protocol
+from collections.abc import Awaitable, Callable
+from typing import Any, NamedTuple, Protocol
 
 from tidelane.core.queries import ClusterState
 from tidelane.model.changes import Decision
@@ -9,6 +10,14 @@ from tidelane.model.hardware import Hardware
 from tidelane.model.identity import Identity
 from tidelane.model.protocol import Launch
 from tidelane.model.records import Allocation
+
+
+class Caller(NamedTuple):
+    """The user's end of `exec` or `port-forward`. It carries the frames of `model/shell.py`."""
+
+    receive: Callable[[], Awaitable[bytes]]
+    """Empty when the user has gone."""
+    send: Callable[[bytes], Awaitable[None]]
 
 
 class HostingProvider(Protocol):
@@ -21,6 +30,9 @@ class HostingProvider(Protocol):
 
     async def vouch(self, credential: str) -> Identity:
         """The agent or gateway to which the provider issued it. Raises `Unauthenticated`."""
+
+    async def attach(self, allocation: Allocation, port: int | None, caller: Caller) -> None:
+        """Join the caller to a port of the work or, without one, to a command in it."""
 
 
 class SchedulerHandle(Protocol):

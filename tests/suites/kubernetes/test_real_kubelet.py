@@ -1,6 +1,7 @@
 """Pods on a real kubelet and containerd, with two emulated GPUs."""
 
 import json
+import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -9,9 +10,11 @@ from pathlib import Path
 import psutil
 import pytest
 
+from harness.forwarding import forwarding
 from harness.installation import Installation, path_of, pod, seat_of
 from harness.kubernetes import BUSYBOX, REAL_NODE
 from harness.live import Live, is_gone, is_stopped, until
+from harness.teams import User
 from tidelane.host.listening import free_port
 
 # Answers after it has been told to, so that a test can look at the trainer during a request.
@@ -241,3 +244,34 @@ def test_the_gpus_of_a_force_deleted_pod_wait_for_its_processes(site):
 
     until(lambda: not site.pod("next")["spec"].get("schedulingGates"), 60)
     assert is_gone(stubborn)
+
+
+def test_exec_cp_and_port_forward_reach_into_a_pod_for_its_owner(site, tmp_path):
+    live, data = site.live, os.urandom(1 << 20)
+    serve = "echo ready; exec httpd -f -p 127.0.0.1:8080"
+    job = live.client.submit(
+        {"name": "dev", "image": BUSYBOX, "run": serve, "gpu": 1, "workdir": "/work"}
+    )
+    live.reaches("dev", "running", 60)
+    (tmp_path / "sent").write_bytes(data)
+    line = 'echo "$TIDELANE_JOB"; wc -c; echo oops >&2; exit 7'
+
+    done = live.cli("exec", "dev", "--", "sh", "-c", line, input="x" * 300_000)
+    terminal = live.cli("exec", "--tty", "dev", "--", "tty", input="")
+    other = live.cli("exec", job.id, "--", "true", input="", env=User(live, "bob").env)
+    assert live.cli("cp", tmp_path / "sent", "dev:").stderr == ""
+    assert live.cli("cp", "dev:sent", tmp_path / "back").stderr == ""
+    with forwarding(live, "dev", 8080) as (connection, _):
+        connection.sendall(b"GET /sent HTTP/1.0\r\n\r\n")
+        page = connection.makefile("rb").read()
+
+    assert (done.returncode, done.stdout, done.stderr) == (7, f"{job.id}\n300000\n", "oops\n")
+    assert "/dev/pts/" in terminal.stdout
+    assert "belongs to" in other.stderr
+    assert (tmp_path / "back").read_bytes() == page[-len(data) :] == data
+
+
+def test_a_pod_with_outputs_fails_before_it_makes_any(site):
+    site.live.client.submit({"name": "kept", "image": BUSYBOX, "run": "true", "outputs": ["x"]})
+
+    assert "a pod cannot keep outputs" in site.live.reaches("kept", "failed", 60).reason

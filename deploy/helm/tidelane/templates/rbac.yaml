@@ -41,6 +41,7 @@ metadata:
   namespace: {{ .Values.workNamespace }}
 rules:
   - {apiGroups: [""], resources: [pods, secrets], verbs: [create]}
+  - {apiGroups: [""], resources: [pods/exec, pods/portforward], verbs: [get, create]}
   - {apiGroups: [""], resources: [podtemplates], verbs: [list, watch]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1

@@ -6,7 +6,7 @@ fields that `objects` declares, which lets a server follow a whole cluster betwe
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
 from typing import Any
 
@@ -38,10 +38,13 @@ class Api:
     def __init__(self, config: RestConfig) -> None:
         self._config = config
         self._session = aiohttp.ClientSession()
+        # Apart from the calls, so that no number of open shells leaves them without a connection.
+        self._streams = aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0))
         self._quiet_until_s = 0.0
 
     async def close(self) -> None:
         await self._session.close()
+        await self._streams.close()
 
     async def call(
         self, method: str, path: str, body: object = None, query: Mapping[str, str] | None = None
@@ -81,6 +84,32 @@ class Api:
         timeout = aiohttp.ClientTimeout(total=WATCH_S + CALL_TIMEOUT_S)
         async with self._open("GET", path, None, query, timeout) as answer:
             yield _lines(answer)
+
+    @asynccontextmanager
+    async def stream(
+        self, path: str, query: Sequence[tuple[str, str]], protocol: str
+    ) -> AsyncIterator[aiohttp.ClientWebSocketResponse]:
+        try:
+            async with asyncio.timeout(CALL_TIMEOUT_S):
+                endpoint = await self._config.endpoint()
+                socket = await self._streams.ws_connect(
+                    endpoint.url + path,
+                    params=query,
+                    protocols=[protocol],
+                    headers=endpoint.headers,
+                    ssl=endpoint.tls,
+                    server_hostname=endpoint.server_name,
+                    proxy=endpoint.proxy,
+                )
+        except aiohttp.WSServerHandshakeError as error:
+            hint = " Upgrade the Helm chart, which grants it." if error.status == 403 else ""
+            message = f"the API server answered {error.status} to {path}.{hint}"
+            raise ApiError(error.status, message) from None
+        except (aiohttp.ClientError, OSError) as error:
+            cause = str(error) or "it took too long"
+            raise ApiError(NO_ANSWER, f"no answer from the API server: {cause}") from None
+        async with socket:
+            yield socket
 
     @asynccontextmanager
     async def _open(

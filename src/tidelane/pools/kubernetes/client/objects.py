@@ -103,6 +103,7 @@ class PodSpec(ApiStruct, frozen=True):
     """Of the pod as a whole, in place of its containers' sum."""
     overhead: dict[str, str] = {}
     node_name: str = ""
+    host_network: bool = False
     node_selector: dict[str, str] = {}
     affinity: Json = {}
     tolerations: tuple[Json, ...] = ()

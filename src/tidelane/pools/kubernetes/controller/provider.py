@@ -15,8 +15,9 @@ from tidelane.model.fleet import Inventory, Machine, MachineStage, Offer
 from tidelane.model.hardware import Device, Hardware
 from tidelane.model.hosting import NodeDescribed, held_back, within
 from tidelane.model.identity import Identity
-from tidelane.model.records import Node
+from tidelane.model.records import Allocation, Node
 from tidelane.model.specs.pool import PoolSpec
+from tidelane.pools.hosting import Caller
 from tidelane.pools.kubernetes import label_keys
 from tidelane.pools.kubernetes.client.api import CALL_TIMEOUT_S, Api, ApiError
 from tidelane.pools.kubernetes.client.kubeconfig import load_rest_config
@@ -27,6 +28,7 @@ from tidelane.pools.kubernetes.controller.gated_pods import GatedPods
 from tidelane.pools.kubernetes.controller.holders import Holders
 from tidelane.pools.kubernetes.controller.node_capacity import hardware_of
 from tidelane.pools.kubernetes.controller.pod_reconciler import PodReconciler
+from tidelane.pools.kubernetes.controller.pod_streams import forward_to, pod_of, run_in
 from tidelane.pools.kubernetes.token_exchange import identify
 from tidelane.pools.provider import Declined, ProviderContext
 
@@ -108,6 +110,10 @@ class KubernetesPool:
 
     async def vouch(self, credential: str) -> Identity:
         return await identify(self._api, self._cache, self._scheduler.state, credential)
+
+    async def attach(self, allocation: Allocation, port: int | None, caller: Caller) -> None:
+        api, pod = self._api, pod_of(self._cache, allocation)
+        await (run_in(api, pod, caller) if port is None else forward_to(api, pod, port, caller))
 
     async def _run_work(self) -> None:
         for informer in self._cache.informers:
