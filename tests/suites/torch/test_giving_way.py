@@ -129,7 +129,7 @@ async def test_ranks_with_unequal_passes_still_meet_and_a_long_request_pauses_th
     async with running(tmp_path, "accumulates", "uneven", ranks=2) as job:
         await job.offload()
         await job.restore()
-        agent.enlist("job", [0], brake, job.control)
+        agent.register("job", [0], brake, job.control)
         async with agent.clearing([0]):
             assert frozen
             await job.until(lambda: reached() == {Goal.PAUSE})
