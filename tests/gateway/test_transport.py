@@ -25,6 +25,7 @@ FRAMINGS = {
     "sized": b"HTTP/1.1 200 OK\r\nContent-Length: 5\r\n\r\nhello",
     "chunked": CHUNKED + b"2\r\nhe\r\n3\r\nllo\r\n0\r\n\r\n",
     "until close": b"HTTP/1.0 200 OK\r\n\r\nhello",
+    "line feeds alone": b"HTTP/1.1 200 OK\r\nContent-Length: 5\n\nhello",
     "after early hints": b"HTTP/1.1 103 Early Hints\r\n\r\nHTTP/1.0 200 OK\r\n\r\nhello",
 }
 

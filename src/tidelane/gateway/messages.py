@@ -14,7 +14,6 @@ HOP_BY_HOP = frozenset(
     | {"transfer-encoding", "upgrade", "expect"}
 )
 MAX_HEAD_BYTES = 64 << 10
-END_OF_HEAD = b"\r\n\r\n"
 LAST_CHUNK = b"0\r\n\r\n"
 STATUS_LINES = {status.value: f"HTTP/1.1 {status.value} {status.phrase}" for status in HTTPStatus}
 

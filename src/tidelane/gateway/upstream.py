@@ -18,7 +18,6 @@ from httptools import HttpParserError, HttpParserUpgrade, HttpResponseParser
 
 from tidelane.gateway.downstream import Request
 from tidelane.gateway.messages import (
-    END_OF_HEAD,
     HOP_BY_HOP,
     LAST_CHUNK,
     MAX_HEAD_BYTES,
@@ -38,6 +37,7 @@ CHECK_EVERY_S = 0.25
 """One timer looks at all time-outs, since one for each exchange would slow every request."""
 SAFE_TO_REPEAT = frozenset({"GET", "HEAD", "OPTIONS"})
 
+_END_OF_HEAD = re.compile(rb"\n\r?\n")
 _END_TO_END_HEADER = re.compile(rf"\n(?!(?ai:{'|'.join(HOP_BY_HOP)}):)([^:\r]+):[ \t]*([^\r]*)")
 _CHUNKED = re.compile(r"\ntransfer-encoding:[^\r]*chunked[ \t]*\r", re.ASCII | re.IGNORECASE)
 
@@ -301,14 +301,17 @@ class _Exchange:
 
     def _receive_head(self, data: bytes) -> None:
         self.heard, self._progress_s = True, time.monotonic()
-        head, found, rest = (self._head + data).partition(END_OF_HEAD)
-        if not found:
-            self._head = head
-            if len(head) > MAX_HEAD_BYTES:
+        data = self._head + data
+        if not (found := _END_OF_HEAD.search(data)):
+            self._head = data
+            if len(data) > MAX_HEAD_BYTES:
                 self.finish(Outcome.DROPPED)
             return
+        head, rest = data[: found.end()], data[found.end() :]
+        # Scripts end lines with a line feed alone, which RFC 9112 lets a recipient accept.
+        head = head.replace(b"\r\n", b"\n").replace(b"\n", b"\r\n")
         try:
-            self._parser.feed_data(head + found)
+            self._parser.feed_data(head)
         except HttpParserUpgrade:
             pass
         except HttpParserError:
@@ -316,7 +319,7 @@ class _Exchange:
             return
         status = self._parser.get_status_code()
         # The parser has checked the head. A callback for each header would cost more than this.
-        text = (head + found).decode("utf-8", "surrogateescape")
+        text = head.decode("utf-8", "surrogateescape")
         headers = Headers(_END_TO_END_HEADER.findall(text))
         if DECLINED_HEADER in headers:
             self.finish(Outcome.DECLINED)
