@@ -19,8 +19,8 @@ class ApiKeys:
     def __init__(self, database: Engine) -> None:
         self._database = database
         with database.connect() as connection:
-            rows = [dict(row) for row in connection.execute(select(api_keys)).mappings()]
-        self.by_digest = {row["digest"]: convert(row, ApiKey) for row in rows}
+            rows = connection.execute(select(api_keys)).all()
+        self.by_digest = {row.digest: convert(row, ApiKey, from_attributes=True) for row in rows}
 
     def digest_of(self, owner: str, name: str) -> str | None:
         found = (d for d, key in self.by_digest.items() if (key.owner, key.name) == (owner, name))
