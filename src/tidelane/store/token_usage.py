@@ -3,7 +3,6 @@
 import time
 from collections.abc import Collection, Mapping, Sequence
 
-from msgspec import convert
 from msgspec.structs import asdict
 from sqlalchemy import BigInteger, Engine, delete, func, insert, select, update
 from sqlalchemy.dialects import postgresql, sqlite
@@ -68,4 +67,4 @@ def usage_between(
         query = query.where(columns.queue.in_(queues))
     with database.connect() as connection:
         rows = connection.execute(query).all()
-    return [convert(dict(zip((*by, *COUNTS), row, strict=True)), TokenLine) for row in rows]
+    return [TokenLine(**dict(zip((*by, *COUNTS), row, strict=True))) for row in rows]
