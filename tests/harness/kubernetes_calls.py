@@ -2,10 +2,10 @@
 
 import http.client
 import json
-import select
 import ssl
 import threading
 from contextlib import closing, suppress
+from multiprocessing.connection import wait
 
 NO_ANSWER = OSError, http.client.HTTPException
 
@@ -27,7 +27,7 @@ class Calls:
         if not hasattr(self._kept, "connection"):
             self._kept.connection = self._connection(timeout=60)
         connection = self._kept.connection
-        if connection.sock and select.select([connection.sock], [], [], 0)[0]:
+        if connection.sock and wait([connection.sock], 0):
             connection.close()  # The server has hung up.
         try:
             text = self._send(connection, method, path, body, token).read()

@@ -1,12 +1,12 @@
 """Stand-ins on loopback for an outside JSON service and for a site's proxy."""
 
 import json
-import select
 import socket
 import ssl
 import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from multiprocessing.connection import wait
 
 
 @contextmanager
@@ -38,7 +38,7 @@ def proxy_to(port):
                 self.send_response(200)
                 self.end_headers()
                 other = {far: self.connection, self.connection: far}
-                while ready := select.select(list(other), [], [], 30)[0]:
+                while ready := wait(other, 30):
                     if not (data := ready[0].recv(1 << 16)):
                         return
                     other[ready[0]].sendall(data)

@@ -1,11 +1,11 @@
 import json
 import os
 import pty
-import select
 import signal
 import subprocess
 import sys
 from functools import partial
+from multiprocessing.connection import wait
 
 from harness.live import until
 
@@ -66,7 +66,7 @@ def test_top_in_a_terminal_follows_the_fleet_outlasts_an_outage_and_ends_on_ctrl
     top.stdout, seen = os.fdopen(screen, "rb", buffering=0), bytearray()
 
     def shows(text):
-        if select.select([screen], [], [], 0)[0]:
+        if wait([screen], 0):
             seen.extend(top.stdout.read(1 << 16))
         return text in seen
 
