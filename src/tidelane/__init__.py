@@ -3,9 +3,7 @@
 The names in `__all__` and in `tidelane.torch` are public. Every other module is internal.
 """
 
-from importlib import import_module
-from typing import TYPE_CHECKING
-
+TYPE_CHECKING = False  # Importing `typing` would add half to the time that `squeue` takes.
 if TYPE_CHECKING:
     from tidelane.client.api import Client
     from tidelane.model.errors import NotFound, Refused, TidelaneError
@@ -23,6 +21,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> object:
+    from importlib import import_module
+
     if name not in _HOMES:
         raise AttributeError(f"module 'tidelane' has no attribute {name!r}")
     return getattr(import_module(_HOMES[name]), name)

@@ -5,9 +5,10 @@ from __future__ import annotations
 FOLDER_PREFIX = "tidelane-{TIDELANE_JOB}-{TIDELANE_RESTART_COUNT}-{SLURM_NODEID}-"
 """Of the runner's folder, in terms of the job's variables."""
 
+_PATTERN = FOLDER_PREFIX.replace("{", "${") + "*"
 _FIND_FOLDER = f"""\
 for _ in $(seq 600); do
-  for folder in "${{TMPDIR:-/tmp}}/{FOLDER_PREFIX.replace("{", "${")}"*; do
+  for folder in "$TMPDIR"/{_PATTERN} /tmp/{_PATTERN} /var/tmp/{_PATTERN} ./{_PATTERN}; do
     [ -O "$folder" ] && [ -s "$folder/plan.json" ] && break 2
   done
   folder=; sleep 0.1

@@ -8,7 +8,6 @@ import json
 import os
 import queue
 import shlex
-import shutil
 import signal
 import subprocess
 import sys
@@ -158,7 +157,8 @@ class BatchMember:
         """Write the script, Slurm's commands and what they need to know to the folder."""
         os.mkdir(self._tools)
         # Debian's sh would drop the functions that the script exports. -p skips $BASH_ENV.
-        shell = f"{bash} -p" if (bash := shutil.which("bash")) else "/bin/sh"
+        places = (os.path.join(folder, "bash") for folder in os.get_exec_path())
+        shell = next((f"{bash} -p" for bash in places if os.access(bash, os.X_OK)), "/bin/sh")
         code = f"import sys; sys.path.insert(0, {sys.path[0]!r}); "
         code += "from tidelane.batch.commands import main; sys.exit(main(*sys.argv[1:]))"
         start = shlex.join([sys.executable, "-I", "-S", "-c", code])

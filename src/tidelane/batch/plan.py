@@ -4,8 +4,18 @@ from __future__ import annotations
 
 import json
 import os
-from dataclasses import asdict, dataclass, field
 from itertools import groupby
+from types import SimpleNamespace
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from dataclasses import dataclass
+else:
+
+    def dataclass(cls):
+        """Only the type checker needs the real one."""
+        return cls
+
 
 PLAN_VARIABLE = "TIDELANE_BATCH_PLAN"
 FOLDER_VARIABLE = "TIDELANE_BATCH_FOLDER"
@@ -14,7 +24,7 @@ REQUEUE_WAIT_S = 600
 
 
 @dataclass
-class BatchPlan:
+class BatchPlan(SimpleNamespace):
     script: str
     arguments: list[str]
     path: str
@@ -44,13 +54,13 @@ class BatchPlan:
     certificates: str
 
     # Each member completes the rest, for `srun` and `scontrol`.
-    endpoints: list[tuple[str, int]] = field(default_factory=list)
+    endpoints: list[tuple[str, int]]
     """The address at which each member accepts tasks."""
-    env: dict[str, str] = field(default_factory=dict)
+    env: dict[str, str]
     """What the script starts with, so that `srun` can tell what the script has changed."""
 
     def dumps(self) -> str:
-        return json.dumps(asdict(self))
+        return json.dumps(vars(self))
 
     def save(self, folder: str) -> None:
         with open(os.path.join(folder, "plan.json"), "w") as file:

@@ -9,9 +9,12 @@ import subprocess
 import threading
 import time
 from contextlib import suppress
-from typing import IO, Any
 
 from tidelane.batch.link import MemberLink, in_background
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import IO, Any
 
 VISIBILITY = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "ASCEND_RT_VISIBLE_DEVICES")
 CHUNK_BYTES = 65536

@@ -4,11 +4,14 @@ import base64
 import functools
 import hmac
 import io
+import marshal
 import shlex
 import zipfile
 import zlib
 from collections.abc import Callable, Sequence
 from importlib import resources
+from importlib.resources.abc import Traversable
+from importlib.util import MAGIC_NUMBER
 
 from msgspec.structs import replace
 
@@ -28,14 +31,22 @@ from tidelane.server.auth.tickets import server_certificates
 # Below the ports of MASTER_PORT and those that Linux hands out by itself.
 _JOIN_PORTS = range(12_000, 20_000)
 _RUNNER_VARIABLE = "TIDELANE_BATCH_RUNNER"
+_COMPILED = ("link.py", "member.py", "plan.py", "streams.py", "tasks.py")
+"""Every job imports these. A variable has no room for the bytecode of all."""
 _UNPACK = f"""\
-import base64, os, sys, tempfile
-with tempfile.TemporaryDirectory(prefix={FOLDER_PREFIX!r}.format_map(os.environ)) as folder:
+import binascii, os, sys
+places = (os.environ.get("TMPDIR", ""), "/tmp", "/var/tmp")
+place = next((p for p in places if os.path.isdir(p) and os.access(p, os.W_OK)), ".")
+name = {FOLDER_PREFIX!r}.format_map(os.environ) + os.urandom(8).hex()
+os.mkdir(folder := os.path.abspath(os.path.join(place, name)), 0o700)
+try:
     sys.path.insert(0, folder + "/runner.zip")
     with open(sys.path[0], "wb") as file:
-        file.write(base64.b64decode(os.environ.pop("{_RUNNER_VARIABLE}")))
+        file.write(binascii.a2b_base64(os.environ.pop("{_RUNNER_VARIABLE}")))
     from tidelane.batch.member import main
     sys.exit(main(folder))
+finally:
+    os.spawnl(os.P_WAIT, "/bin/sh", "sh", "-c", 'command -p rm -rf "$0"', folder)
 """
 
 
@@ -81,6 +92,7 @@ def with_slurm_runner(
         token=job_token(secret, workload),
         certificates=server_certificates(),
         port=_JOIN_PORTS[zlib.crc32(key) % len(_JOIN_PORTS)],
+        endpoints=[],
         # Exported functions, such as `module`, would not get past the `sh` that starts the runner.
         env={name: env.pop(name) for name in launch.env if name.startswith("BASH_FUNC_")},
     )
@@ -157,4 +169,12 @@ def _runner() -> str:
         for file in resources.files("tidelane.batch").iterdir():
             if file.name.endswith(".py"):
                 archive.writestr(f"tidelane/batch/{file.name}", file.read_bytes())
+            if file.name in _COMPILED:
+                archive.writestr(f"tidelane/batch/{file.name}c", _bytecode(file))
     return base64.b64encode(packed.getvalue()).decode()
+
+
+def _bytecode(source: Traversable) -> bytes:
+    """An unchecked `.pyc`. Another version of Python passes over it and reads the source."""
+    code = compile(source.read_bytes(), source.name, "exec", dont_inherit=True, optimize=2)
+    return MAGIC_NUMBER + (1).to_bytes(4, "little") + bytes(8) + marshal.dumps(code)
