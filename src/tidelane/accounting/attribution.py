@@ -96,6 +96,14 @@ def _split_card(
 ) -> None:
     """Time that a replica lends is paid by the job that uses it, and by the replica otherwise."""
     milli = {a.id: a.shape.share_of(card_mib)[0] for a in allocations}
+    if colocated := [a for a in allocations if a.shape.colocated]:
+        # They split what other replicas leave of the card, by their memory.
+        others = (a for a in allocations if a.shape.sharing is not Sharing.YIELDS)
+        left = WHOLE_GPU - sum(milli[a.id] for a in others if not a.shape.colocated)
+        left_mib = sum(a.shape.gpu_memory_mib for a in colocated)
+        for replica in colocated:
+            milli[replica.id] = left * replica.shape.gpu_memory_mib // left_mib
+            left, left_mib = left - milli[replica.id], left_mib - replica.shape.gpu_memory_mib
     unlent = {a.id: milli[a.id] for a in allocations if a.shape.sharing is Sharing.BURSTS}
     booked_twice = sum(milli.values()) - WHOLE_GPU
     for allocation in allocations:

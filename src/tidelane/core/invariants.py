@@ -75,7 +75,7 @@ def _nothing_is_handed_out_twice(state: ClusterState) -> None:
         hardware, hold = state.nodes[a.node].hardware, STAGE_RESOURCES[a.stage].now
         for index in a.devices:
             card_mib = hardware.devices[index].memory_mib
-            milli, mib = a.shape.share_of(card_mib)
+            milli, mib = a.shape.exclusive_milli(card_mib), a.shape.share_of(card_mib)[1]
             use(a, (index, "memory"), mib * hold.gpu_memory, card_mib)
             for plane in (Sharing.YIELDS, Sharing.BURSTS):
                 if a.shape.sharing in (plane, Sharing.SOLE):

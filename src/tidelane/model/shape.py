@@ -32,6 +32,8 @@ class Shape(Struct, frozen=True, omit_defaults=True, cache_hash=True):
     resources: Counts = ()
     selector: Pairs = ()
     sharing: Sharing = Sharing.YIELDS
+    colocated: bool = False
+    """A replica that has the use of a whole card, but lets others onto it while it is quiet."""
 
     def share_of(self, card_mib: int) -> tuple[int, int]:
         """The milli-GPU and MiB that it books on a card of this size.
@@ -40,6 +42,12 @@ class Shape(Struct, frozen=True, omit_defaults=True, cache_hash=True):
         """
         milli = self.milli or max(self.gpu_memory_mib * WHOLE_GPU // card_mib, 1)
         return milli, self.gpu_memory_mib or card_mib * milli // WHOLE_GPU
+
+    def exclusive_milli(self, card_mib: int) -> int:
+        """The part of a card's time that it keeps others from booking."""
+        if self.colocated:
+            return max(self.gpu_memory_mib * WHOLE_GPU // card_mib, 1)
+        return self.share_of(card_mib)[0]
 
 
 def shape_of(spec: WorkloadSpec) -> Shape:

@@ -172,7 +172,7 @@ class Node:
             shape = task.allocation.shape
             for index in task.allocation.devices:
                 card_mib = self._joined.hardware.devices[index].memory_mib
-                milli, mib = shape.share_of(card_mib)
+                milli, mib = shape.exclusive_milli(card_mib), shape.share_of(card_mib)[1]
                 used[index, "memory"] += task.fills_memory * mib / card_mib
                 for plane in (Sharing.YIELDS, Sharing.BURSTS):
                     used[index, plane] += (

@@ -10,7 +10,7 @@ from tidelane.model.states import Stage
 
 
 def on_demand_seen(event: DemandSeen, state: ClusterState) -> None:
-    state.demand.report(event.source, {d.service: d.slots for d in event.demands})
+    state.demand.report(event.source, event.demands)
     for demand in event.demands:
         for traffic in demand.replicas if demand.service in state.services else ():
             if traffic.answers:

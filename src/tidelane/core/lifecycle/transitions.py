@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from tidelane.core.lifecycle.grace import kill_after_ns, time_to_stop_ns
 from tidelane.core.state.cluster_state import ClusterState
-from tidelane.core.state.resources import Placement
+from tidelane.core.state.resources import Placement, booked_shape
 from tidelane.model.changes import EventReason, TimelineEvent
 from tidelane.model.records import Allocation, Workload
 from tidelane.model.states import (
@@ -57,7 +57,7 @@ def allocate(
             node=placement.node,
             rank=rank,
             devices=placement.devices,
-            shape=workload.shape,
+            shape=booked_shape(workload),
             stage=stage,
             since_ns=now_ns,
             started_ns=now_ns,

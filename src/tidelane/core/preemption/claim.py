@@ -1,6 +1,6 @@
 """What one attempt to schedule asks for, and on what grounds it may preempt."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from enum import Flag, auto
 from typing import NamedTuple
 
@@ -40,6 +40,8 @@ class Claim(NamedTuple):
     essential: bool = True
     """False for a job's members and a service's replicas beyond their minimum."""
     dry_run: bool = False
+    floors: Callable[[Workload], int] | None = None
+    """How many awake replicas each service keeps against it, where that is above its minimum."""
 
     def to_resume(self, gang: Sequence[Allocation]) -> "Claim":
         placements = [Placement(member.node, member.devices) for member in gang]

@@ -27,6 +27,7 @@ class Precedence(NamedTuple):
     Each one replaces allocations with one that is higher than all of them. While the inputs stand
     still there are only so many values, so preemption ends, whatever the queues, models and
     priorities are. An entitlement may have gone stale, so each workload may overrule one, once.
+    Between services' extras there is a further order, which `services/shortage.py` keeps.
     """
 
     online: bool
@@ -72,6 +73,7 @@ class PreemptionPolicy:
         self.state, self.priority = state, priority_of(workload)
         self.deadline_ns = workload.service.deadline if workload.is_service else NEVER
         self._grounds, self._essential = set(claim.grounds), claim.essential
+        self._floors = claim.floors
         reclaims = Grounds.GUARANTEE in self._grounds
         self._guarantees = Guarantees(state, workload, charge, claim.members, reclaims)
 
@@ -153,8 +155,9 @@ class PreemptionPolicy:
         if other.is_service:
             leaders = (replica for replica in state.members(other.id) if not replica.member)
             awake = sum(STAGE_RESOURCES[replica.stage].planned.compute for replica in leaders)
-            return awake - gone > other.service.replicas.min
-        if other.id not in state.elastic:
+            floor = self._floors(other) if self._floors else 0
+            return awake - gone > max(floor, other.service.replicas.min)
+        if other.id not in state.elastic or self._floors:
             return False
         return can_shrink(state, allocation, len(staying(state, allocation)) - gone)
 

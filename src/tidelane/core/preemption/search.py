@@ -24,7 +24,7 @@ from tidelane.core.quota.limits import NO_AMOUNTS, Amounts, Headroom, flavors_of
 from tidelane.core.state.cluster_state import ClusterState
 from tidelane.core.state.node_info import NodeInfo
 from tidelane.core.state.queues import Charge, Flavor
-from tidelane.core.state.resources import Placement, fits, host_fits
+from tidelane.core.state.resources import Placement, booked_shape, fits, host_fits
 from tidelane.model.records import Allocation
 from tidelane.model.states import Entitlement
 
@@ -145,7 +145,7 @@ class _Search:
         return chosen if len(chosen) == count else {}
 
     def on_given_devices(self) -> Preemption | None:
-        claim, shape, chosen = self._claim, self._claim.workload.shape, list[Plan]()
+        claim, shape, chosen = self._claim, booked_shape(self._claim.workload), list[Plan]()
         for place, placement in enumerate(claim.placements):
             info = self._state.node_infos[placement.node]
             if not self._is_of_flavor(info):

@@ -171,6 +171,9 @@ class VictimIndex:
     def _numbers_of(self, allocation: Allocation) -> tuple[int, ...]:
         workload = self._state.workloads[allocation.workload]
         spec, milli = workload.spec, gpus_of(self._state, allocation)[1]
+        if allocation.shape.colocated:
+            device = self._state.nodes[allocation.node].hardware.devices[allocation.devices[0]]
+            milli = allocation.shape.exclusive_milli(device.memory_mib)
         span = workload.service.replicas if workload.is_service else spec.nodes
         alike = VictimClass(
             priority_of(workload),

@@ -1,11 +1,9 @@
 """Bringing each service's replicas to its target, without dropping a request."""
 
-from collections.abc import Collection
-
-from msgspec.structs import replace
-
 from tidelane.core.lifecycle.transitions import evict
 from tidelane.core.scheduling.attempt import Scheduler
+from tidelane.core.services.colocation import Colocation
+from tidelane.core.services.rebalancing import Rebalancer, smallest_waiting_job
 from tidelane.core.services.replica_index import ReplicaIndexes
 from tidelane.core.services.rollouts import (
     NOT_FOR_WANT_OF_GPUS,
@@ -15,79 +13,153 @@ from tidelane.core.services.rollouts import (
     reconcile_rollout,
     resume_rollout,
 )
-from tidelane.core.services.sleep import put_to_rest, start_sleepers, wake
+from tidelane.core.services.scale_up import ScaleUp
+from tidelane.core.services.shortage import is_short
+from tidelane.core.services.sleep import finish_moves, put_to_rest
 from tidelane.core.services.spread import Spread
-from tidelane.core.services.targets import Target, can_sleep, claim_for_replica
+from tidelane.core.services.standby import (
+    replace_blocked_sleepers,
+    start_sleepers,
+    thin_out_sleepers,
+)
+from tidelane.core.services.targets import Target, can_sleep
 from tidelane.core.state.cluster_state import MissingReplicas
-from tidelane.core.state.pending import SCHEDULED, Cause, Outcome, priority_of
-from tidelane.model.records import Allocation, Workload
+from tidelane.core.state.pending import Cause, priority_of
+from tidelane.core.state.resources import colocates
+from tidelane.model.records import Workload
 from tidelane.model.states import LEAVING, Stage
-from tidelane.model.units import NEVER
+from tidelane.model.units import NEVER, SECOND
+
+LOOK_EVERY_NS = 20 * SECOND
+"""For what changes slowly: the loads of shared cards, and where replicas had better be."""
 
 
 class ReplicaAutoscaler:
+    """A step costs only as much as the services that have news."""
+
     def __init__(self, scheduler: Scheduler) -> None:
         self._state, self._scheduler = scheduler.state, scheduler
         self._indexes, self._spread = ReplicaIndexes(self._state), Spread(self._state)
         self.targets: dict[str, Target] = {}
+        self._colocation = Colocation(self._state, self.targets)
+        self._scale_up = ScaleUp(scheduler, self.targets, self._colocation, self._spread)
+        self._rebalancer = Rebalancer(scheduler, self.targets, self._colocation)
+        self._unsettled: dict[str, None] = {}
+        """Services that wait for room or are being updated, and so look again at every change."""
+        self._due_ns, self._look_ns = NEVER, 0
+        self._gathering = False
+        """Whether replicas are making way for a job, so that none stays warm for nothing."""
 
     def run(self) -> None:
+        state, changed = self._state, self._indexes.changed
+        if self.targets.keys() != state.services.keys():
+            self._follow_services()
+        self._revise_targets()
+        if state.now >= self._look_ns and self.targets:
+            self._rebalance()
+        # One that loses a replica to another has its turn in this step too.
+        done = set[str]()
+        while waiting := [id_ for id_ in changed | self._unsettled if id_ not in done]:
+            done.update(waiting)
+            services = [state.workloads[id_] for id_ in waiting if id_ in self.targets]
+            for service in sorted(services, key=self._turn_of, reverse=True):
+                self._reconcile(state.workloads[service.id])
+        for id_ in changed.keys() - self.targets.keys():
+            del changed[id_]
+        state.set_alarm("replicas", state.now + 1 if changed else self._due_ns)
+
+    def _revise_targets(self) -> None:
+        state = self._state
+        news = [*state.demand.changed, *state.forecasts, *self._indexes.changed]
+        if is_due := state.now >= self._due_ns:
+            news += (id_ for id_, target in self.targets.items() if target.due_ns <= state.now)
+        for id_ in dict.fromkeys(news):
+            if target := self.targets.get(id_):
+                self._revise(state.workloads[id_], target)
+        state.demand.changed.clear()
+        if is_due:
+            self._due_ns = min((target.due_ns for target in self.targets.values()), default=NEVER)
+
+    def _revise(self, service: Workload, target: Target) -> None:
+        state, spec, id_ = self._state, service.service, service.id
+        before = target.awake, target.total, is_short(target)
+        if forecast := state.forecasts.pop(id_, None):
+            target.expect(forecast)
+            if not self._shares_a_card(target):
+                self._restock_if_blocked(service, target)
+        demand, rise = state.demand.requests(id_), state.demand.rise(id_)
+        target.revise(state.now, spec, demand / spec.concurrency, rise / spec.concurrency)
+        self._due_ns = min(self._due_ns, target.due_ns)
+        if forecast or before != (target.awake, target.total, is_short(target)):
+            self._indexes.changed[id_] = None
+            # What it no longer needs may be what another is short of.
+            self._indexes.changed |= dict.fromkeys(state.missing_replicas)
+
+    def _rebalance(self) -> None:
+        state, smallest_job = self._state, smallest_waiting_job(self._state)
+        self._look_ns = state.now + LOOK_EVERY_NS
+        self._rebalancer.part_busy_cards()
+        self._gathering = self._rebalancer.consolidate(smallest_job)
+        if smallest_job:
+            thin_out_sleepers(state, self.targets, smallest_job)
+        for id_, target in self.targets.items():
+            if target.index.awake.count > target.updated:
+                self._indexes.changed[id_] = None
+            elif not target.index.awake.count:
+                self._restock_if_blocked(state.workloads[id_], target)
+
+    def _restock_if_blocked(self, service: Workload, target: Target) -> None:
+        if replace_blocked_sleepers(self._state, service, target):
+            target.stocked_for = 0
+
+    def _reconcile(self, service: Workload) -> None:
+        state, id_, changed = self._state, service.id, self._indexes.changed
+        target = self.targets[id_]
+        if target.due_ns <= state.now:
+            self._revise(service, target)
+        stable, target.stable = target.stable, 0
+        if service.rollout:
+            service = reconcile_rollout(state, service, target)
+        may_go_on = target.unmet and bool(state.changes or target.index.going_to_sleep.count)
+        if may_go_on or id_ in changed or stable != target.stable:
+            changes = len(state.changes)
+            self._scale(state.workloads[id_], target)
+            changed.pop(id_, None)
+            if service.rollout and len(state.changes) > changes:
+                state.set_alarm(f"rollout {id_}", state.now + 1)
+        if target.unmet or service.rollout:
+            self._unsettled[id_] = None
+        else:
+            self._unsettled.pop(id_, None)
+
+    def _turn_of(self, service: Workload) -> tuple[object, ...]:
+        """After the minimums, room goes to the service that holds least beyond its own."""
+        extras = self.targets[service.id].index.awake.count - service.service.replicas.min
+        held = max(extras, 0) * service.gang_milli
+        return priority_of(service), extras < 0, -held, -service.number
+
+    def _follow_services(self) -> None:
         state = self._state
         for id_ in [id_ for id_ in state.services if id_ not in self.targets]:
             self.targets[id_] = Target(id_, self._indexes[id_])
             resume_rollout(state, state.workloads[id_])
-        services = [state.workloads[id_] for id_ in state.services]
-        if len(services) > 1:
-            services.sort(key=self._turn_of, reverse=True)
-        for service in services:
-            target = self.targets[service.id]
-            before, index = (target.awake, target.stable, target.total), target.index
-            self._revise(service, target)
-            target.stable = 0
-            if service.rollout:
-                service = reconcile_rollout(state, service, target)
-            may_go_on = target.unmet and bool(state.changes or index.going_to_sleep.count)
-            if may_go_on or index.changed or before != (target.awake, target.stable, target.total):
-                changes = len(state.changes)
-                self._scale(state.workloads[service.id], target)
-                index.changed = False
-                if service.rollout and len(state.changes) > changes:
-                    state.set_alarm(f"rollout {service.id}", state.now + 1)
-        if len(self.targets) > len(services):
-            self._forget_ended()
-
-    def _turn_of(self, service: Workload) -> tuple[object, ...]:
-        below_minimum = self.targets[service.id].index.awake.count < service.service.replicas.min
-        return priority_of(service), below_minimum, -service.number
-
-    def _revise(self, service: Workload, target: Target) -> None:
-        state, spec, id_ = self._state, service.service, service.id
-        if forecast := state.forecasts.pop(id_, None):
-            target.expect(forecast)
-        demand, rise = state.demand.requests(id_), state.demand.rise(id_)
-        target.revise(state.now, spec, demand / spec.concurrency, rise / spec.concurrency)
-        state.set_alarm(f"scale {id_}", target.due_ns)
-
-    def _forget_ended(self) -> None:
-        state = self._state
         for id_ in [id_ for id_ in self.targets if id_ not in state.services]:
             del self.targets[id_], self._indexes.by_service[id_]
+            self._unsettled.pop(id_, None)
             state.demand.forget(id_)
             state.forecasts.pop(id_, None)
             state.missing_replicas.pop(id_, None)
             state.error_rates.forget(id_)
-            state.set_alarm(f"scale {id_}", NEVER)
             state.set_alarm(f"rollout {id_}", NEVER)
+            self._due_ns = state.now
 
     def _scale(self, service: Workload, target: Target) -> None:
         state, index = self._state, target.index
-        is_spread = target.stable > 0 or self._fill_bare_domains(service, target)
-        if index.awake.count < target.updated:
-            wake(self._scheduler, service, index, target.updated - index.awake.count)
-        outcome = SCHEDULED
-        while self._missing(target) and not (service.not_before_ns or outcome.blocked):
-            outcome = self._add_replica(service, target)
-        if missing := self._missing(target):
+        if target.moves:
+            finish_moves(state, self.targets, service)
+        is_spread = target.stable > 0 or self._scale_up.fill_bare_domains(service, target)
+        outcome = self._scale_up.add_replicas(service, target)
+        if missing := self._scale_up.missing(target):
             state.missing_replicas[service.id] = MissingReplicas(missing, outcome)
         else:
             state.missing_replicas.pop(service.id, None)
@@ -96,57 +168,27 @@ class ReplicaAutoscaler:
             target.stocked_for = 0
         elif not missing:
             self._keep_sleepers(service, target)
+        lingering = 0
         if index.awake.count > target.updated:
-            self._rest_surplus(service, target)
-        target.unmet = (
-            not is_spread or index.awake.count != target.updated or index.outgoing.count > 0
-        )
-
-    def _missing(self, target: Target) -> int:
-        """One that is going to sleep will be awake again before a new one could be ready."""
-        index, since_ns = target.index, self._state.now - target.index.start_ns
-        if index.awake.count >= target.updated:
-            return 0
-        soon = sum(replica.since_ns > since_ns for replica in index.going_to_sleep.all())
-        return max(target.updated - index.awake.count - soon, 0)
-
-    def _add_replica(
-        self, service: Workload, target: Target, excluded: Collection[str] = ()
-    ) -> Outcome:
-        state, changes = self._state, len(self._state.changes)
-        claim = claim_for_replica(state.workloads[service.id], target.index)
-        outcome = self._scheduler.try_schedule(claim._replace(excluded=excluded))
-        if service.failures and any(
-            isinstance(change.after, Allocation) and change.after.preempted_by == service.id
-            for change in state.changes[changes:]
-        ):
-            state.put(replace(state.workloads[service.id], preempted=True))
-        return outcome
-
-    def _fill_bare_domains(self, service: Workload, target: Target) -> bool:
-        """Returns whether every domain that should have a replica has one."""
-        if not (bare := self._spread.bare_domains(service, target)):
-            return True
-        for nodes in bare:
-            if nodes in self._spread.bare_domains(service, target):
-                others = self._state.node_infos.keys() - nodes
-                woken = wake(self._scheduler, service, target.index, 1, others)
-                if not (woken or service.not_before_ns):
-                    self._add_replica(service, target, others)
-        return not self._spread.bare_domains(service, target)
+            lingering = self._rest_surplus(service, target)
+        is_met = target.updated <= index.awake.count <= target.updated + lingering
+        target.unmet = not (is_spread and is_met) or index.outgoing.count > 0
 
     def _keep_sleepers(self, service: Workload, target: Target) -> None:
         state, index = self._state, target.index
         short = index.size < target.total and target.stocked_for != target.total
         # A new sleeper counts as awake at first, and would send back one that has victims leaving.
         if short and not (service.not_before_ns or state.nominated[service.id]):
-            start_sleepers(self._scheduler, self._spread, service, target)
+            # Where there is room on shared cards, a service grows there.
+            most = index.awake.count + 1 if self._shares_a_card(target) else NEVER
+            start_sleepers(self._scheduler, self._spread, service, index, min(target.total, most))
             target.stocked_for = target.total
-        if (excess := min(index.size - target.total, index.asleep.count)) > 0:
+        if (excess := min(index.size - len(target.moves) - target.total, index.asleep.count)) > 0:
             for sleeper in sorted(index.asleep.all(), key=lambda r: -r.rank)[:excess]:
                 evict(state, sleeper, "no longer needed on standby")
 
-    def _rest_surplus(self, service: Workload, target: Target) -> None:
+    def _rest_surplus(self, service: Workload, target: Target) -> int:
+        """Returns how many stay awake by choice: those being moved, and those that linger."""
         state, awake = self._state, target.index.awake
         kept = self._spread.one_in_each_domain(service, target)
         # A replica that is on its way to a bare site must not yet cost another site a ready one.
@@ -155,8 +197,22 @@ class ReplicaAutoscaler:
             # Nor must a new sleeper, which cannot sleep until it has started.
             new = (Stage.NOMINATED, Stage.STARTING)
             moving = max(moving, sum(replica.stage in new for replica in awake.all()))
-        if (surplus := awake.count - target.updated - moving) > 0:
-            put_to_rest(state, service, target, surplus, kept)
+        kept |= {*target.moves, *target.moves.values()}
+        staying, moving = target.updated, max(moving, len(target.moves))
+        if colocates(service):
+            shared = {r.id for r in awake.all() if self._colocation.costs_nothing(r)}
+            shared -= target.moves.keys()
+            if not (staying or shared) and self._colocation.has_place_for(service):
+                staying = 1  # It is moved there when its own card is wanted.
+            staying = max(staying, min(len(shared), target.lingering(state.now) - target.stable))
+            kept |= shared if len(shared) <= staying else set()
+        if (surplus := awake.count - staying - moving) > 0:
+            keep_warm = not (self._gathering or self._shares_a_card(target))
+            put_to_rest(state, self.targets, service, surplus, kept, keep_warm)
+        return staying - target.updated + len(target.moves)
+
+    def _shares_a_card(self, target: Target) -> bool:
+        return any(map(self._colocation.is_shared, target.index.awake.all()))
 
     def _retire(self, service: Workload, target: Target, blocked: Cause | None) -> None:
         """Outgoing replicas serve until new ones are ready, unless those need their GPUs."""

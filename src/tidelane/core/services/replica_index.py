@@ -17,6 +17,10 @@ _AWAKE = (
 )
 
 
+def computes(allocation: Allocation) -> bool:
+    return STAGE_RESOURCES[allocation.stage].planned.compute
+
+
 class ReplicaSet:
     """Replicas by node."""
 
@@ -45,7 +49,6 @@ class ReplicaIndex:
         self.going_to_sleep, self.asleep = ReplicaSet(), ReplicaSet()
         self.outgoing = ReplicaSet()
         """Of an older version, or on a node that is being drained."""
-        self.changed = True
         self.set_of: dict[str, ReplicaSet] = {}
         self.ordered_ns: dict[str, int] = {}
         self.wakes_ns: deque[int] = deque(maxlen=LEADS_REMEMBERED)
@@ -71,6 +74,8 @@ class ReplicaIndexes:
     def __init__(self, state: ClusterState) -> None:
         self._state = state
         self.by_service: dict[str, ReplicaIndex] = {}
+        self.changed: dict[str, None] = {}
+        """Services that have to be looked at again."""
         state.watch(Allocation, self._allocation_changed)
         state.watch(Node, self._node_changed)
         state.watch(Workload, self._workload_changed)
@@ -78,6 +83,7 @@ class ReplicaIndexes:
     def __getitem__(self, service: str) -> ReplicaIndex:
         if (index := self.by_service.get(service)) is None:
             index = self.by_service[service] = ReplicaIndex()
+            self.changed[service] = None
             for replica in (each for each in self._state.members(service) if not each.member):
                 self._file(index, None, replica)
                 if replica.stage is Stage.RUNNING and not replica.order:
@@ -94,12 +100,11 @@ class ReplicaIndexes:
             for allocation in self._state.node_infos[node.id].allocations.values():
                 if index := self.by_service.get(allocation.workload):
                     self._file_again(index, self._state.gang(allocation))
-            for index in self.by_service.values():
-                index.changed = True
+            self.changed |= dict.fromkeys(self.by_service)
 
     def _workload_changed(self, before: Workload | None, after: Workload | None) -> None:
         if before and (index := self.by_service.get(before.id)):
-            index.changed = True
+            self.changed[before.id] = None
             if after and after.version != before.version:
                 self._file_again(index, self._state.members(after.id))
 
@@ -129,7 +134,9 @@ class ReplicaIndexes:
             index.set_of[after.id] = replicas
             replicas.add(after)
         # Progress on the way to being ready changes no target.
-        index.changed |= replicas is not was or not (after and after.stage in _UNDER_WAY)
+        record = after or before
+        if record and (replicas is not was or not (after and after.stage in _UNDER_WAY)):
+            self.changed[record.workload] = None
 
     def _set_for(self, index: ReplicaIndex, replica: Allocation) -> ReplicaSet | None:
         node, service = self._state.nodes[replica.node], self._state.workloads[replica.workload]

@@ -17,7 +17,7 @@ _NEEDS_NO_NEW_REPLICAS = {
     *ScalingFields.model_fields,
     *("auth", "deadline", "labels", "model_aliases", "models", "priority", "queue_timeout"),
     *("request_timeout", "rollout", "start_timeout"),
-}
+} - {"share_gpu"}
 _NEVER_ROLLED_BACK = ("auth", "models", "model_aliases")
 """Going back must neither open a service that was closed, nor take a name that was given up."""
 

@@ -13,6 +13,32 @@ from tidelane.model.units import MINUTE, NEVER
 
 MAX_REST_NS = 5 * MINUTE
 """How long after its last request a service that may scale to zero keeps a margin."""
+LINGER_NS = 60 * MINUTE
+"""How long a replica that is not needed stays awake on a card that others keep from jobs anyway."""
+
+
+class _Hold:
+    """The highest of the counts that were given within some time."""
+
+    def __init__(self, count: int) -> None:
+        self._count = count
+        self._fading: deque[tuple[int, int]] = deque()
+        """Earlier counts, highest first, and when each will have been held long enough."""
+
+    @property
+    def falls_ns(self) -> int:
+        return self._fading[0][1] if self._fading else NEVER
+
+    def highest(self, now: int, count: int, for_ns: int) -> int:
+        fading = self._fading
+        if count < self._count:
+            fading.append((self._count, now + for_ns))
+        self._count = count
+        while fading and fading[-1][0] <= count:
+            fading.pop()
+        while fading and fading[0][1] <= now:
+            fading.popleft()
+        return fading[0][0] if fading else count
 
 
 class Target:
@@ -22,6 +48,8 @@ class Target:
         self.index = index
         self.forecast = Forecast(service)
         self.awake = 0
+        self.in_use = 0
+        """How many the requests in hand fill."""
         self.stable = 0
         """How many of those stay on the stable revision, during a canary step."""
         self.total = 0
@@ -31,11 +59,12 @@ class Target:
         """The total that standby replicas were last started for, since the last forecast."""
         self.unmet = False
         """Whether it waits for room, and so has to look again when anything changes."""
+        self.moves: dict[str, str] = {}
+        """Replicas that are being moved, each with the one that is to take over from it."""
         self.due_ns = NEVER
         # After a restart the replicas that exist are the only memory of recent demand.
-        self._needed = index.awake.count + index.outgoing.count
-        self._fading: deque[tuple[int, int]] = deque()
-        """Earlier needs, highest first, and when each will have been idle long enough."""
+        self._needed = _Hold(index.awake.count + index.outgoing.count)
+        self._lately = _Hold(0)
         self._busy_ns = -NEVER
         self._worst = index.size
         self._floors = (0.0, 0.0, 0.0, 0.0)
@@ -67,7 +96,7 @@ class Target:
                 self.due_ns = min(self.due_ns, self._busy_ns)
             else:
                 by_wake, by_start = floor_by_wake, floor_by_start
-        if rise and forecast.start.trend:
+        if rise and (forecast.start.trend or forecast.wake.trend):
             self.due_ns = min(self.due_ns, now + SAMPLE_NS)
 
         needed = min(_whole(max(by_start, booked_by_start)), ceiling)
@@ -79,30 +108,26 @@ class Target:
             self.total = min(self._worst, ceiling, self.standby_limit)
             if needed <= self.standby_limit:
                 needed = min(_whole(max(by_wake, booked_by_wake)), ceiling)
-        self.awake = min(
-            max(self._hold(now, needed, spec.idle_timeout), spec.replicas.min), ceiling
-        )
+        held = self._needed.highest(now, needed, spec.idle_timeout)
+        self.due_ns = min(self.due_ns, self._needed.falls_ns)
+        if (awake := min(max(held, spec.replicas.min), ceiling)) != self.awake:
+            self._lately.highest(now, awake, LINGER_NS)
+        self.awake, self.in_use = awake, min(_whole(demand), ceiling)
         self.total = max(self.total if can_sleep(spec) else 0, self.awake)
+
+    def lingering(self, now: int) -> int:
+        """How many may stay awake on shared cards. The last one does so for good."""
+        return max(self._lately.highest(now, self.awake, LINGER_NS), 1)
+
+    def give_way(self, now: int) -> None:
+        """An idle replica has been taken, and is not to be brought back before it is needed."""
+        self._needed, self._busy_ns, self.due_ns = _Hold(0), min(self._busy_ns, now), now
 
     def ahead(self, now: int, spec: ServiceSpec, lead_ns: int) -> int:
         """What to have room for, where getting room takes that long. 0 is the target as it is."""
         windows = self.forecast.ceilings + self.forecast.booked if lead_ns else ()
         expected = _whole(highest(windows, now, lead_ns + self.index.start_ns))
         return min(max(self.awake, expected), spec.replicas.max)
-
-    def _hold(self, now: int, needed: int, idle_ns: int) -> int:
-        fading = self._fading
-        if needed < self._needed:
-            fading.append((self._needed, now + idle_ns))
-        self._needed = needed
-        while fading and fading[-1][0] <= needed:
-            fading.pop()
-        while fading and fading[0][1] <= now:
-            fading.popleft()
-        if not fading:
-            return needed
-        self.due_ns = min(self.due_ns, fading[0][1])
-        return fading[0][0]
 
     def _find_floors(self, now: int) -> None:
         levels, until_ns = [], NEVER

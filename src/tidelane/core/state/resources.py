@@ -4,8 +4,10 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from tidelane.model.hardware import Counts, Hardware, model_words
-from tidelane.model.records import Allocation
+from tidelane.model.records import Allocation, Workload
 from tidelane.model.shape import Shape, Sharing
 from tidelane.model.states import EVERYTHING, NOTHING, Held
 from tidelane.model.units import WHOLE_GPU
@@ -51,6 +53,19 @@ class Placement(NamedTuple):
 UNUSABLE = Card(0, 0, 0, 0, 0)
 
 
+def colocates(workload: Workload) -> bool:
+    """Whether its replicas may share a card with those of other services."""
+    shape = workload.shape
+    if shape.sharing is not Sharing.BURSTS or not shape.gpu_memory_mib:
+        return False
+    return shape.gpus == 1 and shape.milli == WHOLE_GPU and workload.service.share_gpu
+
+
+def booked_shape(workload: Workload) -> Shape:
+    """What its allocations take. A search for room asks for more: a card with no other replica."""
+    return replace(workload.shape, colocated=True) if colocates(workload) else workload.shape
+
+
 def residue_mib(card_mib: int) -> int:
     return min(MAX_RESIDUE_MIB, card_mib * RESERVE_PERCENT // 200)
 
@@ -88,7 +103,7 @@ def named_resources(shape: Shape) -> Counts:
 
 @lru_cache(maxsize=16_384)
 def need(shape: Shape, card_mib: int, held: Held = EVERYTHING) -> Card:
-    milli, claim = shape.share_of(card_mib)
+    milli, claim = shape.exclusive_milli(card_mib), shape.share_of(card_mib)[1]
     grant = grant_mib(shape, card_mib)
     residue = (
         min(grant, residue_mib(card_mib)) if held.offload_memory and not held.gpu_memory else 0

@@ -84,6 +84,8 @@ class ScalingFields(Section):
     """PromQL for its requests in flight, if they do not come through the gateway."""
     spread: Text = "site"
     """A node label. While there are replicas enough, each of its values keeps one awake."""
+    share_gpu: bool = True
+    """Whether a quiet replica with `gpu: 1` and `gpu_memory` may share its card with others."""
 
     @model_validator(mode="after")
     def _bookings_fit(self) -> Self:

@@ -1,0 +1,129 @@
+"""Which cards quiet replicas share, going by their loads.
+
+Memory is booked, but load is not, since it changes with each request. So a replica joins a card
+only while there is time to spare on it, and the rest of that time is headroom for them all.
+"""
+
+from collections.abc import Container, Iterable, Iterator, Mapping
+from typing import NamedTuple
+
+from tidelane.core.placement.feasibility import suits
+from tidelane.core.services.targets import Target
+from tidelane.core.state.cluster_state import ClusterState
+from tidelane.core.state.node_info import NodeInfo
+from tidelane.core.state.resources import Placement, accepts, booked_shape
+from tidelane.model.records import Allocation, Workload
+from tidelane.model.shape import Sharing
+from tidelane.model.states import STAGE_RESOURCES, Stage
+from tidelane.model.units import WHOLE_GPU
+
+JOIN_LOAD = 0.8
+"""Of a card's time, with the newcomer's load."""
+PART_LOAD = 1.0
+
+
+class SharedCard(NamedTuple):
+    info: NodeInfo
+    device: int
+    replicas: list[Allocation]
+    """Those that are colocated and awake, and not being moved away."""
+    load: float
+
+    @property
+    def placement(self) -> Placement:
+        return Placement(self.info.node.id, (self.device,))
+
+
+class Colocation:
+    def __init__(self, state: ClusterState, targets: Mapping[str, Target]) -> None:
+        self._state, self._targets = state, targets
+
+    def load_of(self, service: str, joining: int = 0) -> float:
+        """The part of a card's time that each replica takes. The gateway loads them evenly."""
+        state, target = self._state, self._targets[service]
+        replicas = max(target.index.awake.count - len(target.moves) + joining, 1)
+        slots = replicas * state.workloads[service].service.concurrency
+        return min(state.demand.average(service) / slots, 1)
+
+    def card(self, info: NodeInfo, device: int) -> SharedCard:
+        replicas, load = [], 0.0
+        for each in info.allocations.values():
+            if device not in each.devices or not STAGE_RESOURCES[each.stage].planned.compute:
+                continue
+            if each.shape.colocated and (target := self._targets.get(each.workload)):
+                if each.id not in target.moves:
+                    replicas.append(each)
+                    load += self.load_of(each.workload)
+            elif each.shape.sharing is not Sharing.YIELDS:
+                card_mib = info.node.hardware.devices[device].memory_mib
+                load += each.shape.exclusive_milli(card_mib) / WHOLE_GPU
+        return SharedCard(info, device, replicas, load)
+
+    def cards(self) -> list[SharedCard]:
+        """Each that has a colocated replica awake."""
+        places = {
+            (replica.node, replica.devices[0]): None
+            for target in self._targets.values()
+            for replica in target.index.awake.all()
+            if replica.shape.colocated
+        }
+        cards = (self.card(self._state.node_infos[node], device) for node, device in places)
+        return [card for card in cards if card.replicas]
+
+    def places_for(
+        self,
+        service: Workload,
+        load: float,
+        cards: Iterable[SharedCard],
+        excluded: Container[str] = (),
+    ) -> Iterator[SharedCard]:
+        """The cards that have memory and time for one more replica, the fullest first."""
+        shape = booked_shape(service)
+        roomy = [card for card in cards if card.load + load <= JOIN_LOAD]
+        for card in sorted(
+            roomy,
+            key=lambda card: (self._is_wanted_back(card.info), -len(card.replicas), -card.load),
+        ):
+            info = card.info
+            if (
+                info.node.id not in excluded
+                and all(each.workload != service.id for each in card.replicas)
+                and card.device not in info.hot
+                and accepts(shape.models, info.node.hardware.devices[card.device].model)
+                and info.fits_on(shape, (card.device,), info.planned)
+                and suits(self._state, info, service)
+            ):
+                yield card
+
+    def has_place_for(self, service: Workload) -> bool:
+        """Whether an idle replica of it could be on a card that others need anyway."""
+        needed = (
+            c for c in self.cards() if any(self._targets[r.workload].awake for r in c.replicas)
+        )
+        return any(self.places_for(service, 0, needed))
+
+    def _is_wanted_back(self, info: NodeInfo) -> bool:
+        """Whether replicas may soon have to leave the node, for a job that would use all of it."""
+        return any(min(card[:2]) == WHOLE_GPU for card in info.planned.cards)
+
+    def has_time_for(self, sleeper: Allocation) -> bool:
+        """Whether it could wake without having to be parted from its neighbours."""
+        if not sleeper.shape.colocated:
+            return True
+        card = self.card(self._state.node_infos[sleeper.node], sleeper.devices[0])
+        if any(each.workload == sleeper.workload for each in card.replicas):
+            return False
+        return not card.replicas or card.load + self.load_of(sleeper.workload, 1) <= PART_LOAD
+
+    def is_shared(self, replica: Allocation) -> bool:
+        info = self._state.node_infos[replica.node]
+        return replica.shape.colocated and len(self.card(info, replica.devices[0]).replicas) > 1
+
+    def costs_nothing(self, replica: Allocation) -> bool:
+        """Whether its card would be kept from jobs without it, for a replica that is wanted."""
+        return replica.shape.colocated and any(
+            each.stage is Stage.RUNNING
+            and each.workload != replica.workload
+            and self._targets[each.workload].awake
+            for each in self.card(self._state.node_infos[replica.node], replica.devices[0]).replicas
+        )
