@@ -132,6 +132,7 @@ def test_a_shortage_gives_each_its_minimum_and_then_equal_shares():
 
     assert [len(cards(cluster, name)) for name in ("x", "y", "wide")] == [4, 2, 2]
     assert len(cluster.timeline) == decided
+    assert "first gets its minimum, and then a fair share" in cluster.why("y").reason
 
 
 def test_a_higher_priority_is_not_shared_with():

@@ -101,9 +101,9 @@ def _split_card(
         others = (a for a in allocations if a.shape.sharing is not Sharing.YIELDS)
         left = WHOLE_GPU - sum(milli[a.id] for a in others if not a.shape.colocated)
         left_mib = sum(a.shape.gpu_memory_mib for a in colocated)
-        for replica in colocated:
-            milli[replica.id] = left * replica.shape.gpu_memory_mib // left_mib
-            left, left_mib = left - milli[replica.id], left_mib - replica.shape.gpu_memory_mib
+        for each in colocated:
+            milli[each.id] = left * each.shape.gpu_memory_mib // left_mib
+            left, left_mib = left - milli[each.id], left_mib - each.shape.gpu_memory_mib
     unlent = {a.id: milli[a.id] for a in allocations if a.shape.sharing is Sharing.BURSTS}
     booked_twice = sum(milli.values()) - WHOLE_GPU
     for allocation in allocations:

@@ -11,9 +11,9 @@ from tidelane.core.explain.status import status_of
 from tidelane.core.scheduling.backfill import earliest_nodes, earliest_quota_ns, emptiest_first
 from tidelane.core.scheduling.order import JobOrder
 from tidelane.core.state.cluster_state import ClusterState
-from tidelane.core.state.pending import Cause, Reservation
+from tidelane.core.state.pending import Cause, Reservation, priority_of
 from tidelane.model.records import JobArray, Submitted, Workload
-from tidelane.model.states import WorkloadState
+from tidelane.model.states import STAGE_RESOURCES, WorkloadState
 from tidelane.model.units import NEVER, SECOND, counted
 from tidelane.model.views import Explanation
 
@@ -38,6 +38,8 @@ def explain(state: ClusterState, workload: Workload) -> Explanation:
     elif missing and missing.outcome.blocked:
         words = pending_reason(state, workload, missing.outcome)
         reason, remedies = f"{reason}: {words.reason}", list(words.remedies)
+        if missing.outcome.blocked is Cause.NO_ROOM:
+            reason += _shortage(state, workload)
     elif (workload.on_hold or workload.admin_hold) and not workload.outcome:
         who = "Ask an admin to run" if workload.admin_hold else "Run"
         remedies, start_ns = [f'{who} "tidelane release {workload.id}".'], NEVER
@@ -80,6 +82,22 @@ def unfinished_jobs(state: ClusterState, array: JobArray) -> Iterator[Workload]:
     yield from map(state.workloads.__getitem__, state.dependencies.unfinished[array.id])
     unmade = map(array.job_at, range(array.made, array.size))
     yield from (job for job in unmade if job.id not in state.workloads)
+
+
+def _shortage(state: ClusterState, service: Workload) -> str:
+    def awake(other: Workload) -> int:
+        leaders = (replica for replica in state.members(other.id) if not replica.member)
+        return sum(STAGE_RESOURCES[replica.stage].planned.compute for replica in leaders)
+
+    others = (state.workloads[id_] for id_ in state.services if id_ != service.id)
+    equals = [each for each in others if priority_of(each) == priority_of(service) and awake(each)]
+    if not equals or awake(service) < service.service.replicas.min:
+        return ""
+    return (
+        f"; it has {counted(awake(service), 'replica')}, and shares the GPUs with "
+        f"{counted(len(equals), 'other service')} of its priority: each first gets its minimum, "
+        "and then a fair share for the requests that it has"
+    )
 
 
 def _start_ns(state: ClusterState, reservation: Reservation) -> int:

@@ -73,7 +73,7 @@ class PreemptionPolicy:
         self.state, self.priority = state, priority_of(workload)
         self.deadline_ns = workload.service.deadline if workload.is_service else NEVER
         self._grounds, self._essential = set(claim.grounds), claim.essential
-        self._floors = claim.floors
+        self._floors, self._on_given_devices = claim.floors, bool(claim.placements)
         reclaims = Grounds.GUARANTEE in self._grounds
         self._guarantees = Guarantees(state, workload, charge, claim.members, reclaims)
 
@@ -154,9 +154,13 @@ class PreemptionPolicy:
         state, gone = self.state, taken.gangs[other.id]
         if other.is_service:
             leaders = (replica for replica in state.members(other.id) if not replica.member)
-            awake = sum(STAGE_RESOURCES[replica.stage].planned.compute for replica in leaders)
-            floor = self._floors(other) if self._floors else 0
-            return awake - gone > max(floor, other.service.replicas.min)
+            awake = [each for each in leaders if STAGE_RESOURCES[each.stage].planned.compute]
+            floor = max(self._floors(other) if self._floors else 0, other.service.replicas.min)
+            if self._floors and not self._on_given_devices:
+                # Only so many on a node are on offer, or a plan would take all from one service.
+                later = (r for r in awake if r.node == allocation.node and r.rank > allocation.rank)
+                gone = max(gone, len(list(later)))
+            return len(awake) - gone > floor
         if other.id not in state.elastic or self._floors:
             return False
         return can_shrink(state, allocation, len(staying(state, allocation)) - gone)

@@ -23,7 +23,7 @@ from tidelane.core.state.pending import priority_of
 from tidelane.core.state.resources import Placement, accepts, book, booked_shape, residue_mib
 from tidelane.model.records import Allocation, Workload
 from tidelane.model.states import EVERYTHING, ON_HOST, STAGE_RESOURCES, Stage
-from tidelane.model.units import WHOLE_GPU
+from tidelane.model.units import SECOND, WHOLE_GPU
 
 BESIDE_A_JOB = 2
 """How many sleepers and offloaded jobs a card can have, and still run a job."""
@@ -118,7 +118,7 @@ def make_room_to_sleep(
 def _worth(targets: Mapping[str, Target], sleeper: Allocation) -> float:
     """The cold start that it saves, which matters the less the more replicas there are."""
     index = targets[sleeper.workload].index
-    return index.start_ns / max(index.size, 1)
+    return max(index.start_ns, SECOND) / max(index.size, 1)
 
 
 def _residues(info: NodeInfo, index: int) -> int:
