@@ -19,6 +19,7 @@ from pathlib import Path
 from benchmarks.figures import heading, row
 from harness.live import Live, until
 from harness.slurm import Slurm, add_pool
+from harness.slurm_commands import LoginNode
 
 NODES = 2
 QUEUED = 10
@@ -70,7 +71,7 @@ class OnSlurm:
 
 class OnTidelane:
     def __init__(self, live: Live) -> None:
-        self._live, self._client = live, live.client
+        self._login, self._client = LoginNode(live), live.client
 
     def submit(self, way, line, gpus, urgent=False, pinned=False, copies=1) -> None:
         selector = {"slurm-node": "n1"} if pinned else {}
@@ -79,7 +80,7 @@ class OnTidelane:
             options += ["--selector=slurm-node=n1"] * pinned + [f"--array=1-{copies}"] * (
                 copies > 1
             )
-            assert self._live.cli("sbatch", *options, f"--wrap={line}").returncode == 0
+            self._login.call("sbatch", *options, f"--wrap={line}")
         else:
             job = {"name": "job", "run": line, "gpu": gpus, "priority": int(urgent)}
             self._client.submit(

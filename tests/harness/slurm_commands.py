@@ -12,10 +12,13 @@ class LoginNode:
         assert written.returncode == 0, written.stderr
         self.env = live.env | {"PATH": f"{live.folder / 'bin'}:{live.env['PATH']}"}
 
-    def run(self, line, env=None, input="", check=True, timeout=60):
+    def run(self, line, **how):
         """Run a shell line."""
+        return self.call("/bin/sh", "-c", line, **how)
+
+    def call(self, *command, env=None, input="", check=True, timeout=60):
         done = subprocess.run(
-            ["/bin/sh", "-c", line],
+            command,
             env=self.env | (env or {}),
             cwd=self.folder,
             input=input,
@@ -24,7 +27,7 @@ class LoginNode:
             timeout=timeout,
             check=False,
         )
-        assert not (check and done.returncode), f"{line}\n{done.stdout}\n{done.stderr}"
+        assert not (check and done.returncode), f"{command}\n{done.stdout}\n{done.stderr}"
         return done
 
     def lines(self, line, **how):
