@@ -1,6 +1,7 @@
 """One service's demand history, and the forecasts made from it. Server and simulator share it."""
 
 from collections.abc import Sequence
+from math import ceil
 
 import numpy as np
 
@@ -42,8 +43,8 @@ class Forecaster:
         self._floors = Track(STEP_NS, 2 * DAY)
         self._epoch_ns = epoch_ns
         self._fits, self._fits_until_ns = Fits(), 0
-        self._expected: dict[int, float] = {}
-        """By slot, as last predicted."""
+        self._expected: dict[int, tuple[float, float]] = {}
+        """By slot, the floor and the peak as last predicted."""
         self._margins, self._margins_until_ns = (Margin(), Margin()), 0
         self._margins_for: tuple[ServiceSpec, tuple[int, ...]] | None = None
 
@@ -85,12 +86,12 @@ class Forecaster:
             self._fits, self._fits_until_ns = Fits(), now_ns + min(fresh_ns, FITS_KEPT_NS)
         seasons = Seasons(peaks, PER_DAY, self._fits)
         ahead = [seasons.predict(steps + 1) for steps in range(reach_ns // STEP_NS + 1)]
-        self._expected = {at: each.expected for at, each in enumerate(ahead, slot)}
         uncertainty = max(seasons.upper(len(ahead)) - ahead[-1].expected, 0)
         # Only rises become floors. What is already there speaks for itself, and may fall.
         last = np.nan_to_num(peaks[-1])
         floors = np.array([p.lower if p.following and p.lower > last else 0 for p in ahead])
         self._floors.write(slot, floors * spec.concurrency)
+        self._expected = {slot + n: (floors[n], each.expected) for n, each in enumerate(ahead)}
 
         leads_ns = (wake_ns if spec.offload != "none" else 0, start_ns)
         inputs = spec, tuple(ns // SECOND for ns in leads_ns)
@@ -112,9 +113,10 @@ class Forecaster:
         )
 
     def _is_surprise(self, slot: int, peak: float) -> bool:
-        """Off by more than a replica and by more than half, so that the fits may no longer hold."""
-        expected = self._expected.get(slot, peak)
-        return abs(peak - expected) > max(expected / 2, 1)
+        """Off by over a replica and by over half, or short of a rise that took another replica."""
+        floor, expected = self._expected.get(slot, (0, peak))
+        is_far_off = abs(peak - expected) > max(expected / 2, 1)
+        return bool(is_far_off or ceil(floor) > np.ceil(peak))
 
     def _find_margins(
         self, now_ns: int, spec: ServiceSpec, wake_ns: int, start_ns: int

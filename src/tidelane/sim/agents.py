@@ -114,8 +114,8 @@ class Agents:
         """The sums over all cards, in milli-GPU."""
         self.held_milli: Counter[str] = Counter()
         """By node."""
-        self.changed_cards: dict[Card, None] = {}
-        """Those on which a task has come, gone, begun or ceased to work. The reader clears it."""
+        self.changed: dict[Task, list[Card]] = {}
+        """Those that have come, gone, begun or ceased to work, and where. The reader clears it."""
         self._clock, self._costs = clock, costs
         self._cards: dict[tuple[str, int], Card] = defaultdict(Card)
         self._links: dict[str, HostLink] = defaultdict(partial(HostLink, clock, costs.host_rate))
@@ -260,7 +260,8 @@ class Agents:
             held += card.held - was_held
             starting += card.starting - was_starting
             copying += card.copying - was_copying
-            self.changed_cards[card] = None
+        if task.cards:
+            self.changed[task] = task.cards
         self.held_milli[task.allocation.node] += held
         for tally, by in (self.allocated, held), (self.starting, starting), (self.copying, copying):
             if by:

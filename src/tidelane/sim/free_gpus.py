@@ -27,7 +27,7 @@ class FreeGpus:
 
 def _wanted_and_reserved(state: ClusterState) -> tuple[bool, set[str]]:
     """Whether any job waits for GPUs, and the nodes that are kept for somebody."""
-    wanted = any(id_ not in state.services for id_ in state.suspended.groups)
+    wanted = not state.suspended.groups.keys() <= state.services.keys()
     groups = state.nominated.groups.values()
     nodes = {state.allocations[id_].node for group in groups for id_ in group}
     for alike in state.pending.classes.values():

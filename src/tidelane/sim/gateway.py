@@ -1,19 +1,21 @@
 """The gateway: it counts each service's demand, and reports it."""
 
 from collections.abc import Callable
-from math import ceil, isfinite
+from math import ceil
 
 import numpy as np
 
 from tidelane.model.events import DemandSeen, Event
 from tidelane.model.reports import Demand
-from tidelane.model.units import NEVER, SECOND
+from tidelane.model.units import MINUTE, NEVER, SECOND
 from tidelane.sim.clock import Clock
 from tidelane.sim.serving import Serving
 
 TICK_NS = 5 * SECOND
 RESOLUTION = 8
 """A gateway counts whole requests, so demand is seen rounded up, to eighths of a replica."""
+MAX_DRIFT = 1 / 256
+"""Of a replica. A smaller change in demand divides the cards anew only once a minute."""
 _TICKS_AT_ONCE = 1024
 
 
@@ -27,6 +29,8 @@ class Gateway:
         self._unserved = Clock()
         """The requests of this tick that will find their service with no replica."""
         self._demands: list[Demand] = []
+        self._first_requests: tuple[Demand, ...] = ()
+        """Reported since the last tick, as if by another gateway, so as not to repeat the rest."""
         self._ahead: list[list[float]] = []
         """For each half tick to come, the nearest last, every service's demand."""
 
@@ -37,16 +41,14 @@ class Gateway:
         self._demands.append(Demand(serving.service.id, -1))
         self._ahead.clear()
 
-    def run(self) -> None:
-        before = self._demands.copy()
+    def run(self) -> list[Serving]:
+        """Returns the services whose level of demand has changed."""
         self._unserved.advance(self._clock.now)
-        if self._clock.now >= self._tick_ns:
-            self._tick()
+        changed = self._tick() if self._clock.now >= self._tick_ns else []
         self.next_ns = min(self._tick_ns, self._unserved.next_ns)
-        if self._demands != before:
-            self._post(DemandSeen("gateway", tuple(d for d in self._demands if d.peak >= 0)))
+        return changed
 
-    def _tick(self) -> None:
+    def _tick(self) -> list[Serving]:
         now_ns, now_s, demands = self._clock.now, self._clock.now / SECOND, self._demands
         self._tick_ns += TICK_NS
         if not self._ahead:
@@ -54,27 +56,37 @@ class Gateway:
             curves = [np.interp(times_s, s.times_s, s.demand) for s in self.services]
             self._ahead = np.array(curves).T[::-1].tolist()
         at_start, in_middle = self._ahead.pop(), self._ahead.pop()
+        drift = 0 if now_ns % MINUTE < TICK_NS else MAX_DRIFT
+        changed, has_news = [], False
         for index, serving in enumerate(self.services):
-            serving.level = in_middle[index]
+            if abs(in_middle[index] - serving.level) > drift:
+                serving.level = in_middle[index]
+                changed.append(serving)
             peak: float
             in_hand: float
             if requests := serving.requests:
                 peak, in_hand = requests.count(now_s)
-                if not serving.ready.level and now_s < (next_s := requests.next_s):
-                    self._expect(index, next_s)
+                if not (peak or serving.ready.level):
+                    self._expect(serving, requests.next_s)
             else:
                 replicas = at_start[index] + serving.blocked
                 eighths = ceil(replicas * RESOLUTION - 1e-9)
                 peak = in_hand = eighths * serving.concurrency / RESOLUTION
             serving.observe(now_ns, peak)
             if peak != (told := demands[index]).peak or in_hand != told.mean:
-                demands[index] = Demand(told.service, peak, in_hand)
+                demands[index], has_news = Demand(told.service, peak, in_hand), True
+        if self._first_requests:
+            self._first_requests = ()
+            self._post(DemandSeen("first requests", ()))
+        if has_news:
+            self._post(DemandSeen("gateway", tuple(demands)))
+        return changed
 
-    def _expect(self, index: int, at_s: float) -> None:
+    def _expect(self, serving: Serving, at_s: float) -> None:
         """As on a server, a request that finds no replica is reported at once."""
-        if isfinite(at_s) and (at_ns := ceil(at_s * SECOND)) < self._tick_ns:
-            self._unserved.at(at_ns, self._report_first, index)
+        if at_s * SECOND < self._tick_ns - 1:
+            self._unserved.at(ceil(at_s * SECOND), self._report_first, serving)
 
-    def _report_first(self, index: int) -> None:
-        if not (demand := self._demands[index]).peak:
-            self._demands[index] = Demand(demand.service, 1, 1)
+    def _report_first(self, serving: Serving) -> None:
+        self._first_requests += (Demand(serving.service.id, 1, 1),)
+        self._post(DemandSeen("first requests", self._first_requests))

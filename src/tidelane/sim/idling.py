@@ -13,14 +13,17 @@ HEARTBEAT_NS = 5 * SECOND
 
 
 class IdleReports:
-    def __init__(self, clock: Clock, post: Callable[[Event], None]) -> None:
-        self._clock, self._post = clock, post
+    def __init__(
+        self, clock: Clock, post: Callable[[Event], None], count_pauses: Callable[[], None]
+    ) -> None:
+        self._clock, self._post, self._count_pauses = clock, post, count_pauses
         self._seen_paused_ns: dict[Task, float] = {}
         """For each task that reports, how much of its paused time its heartbeats have shown."""
 
     def begin(self, task: Task) -> None:
         """It reports for as long as it runs."""
         if task not in self._seen_paused_ns:
+            self._count_pauses()
             self._seen_paused_ns[task] = task.paused_ns
             self._beat(task)
 
@@ -28,6 +31,7 @@ class IdleReports:
         if not task.working:
             del self._seen_paused_ns[task]
             return
+        self._count_pauses()
         # A job that is paused for a third of the time is found paused by every third heartbeat.
         paused = task.paused_ns - self._seen_paused_ns[task] >= HEARTBEAT_NS
         self._seen_paused_ns[task] += paused * HEARTBEAT_NS

@@ -12,9 +12,9 @@ from tidelane.sim.serving import demand_curve
 
 class Mode(StrEnum):
     STATIC = "static"
-    """Each service keeps the replicas that its peak needs."""
+    """Each service keeps the replicas that its peak needs, on cards of their own."""
     EVICT = "evict"
-    """Replicas follow the same forecast, but jobs can only be evicted and replicas cold-started."""
+    """The same forecasts, sharing and planning, but only evictions and cold starts."""
     TIDAL = "tidal"
 
 
@@ -34,5 +34,5 @@ def _narrowed(spec: WorkloadSpec, scenario: Scenario, mode: Mode) -> WorkloadSpe
     if mode is Mode.STATIC and isinstance(spec, ServiceSpec):
         _, demand = demand_curve(spec, scenario.traffic.get(spec.name), scenario.settings.until)
         peak = min(max(ceil(round(demand.max(), 6)), spec.replicas.min), spec.replicas.max)
-        fields["replicas"] = Span(peak, peak)
+        fields |= {"replicas": Span(peak, peak), "share_gpu": False}
     return spec.model_copy(update=fields)

@@ -41,7 +41,7 @@ class Requests:
         self._arrivals_s: list[float] = []
         """Those that have been drawn, and from `_next` on have not been given a slot."""
         self._next = 0
-        self._now_s = self._drawn_to_s = now_s
+        self._now_s = self._drawn_to_s = self._quiet_until_s = now_s
         self._ends_s: list[float] = []
         self._slots = self._waiting = self._peak = 0
 
@@ -56,7 +56,8 @@ class Requests:
 
     def count(self, now_s: float) -> tuple[int, int]:
         """The most that were served or waiting at once since the last call, and how many are."""
-        self.advance(now_s)
+        if self._ends_s or now_s >= self._quiet_until_s:
+            self.advance(now_s)
         peak, self._peak = self._peak, len(self._ends_s) + self._waiting
         return peak, self._peak
 
@@ -92,6 +93,8 @@ class Requests:
             heappop(ends)
         self._next, self._now_s, self._waiting = index, now_s, arrived - index
         self._peak = max(peak, len(ends) + self._waiting)
+        if not ends:
+            self._quiet_until_s = min(self.next_s, self._drawn_to_s - _DRAWN_S / 2)
 
     def waits(self, from_s: float, to_s: float) -> tuple[int, Floats]:
         """How many arrived in that time, and the waits above zero. Some last until `to_s`."""

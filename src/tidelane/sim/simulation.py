@@ -38,9 +38,10 @@ class Simulation:
         self.agents = Agents(self.clock, scenario.settings.costs, self.observe)
         self.machines = Machines(self.clock, self.agents, self.post)
         self.free_gpus = FreeGpus(self.machines, self.agents)
-        self.jobs = Jobs(self.clock, self.agents, IdleReports(self.clock, self.post))
-        self.gateway = Gateway(self.clock, self.post)
         self.cards = SharedCards(self.clock, self.agents)
+        idle_reports = IdleReports(self.clock, self.post, self.cards.count_pauses)
+        self.jobs = Jobs(self.clock, self.agents, idle_reports)
+        self.gateway = Gateway(self.clock, self.post)
         self.forecasts = Forecasts(scenario.settings, self.post)
         self.listeners: list[Listener] = []
         """Called after each step, with the events that led to it."""
@@ -98,15 +99,14 @@ class Simulation:
             if at_ns >= background_ns:
                 background.advance(at_ns)
                 background_ns = background.next_ns
-            if has_ticked := at_ns >= gateway.next_ns:
-                gateway.run()
+            with_new_demand = gateway.run() if at_ns >= gateway.next_ns else ()
             if at_ns >= self.forecasts.due_ns:
                 self.forecasts.renew(at_ns, self.engine)
             if self._inbox or core_ns <= at_ns:
                 self._step()
                 core_ns, background_ns = self.engine.next_step_ns, background.next_ns
-            if has_ticked or self.agents.changed_cards:
-                self.cards.divide()
+            if with_new_demand or self.agents.changed:
+                self.cards.divide(with_new_demand)
 
     @property
     def end_ns(self) -> int:

@@ -3,7 +3,7 @@
 from tidelane.core.state.cluster_state import ClusterState
 from tidelane.model.records import Allocation, Workload
 from tidelane.model.shape import Shape
-from tidelane.model.states import SUSPENDED
+from tidelane.model.states import SUSPENDED, Stage
 from tidelane.model.units import MINUTE, NEVER
 
 LONG_NS = 15 * MINUTE
@@ -28,7 +28,8 @@ class SuspendedJobs:
             return self._whole(list(state.suspended.groups))
         infos = (state.node_infos[name] for name in self._changed if name in state.node_infos)
         here = (a.workload for i in infos for a in i.allocations.values() if a.stage in SUSPENDED)
-        return self._whole(list(dict.fromkeys(here)))
+        jobs = self._whole(list(dict.fromkeys(here)))
+        return [job for job in jobs if not _is_kept_out(state, job)]
 
     def that_would_move(self) -> list[Workload]:
         """Of those suspended for long, the oldest of each size."""
@@ -58,6 +59,24 @@ class SuspendedJobs:
         state = self._state
         jobs = (state.workloads[id_] for id_ in ids if id_ in state.suspended.groups)
         return [job for job in jobs if not job.is_service and suspended_gang(state, job)]
+
+
+def _is_kept_out(state: ClusterState, job: Workload) -> bool:
+    """By online work that leaves it too little of a card. It is why most resumptions would fail."""
+    if job.spec.tier == "online":
+        return False
+    for member in state.members(job.id):
+        info, devices = state.node_infos[member.node], set(member.devices)
+        for other in info.allocations.values():
+            if other.stage is not Stage.RUNNING or devices.isdisjoint(other.devices):
+                continue
+            if state.workloads[other.workload].spec.tier == "online":
+                shared = min(devices.intersection(other.devices))
+                card_mib = info.node.hardware.devices[shared].memory_mib
+                claims_mib = (each.shape.share_of(card_mib)[1] for each in (member, other))
+                if member.stage is Stage.OFFLOADED and sum(claims_mib) > card_mib:
+                    return True
+    return False
 
 
 def suspended_gang(state: ClusterState, job: Workload) -> list[Allocation]:
