@@ -6,6 +6,7 @@ import signal
 import subprocess
 
 import pytest
+import trustme
 
 from harness.live import Live, until
 from harness.slurm_commands import LoginNode
@@ -231,3 +232,35 @@ def test_it_overwrites_only_its_own_programs(login, tmp_path):
     assert login.live.cli("slurm-commands", login.folder / "bin").returncode == 0
     assert login.live.cli("slurm-commands", tmp_path).returncode == 2
     assert os.listdir(tmp_path) == ["squeue"]
+
+
+def test_a_partition_leads_to_its_queue_for_that_queues_members(live):
+    live.start("server", "server", "--port=0")
+    queue = {"type": "queue", "name": "lab", "members": ["ada"], "slurm": {"partitions": ["gpu"]}}
+    live.client.apply([queue])
+    login = LoginNode(live)
+
+    job = login.sbatch("-p gpu --wrap true", **as_user(login, "ada"))
+    outsider = login.run("sbatch -p gpu --wrap true", check=False, **as_user(login, "bob"))
+
+    assert live.client.describe(job).queue == "lab"
+    assert "not a member of lab" in outsider.stderr
+    assert login.lines("sinfo -h -o %P") == ["default*", "gpu"]
+    login.run(f"scontrol update JobId={job} Partition=default")
+    assert login.lines("squeue -h -o %P") == ["default"]
+
+
+def test_the_commands_trust_the_servers_own_certificate_inside_a_job_too(live):
+    authority = trustme.CA()
+    issued, pem = authority.issue_cert("127.0.0.1"), live.folder / "server.pem"
+    pem.write_bytes(issued.private_key_and_cert_chain_pem.bytes() + authority.cert_pem.bytes())
+    live.start("server", "server", "--port=0", f"--tls-cert={pem}", f"--tls-key={pem}")
+    live.start("a", "agent", "--name=a", "--no-gpus")
+    login = LoginNode(live)
+
+    login.run("sbatch --wait -J secure -o tls.txt --wrap 'squeue -h -o %j'")
+    trustme.CA().cert_pem.write_to_path(other := live.folder / "other.pem")
+    untrusted = login.run("squeue", env={"TIDELANE_CA_FILE": str(other)}, check=False)
+
+    assert text_of(login, "tls.txt") == "secure\n"
+    assert "certificate verify failed" in untrusted.stderr

@@ -84,14 +84,16 @@ class QueueMap:
         return self._shown[key]
 
     def _match(self, queue: str, request: SlurmRequest) -> tuple[int, ...]:
-        """Empty for no match. A queue that lists names outranks one that only has the name."""
-        lists = self._listed(queue)
-        given = [kind for kind, names in lists.items() if names]
-        if given and all(getattr(request, kind) in lists[kind] for kind in given):
-            return (len(given), *(kind in given for kind in lists))
-        # Clients send the default partition and account when their user has named none.
-        named = [not lists[k] and getattr(request, k) == queue for k in ("account", "partition")]
-        return (0, queue != DEFAULT_QUEUE, *named) if any(named) else ()
+        """Empty for no match. A queue's own name counts like a list of one."""
+        lists, asked = self._listed(queue), request._asdict()
+        listed = [kind for kind, names in lists.items() if names]
+        named = [k for k in ("account", "partition") if k not in listed and asked[k] == queue]
+        matched = [kind for kind in listed if asked[kind] in lists[kind]]
+        if not named and not (listed and matched == listed):
+            return ()
+        # Tools name the default account or partition when their user has named none.
+        kinds = matched + (named if queue != DEFAULT_QUEUE else [])
+        return len(kinds), *(kind in kinds for kind in lists), len(matched)
 
     def _listed(self, queue: str) -> dict[str, tuple[str, ...]]:
         names = self._names.get(queue) or SlurmNames()

@@ -34,7 +34,8 @@ _RUNNER_VARIABLE = "TIDELANE_BATCH_RUNNER"
 _COMPILED = ("link.py", "member.py", "plan.py", "streams.py", "tasks.py")
 """Every job imports these. A variable has no room for the bytecode of all."""
 _UNPACK = f"""\
-import binascii, os, sys
+import binascii, gc, os, sys
+gc.set_threshold(50_000)
 places = (os.environ.get("TMPDIR", ""), "/tmp", "/var/tmp")
 place = next((p for p in places if os.path.isdir(p) and os.access(p, os.W_OK)), ".")
 name = {FOLDER_PREFIX!r}.format_map(os.environ) + os.urandom(8).hex()
@@ -44,9 +45,16 @@ try:
     with open(sys.path[0], "wb") as file:
         file.write(binascii.a2b_base64(os.environ.pop("{_RUNNER_VARIABLE}")))
     from tidelane.batch.member import main
-    sys.exit(main(folder))
+    code = main(folder)
 finally:
-    os.spawnl(os.P_WAIT, "/bin/sh", "sh", "-c", 'command -p rm -rf "$0"', folder)
+    try:
+        for parent, _, names in os.walk(folder, topdown=False):
+            for name in names:
+                os.unlink(os.path.join(parent, name))
+            os.rmdir(parent)
+    except OSError:
+        pass
+os._exit(code)  # All is flushed, and Python's own tidying would keep the GPUs for longer.
 """
 
 
