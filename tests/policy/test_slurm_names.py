@@ -15,6 +15,7 @@ SITE = queues(
     vision={"accounts": ["cv"]},
     scavenger={"accounts": ["cv"], "qos": ["low"]},
     debugging={"partitions": ["debug"], "qos": ["short"]},
+    patient={"partitions": ["train"], "qos": ["long"]},
     research=None,
 )
 
@@ -25,6 +26,7 @@ SITE = queues(
         ({"partition": "gpu"}, "default"),
         ({"partition": "train", "account": "cv"}, "vision"),
         ({"partition": "train", "account": "cv", "qos": "low"}, "scavenger"),
+        ({"qos": "long"}, "patient"),
         ({"partition": "research"}, "research"),
         ({"partition": "research", "account": "default"}, "research"),
         ({"partition": "train", "account": "research"}, "research"),

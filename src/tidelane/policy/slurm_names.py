@@ -44,7 +44,7 @@ class QueueMap:
     def queue_for(self, request: SlurmRequest) -> str | None:
         """The queue that matches most closely. Of several partitions, the first with a queue."""
         for partition in request.partition.split(","):
-            one = request._replace(partition=partition)
+            one = request._replace(partition=partition or self.partitions_of(DEFAULT_QUEUE)[0])
             ranks = {queue: rank for queue in self._names if (rank := self._match(queue, one))}
             if ranks:
                 return max(ranks, key=ranks.__getitem__)

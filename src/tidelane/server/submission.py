@@ -131,7 +131,8 @@ def _with_slurm_queue(state: ClusterState, spec: Spec) -> Admitted:
     if isinstance(spec, JobSpec) and "queue" not in spec.model_fields_set:
         asked = request_of(spec)
         queues = QueueMap(state.declared(QueueSpec)) if any(asked) else None
-        if queues and (queue := queues.checked_queue_for(asked, admitted.warnings)):
+        queue = queues and queues.checked_queue_for(asked, admitted.warnings)
+        if queue and queue != spec.queue:
             admitted.spec = revised(spec, queue=queue)
     return admitted
 
