@@ -2,6 +2,7 @@
 
 import json
 import os
+import pty
 import signal
 import subprocess
 
@@ -10,6 +11,7 @@ import trustme
 
 from harness.live import Live, until
 from harness.slurm_commands import LoginNode
+from tidelane.host.listening import free_port
 
 SLEEP = "--wrap 'exec sleep 600'"
 
@@ -95,7 +97,8 @@ def test_people_see_the_queue_but_change_and_read_only_their_own_jobs(login):
         assert login.run(line, check=False, **bob).returncode == 1
     assert "viewer" in login.run("sbatch --wrap true", check=False, **eve).stderr
     assert "admin" in login.run(f"scontrol update job={job} priority=99", check=False, **ada).stderr
-    login.run("scancel -u ada", **bob)
+    assert "permission denied" in login.run("scancel -u ada", check=False, **bob).stderr
+    login.run("scancel --state=PENDING", **bob)
     assert login.lines("squeue -h -o '%T %Q'") == ["PENDING 0"]
 
 
@@ -196,6 +199,7 @@ def test_an_srun_that_is_killed_leaves_no_job(login, line, number):
         ("sacct --truncate", "--truncate"),
         ("sacct -S soon", "soon"),
         ("sinfo --reservation", "--reservation"),
+        ("squeue -j 1_[0-20000]", "limit of 10000"),
         ("scancel 1.0", "1.0"),
         ("scancel --wckey=x", "--wckey"),
         ("scontrol reconfigure", "reconfigure"),
@@ -264,3 +268,34 @@ def test_the_commands_trust_the_servers_own_certificate_inside_a_job_too(live):
 
     assert text_of(login, "tls.txt") == "secure\n"
     assert "certificate verify failed" in untrusted.stderr
+
+
+def test_a_wide_format_over_many_jobs_is_refused(login):
+    login.sbatch("--hold -a 1-1000 --wrap true")
+
+    done = login.run(f"squeue -r -o {'%999j' * 100}", check=False)
+
+    assert (done.returncode, done.stdout) == (1, "")
+    assert "limit of 64MiB" in done.stderr
+
+
+def test_the_commands_pass_over_a_server_that_is_gone(login):
+    gone = f"http://127.0.0.1:{free_port()}"
+    both = {"TIDELANE_URL": f"{gone},{login.live.access['url']}"}
+
+    assert login.lines("sinfo -h -o %D", env=both) == ["2"]
+    alone = login.run("sinfo", env={"TIDELANE_URL": gone, "TIDELANE_TOKEN": "x"}, check=False)
+    assert f"cannot reach the server at {gone}" in alone.stderr
+
+
+def test_srun_gives_a_terminal_inside_a_running_job(login):
+    job = login.sbatch(SLEEP)
+    login.reaches(job, "RUNNING")
+    ours, theirs = pty.openpty()
+    line = ["srun", f"--jobid={job}", "--pty", "sh", "-c", "test -t 0 && echo $SLURM_JOB_ID"]
+
+    subprocess.run(line, env=login.env, stdin=theirs, stdout=theirs, timeout=60, check=True)
+
+    assert os.read(ours, 100).strip() == job.encode()
+    os.close(ours)
+    os.close(theirs)

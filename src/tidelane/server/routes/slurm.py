@@ -16,6 +16,8 @@ from tidelane.server.slurm.invocation import Invocation, printable
 
 router = APIRouter(include_in_schema=False)
 
+MAX_WORDS = 25_000
+
 
 @router.post("/slurm/{command}")
 async def run(command: str, request: Request) -> Response:
@@ -24,7 +26,7 @@ async def run(command: str, request: Request) -> Response:
     caller = await _caller(server, request)
     try:
         call = _invocation(server, caller, command, await request.body())
-    except ValueError:
+    except (ValueError, OverflowError):
         raise Refused("the request is not that of one of Slurm's commands.") from None
     code = await commands.run(call)
     errors, output = (
@@ -43,6 +45,8 @@ async def _caller(server: Context, request: Request) -> Identity:
 def _invocation(server: Context, caller: Identity, command: str, body: bytes) -> Invocation:
     head, _, rest = body.partition(b"\0")
     word_count, variable_count, has_script = map(int, head.split())
+    if word_count > MAX_WORDS:
+        raise Refused(f"the command is above the limit of {MAX_WORDS} words. Give it in parts.")
     *parts, script = rest.split(b"\0", 5 + word_count + variable_count)
     key, cwd, user, zone, offset_s, *texts = (
         part.decode(errors="surrogateescape") for part in parts

@@ -12,6 +12,7 @@ MAX_COLUMNS = 100
 _SHORT = re.compile(r"(\.?)(\d{0,3})([A-Za-z])(.*)", re.DOTALL)
 _LONG = re.compile(r"([^:]*)(?::(\.?)(\d{0,3})(.*))?", re.DOTALL)
 _LONG_WIDTH = 20
+_MAX_SORT_KEYS = 10
 
 
 class Field(NamedTuple, Generic[Row]):
@@ -35,14 +36,12 @@ class Layout(Generic[Row]):
             self._read_short({field.letter: field for field in fields}, short)
         else:
             self._read_long({field.name.lower(): field for field in fields}, long)
-        if len(self.fields) > MAX_COLUMNS:
-            raise Refused(f"the format is above the limit of {MAX_COLUMNS} fields. Ask for fewer.")
 
     def heading(self) -> str:
         return self._head.format(*(field.heading for field in self.fields))
 
-    def line(self, row: Row) -> str:
-        return self._line.format(*[field.value(row) for field in self.fields])
+    def lines(self, row: Row) -> list[str]:
+        return [self._line.format(*[field.value(row) for field in self.fields])]
 
     def _read_short(self, known: dict[str, Field[Row]], text: str) -> None:
         prefix, *parts = text.split("%")
@@ -64,6 +63,8 @@ class Layout(Generic[Row]):
             self._add(field, bool(match[2]), width, match[4] or "")
 
     def _add(self, field: Field[Row], right: bool, width: int, suffix: str) -> None:
+        if len(self.fields) == MAX_COLUMNS:
+            raise Refused(f"the format is above the limit of {MAX_COLUMNS} fields. Ask for fewer.")
         padded = f"{'>' if right else '<'}{width}" if width else ""
         cut = f"{padded}.{width}" if width else ""
         self.fields.append(field)
@@ -79,7 +80,7 @@ class Layout(Generic[Row]):
 def sort_rows(rows: list[Row], fields: Sequence[Field[Row]], text: str) -> None:
     """By a list such as `P,-t`. Rows that are equal in it keep their order."""
     known = {field.letter: field for field in fields if field.letter}
-    for key in reversed(text.split(",", MAX_COLUMNS)):
+    for key in reversed(text.split(",", _MAX_SORT_KEYS)):
         if not (field := known.get(key.lstrip("+-#"))):
             raise Refused(f"--sort: {key[:20]!r} is not supported. Use the letters of --format.")
         rows.sort(key=field.order or field.value, reverse=key.startswith("-"))  # type: ignore[arg-type]

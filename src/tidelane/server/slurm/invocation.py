@@ -1,12 +1,15 @@
 """One run of a command: what its user typed, and what it prints."""
 
+import asyncio
 import pwd
 import re
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from datetime import tzinfo
 from functools import cached_property
+from itertools import takewhile
+from typing import TypeVar
 
 from tidelane.batch.flags import BadFlag, Flag, flags, read_flags
 from tidelane.model.errors import Forbidden, Refused
@@ -15,6 +18,11 @@ from tidelane.model.specs.queue import QueueSpec
 from tidelane.policy.slurm_names import QueueMap
 from tidelane.server.context import Context
 
+In = TypeVar("In")
+Out = TypeVar("Out")
+
+MAX_OUTPUT_BYTES = 64 << 20
+SLICE_S = 0.005
 CLUSTER_NAME = "tidelane"
 SLURM_VERSION = "22.05.8"
 """The release whose output these commands are compared with."""
@@ -79,7 +87,8 @@ class Invocation:
             except BadFlag as bad:
                 raise Refused(f"{bad} {self.command} --help lists the supported options.") from None
             given += [(name, value) for name, value, _ in found]
-            operands, rest = operands + rest[:1], rest[1:]
+            plain = rest[:1] + list(takewhile(lambda word: not word.startswith("-"), rest[1:]))
+            operands, rest = operands + plain, rest[len(plain) :]
         options = Options(given)
         self.answer_help(options, table)
         if unknown := set(options.listed("clusters", "cluster")) - {"all", CLUSTER_NAME}:
@@ -95,6 +104,19 @@ class Invocation:
         else:
             return
         raise Exit(0)
+
+    async def print_each(self, lines_of: Callable[[In], list[str]], rows: Iterable[In]) -> None:
+        room = MAX_OUTPUT_BYTES
+
+        def add(row: In) -> None:
+            nonlocal room
+            self.output += (lines := lines_of(row))
+            if (room := room - sum(map(len, lines))) < 0:
+                self.output.clear()
+                limit = f"{MAX_OUTPUT_BYTES >> 20}MiB"
+                raise Refused(f"the output is above the limit of {limit}. Ask for less.")
+
+        await in_slices(add, rows)
 
     def users(self, names: list[str]) -> set[str]:
         """Tools pass `$USER`, which need not be the caller's name in Tidelane."""
@@ -116,6 +138,17 @@ class Invocation:
         """For the errors whose exact words tools look for."""
         self.errors.append(line)
         return Exit(1)
+
+
+async def in_slices(work: Callable[[In], Out], items: Iterable[In]) -> list[Out]:
+    """The scheduler shares this thread."""
+    done, until_s = [], time.monotonic() + SLICE_S
+    for item in items:
+        done.append(work(item))
+        if time.monotonic() > until_s:
+            await asyncio.sleep(0)
+            until_s = time.monotonic() + SLICE_S
+    return done
 
 
 def printable(line: str) -> str:

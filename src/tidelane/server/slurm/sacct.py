@@ -155,8 +155,8 @@ def _chosen(text: str) -> list[Column]:
         if not (match and found):
             raise Refused(f'Invalid field requested: "{part[:40]}". See sacct --helpformat.')
         chosen.append(found[0]._replace(width=int(match[2] or found[0].width)))
-    if len(chosen) > MAX_COLUMNS:
-        raise Refused(f"the format is above the limit of {MAX_COLUMNS} fields. Ask for fewer.")
+        if len(chosen) > MAX_COLUMNS:
+            raise Refused(f"the format is above the limit of {MAX_COLUMNS} fields. Ask for fewer.")
     return chosen
 
 
@@ -172,19 +172,21 @@ async def sacct(call: Invocation) -> None:
     table = Table([(column.name, column.width) for column in columns], options)
     ids = selection.parse_ids([",".join(options.listed("jobs"))])
     jobs = await _jobs(call, options, ids)
-    whole = {id_.base for id_ in ids if id_.step is None}
-    steps = {(id_.base, id_.step) for id_ in ids if id_.base not in whole}
+    steps: dict[str, set[str | None]] = {}
+    for id_ in ids:
+        steps.setdefault(str(id_), set()).add(id_.step)
 
     def lines(job: SlurmJob) -> list[str]:
-        asked = {step for base, step in steps if base in (job.workload.array, job.raw_id)}
+        names = (job.id, job.raw_id, job.workload.array) if steps else ()
+        asked = {step for name in names for step in steps.get(name, ())} or {None}
         script = job.spec.slurm and _has_run(job) and "allocations" not in options
-        rows = [] if asked else [[column.of_job(job) for column in columns]]
-        if script and (not asked or "batch" in asked):
+        rows = [[column.of_job(job) for column in columns]] if None in asked else []
+        if script and asked & {None, "batch"}:
             rows.append([column.of_script(job) for column in columns])
         return list(map(table.line, rows))
 
     call.output += table.heading()
-    call.output += (line for some in await selection.in_slices(lines, jobs) for line in some)
+    await call.print_each(lines, jobs)
 
 
 async def _jobs(call: Invocation, options: Options, ids: list[selection.JobId]) -> list[SlurmJob]:
@@ -215,4 +217,4 @@ async def _jobs(call: Invocation, options: Options, ids: list[selection.JobId]) 
 
     found = await (selection.named(call, ids) if ids else selection.since(call, start_ns, wanted))
     jobs = list(filter(is_in_window, await wanted.among(found)))
-    return jobs if any(id_.indexes for id_ in ids) else selection.folded(jobs)
+    return jobs if any(id_.task is not None for id_ in ids) else selection.folded(jobs)

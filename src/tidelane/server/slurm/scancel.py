@@ -14,7 +14,7 @@ from tidelane.server.acting import audit_item
 from tidelane.server.auth.roles import owns
 from tidelane.server.links.node_client import run_inside
 from tidelane.server.slurm import selection
-from tidelane.server.slurm.invocation import Exit, Invocation, Options
+from tidelane.server.slurm.invocation import Exit, Invocation, Options, in_slices
 
 _OPTIONS = flags("""
     account,A= batch,b clusters,M= ctld full,f jobname= me name,n= nodelist,w= partition,p= qos,q=
@@ -30,7 +30,7 @@ async def scancel(call: Invocation) -> None:
     ids, wanted = selection.parse_ids(operands), selection.JobFilter(call, options)
     number = _signal_number(options["signal"]) if "signal" in options else None
     if step := next((id_ for id_ in ids if id_.step), None):
-        raise Refused(f"{step.text}: a single step cannot be signalled. Name its job, {step.base}.")
+        raise Refused(f"{step}.{step.step}: a single step cannot be signalled. Name its job.")
     if not (ids or wanted):
         raise Refused("No job identification provided")
     signals = number not in (None, signal.SIGKILL)
@@ -38,20 +38,19 @@ async def scancel(call: Invocation) -> None:
     found: list[Submitted]
     if wanted or signals:
         workloads = await selection.named(call, ids) if ids else selection.active(call)
-        jobs = await wanted.among([w for w in workloads if ids or owns(call.caller, w)])
+        meant = [w for w in workloads if ids or wanted.users or owns(call.caller, w)]
+        jobs = await wanted.among(meant)
         found = [job.workload for job in jobs if job.state in wanted.states or not wanted.states]
     else:
-        named = await selection.in_slices(partial(selection.targets, call), ids)
-        found = [each for some in named for each in some]
+        found = list(filter(None, await in_slices(partial(selection.find, call), ids)))
     found = [each for each in found if each.finished_ns is None]
     if signals and ids and not found:
-        _complain(call, ids[0].text, _UNKNOWN)
-    for each in found:
-        if not owns(call.caller, job := template_of(each)):
+        _complain(call, str(ids[0]), _UNKNOWN)
+    if others := [each for each in found if not owns(call.caller, template_of(each))]:
+        for each in others:
             _complain(call, each.id, _DENIED)
-            call.server.audit.note(
-                call.caller, "cancel", [audit_item(job)._replace(outcome="forbidden")]
-            )
+        item = audit_item(template_of(others[0]))._replace(outcome="forbidden")
+        call.server.audit.note(call.caller, "cancel", [item])
     own = [each for each in found if owns(call.caller, template_of(each))]
 
     for start in range(0, len(own), _AT_ONCE):

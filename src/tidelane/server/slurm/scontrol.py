@@ -20,7 +20,7 @@ from tidelane.server.auth.roles import check_owns
 from tidelane.server.links.node_client import run_inside
 from tidelane.server.routes import workloads
 from tidelane.server.slurm import selection, show
-from tidelane.server.slurm.invocation import Exit, Invocation, Options
+from tidelane.server.slurm.invocation import Exit, Invocation, Options, in_slices
 from tidelane.server.slurm.node import nodes_of
 from tidelane.server.slurm.notation import host_order, hostlist, parse_hosts
 from tidelane.server.slurm.squeue import MIN_JOB_AGE_S
@@ -46,10 +46,10 @@ async def scontrol(call: Invocation) -> None:
     elif verb == "update":
         await _update(call, rest)
     elif verb == "requeue":
-        for job in _jobs(call, rest):
+        for job in await _jobs(call, rest):
             await _requeue(call, job)
     elif verb in _ON_JOBS:
-        for job in _jobs(call, rest):
+        for job in await _jobs(call, rest):
             await _ON_JOBS[verb](call.server, call.caller, job.id)
     else:
         verbs = ", ".join(("show", "update", "requeue", *_ON_JOBS, "ping"))
@@ -72,19 +72,24 @@ async def _show(call: Invocation, options: Options, words: list[str]) -> None:
         partitions = call.queues.partitions()
         records = (show.node_lines(n, partitions) for n in nodes_of(call.server.state, names))
     elif kind in ("part", "partition", "partitionname"):
-        if name and name not in call.queues.partitions():
+        partitions, nodes = call.queues.partitions(), nodes_of(call.server.state)
+        if name and name not in partitions:
             call.output.append(f"Partition {name} not found")
             raise Exit(1)
-        names = [name] if name else call.queues.partitions()
-        records = (show.partition_lines(call, partition) for partition in names)
+        asked = [name] if name else partitions
+        records = (show.partition_lines(each, each == partitions[0], nodes) for each in asked)
     else:
         call.output += _shown_lines(call, kind, name)
         return
-    for first, *rest in records:
-        if "oneliner" in options:
-            call.output.append(" ".join((first, *rest)))
-        else:
-            call.output += (first, *(f"   {line}" for line in rest), "")
+    await call.print_each(_on_one_line if "oneliner" in options else _indented, records)
+
+
+def _on_one_line(record: list[str]) -> list[str]:
+    return [" ".join(record)]
+
+
+def _indented(record: list[str]) -> list[str]:
+    return [record[0], *(f"   {line}" for line in record[1:]), ""]
 
 
 def _shown_lines(call: Invocation, kind: str, name: str) -> list[str]:
@@ -101,7 +106,7 @@ def _shown_lines(call: Invocation, kind: str, name: str) -> list[str]:
     raise Refused(f'"show {kind[:40]}" is not supported. Choose from: {_SHOWN}.')
 
 
-async def _shown_jobs(call: Invocation, name: str) -> list[list[str]]:
+async def _shown_jobs(call: Invocation, name: str) -> Iterable[list[str]]:
     everyone = selection.JobFilter(call, Options([]))
     if ids := selection.parse_ids([name]):
         if not (found := await selection.named(call, ids)):
@@ -109,23 +114,23 @@ async def _shown_jobs(call: Invocation, name: str) -> list[list[str]]:
     elif not (found := await selection.since(call, call.now_ns - MIN_JOB_AGE_S * SECOND, everyone)):
         call.output.append("No jobs in the system")
     jobs = await everyone.among(found)
-    one_by_one = any(id_.indexes for id_ in ids)
-    return await selection.in_slices(show.job_lines, jobs if one_by_one else selection.folded(jobs))
+    one_by_one = any(id_.task is not None for id_ in ids)
+    return map(show.job_lines, jobs if one_by_one else selection.folded(jobs))
 
 
-def _jobs(call: Invocation, words: list[str]) -> list[Submitted]:
+async def _jobs(call: Invocation, words: list[str]) -> list[Submitted]:
     """Those that have not ended. The others are reported."""
     call.check_may_change()
     ids = selection.parse_ids([word.lower().removeprefix("jobid=") for word in words])
     if not ids:
         raise Refused("it needs the id of a job. Add one.")
     jobs = []
-    for id_ in ids:
-        found = selection.targets(call, id_)
-        jobs += (active := [each for each in found if each.finished_ns is None])
-        if not active:
+    for id_, found in zip(ids, await in_slices(partial(selection.find, call), ids), strict=True):
+        if found and found.finished_ns is None:
+            jobs.append(found)
+        else:
             cause = "Job has already finished" if found else "Invalid job id specified"
-            call.errors.append(f"{cause} for job {id_.text}")
+            call.errors.append(f"{cause} for job {id_}")
     return jobs
 
 
@@ -149,7 +154,7 @@ async def _update(call: Invocation, words: list[str]) -> None:
     given = {key.lower(): value for key, _, value in (word.partition("=") for word in words)}
     if not (id_ := given.pop("jobid", None) or given.pop("job", None)):
         raise Refused('only a job can be updated. Add JobId=ID. For a node, use "tidelane drain".')
-    for found in _jobs(call, [id_]):
+    for found in await _jobs(call, [id_]):
         view = await edit_job(call.server, call.caller, found.id, _edits(call, found, given))
         call.output += (f"scontrol: warning: {warning}" for warning in view.warnings)
 

@@ -2,67 +2,65 @@
 
 import asyncio
 import re
-from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple, TypeVar
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
+from typing import NamedTuple
 
 from tidelane.model.errors import Refused
-from tidelane.model.records import JobArray, Workload
+from tidelane.model.records import JobArray, Submitted, Workload
 from tidelane.model.specs.batch import array_indexes
 from tidelane.server.listing import unfinished
 from tidelane.server.names import by_id, submission_order
-from tidelane.server.slurm.invocation import Invocation, Options
+from tidelane.server.slurm.invocation import Invocation, Options, in_slices
 from tidelane.server.slurm.job import STATE_CODES, SlurmJob
 from tidelane.server.slurm.notation import parse_hosts
 
-In = TypeVar("In")
-Out = TypeVar("Out")
-
 MAX_IDS = 10_000
 MAX_FINISHED = 100_000
-ROWS_PER_SLICE = 500
 
+_PART = re.compile(r"(?:[^\s,\[]|\[[^\]]*\]?)+")
 _ID = re.compile(r"([0-9a-f]{12}|\d{1,18})(?:_(\d{1,9}|\[[\d,:-]+(?:%\d+)?\]|\*))?(?:\.(\w+))?")
 _STORED_NAME = re.compile(r"\w[\w.@+-]{0,99}")
 
 
 class JobId(NamedTuple):
-    """`123`, `123_4`, `123_[4-6]` or `123.batch`."""
+    """`123`, `123_4` or `123.batch`."""
 
-    text: str
     base: str
-    indexes: frozenset[int] | None
+    task: int | None
     step: str | None
+
+    def __str__(self) -> str:
+        return self.base if self.task is None else f"{self.base}_{self.task}"
 
 
 def parse_ids(texts: Sequence[str]) -> list[JobId]:
-    if len(texts) > MAX_IDS:
+    """Each text is a list, in which `123_[4-6]` stands for three."""
+    parts = (part for text in texts for part in _PART.finditer(text))
+    ids = list(islice((id_ for part in parts for id_ in _parse_id(part[0])), MAX_IDS + 1))
+    if len(ids) > MAX_IDS:
         raise Refused(f"that is above the limit of {MAX_IDS} job ids. Give them in parts.")
-    parts = (part for text in texts for part in re.split(r"[\s,](?![\d,:%-]*\])", text) if part)
-    return list(map(_parse_id, parts))
+    return list(dict.fromkeys(ids))
 
 
-def _parse_id(text: str) -> JobId:
+def _parse_id(text: str) -> Iterator[JobId]:
     if not (match := _ID.fullmatch(text)):
         raise Refused(f"Invalid job id: {text[:40]}")
     listed = (match[2] or "*").strip("[]").partition("%")[0]
     try:
-        indexes = None if listed == "*" else frozenset(array_indexes(listed))
+        tasks = [None] if listed == "*" else array_indexes(listed)
     except ValueError as error:
         raise Refused(f"Invalid job id: {text[:40]}: {error}") from None
-    return JobId(text, match[1], indexes, match[3])
+    return (JobId(match[1], task, match[3]) for task in tasks)
 
 
-def targets(call: Invocation, id_: JobId) -> list[Workload | JobArray]:
+def find(call: Invocation, id_: JobId) -> Submitted | None:
     """An array that is named as a whole stays one."""
     state, archive = call.server.state, call.server.archive
-    found = by_id(state, archive, id_.base)
-    if id_.indexes is not None:
-        held = found.template.job.array_indexes() if isinstance(found, JobArray) else ()
-        names = (f"{id_.base}.{index}" for index in sorted(id_.indexes.intersection(held)))
-        return [job for name in names if (job := by_id(state, archive, name))]
-    if not found and id_.base.isdecimal() and (name := _array_job_numbered(call, id_.base)):
+    found = by_id(state, archive, str(id_).replace("_", "."))
+    if not found and str(id_).isdecimal() and (name := _array_job_numbered(call, id_.base)):
         found = by_id(state, archive, name)
-    return [found] if isinstance(found, JobArray) or (found and not found.is_service) else []
+    return None if isinstance(found, Workload) and found.is_service else found
 
 
 def _array_job_numbered(call: Invocation, number: str) -> str | None:
@@ -73,9 +71,9 @@ def _array_job_numbered(call: Invocation, number: str) -> str | None:
 
 
 async def named(call: Invocation, ids: Sequence[JobId]) -> list[Workload]:
-    found = await in_slices(lambda id_: targets(call, id_), list(dict.fromkeys(ids)))
-    jobs = {job.id: job for some in found for job in some if isinstance(job, Workload)}
-    if arrays := {each.id for some in found for each in some if isinstance(each, JobArray)}:
+    found = await in_slices(lambda id_: find(call, id_), ids)
+    jobs = {job.id: job for job in found if isinstance(job, Workload)}
+    if arrays := {each.id for each in found if isinstance(each, JobArray)}:
         jobs |= {job.id: job for job in unfinished(call.server.state) if job.array in arrays}
         for array in arrays:
             ended = await asyncio.to_thread(call.server.archive.jobs_of, array)
@@ -158,13 +156,3 @@ def folded(jobs: Iterable[SlurmJob]) -> list[SlurmJob]:
             rows.append(job)
         row.indexes.append(each.array_index)
     return rows
-
-
-async def in_slices(work: Callable[[In], Out], items: Sequence[In]) -> list[Out]:
-    """The scheduler shares this thread."""
-    done: list[Out] = []
-    for start in range(0, len(items), ROWS_PER_SLICE):
-        if start:
-            await asyncio.sleep(0)
-        done += map(work, items[start : start + ROWS_PER_SLICE])
-    return done

@@ -3,7 +3,7 @@
 from tidelane.model.amounts import MAX_SPAN
 from tidelane.server.slurm.invocation import CLUSTER_NAME, SLURM_VERSION, Invocation
 from tidelane.server.slurm.job import SlurmJob
-from tidelane.server.slurm.node import SlurmNode, nodes_of
+from tidelane.server.slurm.node import SlurmNode
 from tidelane.server.slurm.notation import NULL, duration, hostlist, moment, size, tres
 from tidelane.server.slurm.squeue import MIN_JOB_AGE_S
 
@@ -66,11 +66,10 @@ def node_lines(node: SlurmNode, partitions: list[str]) -> list[str]:
     return [*lines, f"Reason={node.reason}"] if node.reason else lines
 
 
-def partition_lines(call: Invocation, name: str) -> list[str]:
-    nodes = nodes_of(call.server.state)
+def partition_lines(name: str, is_default: bool, nodes: list[SlurmNode]) -> list[str]:
     return [
         f"PartitionName={name}",
-        f"AllocNodes=ALL Default={'YES' if name == call.queues.partitions()[0] else 'NO'} QoS=N/A",
+        f"AllocNodes=ALL Default={'YES' if is_default else 'NO'} QoS=N/A",
         "DefaultTime=NONE Hidden=NO",
         "MaxNodes=UNLIMITED MaxTime=UNLIMITED MinNodes=0 MaxCPUsPerNode=UNLIMITED",
         f"Nodes={hostlist(node.name for node in nodes) or NULL}",

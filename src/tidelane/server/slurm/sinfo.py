@@ -10,7 +10,6 @@ from tidelane.server.slurm.columns import Field, Layout, sort_rows
 from tidelane.server.slurm.invocation import Invocation, Options
 from tidelane.server.slurm.node import NODE_STATES, SlurmNode, nodes_of
 from tidelane.server.slurm.notation import NULL, hostlist, parse_hosts
-from tidelane.server.slurm.selection import in_slices
 
 _OPTIONS = flags("""
     all,a clusters,M= dead,d exact,e format,o= Format,O= list-reasons,R local long,l Node,N
@@ -47,7 +46,7 @@ def _cpu_counts(group: Group) -> str:
 
 
 def _own(letter: str, name: str, heading: str, of: Callable[[SlurmNode], object]) -> Field[Group]:
-    return Field(letter, name, heading, lambda group: of(group.nodes[0]))
+    return Field(letter, name, heading, lambda group: of(group.nodes[0]) if group.nodes else "n/a")
 
 
 def _fixed(letter: str, name: str, heading: str, text: str) -> Field[Group]:
@@ -115,7 +114,8 @@ async def sinfo(call: Invocation) -> None:
     else:
         apart = any(field in _OF_PARTITIONS for field in layout.fields)
         ordered = sorted(alike.values(), key=lambda some: list(NODE_STATES).index(some[0].state))
-        ordered = ordered or [[]] * (apart and not telling)
+        if apart and not call.server.state.nodes:  # Its pools may all be at zero.
+            ordered = [[]]
         pairs = [(name, some) for name in partitions[: None if apart else 1] for some in ordered]
     groups = [Group(name, name == every[0], some) for name, some in pairs]
     if order := options.get("sort"):
@@ -125,7 +125,7 @@ async def sinfo(call: Invocation) -> None:
         if "long" in options:
             call.output.append(datetime.now(call.zone).ctime())
         call.output.append(layout.heading())
-    call.output += await in_slices(layout.line, groups)
+    await call.print_each(layout.lines, groups)
 
 
 def _chosen_nodes(call: Invocation, options: Options) -> list[SlurmNode]:

@@ -106,7 +106,7 @@ async def squeue(call: Invocation) -> None:
     else:
         workloads = await selection.since(call, call.now_ns - MIN_JOB_AGE_S * SECOND, wanted)
     jobs = [job for job in await wanted.among(workloads) if job.state in states]
-    one_by_one = "array" in options or any(id_.indexes for id_ in ids)
+    one_by_one = "array" in options or any(id_.task is not None for id_ in ids)
     jobs = jobs if one_by_one else selection.folded(jobs)
     jobs.sort(key=lambda job: (job.partition, STATE_CODES[job.state], -job.spec.priority))
     if order := options.get("sort") or call.env.get("SQUEUE_SORT"):
@@ -116,4 +116,4 @@ async def squeue(call: Invocation) -> None:
         if "long" in options:
             call.output.append(datetime.now(call.zone).ctime())
         call.output.append(layout.heading())
-    call.output += await selection.in_slices(layout.line, jobs)
+    await call.print_each(layout.lines, jobs)
