@@ -113,6 +113,8 @@ def test_each_option_of_run_is_named_as_its_field():
     assert options - set(JobSpec.model_fields) == {
         "context",
         "command",
+        "email",
+        "webhook",
         "settings",
         "detach",
         "as_json",

@@ -6,6 +6,7 @@ from functools import partial
 from tidelane.core.handlers.table import handlers_with
 from tidelane.core.lifecycle.backlog import work_off_backlog
 from tidelane.core.lifecycle.binding import bind_nominated
+from tidelane.core.lifecycle.notifications import queue_notifications
 from tidelane.core.lifecycle.timeouts import expire
 from tidelane.core.provisioning.autoscaler import PoolAutoscaler
 from tidelane.core.provisioning.lifecycle import reconcile_machines
@@ -58,6 +59,7 @@ class Engine:
         bind_nominated(state)
         # 6. Get nodes for what is still pending, and give back the idle ones.
         self._pools.run()
+        queue_notifications(state)
         return Decision(*state.end_step(), answers)
 
     @property

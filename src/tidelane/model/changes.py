@@ -36,6 +36,7 @@ class EventReason(StrEnum):
     FINISHED = "finished"
     FAILED = "failed"
     ROLLED_BACK = "rolled_back"
+    UNDELIVERED = "undelivered"
 
 
 class TimelineEvent(Struct, frozen=True, omit_defaults=True, gc=False):

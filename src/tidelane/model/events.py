@@ -92,6 +92,12 @@ class WarningDelivered(Event, frozen=True):
     workload: str
 
 
+class NotificationDone(Event, frozen=True):
+    notification: str
+    failure: str = ""
+    """Why it was given up, if it was."""
+
+
 class SetAdmissionHolds(Event, frozen=True):
     """Every hold that is in force from now on."""
 

@@ -333,6 +333,26 @@ RESTORE_HOLD = AdmissionHold(
 )
 
 
+class Notification(Record, frozen=True):
+    """A message that has yet to be delivered, to one e-mail address or else to a webhook."""
+
+    event: str
+    time_ns: int
+    job: str
+    """The id of a job, or of a whole array."""
+    workload: str
+    """The job on whose timeline a failure to deliver it is noted."""
+    name: str
+    owner: str
+    queue: str
+    slurm_name: str = ""
+    reason: str = ""
+    exit_code: int | None = None
+    recipient: str = ""
+    webhook: str = ""
+    webhook_secret: str = ""
+
+
 class Usage(Record, frozen=True):
     """A queue's past use, as an average that forgets. Its id is the queue's name."""
 

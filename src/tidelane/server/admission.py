@@ -15,7 +15,8 @@ from tidelane.model.specs.access import GrantSpec
 from tidelane.model.specs.base import Spec
 from tidelane.model.specs.governance import PolicySpec, PresetSpec
 from tidelane.model.specs.money import BudgetSpec, PriceSpec
-from tidelane.model.specs.workloads import WorkloadSpec
+from tidelane.model.specs.notify import NotifierSpec
+from tidelane.model.specs.workloads import JobSpec, WorkloadSpec
 from tidelane.model.team_views import PolicyCheck
 from tidelane.policy.admission import Case, PolicyAdmission, in_force
 from tidelane.policy.permissions import overreach
@@ -25,6 +26,7 @@ from tidelane.policy.rules import Finding, Rule
 from tidelane.policy.sandbox import CutOff
 from tidelane.server.cluster import Cluster
 from tidelane.server.launch.secrets import Vault
+from tidelane.server.notifications.destinations import check_destinations
 
 
 @dataclass
@@ -63,6 +65,7 @@ class SpecAdmission:
                 if isinstance(each.spec, WorkloadSpec):
                     case = Case(caller, each.spec, pods[place] if pods else None, place)
                     await self._admit_workload(each, case, rules, presets)
+                    each.warnings += self._check_notify(caller, each.spec, specs)
                 else:
                     self._admit_declaration(each, caller, specs)
             except Refused as refusal:
@@ -119,6 +122,14 @@ class SpecAdmission:
         admitted.spec, admitted.findings = spec, findings
         admitted.warnings += (_worded(f) for f in findings if f.action == "warn")
 
+    def _check_notify(self, caller: Identity, spec: Spec, specs: Sequence[Spec]) -> list[str]:
+        if not (isinstance(spec, JobSpec) and spec.notify):
+            return []
+        given = (*self._cluster.state.declared(NotifierSpec), *specs)
+        notifiers = {each.name: each for each in given if isinstance(each, NotifierSpec)}
+        secrets = self._vault.secrets
+        return check_destinations([*notifiers.values()], secrets, caller.user, spec.notify)
+
     def _admit_declaration(
         self, admitted: Admitted, caller: Identity, specs: Sequence[Spec]
     ) -> None:
@@ -139,6 +150,10 @@ class SpecAdmission:
                 )
         elif isinstance(spec, GrantSpec) and not there_is("queue", spec.queue):
             admitted.warnings.append(f'there is no queue "{spec.queue}", so it grants nothing yet.')
+        elif isinstance(spec, NotifierSpec) and spec.smtp_password_secret:
+            password = {"smtp_password_secret": spec.smtp_password_secret}
+            if missing := self._vault.missing(caller.user, password):
+                raise Refused(*missing)
         elif isinstance(spec, BudgetSpec):
             if not there_is("queue", spec.queue):
                 raise Refused(

@@ -43,6 +43,7 @@ from tidelane.server.links.usage import CallerUsage
 from tidelane.server.measuring import UsageRecorder
 from tidelane.server.monitoring.metrics import Metrics
 from tidelane.server.monitoring.monitor import Monitor
+from tidelane.server.notifications.delivery import Notifications
 from tidelane.server.submission import Submitter
 from tidelane.sim.replay import Recorder
 from tidelane.store.archive import Archive
@@ -76,6 +77,7 @@ def wire(leader: Leader, home: Path, url: str) -> WiredServer:
     secret = batch_secret(database)
     launcher = Launcher(cluster, _launch_steps(secret, leader, url, vault))
     completions = Completions()
+    notifications = Notifications(cluster, vault.secrets)
     idle_warnings = IdleWarnings(cluster)
     restore_hold = RestoreHold(cluster, first_leader=leader.term.epoch == 1)
 
@@ -114,6 +116,7 @@ def wire(leader: Leader, home: Path, url: str) -> WiredServer:
         logs.committed,
         outputs.committed,
         completions.committed,
+        notifications.committed,
         oidc.committed,
         idle_warnings.committed,
         restore_hold.committed,
@@ -134,6 +137,7 @@ def wire(leader: Leader, home: Path, url: str) -> WiredServer:
         agents.monitor_heartbeats,
         pools.run,
         streams.run,
+        notifications.run,
         retention.run,
         restore_hold.run,
         billing.run,

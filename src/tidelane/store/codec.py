@@ -15,6 +15,7 @@ from tidelane.model.records import (
     Declaration,
     JobArray,
     Node,
+    Notification,
     Record,
     Usage,
     Workload,
@@ -24,7 +25,17 @@ from tidelane.model.specs.parsing import parse_spec
 from tidelane.store.database import Damaged
 
 T = TypeVar("T")
-Stored = Node | Workload | JobArray | Allocation | Declaration | AdmissionHold | Usage | Machine
+Stored = (
+    Node
+    | Workload
+    | JobArray
+    | Allocation
+    | Declaration
+    | AdmissionHold
+    | Usage
+    | Machine
+    | Notification
+)
 
 
 class Batch(msgspec.Struct, omit_defaults=True):

@@ -18,7 +18,7 @@ from tidelane.model.views import WorkloadView
 commands = typer.Typer()
 Words = list[str] | None
 INTERRUPTED = 130
-_NOT_FIELDS = ("command", "settings", "detach", "as_json")
+_NOT_FIELDS = ("command", "email", "webhook", "settings", "detach", "as_json")
 
 
 @commands.command(rich_help_panel="Workloads", context_settings={"allow_interspersed_args": False})
@@ -79,6 +79,8 @@ def run(
     begin: Begin = None,
     cron: Annotated[str | None, option("Run at these times, such as '0 2 * * *'.")] = None,
     timezone: Annotated[str | None, option("That of --cron. The default is UTC.")] = None,
+    email: Annotated[Words, option("Write to this address when it succeeds or fails.")] = None,
+    webhook: Annotated[str | None, option("Post to this URL when it succeeds or fails.")] = None,
     settings: Annotated[
         Words, option("FIELD=VALUE, for any field, as in a spec file.", "--set")
     ] = None,
@@ -98,6 +100,7 @@ def run(
         "selector": pairs_of("--selector", selector or ()),
         "resources": _counts(pairs_of("--resource", resources or ())),
         "sweep": {k: values.split(",") for k, values in pairs_of("--sweep", sweep or ()).items()},
+        "notify": {k: v for k, v in {"email": email, "webhook": webhook}.items() if v},
         "begin": begin and begin_of(begin),
     }
     given = {key: value for key, value in fields.items() if value not in (None, (), [], {})}

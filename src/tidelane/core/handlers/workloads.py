@@ -4,12 +4,20 @@ from msgspec.structs import replace
 
 from tidelane.core.lifecycle.arrays import begin_sweep
 from tidelane.core.lifecycle.holds import set_held
+from tidelane.core.lifecycle.notifications import record_undelivered
 from tidelane.core.lifecycle.submission import cancel, find, is_active
 from tidelane.core.lifecycle.transitions import kill
 from tidelane.core.state.cluster_state import ClusterState
 from tidelane.model.errors import Refused
-from tidelane.model.events import Cancel, CancelMany, SetAdmissionHolds, SetHeld, SetRestoring
-from tidelane.model.records import RESTORE_HOLD, AdmissionHold, JobArray
+from tidelane.model.events import (
+    Cancel,
+    CancelMany,
+    NotificationDone,
+    SetAdmissionHolds,
+    SetHeld,
+    SetRestoring,
+)
+from tidelane.model.records import RESTORE_HOLD, AdmissionHold, JobArray, Notification
 
 
 def on_cancel(event: Cancel, state: ClusterState) -> None:
@@ -38,6 +46,13 @@ def on_set_held(event: SetHeld, state: ClusterState) -> None:
         raise Refused("a change to its whole array has yet to reach it. Try again in a moment.")
     else:
         set_held(state, found, event.held)
+
+
+def on_notification_done(event: NotificationDone, state: ClusterState) -> None:
+    if notification := state.table(Notification).get(event.notification):
+        state.drop(notification)
+        if event.failure:
+            record_undelivered(state, notification, event.failure)
 
 
 def on_set_admission_holds(event: SetAdmissionHolds, state: ClusterState) -> None:

@@ -64,7 +64,7 @@ def _check_variable(name: str) -> str:
     return name
 
 
-def _as_list(value: Any) -> Any:
+def as_list(value: Any) -> Any:
     return value if isinstance(value, list | tuple) else [value]
 
 
@@ -76,7 +76,7 @@ def _as_command(value: object) -> str | tuple[str, ...]:
 
 
 Text = Annotated[str, BeforeValidator(_as_text)]
-Texts = Annotated[tuple[Text, ...], BeforeValidator(_as_list)]
+Texts = Annotated[tuple[Text, ...], BeforeValidator(as_list)]
 Name = Annotated[Text, AfterValidator(check_name)]
 Variable = Annotated[Text, AfterValidator(_check_variable)]
 Count = Annotated[int, Field(ge=0, le=10**9, strict=True)]

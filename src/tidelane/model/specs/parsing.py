@@ -13,6 +13,7 @@ from tidelane.model.specs.base import Spec
 from tidelane.model.specs.governance import PolicySpec, PresetSpec, policy_of_manifest
 from tidelane.model.specs.money import BudgetSpec, PriceSpec
 from tidelane.model.specs.node import NodeSpec
+from tidelane.model.specs.notify import NotifierSpec
 from tidelane.model.specs.pool import PoolSpec
 from tidelane.model.specs.queue import QueueSpec
 from tidelane.model.specs.simulation import SimulationSpec
@@ -30,6 +31,7 @@ SPEC_TYPES: dict[str, type[Spec]] = {
     "price": PriceSpec,
     "grant": GrantSpec,
     "oidc": OidcSpec,
+    "notifier": NotifierSpec,
     "simulation": SimulationSpec,
 }
 

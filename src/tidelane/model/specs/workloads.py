@@ -24,6 +24,7 @@ from tidelane.model.specs.fields import (
     Texts,
     Variable,
 )
+from tidelane.model.specs.notify import Notify
 from tidelane.model.specs.rollout import RolloutStrategy
 from tidelane.model.specs.scaling import ScalingFields
 from tidelane.model.specs.simulation import JobSimulation, ServiceSimulation
@@ -114,6 +115,8 @@ class JobSpec(ArrayFields, TimingFields, WorkloadSpec):
     """Jobs that must fail first."""
     outputs: OutputPaths = ()
     """Files, folders or patterns in its workdir that are kept when it ends, for `tidelane cp`."""
+    notify: Notify | None = None
+    """A webhook or e-mail for when it ends, fails or is evicted."""
     port: Annotated[int, Field(ge=1, le=65535)] | None = None
     """A port of the job that gets an authenticated URL."""
     idle_timeout: Nanoseconds | None = None

@@ -1,0 +1,1 @@
+"""Telling users what has happened to their jobs, by webhook and by e-mail."""
