@@ -78,6 +78,8 @@ def test_what_is_ignored_is_named():
         ("--array=0-999999999", "above the limit of 100000"),
         ("-N 99999 --ntasks-per-node=99999", "more than the limit"),
         ("--gres=gpu:5000", "job.sh: gpu: 5000 is above the limit"),
+        ("-N3 -w a,b", "it needs 3. List them all"),
+        ("--image=torch:1", "with --container-image"),
         ("--nodez=2", "Did you mean --nodes"),
     ],
 )
@@ -109,6 +111,53 @@ def test_a_begin_time_is_read_by_the_submitters_clock(given, begin):
 
 def test_licenses_are_shared_out_over_the_nodes():
     assert job("-N2 -L matlab:4,ansys@db").spec["resources"] == {"matlab": 2, "ansys@db": 1}
+
+
+def test_named_nodes_are_hostlists_and_give_the_count():
+    spec = job("-w gpu[01-03] -x login,cpu[1-2]").spec
+
+    assert (spec["nodes"], spec["node_list"]) == (3, ["gpu01", "gpu02", "gpu03"])
+    assert spec["exclude_nodes"] == ["login", "cpu1", "cpu2"]
+
+
+def test_mail_types_become_events():
+    asked = job("--mail-type=begin,FAIL,ARRAY_TASKS --mail-user=ada@lab.example").spec["notify"]
+    assert asked == {"when": ["started", "failed"], "email": ["ada@lab.example"], "each_job": True}
+    assert "notify" not in job("--mail-type=ALL --mail-user=<YourNetID>@lab.example").spec
+
+
+def steps(body, **env):
+    return read_job(f"#!/bin/bash\n#SBATCH -N2\n{body}\n", "job.sh", env=env)
+
+
+def test_the_image_of_the_steps_becomes_the_jobs():
+    body = """: "${TAG:=24.01}"
+export IMAGE="docker://nvcr.io#nvidia/pytorch:${TAG}"
+# srun --container-image=old
+ARGS=(--container-image "$IMAGE" --container-mounts=$DATA:/data:ro,/fsx)
+srun "${ARGS[@]}" python train.py"""
+    env = {"DATA": "/mnt/sets", "PATH": "/usr/bin", "LD_LIBRARY_PATH": "/opt/lib"}
+
+    found = steps(body, **env)
+
+    assert found.spec["image"] == "nvcr.io/nvidia/pytorch:24.01"
+    assert found.spec["volumes"] == ["/mnt/sets:/data:ro", "/fsx:/fsx"]
+    assert found.inherited(env) == ({"DATA": "/mnt/sets"}, [])
+
+
+@pytest.mark.parametrize(
+    ("body", "warning"),
+    [
+        ("srun -l \\\n  --mpi=pmix ./solver", "job.sh:4: this srun will fail. --mpi: Tidelane has"),
+        ("mpirun -np 16 ./solver", "job.sh:3: mpirun cannot start ranks on other nodes"),
+        ("srun --container-image=/fsx/a.sqsh true", "will fail. --container-image: an image in"),
+        ("I=$(cat tag)\nsrun --container-image=$I true", "is not known before the job runs"),
+        ("srun --container-image=a true\nsrun --container-image=b true", "job.sh:4: this srun"),
+    ],
+)
+def test_a_step_that_will_fail_is_named_beforehand(body, warning):
+    assert warning in steps(body).warnings[-1]
+    assert steps("srun --mpi=none true").warnings == []
 
 
 def test_credentials_go_along_only_when_named():

@@ -172,6 +172,24 @@ srun sh -c 'trap "sleep 0.3; touch saved-$SLURM_PROCID; exit" TERM; echo up; sle
     until(lambda: "--no-requeue forbids" in pair.log(job))
 
 
+def test_a_script_runs_on_the_nodes_that_it_names(pair):
+    jobs = [sbatch(pair, "echo $SLURMD_NODENAME", flag) for flag in ("-wb", "-xb", "-xa", "-wa")]
+
+    assert [pair.client.wait(job).state for job in jobs] == ["succeeded"] * 4
+    assert "".join(output(pair, f"slurm-{job}.out") for job in jobs) == "b\na\nb\na\n"
+
+
+def test_an_exclusive_script_has_every_gpu_and_shares_with_nothing(pair):
+    pair.sleeper("before", node_list="a")
+    job = sbatch(pair, "echo $CUDA_VISIBLE_DEVICES; sleep 600", "--exclusive", "-N2")
+    assert "needs 2 nodes with no other work" in pair.client.describe(job).reason
+
+    pair.client.cancel("before")
+    until(lambda: output(pair, f"slurm-{job}.out") == "0,1,2,3\n")
+
+    assert pair.submit("after", "true").state == "pending"
+
+
 def test_a_singleton_waits_for_its_namesake(pair):
     first = sbatch(pair, "sleep 600", "-J", "once", "-d", "singleton")
     second = sbatch(pair, "true", "-J", "once", "-d", "singleton")

@@ -52,6 +52,8 @@ class BatchPlan(SimpleNamespace):
     token: str
     """With which Slurm's commands call those servers."""
     certificates: str
+    image: str
+    volumes: list[str]
 
     # Each member completes the rest, for `srun` and `scontrol`.
     endpoints: list[tuple[str, int]]

@@ -7,6 +7,7 @@ import re
 
 from tidelane.batch.flags import flags, read_flags
 from tidelane.batch.plan import BatchPlan
+from tidelane.batch.pyxis import check_image, image_of, volumes_of
 from tidelane.batch.steps import StepRequest
 
 _READ = flags("""
@@ -14,7 +15,9 @@ _READ = flags("""
     cpus-per-task,c= gres= gpus,G= gpus-per-node= gpus-per-task= gpu-bind= overlap label,l
     kill-on-bad-exit,K? wait,W= output,o= error,e= open-mode= chdir,D= export= jobid= mpi=
     unbuffered,u exclusive? exact whole quiet,Q verbose,v preserve-env,E job-name,J=
-    distribution,m=
+    distribution,m= container-image= container-mounts= container-workdir= container-name=
+    container-env= container-writable no-container-mount-home no-container-remap-root
+    no-container-entrypoint
 """)
 _IGNORED = flags("""
     account,A= partition,p= qos,q= time,t= mem= mem-per-cpu= mem-per-gpu= cpus-per-gpu= cpu-bind=
@@ -22,6 +25,7 @@ _IGNORED = flags("""
     overcommit,O no-kill,k? network= cpu-freq= gpu-freq= gres-flags= pty comment=
     constraint,C= reservation= ntasks-per-core= ntasks-per-socket= cores-per-socket= mincpus=
     sockets-per-node= propagate? signal= slurmd-debug= resv-ports? disable-status,X
+    container-mount-home container-remap-root container-entrypoint
 """)
 _REFUSALS = {
     "input,i=": "every task gets srun's input. Redirect it with <",
@@ -29,11 +33,10 @@ _REFUSALS = {
     "multi-prog het-group=": "a step runs one command. Start an srun for each",
     "bcast?": "files are not copied to the nodes. Use a shared folder",
     "prolog= epilog= task-prolog= task-epilog=": "put those lines in the command",
-    "container= container-image= container-mounts= container-workdir= container-name=": (
-        'the whole job shares one image. Add "image:" to the spec that sbatch --dry-run prints'
-    ),
+    "container= container-save=": "name an image in a registry with --container-image",
 }
-_REFUSED = {name: why for names, why in _REFUSALS.items() for name in flags(names)}
+NO_PMI = "Tidelane has no PMI server, so MPI runs only on one node, under mpirun"
+REFUSED = {name: why for names, why in _REFUSALS.items() for name in flags(names)}
 OPTIONS = {**_READ, **_IGNORED, **flags(" ".join(_REFUSALS))}
 _VARIABLES = {
     "SLURM_NTASKS": "ntasks",
@@ -56,17 +59,32 @@ def read_options(words: list[str], plan: BatchPlan) -> tuple[dict[str, str], lis
     options.update((name, value) for name, value, _ in given)
     if "kill-on-bad-exit" in options:
         options["kill-on-bad-exit"] = options["kill-on-bad-exit"] or "1"
-    if refused := next((name for name in options if name in _REFUSED), None):
-        raise ValueError(f"--{refused}: {_REFUSED[refused]}")
+    if refused := next((name for name in options if name in REFUSED), None):
+        raise ValueError(f"--{refused}: {REFUSED[refused]}")
     if options.get("mpi", "none") != "none":
-        raise ValueError("--mpi: Tidelane has no PMI server. Start MPI programs with mpirun")
+        raise ValueError(f"--mpi: {NO_PMI}")
     if options.get("export", "ALL").split(",")[0].upper() != "ALL":
         raise ValueError("--export: tasks always get the script's variables. Begin it with ALL")
     if re.split("[:,]", options.get("distribution", "block"))[0] not in ("block", "*"):
         raise ValueError("--distribution: tasks are numbered node by node. Write block")
+    _check_container(options, plan)
+    if "container-workdir" in options:
+        options["chdir"] = options["container-workdir"]
     if not command or ":" in command[:1]:
         raise ValueError("it needs one command to run")
     return options, command
+
+
+def _check_container(options: dict[str, str], plan: BatchPlan) -> None:
+    """The job is in its container already, since sbatch has read these options in the script."""
+    try:
+        if "container-image" in options:
+            check_image(image_of(options["container-image"]), plan.image)
+    except ValueError as error:
+        raise ValueError(f"--container-image: {error}") from None
+    for volume in volumes_of(options.get("container-mounts", "")):
+        if volume not in plan.volumes:
+            raise ValueError(f"--container-mounts: the job has no {volume}. Give it to sbatch")
 
 
 def ignored_in(options: dict[str, str]) -> list[str]:

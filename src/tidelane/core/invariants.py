@@ -9,7 +9,7 @@ from itertools import groupby
 
 from tidelane.core.explain.status import status_of
 from tidelane.core.state.cluster_state import ClusterState
-from tidelane.core.state.resources import accepts
+from tidelane.core.state.resources import accepts, all_free
 from tidelane.model.records import Allocation, Workload
 from tidelane.model.shape import Sharing
 from tidelane.model.specs.queue import ANY_MODEL, CPU, MEMORY, QueueSpec
@@ -83,7 +83,8 @@ def _nothing_is_handed_out_twice(state: ClusterState) -> None:
         use(a, "cpu", a.shape.cpu_milli * hold.host, hardware.cpu_milli)
         use(a, "memory", a.shape.memory_mib * hold.host, hardware.memory_mib)
         for name, count in a.shape.resources:
-            use(a, ("resource", name), count * hold.host, dict(hardware.resources).get(name, 0))
+            offered = dict(all_free(hardware).resources).get(name, 0)
+            use(a, ("resource", name), count * hold.host, offered)
 
 
 def _each_replica_is_whole(state: ClusterState, service: Workload) -> None:

@@ -16,7 +16,7 @@ from tidelane.core.lifecycle.arrays import unmade_job
 from tidelane.core.lifecycle.edits import has_started, spec_as_submitted
 from tidelane.core.lifecycle.grace import grace_ns
 from tidelane.core.lifecycle.submission import is_active, newest_named
-from tidelane.core.provisioning.offers import expected
+from tidelane.core.provisioning.offers import expected, kinds_on_offer
 from tidelane.core.services.replica_index import ReplicaIndex
 from tidelane.core.services.revisions import previous_version, restored_spec, revisions_of
 from tidelane.core.services.rollouts import traffic_weights
@@ -26,16 +26,17 @@ from tidelane.core.state.node_info import NodeInfo
 from tidelane.core.state.node_specs import overlay
 from tidelane.core.state.pending import Cause
 from tidelane.core.state.pools import Pool, declared_pool
-from tidelane.core.state.resources import grant_mib
+from tidelane.core.state.resources import SMALL_JOBS, all_free, fits, grant_mib
 from tidelane.model.records import Workload
 
 __all__ = [
-    "Cause", "ClusterState", "NodeInfo", "Pool", "Scaling", "can_sleep", "declared_pool", "draws",
-    "expected", "explain", "explain_array", "grace_ns", "grant_mib", "has_started", "is_active",
-    "newest_named", "overlay", "pool_views", "previous_version", "queue_views", "queues_below",
-    "ready_replicas", "replicas_now", "replicas_wanted", "representative", "restored_spec",
-    "revision_views", "revisions_of", "rollout_view", "scaling_of", "spec_as_submitted",
-    "status_of", "traffic_weights", "unmade_job",
+    "SMALL_JOBS", "Cause", "ClusterState", "NodeInfo", "Pool", "Scaling", "all_free", "can_sleep",
+    "declared_pool", "draws", "expected", "explain", "explain_array", "fits", "grace_ns",
+    "grant_mib", "has_started", "is_active", "kinds_on_offer", "newest_named", "overlay",
+    "pool_views", "previous_version", "queue_views", "queues_below", "ready_replicas",
+    "replicas_now", "replicas_wanted", "representative", "restored_spec", "revision_views",
+    "revisions_of", "rollout_view", "scaling_of", "spec_as_submitted", "status_of",
+    "traffic_weights", "unmade_job",
 ]  # fmt: skip
 
 

@@ -55,6 +55,7 @@ def shape_of(spec: WorkloadSpec) -> Shape:
         gpus, milli = spec.gpu.count, min(spec.gpu.milli, WHOLE_GPU)
     else:
         gpus, milli = (1, 0) if spec.gpu_memory else (0, WHOLE_GPU)
+    named_nodes = spec.node_terms() if isinstance(spec, JobSpec) else {}
     return Shape(
         gpus=gpus,
         milli=milli,
@@ -63,7 +64,7 @@ def shape_of(spec: WorkloadSpec) -> Shape:
         cpu_milli=spec.cpu,
         memory_mib=spec.memory,
         resources=tuple(sorted(item for item in spec.resources.items() if item[1])),
-        selector=tuple(sorted(spec.selector.items())),
+        selector=tuple(sorted((spec.selector | named_nodes).items())),
         sharing=_sharing(spec),
     )
 

@@ -20,10 +20,11 @@ from tidelane.model.specs.workloads import JobSpec, WorkloadSpec
 from tidelane.model.team_views import PolicyCheck
 from tidelane.policy.admission import Case, PolicyAdmission, in_force
 from tidelane.policy.permissions import overreach
-from tidelane.policy.presets import presets_for
+from tidelane.policy.presets import presets_for, sized
 from tidelane.policy.reading import rules_of
 from tidelane.policy.rules import Finding, Rule
 from tidelane.policy.sandbox import CutOff
+from tidelane.policy.whole_nodes import with_whole_nodes
 from tidelane.server.cluster import Cluster
 from tidelane.server.launch.secrets import Vault
 from tidelane.server.notifications.destinations import check_destinations
@@ -108,6 +109,10 @@ class SpecAdmission:
     async def _admit_workload(
         self, admitted: Admitted, case: Case, rules: list[Rule], presets: dict[str, PresetSpec]
     ) -> None:
+        if isinstance(case.spec, JobSpec) and case.spec.exclusive:
+            whole, size = with_whole_nodes(self._cluster.state, sized(case.spec, presets))
+            case = replace(case, spec=whole)
+            admitted.warnings.append(f"it is exclusive, so it books {size} on each node.")
         spec, findings = await self._review(case, rules, presets)
         # A tier or a priority that a policy filled in is an admin's own doing.
         filled = {f for f in ("tier", "priority") if getattr(spec, f) != getattr(case.spec, f)}

@@ -28,7 +28,7 @@ _SCHEDULED_BY = {
     *("type", "gpu", "gpu_memory", "cpu", "memory", "resources", "selector", "queue", "priority"),
     *("tier", "preemption", "offload", "grace", "nodes", "within", "prefer_within", "max_duration"),
     *("replicas", "concurrency", "idle_timeout", "max_unserved", "max_wait", "spread", "deadline"),
-    *("start_timeout", "queue_timeout", "schedule"),
+    *("start_timeout", "queue_timeout", "schedule", "node_list", "exclude_nodes"),
 }
 
 

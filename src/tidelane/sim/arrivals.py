@@ -33,6 +33,9 @@ class Arrival(NamedTuple):
 def check_can_be_simulated(job: JobSpec) -> None:
     if job.hold:
         raise Refused(Problem('nobody would release it. Write "begin: 2h" in its place.', "hold"))
+    if job.exclusive:
+        message = "the simulator does not size it. Give it all the gpu and cpu of a node."
+        raise Refused(Problem(message, "exclusive"))
     if job.cron:
         message = "the simulator does not repeat jobs. Write one for each run, or give a trace."
         raise Refused(Problem(message, "cron"))

@@ -1,5 +1,6 @@
 """What an agent run as root does: owners' users, limits, and containers through real Podman."""
 
+import json
 import os
 import pwd
 import shutil
@@ -261,3 +262,20 @@ def test_a_container_gets_rdma_devices_no_selinux_label_and_the_admins_flags(
         assert "label=disable" in podman(host, "inspect", options, containers.name_of(tmp_path))
     finally:
         podman(host, *containers.remove_command("podman", tmp_path)[1:])
+
+
+def test_a_script_with_srun_container_image_runs_in_that_image(host):
+    """The image has only BusyBox, so the node lends it Python."""
+    tops = (sys.base_prefix, "/usr", "/lib", "/lib64")
+    mounts = ",".join(f"{top}:{top}:ro" for top in dict.fromkeys(tops) if os.path.exists(top))
+    python = f"PATH=/bin:{sys.base_prefix}/bin"
+    script = f"""#!/bin/sh
+IMAGE={IMAGE.replace("/", "#")}
+srun -n2 --container-image=$IMAGE --container-mounts={mounts} sh -c '[ -e /bin/httpd ] && echo in'
+srun --container-image=$(echo other) true
+"""
+    spec = json.loads(host.cli("sbatch", "--dry-run", "--json", "-n2", input=script).stdout)
+
+    _, log = run_as(host, None, **spec | {"setup": f"export {python}"})
+
+    assert log.startswith("in\nin\nsrun: --container-image: a step has the image of its job")

@@ -56,6 +56,9 @@ def run(
     selector: Annotated[
         Words, option("KEY=VALUE, a label that its nodes must have.", "--selector")
     ] = None,
+    node_list: Annotated[Words, option("A node that it may run on.", "--node")] = None,
+    exclude_nodes: Annotated[Words, option("A node to keep off.", "--exclude")] = None,
+    exclusive: Annotated[bool | None, option("Book its nodes whole.", "--exclusive")] = None,
     within: Annotated[str | None, option("A label whose value its nodes must share.")] = None,
     prefer_within: Annotated[str | None, option("The same, if they can.")] = None,
     tier: Annotated[str | None, option("offline or online.")] = None,

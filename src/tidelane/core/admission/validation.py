@@ -55,12 +55,12 @@ def _misfit(shape: Shape, kinds: frozenset[Hardware]) -> Problem | None:
         return _too_much("cpu", "node", f"{format_milli(shape.cpu_milli)} cores", format_milli(cpu))
     if shape.memory_mib > (memory := max(kind.memory_mib for kind in kinds)):
         return _too_much("memory", "node", format_size(shape.memory_mib), format_size(memory))
-    declared = {name for kind in kinds for name, _ in kind.resources}
+    declared = {name for kind in kinds for name, _ in all_free(kind).resources}
     for name, count in shape.resources:
         if name not in declared:
             message = f'no node has the resource "{name}". A node spec declares it.'
             return Problem(f"{message} {suggestion(name, declared)}".strip(), "resources")
-        if count > (offered := max(dict(kind.resources).get(name, 0) for kind in kinds)):
+        if count > (offered := max(dict(all_free(kind).resources).get(name, 0) for kind in kinds)):
             return _too_much("resources", "node", f"{count} {name}", offered)
     # What is left may pass: a faulty device, a foreign process, or no one node with all of it.
     return None

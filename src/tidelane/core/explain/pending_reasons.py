@@ -20,6 +20,7 @@ from tidelane.core.state.resources import (
 from tidelane.model.errors import suggestion
 from tidelane.model.records import RESTORE_HOLD, Workload
 from tidelane.model.shape import Shape
+from tidelane.model.specs.node_choice import describe_term
 from tidelane.model.specs.queue import format_quota
 from tidelane.model.units import NEVER, WHOLE_GPU, counted, format_milli, format_size, roughly
 
@@ -77,7 +78,7 @@ def _unschedulable(state: ClusterState, workload: Workload, _: Outcome) -> Pendi
 
 def _no_open_node(state: ClusterState, workload: Workload) -> PendingReason:
     selector = selector_of(state, workload)
-    wanted = ", ".join(f"{label}={value}" for label, value in selector)
+    wanted = ", ".join(describe_term(label, value) for label, value in selector)
     for info in state.node_infos.values():
         if info.matches(selector):
             where, node = f"every node with {wanted}" if selector else "every node", info.node
@@ -146,6 +147,11 @@ def _nodes_reserved(state: ClusterState, _: Workload, outcome: Outcome) -> Pendi
 def _no_room(state: ClusterState, workload: Workload, outcome: Outcome) -> PendingReason | None:
     if never := _unschedulable(state, workload, outcome):
         return never
+    if not workload.is_service and workload.job.exclusive:
+        nodes = counted(workload.spec.nodes.min, "node")
+        return PendingReason(
+            f"it is exclusive, and needs {nodes} with no other work", (_wait(state),)
+        )
     shape, members, within = workload.shape, workload.spec.nodes.min, workload.spec.within
     until_ns = needed_until_ns(state, workload)
     groups = Counter({g: n for g, n in _groups(state, workload).items() if g.expires_ns > until_ns})

@@ -11,7 +11,7 @@ from tidelane.core.placement.scoring import Score, shares_with
 from tidelane.core.quota.limits import Headroom
 from tidelane.core.state.cluster_state import ClusterState
 from tidelane.core.state.node_info import NodeInfo
-from tidelane.core.state.resources import Placement, usable_devices
+from tidelane.core.state.resources import SMALL_JOBS, Placement, usable_devices
 from tidelane.model.records import Workload
 from tidelane.model.shape import Shape, Sharing
 
@@ -49,13 +49,15 @@ class Placer:
         """Nodes on which one member could start now, best first."""
         state = self._state
         until_ns = needed_until_ns(state, workload)
+        # Classes do not tell apart nodes with a few small jobs from those with none.
+        counts_small_jobs = SMALL_JOBS in dict(workload.shape.resources)
         for alike, score in self._indexes[selector_of(state, workload)].scores(workload.shape):
             if until_ns >= alike.kind.expires_ns:
                 continue
             if headroom and headroom.obstacle_on(alike.kind.model, score.milli):
                 continue
             for name, info in alike.infos.items():
-                if name not in excluded:
+                if name not in excluded and (not counts_small_jobs or info.holds(workload.shape)):
                     yield info, score
 
     def find(

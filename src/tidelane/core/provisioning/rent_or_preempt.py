@@ -7,6 +7,7 @@ from tidelane.core.state.pools import Pool, Pools
 from tidelane.core.state.resources import all_free, fits
 from tidelane.model.fleet import MachineStage
 from tidelane.model.records import Workload
+from tidelane.model.specs.node_choice import satisfies
 
 
 def rents_instead(state: ClusterState, workload: Workload, lost_gpu_ns: int) -> bool:
@@ -43,7 +44,7 @@ def _could_provide(state: ClusterState, pools: Pools, pool: Pool, job: Workload)
         if (offer.nodes is None or idle) and pool.may_ask_for(offer, state.now):
             hardware = expected(state, pool, offer, idle[0] if idle else "")
             labels = {"pool": spec.name, **dict(hardware.labels)}
-            suits = all(labels.get(key) == value for key, value in job.shape.selector)
+            suits = all(satisfies(labels, key, value) for key, value in job.shape.selector)
             if suits and fits(all_free(hardware), hardware, job.shape):
                 return True
     return False

@@ -2,10 +2,11 @@
 
 from functools import lru_cache
 
-from tidelane.core.state.resources import Free, all_free, book, min_free, overdraws, take
+from tidelane.core.state.resources import Free, all_free, book, fits, min_free, overdraws, take
 from tidelane.model.hardware import Matrix, Pairs
 from tidelane.model.records import Allocation, Node
 from tidelane.model.shape import Shape
+from tidelane.model.specs.node_choice import CPU_LABEL, GPUS_LABEL, satisfies
 from tidelane.model.states import (
     EVERYTHING,
     IN_TRANSIT,
@@ -15,6 +16,7 @@ from tidelane.model.states import (
     Stage,
     StageResources,
 )
+from tidelane.model.units import format_milli
 
 
 class NodeInfo:
@@ -39,6 +41,8 @@ class NodeInfo:
         hardware = node.hardware
         self.node, self.open = node, not node.closed and not node.silent
         self.labels = {"node": node.id, "pool": node.pool, **dict(hardware.labels)}
+        self.labels[GPUS_LABEL] = str(len(hardware.devices))
+        self.labels[CPU_LABEL] = str(format_milli(hardware.cpu_milli))
         self.borrowed = bool(node.pool)
         self.model = hardware.devices[0].model if hardware.devices else ""
         self.closeness = _closeness(hardware.links, tuple(d.numa for d in hardware.devices))
@@ -54,8 +58,11 @@ class NodeInfo:
             return free
         return free._replace(resources=(self.empty.resources[0], *free.resources[1:]))
 
+    def holds(self, shape: Shape) -> bool:
+        return fits(min_free(self.now, self.planned), self.node.hardware, shape)
+
     def matches(self, selector: Pairs) -> bool:
-        return all(self.labels.get(label) == value for label, value in selector)
+        return all(satisfies(self.labels, label, value) for label, value in selector)
 
     def fits_on(self, shape: Shape, devices: tuple[int, ...], free: Free) -> bool:
         return not overdraws(free, take(free, self.node.hardware, shape, devices))

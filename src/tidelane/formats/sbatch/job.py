@@ -10,12 +10,15 @@ from functools import partial
 from typing import Any
 
 from tidelane.formats.sbatch import options as sources
+from tidelane.formats.sbatch.extras import container, mail, node_choice
 from tidelane.formats.sbatch.options import IGNORED, REFUSED, Option, last_of
 from tidelane.formats.sbatch.shape import read, shape_of
+from tidelane.formats.sbatch.steps import read_steps
 from tidelane.formats.slurm_times import parse_start
 from tidelane.formats.slurm_units import parse_limit
 from tidelane.model.errors import Problem, Refused
 from tidelane.model.specs.batch import array_indexes
+from tidelane.model.specs.fields import MAX_TEXT
 from tidelane.model.specs.parsing import parse_spec
 from tidelane.model.units import format_duration, format_size
 
@@ -24,6 +27,8 @@ _OF_THIS_MACHINE = re.compile(
     r"(?:TIDELANE|SLURMD?|SBATCH|SRUN|SSH|XDG|PET|DBUS)_.*|\w+_VISIBLE_DEVICES|MASTER_(?:ADDR|PORT)"
     r"|NODE_RANK|NNODES|HOME|USER|LOGNAME|HOSTNAME|(?:OLD)?PWD|SHLVL|TMPDIR|DISPLAY|_"
 )
+_OF_THE_IMAGE = re.compile(r"\A(?:PATH\Z|LD_|CUDA_HOME|CONDA_|VIRTUAL_ENV|PYTHONHOME)|[^\w.-]")
+"""Variables that would hide the programs of an image, or that no container can be given."""
 _CREDENTIAL = re.compile(
     r"(?:\A|_)(?:\w*(?:TOKEN|SECRET|PASSWORD|PASSWD|KEY|CREDENTIAL)S?|PASS|AUTH|PAT)(?:_|\Z)",
     re.IGNORECASE,
@@ -46,6 +51,8 @@ class BatchJob:
             return {}, []
         given = self.spec.get("env", {})
         env = {k: v for k, v in env.items() if not (_OF_THIS_MACHINE.fullmatch(k) or k in given)}
+        if "image" in self.spec:
+            env = {k: v for k, v in env.items() if not (_OF_THE_IMAGE.search(k) or "\n" in v)}
         held = [k for k, v in env.items() if _CREDENTIAL.search(k) or _LOGIN.search(v)]
         kept = {k: v for k, v in env.items() if k not in held and _is_text(k) and _is_text(k + v)}
         return kept, sorted(held)
@@ -79,6 +86,7 @@ def read_job(
         warnings.append("--signal has no effect without --time.")
     requeue = last_of(options, "requeue", "no-requeue")
     start = partial(parse_start, now=now or datetime.now())
+    of_steps = read_steps(script[:MAX_TEXT], source, env or {}, shape.nodes, warnings)
     slurm = {
         "job_name": job_name if job_name != name else None,
         **{name: values.get(name) for name in ("partition", "account", "qos")},
@@ -110,6 +118,9 @@ def read_job(
         "array": count and _as_range(indexes, count),
         "array_parallel": parallel,
         **needs,
+        **node_choice(options, shape.nodes, warnings),
+        **mail(options, warnings),
+        **container(options, of_steps, warnings),
         "hold": "hold" in options or None,
         "begin": read(options["begin"], start) if "begin" in options else None,
         "labels": {"comment": values["comment"]} if values.get("comment") else None,

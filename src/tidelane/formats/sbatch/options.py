@@ -13,12 +13,13 @@ READ = flags("""
     mem-per-cpu= mem-per-gpu= time,t= array,a= dependency,d= input,i= output,o= error,e= open-mode=
     chdir,D= export= signal= requeue no-requeue nice? priority= comment= distribution,m= wrap=
     parsable quiet,Q wait,W test-only ignore-pbs help,h usage
-    account,A= partition,p= qos,q= begin,b= hold,H licenses,L=
+    account,A= partition,p= qos,q= begin,b= hold,H licenses,L= exclusive? nodelist,w=
+    exclude,x= mail-type= mail-user= container-image= container-mounts=
 """)
 IGNORED = flags("""
     reservation= constraint,C= prefer= cluster-constraint=
-    clusters,M= exclusive? oversubscribe,s overcommit,O contiguous spread-job switches=
-    use-min-nodes time-min= mail-type= mail-user= hint= threads-per-core= cores-per-socket=
+    clusters,M= oversubscribe,s overcommit,O contiguous spread-job switches=
+    use-min-nodes time-min= hint= threads-per-core= cores-per-socket=
     sockets-per-node= ntasks-per-core= ntasks-per-socket= extra-node-info,B= core-spec,S=
     thread-spec= mem-bind= cpu-freq= gpu-freq= gres-flags= tmp= network= power= profile= wckey=
     acctg-freq= mcs-label= propagate? get-user-env? kill-on-invalid-dep= no-kill,k? batch=
@@ -26,15 +27,14 @@ IGNORED = flags("""
 """)
 _REFUSALS = {
     "deadline=": "a job waits for as long as it must. Use --time, and cancel it if it is late.",
-    "nodelist,w= nodefile,F= exclude,x=": "these are Slurm's nodes. Use --selector KEY=VALUE.",
+    "nodefile,F=": "name the nodes with --nodelist.",
     "gpus-per-socket=": "GPUs are booked by the node. Use --gpus-per-node.",
     "tres-per-task= tres-bind=": "use --gpus-per-task and --cpus-per-task.",
     "bb= bbf=": "Tidelane has no burst buffers. Copy the data in the script.",
     "uid= gid=": "a job runs as its owner. Submit it with that user's token.",
     "export-file=": "use --export=ALL,NAME=VALUE.",
-    "container= container-id= container-image= container-mounts= container-workdir=": (
-        'add "image:" to the spec that --dry-run prints, and apply that.'
-    ),
+    "container= container-id= image=": "name an image in a registry with --container-image.",
+    "container-workdir=": "the script starts in the folder of --chdir. Use that, or cd.",
 }
 REFUSED = {name: why for names, why in _REFUSALS.items() for name in flags(names)}
 SLURM = READ | IGNORED | flags(" ".join(_REFUSALS))

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from tidelane.batch.plan import spread
+from tidelane.formats.hostlists import expand
 from tidelane.formats.sbatch.options import Option, last_of
 from tidelane.formats.slurm_units import parse_memory
 from tidelane.model.specs.batch import MAX_TASKS
@@ -51,6 +52,8 @@ def shape_of(options: Mapping[str, Option], warnings: list[str]) -> SbatchShape:
         raise option.refuse(f"it mixes {' and '.join(sorted(models))} GPUs. Ask for one model.")
     total, per_node, per_task = (gpus.get(n, ("", 0))[1] for n in _GPU_OPTIONS)
     nodes = _least_nodes(options["nodes"], warnings) if "nodes" in options else 0
+    if not nodes and "nodelist" in options:
+        nodes = len(set(read(options["nodelist"], expand)))
     tasks, tasks_per_node = count("ntasks"), count("ntasks-per-node", "tasks-per-node")
     if per_gpu := count("ntasks-per-gpu"):
         total = total or per_node * (nodes or 1) or -(-(tasks or 1) // per_gpu)

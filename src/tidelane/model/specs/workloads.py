@@ -24,6 +24,7 @@ from tidelane.model.specs.fields import (
     Texts,
     Variable,
 )
+from tidelane.model.specs.node_choice import NodeChoiceFields
 from tidelane.model.specs.notify import Notify
 from tidelane.model.specs.rollout import RolloutStrategy
 from tidelane.model.specs.scaling import ScalingFields
@@ -99,7 +100,7 @@ class WorkloadSpec(UploadFields, ContainerFields, Spec):
             raise Refused(Problem('it is missing. Add a line like "run: python main.py".', "run"))
 
 
-class JobSpec(ArrayFields, TimingFields, WorkloadSpec):
+class JobSpec(NodeChoiceFields, ArrayFields, TimingFields, WorkloadSpec):
     type: Literal["job"] = "job"
     offload: Literal["torch", "vmm", "driver", "none"] = "none"
     """How its GPU state moves to host memory."""

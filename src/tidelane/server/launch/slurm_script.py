@@ -81,6 +81,8 @@ def with_slurm_runner(
         nodes=nodes,
         tasks=tasks,
         gpus=len(allocation.devices),
+        image=job.image or "",
+        volumes=list(job.volumes),
         gpus_per_task=slurm.gpus_per_task,
         bind_gpus=slurm.bind_gpus,
         input=slurm.input or "",
