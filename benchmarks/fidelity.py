@@ -26,22 +26,24 @@ LEAD_IN_S = 10
 EMULATED_COSTS = {"pause": "1ms", "wake": "20ms"}
 """A process on the CPU stops at once, and has no memory to copy."""
 JOB_STEP_S = 0.05
-MODELS = [(60, 1.5), (40, 1.0), *[(20, 0.5)] * 4, *[(10, 0.25)] * 6]
+MODELS = [(60, 0.75), (40, 0.5), *[(20, 0.25)] * 4, *[(10, 0.125)] * 6]
 """Each one's GiB, and the replicas that its bursts need on average."""
-TOKENS, REQUEST_S = 50, 0.25
+TOKENS, REQUEST_S, CONCURRENCY = 100, 0.5, 4
 SLOTS, BURSTS = 24, 2
 
 
 def fleet_scene(folder, seconds):
     hardware, random = scene.DemoHardware(), np.random.default_rng(0)
+    # The simulator sees demand every 5 s, so a full run keeps its bursts and time-outs above that.
+    scaling = {"concurrency": CONCURRENCY, "idle_timeout": f"{max(seconds / SLOTS, 2):.0f}s"}
     specs, callers = [], []
     for number, (gib, peak) in enumerate(MODELS):
         name, busy = f"model-{number}", np.zeros(SLOTS + 1)
         for start in random.choice(SLOTS - 2, BURSTS, replace=False):
             busy[start + 1 : start + 1 + random.integers(2, 5)] = 1
-        specs.append(scene.service(hardware, name, gib * GIB, "0..2"))
+        specs.append(scene.service(hardware, name, gib * GIB, "0..2") | scaling)
         series = Series(tuple(map(float, range(SLOTS + 1))), tuple(busy.tolist()))
-        callers.append(scene.Callers(name, series, peak * scene.CONCURRENCY / REQUEST_S, TOKENS))
+        callers.append(scene.Callers(name, series, peak * CONCURRENCY / REQUEST_S, TOKENS))
     # Twice the work that the GPUs could do, so that some always waits.
     for number in range(24):
         steps = max(round(random.uniform(0.2, 0.5) * seconds / JOB_STEP_S), 200)
@@ -94,7 +96,7 @@ def compare(what, seconds, folder):
     return live, simulated(played_scene, hardware, seconds, folder, record)
 
 
-def main(what="fleet", seconds="180"):
+def main(what="fleet", seconds="240"):
     heading(f"Goodput of the {what} scene")
     with TemporaryDirectory() as folder:
         live, result = compare(what, float(seconds), Path(folder))
