@@ -10,7 +10,7 @@ from tidelane.agent import cgroups, checkpoints, containers, results, scratch
 from tidelane.agent.accounts import UnixAccount, account_of
 from tidelane.client.transport import Transport
 from tidelane.formats.workdir_archive import unpack
-from tidelane.host.home import find_access
+from tidelane.host.home import daemon_access
 from tidelane.model.errors import TidelaneError
 from tidelane.model.protocol import Launch
 from tidelane.model.units import SECOND
@@ -101,7 +101,7 @@ def _offloads(launch: Launch) -> bool:
 
 
 def _fetch(folder: Path, own: Path, launch: Launch, account: UnixAccount | None) -> str:
-    server = Transport(find_access(), timeout_s=120)
+    server = Transport(daemon_access(), timeout_s=120)
     try:
         packed = server.call("GET", f"/uploads/of/{folder.name}", bytes)
     except TidelaneError as error:

@@ -16,7 +16,7 @@ from typing import Any
 from tidelane.agent import scratch
 from tidelane.agent.shim import LOG_FILE
 from tidelane.client.transport import Transport
-from tidelane.host.home import find_access, write_private
+from tidelane.host.home import daemon_access, write_private
 from tidelane.model.errors import TidelaneError, Unavailable
 
 log = logging.getLogger(__name__)
@@ -58,7 +58,7 @@ async def deliver(folder: Path) -> None:
 
 async def _send(folder: Path) -> None:
     path = f"/outputs/of/{folder.name}"
-    with closing(Transport(find_access(), timeout_s=120)) as server:
+    with closing(Transport(daemon_access(), timeout_s=120)) as server:
         max_bytes = await asyncio.to_thread(server.call, "POST", path, int)
         with (
             (folder / scratch.OUTPUTS_OWED).open() as note,

@@ -13,7 +13,7 @@ import msgspec
 from tidelane.client import known_servers
 from tidelane.client.membership import Membership, WrongCluster
 from tidelane.host.daemon import race
-from tidelane.host.home import Access, find_access
+from tidelane.host.home import Access, daemon_access
 from tidelane.host.listening import trusting
 from tidelane.model.errors import TidelaneError, Unavailable
 from tidelane.model.protocol import (
@@ -114,10 +114,10 @@ class _Servers:
     def learn(self, servers: tuple[str, ...]) -> None:
         if servers != self._learned:
             self._learned = servers
-            known_servers.remember(find_access(), servers)
+            known_servers.remember(daemon_access(), servers)
 
     async def connect(self, path: str, cluster: str) -> aiohttp.ClientWebSocketResponse:
-        access = find_access()
+        access = daemon_access()
         urls = self._urls(access)
         after = urls.index(self._current) + 1 if self._current in urls else 0
         self._current = self._preferred if self._preferred in urls else urls[after % len(urls)]
@@ -132,7 +132,7 @@ class _Servers:
             )
 
     async def another_leads(self) -> bool:
-        access = find_access()
+        access = daemon_access()
         for url in self._urls(access):
             if url != self._current:
                 with suppress(aiohttp.ClientError, OSError):

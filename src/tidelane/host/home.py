@@ -5,10 +5,13 @@ import json
 import os
 import pwd
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from tidelane.model.errors import TidelaneError, Unavailable
+from tidelane.model.errors import Refused, TidelaneError, Unavailable
+
+LOCAL = "local"
+"""The name of the cluster in `client.json`."""
 
 
 def home() -> Path:
@@ -84,6 +87,12 @@ class Access:
     others: tuple[str, ...] = ()
     """More servers of the same cluster, to try when this one is gone."""
 
+    @classmethod
+    def to(cls, urls: str) -> "Access":
+        """From one URL, or several with commas between them. It has no token yet."""
+        url, *others = (each.strip().rstrip("/") for each in urls.split(","))
+        return cls(url, "", others=tuple(filter(None, others)))
+
     def save(self) -> None:
         fields = {name: value for name, value in vars(self).items() if value}
         write_private(home() / "client.json", json.dumps(fields).encode())
@@ -97,18 +106,73 @@ def saved_access() -> Access | None:
         return None
 
 
+@dataclass(frozen=True)
+class Clusters:
+    """Those that the user has logged in to."""
+
+    current: str = LOCAL
+    by_name: dict[str, Access] = field(default_factory=dict)
+
+    @classmethod
+    def load(cls) -> "Clusters":
+        try:
+            saved = json.loads((path := home() / "clusters.json").read_bytes())
+            by_name = {
+                name: replace(Access.to(each["url"]), token=each["token"], ca_file=each["ca_file"])
+                for name, each in saved["clusters"].items()
+            }
+            return cls(saved["current"], by_name)
+        except OSError:
+            return cls()
+        except (ValueError, KeyError, TypeError, AttributeError):
+            raise TidelaneError(f"{path} is damaged. Remove it, and log in again.") from None
+
+    def save(self) -> None:
+        clusters = {
+            name: {"url": ",".join((a.url, *a.others)), "token": a.token, "ca_file": a.ca_file}
+            for name, a in self.by_name.items()
+        }
+        text = json.dumps({"current": self.current, "clusters": clusters}, indent=2)
+        try:
+            home().mkdir(mode=0o700, parents=True, exist_ok=True)
+            write_private(home() / "clusters.json", text.encode())
+        except OSError as error:
+            raise TidelaneError(f"cannot write to {home()}: {error.strerror}.") from None
+
+    @property
+    def chosen(self) -> str:
+        return os.environ.get("TIDELANE_CLUSTER") or self.current
+
+    def named(self, name: str) -> Access:
+        if name not in self.by_name:
+            raise Refused(f'you have not logged in to "{name}". See "tidelane clusters".')
+        return self.by_name[name]
+
+
 def find_access(url: str | None = None, token: str | None = None) -> Access:
-    saved = saved_access()
-    given = url or os.environ.get("TIDELANE_URL") or (saved.url if saved else "")
-    url, *others = (each.strip().rstrip("/") for each in given.split(","))
-    if not url:
+    """For a user: the server that is named, or else the current cluster, or else the local one."""
+    clusters, url = Clusters.load(), url or os.environ.get("TIDELANE_URL")
+    if not url and clusters.chosen != LOCAL:
+        chosen = clusters.named(clusters.chosen)
+        return _access(",".join((chosen.url, *chosen.others)), token, [chosen])
+    return _access(url, token, [saved_access(), *clusters.by_name.values()])
+
+
+def daemon_access() -> Access:
+    """For an agent or a gateway, which must not follow its user's logins to another cluster."""
+    return _access(os.environ.get("TIDELANE_URL"), None, [saved_access()])
+
+
+def _access(urls: str | None, token: str | None, saved: list[Access | None]) -> Access:
+    wanted = Access.to(urls or (saved[0].url if saved[0] else ""))
+    if not wanted.url:
         raise Unavailable(
-            f'no server has run in {home()}. Start one with "tidelane up", or set TIDELANE_URL.'
+            f'no server has run in {home()}. Start one with "tidelane up", log in to one with '
+            '"tidelane login", or set TIDELANE_URL.'
         )
-    # The saved token is an admin's, so it goes only to the server that issued it.
-    own = saved if saved and saved.url in (url, *others) else Access(url, "")
+    # A saved token goes only to the server that issued it.
+    own = next((a for a in saved if a and a.url in (wanted.url, *wanted.others)), wanted)
     token = (token or os.environ.get("TIDELANE_TOKEN") or own.token).strip()
     if not (token and token.isascii() and token.isprintable()):
-        raise TidelaneError(f"there is no usable token for {url}. Set TIDELANE_TOKEN.")
-    ca_file = os.environ.get("TIDELANE_CA_FILE") or own.ca_file
-    return Access(url, token, ca_file, tuple(filter(None, others)))
+        raise TidelaneError(f"there is no usable token for {wanted.url}. Set TIDELANE_TOKEN.")
+    return replace(wanted, token=token, ca_file=os.environ.get("TIDELANE_CA_FILE") or own.ca_file)

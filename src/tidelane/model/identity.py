@@ -10,6 +10,8 @@ GROUP_MARK = "group:"
 LINK_PARAMETER = "tidelane-link"
 WHOLE_PATH = "/-/"
 """Below a job's URL, a path that starts so reaches the job with its prefix, as Jupyter needs."""
+LOGIN_PREFIX = "tl_login_"
+"""Begins the token of a login through an identity provider."""
 
 
 class Role(StrEnum):

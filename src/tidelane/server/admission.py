@@ -11,7 +11,7 @@ from tidelane.model.calendar import parse_moment
 from tidelane.model.errors import Problem, Refused
 from tidelane.model.identity import Identity, Role
 from tidelane.model.records import Workload
-from tidelane.model.specs.access import GrantSpec
+from tidelane.model.specs.access import GrantSpec, OidcSpec
 from tidelane.model.specs.base import Spec
 from tidelane.model.specs.governance import PolicySpec, PresetSpec
 from tidelane.model.specs.money import BudgetSpec, PriceSpec
@@ -158,6 +158,10 @@ class SpecAdmission:
         elif isinstance(spec, NotifierSpec) and spec.smtp_password_secret:
             password = {"smtp_password_secret": spec.smtp_password_secret}
             if missing := self._vault.missing(caller.user, password):
+                raise Refused(*missing)
+        elif isinstance(spec, OidcSpec) and spec.login and spec.login.client_secret:
+            named = {"login.client_secret": spec.login.client_secret}
+            if missing := self._vault.missing(caller.user, named):
                 raise Refused(*missing)
         elif isinstance(spec, BudgetSpec):
             if not there_is("queue", spec.queue):

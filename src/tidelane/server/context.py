@@ -10,6 +10,8 @@ from sqlalchemy import Engine
 from tidelane.core.queries import ClusterState
 from tidelane.server.admission import PolicyDryRuns, SpecAdmission
 from tidelane.server.auth.audit import AuditLog
+from tidelane.server.auth.login_attempts import LoginAttempts
+from tidelane.server.auth.logins import Logins
 from tidelane.server.auth.oidc import OidcAuthenticator
 from tidelane.server.auth.streams import OpenStreams
 from tidelane.server.billing import Billing
@@ -50,6 +52,8 @@ class Context:
 
     tokens: Tokens
     oidc: OidcAuthenticator
+    logins: Logins
+    login_attempts: LoginAttempts
     streams: OpenStreams
     audit: AuditLog
     vault: Vault

@@ -14,6 +14,8 @@ from typing import Any, NamedTuple
 from tidelane.server.admission import PolicyDryRuns, SpecAdmission
 from tidelane.server.auth.audit import AuditLog
 from tidelane.server.auth.authentication import authenticate
+from tidelane.server.auth.login_attempts import LoginAttempts
+from tidelane.server.auth.logins import Logins
 from tidelane.server.auth.oidc import OidcAuthenticator
 from tidelane.server.auth.streams import OpenStreams
 from tidelane.server.billing import Billing
@@ -91,7 +93,8 @@ def wire(leader: Leader, home: Path, url: str) -> WiredServer:
     caller_usage = CallerUsage(cluster, database)
     gateways = Gateways(cluster, tokens, caller_usage)
     oidc = OidcAuthenticator(cluster, tokens, gateways)
-    streams = OpenStreams(partial(authenticate, tokens, oidc))
+    logins = Logins(cluster, oidc, vault.secrets, url)
+    streams = OpenStreams(partial(authenticate, tokens, oidc, logins))
 
     # 4. Accounting, forecasts and monitoring.
     billing = Billing(cluster, database)
@@ -136,6 +139,7 @@ def wire(leader: Leader, home: Path, url: str) -> WiredServer:
     controllers: list[Controller] = [
         agents.monitor_heartbeats,
         pools.run,
+        logins.run,
         streams.run,
         notifications.run,
         retention.run,
@@ -158,6 +162,8 @@ def wire(leader: Leader, home: Path, url: str) -> WiredServer:
         completions=completions,
         tokens=tokens,
         oidc=oidc,
+        logins=logins,
+        login_attempts=LoginAttempts(),
         streams=streams,
         audit=audit,
         vault=vault,

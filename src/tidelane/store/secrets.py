@@ -20,6 +20,7 @@ from sqlalchemy import (
 
 from tidelane.host.home import write_private
 from tidelane.model.errors import NotFound, TidelaneError
+from tidelane.model.identity import SERVER
 from tidelane.model.team_views import SecretView
 from tidelane.model.units import SECOND
 from tidelane.store.schema import secrets
@@ -71,8 +72,13 @@ class Secrets:
             witness(connection)
 
     def listed(self, owner: str | None) -> list[SecretView]:
+        """Without an owner, those of every user. The server's own are not among them."""
         query = select(secrets.c.name, secrets.c.owner, secrets.c.updated_ns)
-        query = query.where(secrets.c.owner == owner) if owner else query
+        query = (
+            query.where(secrets.c.owner == owner)
+            if owner
+            else query.where(secrets.c.owner != SERVER.user)
+        )
         with self._database.connect() as connection:
             rows = connection.execute(query.order_by(secrets.c.owner, secrets.c.name))
             return [SecretView(name, whose, at_ns / SECOND) for name, whose, at_ns in rows]

@@ -1,71 +1,17 @@
 """Signing in through a real OpenID Connect provider on loopback."""
 
-import http.client
-import json
-import os
 import socket
-import subprocess
-import sys
 import time
-from contextlib import closing, suppress
-from pathlib import Path
-from urllib.parse import parse_qs, urlencode, urlsplit
+from contextlib import suppress
 
 import jwt
 import pytest
 from cryptography.hazmat.primitives.asymmetric import rsa
 
+from harness.identity_provider import Provider
 from harness.live import Live, until
 from harness.teams import User
-from tidelane.host.listening import free_port
 from tidelane.model.errors import Forbidden, Refused, Unauthenticated, Unavailable
-
-PACKAGES = Path(__file__).parents[3] / ".testbeds/identity"
-FORM = "application/x-www-form-urlencoded"
-
-
-class Provider:
-    """Each start makes a new signing key."""
-
-    def __init__(self):
-        self.port = free_port()
-        self.issuer = f"http://127.0.0.1:{self.port}"
-
-    def start(self, *flags):
-        command = [sys.executable, "-m", "oidc_provider_mock", f"--port={self.port}", *flags]
-        self.process = subprocess.Popen(command, env=os.environ | {"PYTHONPATH": str(PACKAGES)})
-        until(self._listens, within=120)
-
-    def stop(self):
-        self.process.kill()
-        self.process.wait()
-
-    def sign_in(self, email, client="tidelane", **claims):
-        """The code flow, as a browser and a client would go through it."""
-        self._call(
-            "PUT", f"/users/{email}", json.dumps({"email": email, **claims}), "application/json"
-        )
-        app = {"client_id": client, "redirect_uri": "http://127.0.0.1/back"}
-        query = urlencode({**app, "response_type": "code", "scope": "openid email profile"})
-        headers, _ = self._call(
-            "POST", f"/oauth2/authorize?{query}", urlencode({"sub": email}), FORM
-        )
-        [code] = parse_qs(urlsplit(headers["Location"]).query)["code"]
-        grant = {**app, "client_secret": "any", "grant_type": "authorization_code", "code": code}
-        return json.loads(self._call("POST", "/oauth2/token", urlencode(grant), FORM)[1])[
-            "id_token"
-        ]
-
-    def _call(self, method, path, body, kind):
-        with closing(http.client.HTTPConnection("127.0.0.1", self.port, timeout=60)) as connection:
-            connection.request(method, path, body, {"Content-Type": kind})
-            answer = connection.getresponse()
-            return answer.headers, answer.read()
-
-    def _listens(self):
-        assert self.process.poll() is None, "run testbeds/identity/install first"
-        with suppress(OSError), socket.create_connection(("127.0.0.1", self.port)):
-            return True
 
 
 @pytest.fixture(scope="module")

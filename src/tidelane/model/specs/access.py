@@ -6,8 +6,9 @@ from urllib.parse import urlsplit
 from pydantic import AfterValidator, Field
 
 from tidelane.model.specs.base import Spec
-from tidelane.model.specs.fields import Name, Text, Texts
+from tidelane.model.specs.fields import Name, Nanoseconds, Section, Text, Texts
 from tidelane.model.specs.money import Url
+from tidelane.model.units import DAY
 
 
 def check_secure(url: str) -> str:
@@ -29,6 +30,19 @@ class GrantSpec(Spec):
     """The highest priority that they may ask for."""
 
 
+class LoginSettings(Section):
+    """How `tidelane login` and the dashboard sign in through a provider."""
+
+    client_secret: Name | None = None
+    """A secret of whoever applies the spec that holds the client's. A public client has none."""
+    redirect_url: Url | None = None
+    """The server's `/login/callback` as browsers reach it. The default is at its advertised URL."""
+    scopes: Texts = ("email", "profile")
+    """To ask for beside `openid`, and beside `offline_access` where the provider offers that."""
+    lifetime: Annotated[Nanoseconds, Field(gt=0)] = 7 * DAY
+    """The longest that a login is refreshed."""
+
+
 class OidcSpec(Spec):
     type: Literal["oidc"] = "oidc"
     issuer: Annotated[Url, AfterValidator(check_secure)]
@@ -46,3 +60,5 @@ class OidcSpec(Spec):
     """Users, groups as `group:NAME`, or `*`. Who is in none of the three lists is turned away."""
     members: Texts = ()
     viewers: Texts = ()
+    login: LoginSettings | None = None
+    """Offers `tidelane login`, and a button on the dashboard. `{}` takes every default."""

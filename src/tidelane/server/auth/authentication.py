@@ -1,14 +1,19 @@
 """Whose a token is."""
 
 from tidelane.model.errors import Unauthenticated
-from tidelane.model.identity import Identity
+from tidelane.model.identity import LOGIN_PREFIX, Identity
+from tidelane.server.auth.logins import Logins
 from tidelane.server.auth.oidc import OidcAuthenticator
 from tidelane.store.tokens import Tokens
 
 
-async def authenticate(tokens: Tokens, oidc: OidcAuthenticator, token: str) -> Identity:
+async def authenticate(
+    tokens: Tokens, oidc: OidcAuthenticator, logins: Logins, token: str
+) -> Identity:
     if not token:
         raise Unauthenticated('there is no token. Send "Authorization: Bearer TOKEN".')
+    if token.startswith(LOGIN_PREFIX):
+        return await logins.identify(token)
     known = tokens.find(token)
     if known and known.expired:
         raise Unauthenticated(

@@ -45,7 +45,7 @@ class _KeyRing:
                 try:
                     self.keys, self.trouble = await _fetch_keys(issuer), ""
                 except (aiohttp.ClientError, OSError, ValueError, jwt.PyJWTError) as error:
-                    self.trouble = _cause(error) or "it does not answer"
+                    self.trouble = cause_of(error) or "it does not answer"
                 self.tried_s = time.monotonic()
         keys = [key for key in self.keys if key_id in (None, key.key_id)]
         if self.trouble and not keys:
@@ -59,38 +59,50 @@ class OidcAuthenticator:
         self._rings: dict[str, _KeyRing] = {}
 
     async def identify(self, token: str) -> Identity:
+        spec, claims = await self._verify(token, self._cluster.state.declared(OidcSpec))
+        identity = identity_from(spec, claims)
+        self.remember(digest(token), identity, min(int(claims["exp"]) * SECOND, NEVER))
+        return identity
+
+    async def claims_in(self, token: str, spec: OidcSpec) -> dict[str, Any]:
+        return (await self._verify(token, [spec]))[1]
+
+    async def _verify(self, token: str, specs: list[OidcSpec]) -> tuple[OidcSpec, dict[str, Any]]:
         try:
             issuer = jwt.decode(token, options={"verify_signature": False}).get("iss")
             key_id = jwt.get_unverified_header(token).get("kid")
         except jwt.PyJWTError:
             raise Unauthenticated("the token is damaged. Sign in again.") from None
         keys = []
-        if self._trusting(issuer):
+        if trusting := [spec for spec in specs if spec.issuer == issuer]:
             keys = await self._rings.setdefault(str(issuer), _KeyRing()).matching(
                 str(issuer), key_id
             )
         cause = "its issuer or its key is not one that this server trusts"
-        for spec in self._trusting(issuer):
+        # A spec may have changed while the keys were fetched.
+        for spec in (spec for spec in self._cluster.state.declared(OidcSpec) if spec in trusting):
             for key in keys:
                 try:
-                    claims = _verified(token, key, spec)
+                    return spec, _verified(token, key, spec)
                 except (jwt.PyJWTError, TypeError) as error:
                     cause = str(error).lower()
-                else:
-                    return self._remember(token, identity_from(spec, claims), int(claims["exp"]))
         raise Unauthenticated(f"the OIDC token is not accepted: {cause}. Sign in again.")
 
-    def _trusting(self, issuer: object) -> list[OidcSpec]:
-        return [spec for spec in self._cluster.state.declared(OidcSpec) if spec.issuer == issuer]
-
-    def _remember(self, token: str, identity: Identity, expires_s: int) -> Identity:
-        """So that a token is verified once, and gateways take it too."""
-        tokens, key = self._tokens, digest(token)
+    def remember(self, key: str, identity: Identity, expires_ns: int) -> None:
+        """So that the token of this digest is verified once, and gateways take it too."""
+        tokens = self._tokens
         good = [(known, each) for known, each in tokens.vouched.items() if not each.expired]
         tokens.vouched = dict(good[-MAX_REMEMBERED:])
-        tokens.vouched[key] = Token(key, identity, time.time_ns(), min(expires_s * SECOND, NEVER))
+        tokens.vouched[key] = Token(key, identity, time.time_ns(), expires_ns)
         self._gateways.refresh()
-        return identity
+
+    def vouched_for(self, key: str) -> Identity | None:
+        known = self._tokens.vouched.get(key)
+        return known.identity if known and not known.expired else None
+
+    def forget(self, key: str) -> None:
+        if self._tokens.vouched.pop(key, None):
+            self._gateways.refresh()
 
     def committed(self, _: list[Event], decision: Decision) -> None:
         if any(change.record.id.startswith("oidc/") for change in decision.changes):
@@ -98,27 +110,32 @@ class OidcAuthenticator:
             self._gateways.refresh()
 
 
-def _cause(error: Exception) -> str:
+def cause_of(error: Exception) -> str:
     """Anybody can provoke this message, and a proxy's URL may hold a password."""
     if isinstance(error, aiohttp.ClientHttpProxyError):
         return f"the proxy answered with HTTP status {error.status}"
     return str(error)
 
 
+async def describe_provider(session: aiohttp.ClientSession, issuer: str) -> dict[str, Any]:
+    description = await _get(session, f"{issuer.rstrip('/')}/.well-known/openid-configuration")
+    if description.get("issuer") != issuer:
+        raise ValueError(f"it calls itself {description.get('issuer')}. Write that as issuer.")
+    return description
+
+
 async def _fetch_keys(issuer: str) -> list[jwt.PyJWK]:
     async with session_for(issuer, timeout_s=10) as session:
+        url = str((await describe_provider(session, issuer)).get("jwks_uri"))
+        return jwt.PyJWKSet.from_dict(await _get(session, url)).keys
 
-        async def get(url: str) -> dict[str, Any]:
-            async with session.get(check_secure(url), allow_redirects=False) as answer:
-                answer.raise_for_status()
-                if not isinstance(document := await answer.json(content_type=None), dict):
-                    raise ValueError(f"{url} holds no JSON object")
-                return document
 
-        description = await get(f"{issuer.rstrip('/')}/.well-known/openid-configuration")
-        if description.get("issuer") != issuer:
-            raise ValueError(f"it calls itself {description.get('issuer')}. Write that as issuer.")
-        return jwt.PyJWKSet.from_dict(await get(str(description.get("jwks_uri")))).keys
+async def _get(session: aiohttp.ClientSession, url: str) -> dict[str, Any]:
+    async with session.get(check_secure(url), allow_redirects=False) as answer:
+        answer.raise_for_status()
+        if not isinstance(document := await answer.json(content_type=None), dict):
+            raise ValueError(f"{url} holds no JSON object")
+        return document
 
 
 def _verified(token: str, key: jwt.PyJWK, spec: OidcSpec) -> dict[str, Any]:

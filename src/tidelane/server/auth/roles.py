@@ -20,7 +20,7 @@ def token_of(connection: HTTPConnection) -> str:
 async def identify(connection: HTTPConnection) -> Identity:
     context: Context = connection.app.state.context
     token = token_of(connection)
-    caller = await authenticate(context.tokens, context.oidc, token)
+    caller = await authenticate(context.tokens, context.oidc, context.logins, token)
     context.streams.add(connection, token, caller)
     return caller
 

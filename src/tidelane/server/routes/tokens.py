@@ -35,9 +35,9 @@ class TokenRequest(BaseModel):
 
 @router.get("/whoami")
 async def whoami(server: Server, caller: Viewer, request: Request) -> Caller:
-    token = server.tokens.find(token_of(request))
+    token = server.logins.find(token_of(request)) or server.tokens.find(token_of(request))
     queues = [] if caller.role is Role.VIEWER else open_queues(server.state, caller)
-    expires_at = _view_fields(token)["expires_at"] if token else None
+    expires_at = view_fields(token)["expires_at"] if token else None
     return Caller(caller.user, caller.role, list(caller.groups), queues, expires_at)
 
 
@@ -67,17 +67,20 @@ async def join(server: Server, caller: Joiner, request: Request) -> NewToken:
 @router.get("/tokens")
 async def tokens(server: Server, caller: Viewer) -> list[TokenView]:
     """The caller's own or, for an admin, everyone's."""
-    found = sorted(server.tokens.by_digest.values(), key=lambda token: token.created_ns)
-    return [TokenView(**_view_fields(token)) for token in found if _manages(caller, token)]
+    every = (*server.tokens.by_digest.values(), *server.logins.tokens())
+    found = sorted(every, key=lambda token: token.created_ns)
+    return [TokenView(**view_fields(token)) for token in found if _manages(caller, token)]
 
 
 @router.delete("/tokens/{name}")
 async def revoke_token(server: Server, caller: Viewer, name: str) -> list[TokenView]:
     """Revoke the token of that id, or every token of the user or node of that name."""
-    revoked = server.tokens.revoke(
-        lambda t: name in (t.id, t.identity.user) and _manages(caller, t),
-        _noting(caller, "revoke token", "revoked"),
-    )
+
+    def wanted(token: Token) -> bool:
+        return name in (token.id, token.identity.user) and _manages(caller, token)
+
+    witness = _noting(caller, "revoke token", "revoked")
+    revoked = server.tokens.revoke(wanted, witness) + server.logins.revoke(wanted, witness)
     if not revoked:
         vouched = (token for token in server.tokens.vouched.values() if _manages(caller, token))
         if any(token.identity.user == name for token in vouched):
@@ -88,7 +91,7 @@ async def revoke_token(server: Server, caller: Viewer, name: str) -> list[TokenV
         raise NotFound(f'no token has the id or user "{name}". See "tidelane token list".')
     server.gateways.refresh()
     await server.streams.close_lapsed()
-    return [TokenView(**_view_fields(token)) for token in revoked]
+    return [TokenView(**view_fields(token)) for token in revoked]
 
 
 @router.get("/audit")
@@ -113,10 +116,10 @@ def _manages(caller: Identity, token: Token) -> bool:
 def _new(server: Context, text: str) -> NewToken:
     token = server.tokens.find(text)
     assert token
-    return NewToken(**_view_fields(token), token=text)
+    return NewToken(**view_fields(token), token=text)
 
 
-def _view_fields(token: Token) -> dict[str, Any]:
+def view_fields(token: Token) -> dict[str, Any]:
     return {
         "id": token.id,
         "user": token.identity.user,

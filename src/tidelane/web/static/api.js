@@ -30,7 +30,17 @@ export function queryString(values) {
 export async function request(path, options = {}) {
   if (!/^[!-~]+$/.test(token() ?? "")) throw new Refusal(401, "that is not a token.");
   const headers = { Authorization: `Bearer ${token()}` };
-  const response = await fetch(path, { signal: AbortSignal.timeout(30_000), ...options, headers });
+  return answerTo(path, { ...options, headers });
+}
+
+/** For the routes of a login, which take no token. */
+export async function send(path, body) {
+  const posting = { method: "POST", headers: { "Content-Type": "application/json" }, body: JSON.stringify(body) };
+  return (await answerTo(path, body && posting)).json();
+}
+
+async function answerTo(path, options) {
+  const response = await fetch(path, { signal: AbortSignal.timeout(30_000), ...options });
   if (response.ok) return response;
   const body = await response.json().catch(() => ({}));
   throw new Refusal(response.status, body.error ?? `the server answered ${response.status}.`);

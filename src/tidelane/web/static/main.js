@@ -3,6 +3,7 @@
 import { forgetToken, get, keepToken, Refusal, token } from "./api.js";
 import { h, patch } from "./dom.js";
 import { capital } from "./format.js";
+import * as login from "./login.js";
 import * as cost from "./page-cost.js";
 import * as fleet from "./page-fleet.js";
 import * as node from "./page-node.js";
@@ -22,6 +23,7 @@ const THEME = "tidelane-theme";
 const root = document.getElementById("app");
 
 let me = null;
+let providers = [];
 let last = null; // The page that is shown: its place, and what it looks like.
 let complaint = ""; // Why the reader's last action failed.
 let turn = 0;
@@ -93,18 +95,28 @@ function topBar({ page, query }) {
     h("input", { id: "search", type: "search", value: query.q, placeholder: "Search (press /)", "aria-label": "Search", onkeydown }),
     h("button.quiet", { onclick: switchTheme, title: "Light or dark (key T)", "aria-label": "Switch between light and dark" }, "◐"),
     me && h("span.soft", `${me.user} · ${me.role}`),
-    h("button.quiet", { onclick: () => showSignIn() }, "Sign out"),
+    h("button.quiet", { onclick: signOut }, "Sign out"),
   ];
 }
 
-function showSignIn(problem) {
+/** The call that ends the login takes the token with it before that is forgotten. */
+function signOut() {
+  login.end();
+  showSignIn();
+}
+
+async function showSignIn(problem) {
   forgetToken();
   clearTimeout(timer);
-  turn++;
+  const own = ++turn;
   me = last = root.ariaBusy = null;
   document.title = "Sign in · Tidelane";
-  patch(root, h("main", { key: "sign-in" }, signIn(problem, tryToken)));
+  const leaveFor = (...choice) => login.leaveFor(...choice).catch((error) => showSignIn(error.message));
+  const show = () => patch(root, h("main", { key: "sign-in" }, signIn(problem, tryToken, providers, leaveFor)));
+  show();
   root.querySelector("input").focus();
+  providers = await login.providers();
+  if (own === turn && providers.length) show();
 }
 
 /** A typed token is tried alone, so that a wrong one is refused once and not by each of a page's calls. */
@@ -138,6 +150,7 @@ function shortcut(event) {
 
 /** A signed-in link has its token in the fragment, which browsers send to no server. */
 function arrive() {
+  if (login.isBack()) return login.finish().then(tryToken, (error) => showSignIn(error.message));
   const given = location.hash.match(/^#token=(.+)$/);
   if (given) {
     keepToken(given[1], false);
