@@ -1,8 +1,12 @@
 """Holds, begin times and edits."""
 
+import random
+from contextlib import suppress
+
 import pytest
 
 from harness.core import Cluster, job, node, queue
+from tidelane.core.invariants import check_limits
 from tidelane.model.errors import Forbidden, Refused
 from tidelane.model.events import Edit, SetHeld, SetOnHold, Undeclare
 from tidelane.model.records import template_of
@@ -208,3 +212,44 @@ def test_a_queue_stays_while_one_job_of_an_array_has_moved_into_it():
 
     with pytest.raises(Refused, match="queue other has 1 workload"):
         cluster.send(Undeclare("queue", "other"))
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_random_changes_of_mind_break_no_rule_and_strand_no_job(seed):
+    pick = random.Random(seed).choice
+    cluster = Cluster(node("a", gpus=2), node("b", gpus=2))
+    cluster.submit(queue("capped", limit=2), queue("sure", guarantee=2), admin=True)
+    choices = {
+        "priority": [0, 1, 2],
+        "queue": ["default", "capped", "sure"],
+        "max_duration": [None, "20m", "2h"],
+        "begin": ["0s", "15m"],
+    }
+    for turn in range(60):
+        shape = pick([{}, {"array": 3}, {"nodes": 2}, {"nodes": "1..2"}, {"offload": "torch"}])
+        if turn % 6 == 0:
+            cluster.submit(job(f"j{turn}", **shape, **{f: pick(v) for f, v in choices.items()}))
+        work = pick([*cluster.state.workloads.values(), *cluster.state.arrays.values()] or [None])
+        if work is None:
+            continue
+        spec, field = template_of(work).spec, pick([*choices])
+        edited = revised(spec, **{field: pick(choices[field])})
+        change = Edit(work.id, spec, edited, pick([True, False]), field == "begin")
+        flag = pick([True, False])
+        cluster.ignoring = pick([set(), {template_of(work).name}])
+        with suppress(Refused):
+            cluster.send(
+                pick([change, change, SetOnHold(work.id, flag, "ada"), SetHeld(work.id, flag)])
+            )
+        check_limits(cluster.state)
+        pick([cluster.restart, lambda: cluster.wait("4m")])()
+
+    cluster.ignoring = set()
+    for _ in range(100):
+        for work in [w for w in cluster.state.workloads.values() if not w.outcome]:
+            with suppress(Refused):
+                cluster.send(SetOnHold(work.id, False, "ada"), SetHeld(work.id, False))
+        for name in cluster.running:
+            cluster.finish(name)
+        cluster.wait("5m")
+    assert not cluster.state.workloads

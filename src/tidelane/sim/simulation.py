@@ -128,6 +128,8 @@ class Simulation:
             return True
         if self.clock.next_ns != NEVER or any(lingers() for lingers in self.lingers):
             return False
+        if any(w.begin_ns > self.clock.now for w in state.workloads.values() if not w.outcome):
+            return False
         return core_ns > self.end_ns + QUIET_NS
 
     def _arrive(self) -> None:
