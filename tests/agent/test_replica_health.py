@@ -14,7 +14,7 @@ from tidelane.model.protocol import Launch, Serving
 
 def replica_at(port=0):
     launch = Launch("w", "chat", "ada", (), {}, None, (), 0, serving=Serving("/health", 0))
-    return module.Replica(launch, SimpleNamespace(host="127.0.0.1"), port, asleep=False)
+    return module.Replica(launch, "127.0.0.1", port, asleep=False)
 
 
 class Server:

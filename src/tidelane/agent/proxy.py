@@ -77,7 +77,7 @@ class Proxy:
         except Refusal as refusal:
             return _declined(503, refusal.message)
         task = self._tasks.by_id.get(allocation)
-        if not (task and (replica := task.replica) and replica.accepting):
+        if not (task and (replica := task.replica) and replica.accepting) or task.interceptor:
             return _declined(503, "this replica takes no more requests.")
         if replica.hides(request.target):
             return _node_error(404, "this path is not open to the callers of a model server.")

@@ -8,7 +8,6 @@ from contextlib import contextmanager, suppress
 import aiohttp
 
 from tidelane.agent.offload.servers import SERVERS
-from tidelane.agent.runtime import Running
 from tidelane.model.protocol import Launch
 from tidelane.model.units import SECOND
 
@@ -23,10 +22,10 @@ SETTLED_S = 1.0
 
 
 class Replica:
-    def __init__(self, launch: Launch, running: Running, port: int, asleep: bool) -> None:
+    def __init__(self, launch: Launch, host: str, port: int, asleep: bool) -> None:
         assert launch.serving
-        self._serving, self._host, self._port = launch.serving, running.host, port
-        self.url = f"http://{running.host}:{port}"
+        self._serving, self._host, self._port = launch.serving, host, port
+        self.url = f"http://{host}:{port}"
         self.ready = False
         self.accepting = not asleep
         self._routes, self._asleep = SERVERS.get(launch.spec.offload), asleep
@@ -44,6 +43,15 @@ class Replica:
     def busy_ns(self) -> int:
         open_ns = time.monotonic_ns() - self._busy_since_ns if self._in_hand else 0
         return self._earlier_busy_ns + open_ns
+
+    @property
+    def asleep(self) -> bool:
+        return self._asleep
+
+    @property
+    def answers_asleep(self) -> bool:
+        """Whether its process goes on running while its GPU state is away."""
+        return self._routes is not None
 
     def hides(self, target: str) -> bool:
         """Whether callers are kept from a path, because it controls the replica."""

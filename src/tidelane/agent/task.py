@@ -7,7 +7,7 @@ import os
 import re
 import signal
 import time
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,6 +19,7 @@ from msgspec.structs import asdict, replace
 
 from tidelane.agent import faults, results
 from tidelane.agent.control import FOLDER, Control
+from tidelane.agent.interceptor import Interceptor
 from tidelane.agent.ladder import Ladder
 from tidelane.agent.memory_limits import framework_env
 from tidelane.agent.offload import Failed
@@ -78,6 +79,8 @@ class NodeContext:
     await_memory: Callable[["Task"], Awaitable[None]]
     profiling: Profiling
     may_launch: asyncio.Event
+    awaited: asyncio.Event
+    """Set when a request begins to wait for a pod that sleeps."""
 
 
 class Task:
@@ -87,6 +90,7 @@ class Task:
         self.status = Status(self.id, Phase.STARTING)
         self.running: Running | None = None
         self.replica: Replica | None = None
+        self.interceptor: Interceptor | None = None
         self._control = Control(folder, self.refresh)
         self._plugin = Plugin(folder / FOLDER)
         self._ready = asyncio.Event()
@@ -181,7 +185,9 @@ class Task:
             self.running = begun
             await race(self._await_ending(begun), self._obey_or_kill(begun))
             self._node.reflex.unregister(self.id)
-            self.running = self.replica = self._ladder = None
+            if self.interceptor:
+                await self.interceptor.close()
+            self.running = self.replica = self.interceptor = self._ladder = None
         self._control.close()
         assert self._ending
         fault = self._fault or self._ending.fault
@@ -232,6 +238,8 @@ class Task:
         self._barrier_moved.set()
         if self.replica and assignment.goal is not Goal.RUN:
             self.replica.accepting = False
+        if self.interceptor and assignment.goal is Goal.STOP:
+            self.interceptor.stop()
         (self._told_to_stop if assignment.goal is Goal.STOP else self._ordered).set()
 
     async def _begin(self) -> Running | Ending:
@@ -298,20 +306,45 @@ class Task:
             await asyncio.sleep(KILL_AGAIN_S)
 
     async def _obey(self, running: Running) -> None:
-        node, launch = self._node, self.assignment.launch
+        launch, record = self.assignment.launch, self._record
         watches = []
         if isinstance(running, Awaited):
             await race(running.begun(), self._await_stop())
-            self._record.port = running.port
+            record.port = running.port
+            if launch.serving and launch.serving.port:
+                return await self._intercept_and_obey(running, launch.serving.port)
         if launch.serving:
-            record = self._record
-            self.replica = Replica(launch, running, record.port, record.offloaded)
+            self.replica = Replica(launch, running.host, record.port, record.offloaded)
             watches += [self._watch_health(self.replica), self._attend_start()]
         elif launch.leader and self.devices:
             watches.append(self._attend_follower_start())
+        return await self._follow_until_stopped(running, self._node.session, watches)
+
+    async def _intercept_and_obey(self, running: Running, port: int) -> None:
+        """A user's pod is served to its end, and so through its grace."""
+        node, launch = self._node, self.assignment.launch
+        self.interceptor = interceptor = Interceptor(launch, running, node.reflex, node.awaited.set)
+
+        async def find_server() -> None:
+            host = (await interceptor.listening()).host
+            self.replica = Replica(launch, host, port, self._record.offloaded)
+
+        if self.assignment.goal is Goal.STOP:
+            self._told_to_stop.set()
+        await race(find_server(), self._await_stop())
+        serving = [interceptor.run(self.replica, self._became_ready)] if self.replica else []
+        await race(self._follow_until_stopped(running, interceptor.session, []), *serving)
+
+    async def _follow_until_stopped(
+        self,
+        running: Running,
+        session: aiohttp.ClientSession,
+        watches: list[Coroutine[Any, Any, None]],
+    ) -> None:
+        node = self._node
         self._ladder = Ladder(
             self.assignment, running, self.replica, self._control, self._plugin, node.reflex,
-            node.session, node.hardware(),
+            session, node.hardware(),
         )  # fmt: skip
         if self.assignment.goal is Goal.STOP:
             self._told_to_stop.set()
@@ -350,12 +383,12 @@ class Task:
         await self._await_memory()
         await self._pass_barrier()
 
-    async def _watch_health(self, replica: Replica) -> None:
-        def became_ready() -> None:
-            self._ready.set()
-            self._ordered.set()
+    def _became_ready(self) -> None:
+        self._ready.set()
+        self._ordered.set()
 
-        await replica.watch(self._node.session, became_ready)
+    async def _watch_health(self, replica: Replica) -> None:
+        await replica.watch(self._node.session, self._became_ready)
         self.abandon("failed its health check")
 
     async def _attend_start(self) -> None:

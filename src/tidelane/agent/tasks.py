@@ -37,7 +37,7 @@ class Tasks:
         self.reflex = Reflex()
         self.by_id: dict[str, Task] = {}
         self.unreported: dict[str, Task] = {}
-        self.news = asyncio.Event()
+        self.news, self.awaited = asyncio.Event(), asyncio.Event()
         self.sampler = Sampler(devices, self.by_id, self.reflex)
         guard = Guard(devices, self.by_id)
         self._profiling = Profiling(devices, self.reflex)
@@ -54,6 +54,7 @@ class Tasks:
             guard.await_memory,
             self._profiling,
             self._may_launch,
+            self.awaited,
         )
         self._wanted: set[str] | None = None
         self._running = set(

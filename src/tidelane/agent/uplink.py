@@ -15,10 +15,12 @@ from tidelane.host.daemon import race, woken
 from tidelane.model.protocol import (
     HEARTBEAT_S,
     Hello,
+    Intercepted,
     LogChunk,
     LogStored,
     LogsWanted,
     Orders,
+    Peers,
     Report,
 )
 from tidelane.model.states import Phase
@@ -44,7 +46,9 @@ class Uplink:
     async def talk(self, hello: Hello) -> None:
         await self._link.send(hello := await self._tasks.sampler.renewed(hello))
         self._tasks.unreported.update(self._tasks.by_id)
-        await race(self._listen(), self._report(), self._beat(hello), self._ship_logs())
+        await race(
+            self._listen(), self._report(), self._beat(hello), self._ship_logs(), self._tell_calls()
+        )
 
     async def _listen(self) -> None:
         async for message in self._link:
@@ -57,6 +61,10 @@ class Uplink:
                 self._log_offsets[message.allocation] = message.offset
             elif isinstance(message, LogStored) and message.allocation in self._asked_s:
                 self._stored.add(message.allocation)
+            elif isinstance(message, Peers):
+                for id_, urls in message.urls.items():
+                    if (task := self._tasks.by_id.get(id_)) and task.interceptor:
+                        task.interceptor.peers = urls
 
     def _renew_lease(self) -> None:
         deadline_s = (self._link.heard_ns + self._lease_ns) / SECOND if self._lease_ns else None
@@ -90,6 +98,13 @@ class Uplink:
                 await self._link.send(hello := renewed)
             await self._link.send(self._tasks.sampler.heartbeat())
             await asyncio.sleep(HEARTBEAT_S)
+
+    async def _tell_calls(self) -> None:
+        while True:
+            tasks = self._tasks.by_id.values()
+            if calls := tuple(t.interceptor.calls(t.id) for t in tasks if t.interceptor):
+                await self._link.send(Intercepted(calls))
+            await woken(self._tasks.awaited, HEARTBEAT_S)
 
     async def _ship_logs(self) -> None:
         while True:

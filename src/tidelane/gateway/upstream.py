@@ -10,7 +10,9 @@ import socket
 import ssl
 import time
 from collections import defaultdict
+from collections.abc import Awaitable, Callable
 from enum import Enum, auto
+from functools import partial
 from typing import cast
 from urllib.parse import urlsplit
 
@@ -81,8 +83,15 @@ class Observer:
 class Upstreams:
     """Connections to replicas or nodes, which are kept open between requests."""
 
-    def __init__(self, tls: ssl.SSLContext | None = None, *, remote: bool = False) -> None:
-        self._tls, self._remote = tls, remote
+    def __init__(
+        self,
+        tls: ssl.SSLContext | None = None,
+        *,
+        remote: bool = False,
+        dial: Callable[[str, int], Awaitable[socket.socket]] | None = None,
+    ) -> None:
+        """`dial` makes the connections, where they must come from another network namespace."""
+        self._tls, self._remote, self._dial = tls, remote, dial
         self._idle: defaultdict[str, list[_Connection]] = defaultdict(list)
         self._exchanges: dict[_Exchange, str] = {}
         self._loop = asyncio.get_running_loop()
@@ -162,14 +171,18 @@ class Upstreams:
     async def _connect(self, url: str) -> "_Connection | None":
         parts = urlsplit(url)
         secure = parts.scheme == "https"
+        host, port = parts.hostname or "", parts.port or (443 if secure else 80)
+        protocol = partial(_Connection, parts.netloc, parts.path)
         try:
             async with asyncio.timeout(CONNECT_S):
-                transport, connection = await self._loop.create_connection(
-                    lambda: _Connection(parts.netloc, parts.path),
-                    parts.hostname or "",
-                    parts.port or (443 if secure else 80),
-                    ssl=(self._tls or True) if secure else None,
-                )
+                if self._dial:
+                    opening = self._loop.create_connection(
+                        protocol, sock=await self._dial(host, port)
+                    )
+                else:
+                    tls = (self._tls or True) if secure else None
+                    opening = self._loop.create_connection(protocol, host, port, ssl=tls)
+                transport, connection = await opening
             if self._remote:
                 _detect_cut_off(transport.get_extra_info("socket"))
         except OSError:

@@ -18,6 +18,8 @@ class Submission(Struct, frozen=True, omit_defaults=True):
     id: str
     """The id of the workload, should a new one come of it. A known id is a repeated request."""
     start_on: str = ""
+    number: int = 0
+    """That of an ended job whose place in the queue it takes; 0 for the last place."""
 
 
 class Apply(Event, frozen=True):

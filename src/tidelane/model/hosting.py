@@ -5,7 +5,11 @@ from msgspec.structs import replace
 from tidelane.model.events import Event
 from tidelane.model.hardware import Hardware
 from tidelane.model.records import Node
+from tidelane.model.specs.workloads import WorkloadSpec
 from tidelane.model.states import ClosedBy
+
+PORT_LABEL = "tidelane.dev/port"
+"""On a service that stands for a user's pod, the port that its callers use."""
 
 
 class NodeDescribed(Event, frozen=True):
@@ -22,6 +26,20 @@ class Disrupted(Event, frozen=True):
 
     allocation: str
     cause: str
+
+
+def is_adopted(service: WorkloadSpec) -> bool:
+    """Whether its one replica is a pod that a controller made.
+
+    The controller would only make it again, so it is neither moved nor stopped for lack of demand.
+    """
+    return PORT_LABEL in service.labels and "pool" in service.selector
+
+
+def own_port(service: WorkloadSpec) -> int:
+    """0 unless it is adopted."""
+    port = service.labels[PORT_LABEL] if is_adopted(service) else ""
+    return int(port) if port.isdecimal() and len(port) <= 5 else 0
 
 
 def within(found: Hardware, left: Hardware) -> Hardware:

@@ -35,6 +35,8 @@ NODE_ERROR_HEADER = "Tidelane-Node-Error"
 """Marks an error as the node's and not the replica's, and holds its message."""
 PROBE_HEADER = "Tidelane-Probe"
 """Marks a health check or a scrape, for which a node pauses no job."""
+PASSED_ON_HEADER = "Tidelane-Passed-On"
+"""Marks a request that a sleeping pod has sent to a peer, which does not pass it on again."""
 
 
 class Message(Struct, frozen=True, omit_defaults=True, tag=True):
@@ -44,6 +46,8 @@ class Message(Struct, frozen=True, omit_defaults=True, tag=True):
 class Serving(Struct, frozen=True, omit_defaults=True):
     health: str | None
     drain_ns: int
+    port: int = 0
+    """Set for a user's pod, whose callers come to this port and not through a gateway."""
 
 
 class LaunchSpec(Struct, frozen=True, omit_defaults=True):
@@ -193,6 +197,26 @@ class Heartbeat(Message, frozen=True):
     devices: tuple[DeviceLoad, ...] = ()
 
 
+class Calls(Struct, frozen=True, omit_defaults=True):
+    """What came to a user's pod by its own port."""
+
+    allocation: str
+    peak: int = 0
+    """The most requests that it had at once, since the last message."""
+    needed: bool = False
+    """It has callers that no peer can take."""
+
+
+class Intercepted(Message, frozen=True):
+    calls: tuple[Calls, ...]
+
+
+class Peers(Message, frozen=True):
+    """The answer to `Intercepted`: for each allocation, the URLs of awake pods that are alike."""
+
+    urls: dict[str, tuple[str, ...]]
+
+
 class LogChunk(Message, frozen=True):
     allocation: str
     offset: int
@@ -324,7 +348,7 @@ def decode_known(decoder: Decoder[Any], data: bytes) -> Message | None:
     return message
 
 
-ToAgent = Orders | LogsWanted | LogStored | Rejected
-FromAgent = Hello | Report | Heartbeat | LogChunk
+ToAgent = Orders | LogsWanted | LogStored | Peers | Rejected
+FromAgent = Hello | Report | Heartbeat | Intercepted | LogChunk
 ToGateway = Routes | Spent | UsageStored | Rejected
 FromGateway = GatewayHello | Spent | Usage | Traffic

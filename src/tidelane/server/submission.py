@@ -43,6 +43,7 @@ class Submitter:
         prune: bool = False,
         pods: Sequence[Mapping[str, Any]] = (),
         edited_from: Spec | None = None,
+        number: int = 0,
     ) -> list[Applied]:
         """`pods` has, for work that came from Kubernetes, the real pod behind each spec.
 
@@ -53,7 +54,7 @@ class Submitter:
         for before, after in zip(queued, vetted, strict=True):
             after.warnings += before.warnings
         submissions = [
-            Submission(each.spec, id_for(each.spec, _id(caller, key, document)))
+            Submission(each.spec, id_for(each.spec, _id(caller, key, document)), number=number)
             for document, each in enumerate(vetted)
         ]
         ids = (i for s in submissions for i in self._referred_to(caller, s, key, always_new))

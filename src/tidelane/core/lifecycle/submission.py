@@ -78,7 +78,7 @@ def submit(
         owner=event.owner,
         spec=spec,
         shape=shape,
-        number=state.last_number + 1,
+        number=submission.number or state.last_number + 1,
         submitted_ns=state.now,
         start_on=submission.start_on,
         by_admin=event.admin,

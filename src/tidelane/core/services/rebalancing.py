@@ -18,6 +18,7 @@ from tidelane.core.state.cluster_state import ClusterState
 from tidelane.core.state.node_info import NodeInfo
 from tidelane.core.state.pending import Cause
 from tidelane.core.state.resources import Placement, colocates, fits
+from tidelane.model.hosting import is_adopted
 from tidelane.model.records import Allocation, Workload
 from tidelane.model.states import Stage
 from tidelane.model.units import MINUTE, WHOLE_GPU
@@ -185,6 +186,8 @@ class Rebalancer:
     def _may_move(self, replica: Allocation) -> bool:
         service, target = self._state.workloads[replica.workload], self._targets[replica.workload]
         if service.rollout or service.not_before_ns or target.index.outgoing.count:
+            return False
+        if is_adopted(service.spec):
             return False
         is_free = replica.id not in target.moves and replica.id not in target.moves.values()
         return is_free and replica.stage is Stage.RUNNING and replica.size == 1

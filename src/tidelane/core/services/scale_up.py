@@ -15,6 +15,7 @@ from tidelane.core.services.targets import Target, claim_for_replica
 from tidelane.core.services.waking import is_free, wake
 from tidelane.core.state.pending import SCHEDULED, Cause, Outcome
 from tidelane.core.state.resources import colocates
+from tidelane.model.hosting import is_adopted
 from tidelane.model.records import Allocation, Workload
 
 
@@ -100,6 +101,8 @@ class ScaleUp:
         self, service: Workload, attempt: Attempt, excluded: Collection[str] = ()
     ) -> Outcome:
         state, changes = self._state, len(self._state.changes)
+        if is_adopted(service.spec) and state.members(service.id):
+            return Outcome(Cause.NO_ROOM)
         claim = self._claim(service.id)._replace(excluded=excluded)
         outcome = SCHEDULED if colocates(service) and self._joins_a_card(claim) else attempt(claim)
         if service.failures and any(

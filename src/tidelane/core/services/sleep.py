@@ -9,6 +9,7 @@ from tidelane.core.services.targets import Target, can_sleep
 from tidelane.core.state.cluster_state import ClusterState
 from tidelane.core.state.node_info import NodeInfo
 from tidelane.core.state.resources import grant_mib
+from tidelane.model.hosting import is_adopted
 from tidelane.model.records import Allocation, Workload
 from tidelane.model.states import SUSPENDED, Stage
 from tidelane.model.units import format_size
@@ -53,7 +54,8 @@ def _rest(
     state: ClusterState, targets: Mapping[str, Target], replica: Allocation, why: str
 ) -> None:
     gang, target = state.gang(replica), targets[replica.workload]
-    if not can_sleep(state.workloads[replica.workload].service) or target.index.size > target.total:
+    spec = state.workloads[replica.workload].service
+    if not can_sleep(spec) or target.index.size > target.total:
         evict(state, replica, why)
     elif replica.stage is Stage.RESTORE_PENDING:
         withdraw(state, replica)
@@ -62,7 +64,7 @@ def _rest(
         if may_offload(state, gang):
             for member in gang:
                 transition(state, member, Stage.OFFLOADING, "on standby")
-        elif not room_is_coming:
+        elif not (room_is_coming or is_adopted(spec)):
             unable = next((member for member in gang if not may_offload(state, [member])), replica)
             evict(state, replica, f"{why}, and it could not sleep: {_why_awake(state, unable)}")
             target.standby_limit = target.total = target.index.size

@@ -21,7 +21,9 @@ from tidelane.core.state.cluster_state import ClusterState
 from tidelane.core.state.node_info import NodeInfo
 from tidelane.core.state.pending import priority_of
 from tidelane.core.state.resources import Placement, accepts, book, booked_shape, residue_mib
+from tidelane.model.hosting import is_adopted
 from tidelane.model.records import Allocation, Workload
+from tidelane.model.specs.workloads import WorkloadSpec
 from tidelane.model.states import EVERYTHING, ON_HOST, STAGE_RESOURCES, Stage
 from tidelane.model.units import SECOND, WHOLE_GPU
 
@@ -34,7 +36,7 @@ def start_sleepers(
 ) -> None:
     """Start replicas that are to sleep, each on cards of its own, where no work is lost by it."""
     state = scheduler.state
-    if index.size >= total:
+    if index.size >= total or is_adopted(service.spec):
         return
     options = sorted(
         option
@@ -59,7 +61,7 @@ def replace_blocked_sleepers(state: ClusterState, service: Workload, target: Tar
     blocked = [sleeper for sleeper in sleepers if _is_blocked(state, sleeper)]
     wanted = min(max(ceil(target.forecast.start.steepest), 1), len(sleepers))
     lacking = wanted - (len(sleepers) - len(blocked))
-    if lacking <= 0 or not _has_places(state, service):
+    if lacking <= 0 or is_adopted(service.spec) or not _has_places(state, service):
         return False
     for sleeper in blocked[: max(target.index.size + lacking - target.total, 0)]:
         evict(state, sleeper, "another service uses its GPU")
@@ -78,7 +80,7 @@ def thin_out_sleepers(state: ClusterState, targets: Mapping[str, Target], gpus: 
                 asleep = [each for each in here if each.stage is Stage.OFFLOADED]
                 # An offloaded job that is here can resume, since its own leftovers do not count.
                 specs = [state.workloads[each.workload].spec for each in asleep]
-                if asleep and all(s.type == "service" and s.preemption != "never" for s in specs):
+                if asleep and all(s.type == "service" and _may_stop(s) for s in specs):
                     evict(state, min(asleep, key=worth), "its leftover GPU memory blocked jobs")
 
 
@@ -103,7 +105,7 @@ def make_room_to_sleep(
         own, name = priority_of(state.workloads[member.workload]), member.workload
         for sleeper in lesser:
             other = state.workloads[sleeper.workload]
-            may_stop = other.spec.preemption != "never" and priority_of(other) <= own
+            may_stop = _may_stop(other.spec) and priority_of(other) <= own
             if may_stop and not has_room(info.planned):
                 evict(state, sleeper, f"{state.workloads[name].name} has more use for its room")
         if not has_room(info.planned):
@@ -113,6 +115,10 @@ def make_room_to_sleep(
         return any(each.stage is Stage.STOPPING_OFFLOADED for each in leaving)
     state.roll_back(mark)
     return False
+
+
+def _may_stop(sleeper: WorkloadSpec) -> bool:
+    return sleeper.preemption != "never" and not is_adopted(sleeper)
 
 
 def _worth(targets: Mapping[str, Target], sleeper: Allocation) -> float:

@@ -7,6 +7,7 @@ from tidelane.core.preemption.claim import USUAL, Claim, Grounds
 from tidelane.core.services.replica_index import ReplicaIndex
 from tidelane.core.state.cluster_state import ClusterState
 from tidelane.model.forecasts import SAMPLE_NS, Forecast, Window
+from tidelane.model.hosting import is_adopted
 from tidelane.model.records import Workload
 from tidelane.model.specs.workloads import ServiceSpec
 from tidelane.model.units import MINUTE, NEVER
@@ -108,6 +109,10 @@ class Target:
             self.total = min(self._worst, ceiling, self.standby_limit)
             if needed <= self.standby_limit:
                 needed = min(_whole(max(by_wake, booked_by_wake)), ceiling)
+        if is_adopted(spec):
+            # Its demand is a share that its pool deals out, so a forecast of it means nothing.
+            self.total = ceiling
+            needed = min(_whole(demand), ceiling) if index.size else ceiling
         held = self._needed.highest(now, needed, spec.idle_timeout)
         self.due_ns = min(self.due_ns, self._needed.falls_ns)
         if (awake := min(max(held, spec.replicas.min), ceiling)) != self.awake:

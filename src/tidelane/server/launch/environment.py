@@ -6,6 +6,7 @@ import zlib
 import msgspec
 
 from tidelane.core.queries import ClusterState, declared_pool, grace_ns, grant_mib
+from tidelane.model.hosting import own_port
 from tidelane.model.protocol import Launch, LaunchSpec, Serving
 from tidelane.model.records import Allocation, Workload
 from tidelane.model.shape import Sharing
@@ -21,7 +22,7 @@ def launch_of(state: ClusterState, allocation: Allocation) -> Launch:
     spec, shape = workload.spec, allocation.shape
     devices = state.nodes[allocation.node].hardware.devices
     service = workload.service if workload.is_service else None
-    serving = Serving(service.health, service.drain_timeout) if service else None
+    serving = Serving(service.health, service.drain_timeout, own_port(spec)) if service else None
     pool = declared_pool(state, state.nodes[allocation.node].pool)
     # There, a folder with the workdir's path, such as /home/ubuntu, holds other files.
     must_upload = spec.snapshot and pool and not pool.shared_files

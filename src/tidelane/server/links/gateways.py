@@ -8,6 +8,7 @@ from tidelane.host.daemon import race
 from tidelane.model.changes import Decision
 from tidelane.model.errors import Forbidden
 from tidelane.model.events import DemandSeen, Event
+from tidelane.model.hosting import is_adopted
 from tidelane.model.identity import PEOPLE, Identity, Role, digest
 from tidelane.model.protocol import Endpoint, GatewayHello, Pass, Route, Routes, Traffic
 from tidelane.model.records import Allocation, Node, Workload
@@ -22,6 +23,8 @@ ACTIVE_S = 60
 
 
 def is_routed(workload: Workload) -> bool:
+    if workload.is_service and is_adopted(workload.spec):
+        return False  # Its Service and its network policies say who may call it.
     return workload.finished_ns is None and (workload.is_service or bool(workload.job.port))
 
 
@@ -119,7 +122,7 @@ class Gateways:
             for key, token in (self._tokens.by_digest | self._tokens.vouched).items()
             if token.identity.role in PEOPLE
         }
-        services = (self._route(state.workloads[id_]) for id_ in state.services)
+        services = map(self._route, filter(is_routed, (state.workloads[i] for i in state.services)))
         ports = (self._port(state.workloads[id_]) for id_ in self._jobs_with_ports)
         return Routes((*services, *ports), passes, keys=self._usage.keys.by_digest)
 
