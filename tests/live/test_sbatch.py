@@ -190,6 +190,42 @@ def test_an_exclusive_script_has_every_gpu_and_shares_with_nothing(pair):
     assert pair.submit("after", "true").state == "pending"
 
 
+SAVES_ON_USR1 = """#SBATCH -N2 --gpus=8 --signal=USR1@90 -o noticed-%j.txt
+[ "$SLURM_RESTART_COUNT" = 1 ] && { echo resumed; exit; }
+srun bash -c 'trap "echo saved; exit 0" USR1; echo up; while :; do sleep 0.1; done' 2>/dev/null"""
+
+
+def test_an_evicted_script_gets_its_signal_and_runs_again_though_it_exits_well(pair):
+    job = sbatch(pair, SAVES_ON_USR1)
+    until(lambda: output(pair, f"noticed-{job}.txt") == "up\nup\n")
+
+    pair.submit("urgent", "true", gpu=4, priority=1)
+
+    assert pair.client.wait(job, timeout=60).state == "succeeded"
+    assert output(pair, f"noticed-{job}.txt").split() == ["up", "up", "saved", "saved", "resumed"]
+
+
+def test_a_cancelled_script_does_not_get_its_signal(pair):
+    job = sbatch(pair, SAVES_ON_USR1)
+    until(lambda: output(pair, f"noticed-{job}.txt") == "up\nup\n")
+
+    pair.client.cancel(job)
+
+    assert pair.client.wait(job, timeout=60).state == "cancelled"
+    assert "saved" not in output(pair, f"noticed-{job}.txt")
+
+
+def test_sigterm_follows_a_signal_that_is_not_acted_on(pair):
+    script = "#!/bin/bash\ntrap '' USR1; trap 'echo term; exit' TERM; echo up; sleep 600 & wait"
+    slurm = {"signal": {"name": "USR1", "to": "script"}, "output": "deaf.txt"}
+    pair.submit("deaf", script, gpu=4, nodes=2, grace="4s", slurm=slurm)
+    until(lambda: output(pair, "deaf.txt") == "up\n")
+
+    pair.submit("urgent", "sleep 600", gpu=4, priority=1)
+
+    until(lambda: output(pair, "deaf.txt") == "up\nterm\n")
+
+
 def test_a_singleton_waits_for_its_namesake(pair):
     first = sbatch(pair, "sleep 600", "-J", "once", "-d", "singleton")
     second = sbatch(pair, "true", "-J", "once", "-d", "singleton")

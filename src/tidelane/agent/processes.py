@@ -40,6 +40,11 @@ class Process:
     def thaw(self) -> None:
         process_tree.signal_descendants(self._shim_pid, signal.SIGCONT)
 
+    def give_notice(self) -> None:
+        """Stop it, but begin with SIGURG, which only a script's runner acts on."""
+        with suppress(OSError):
+            self._connection.send(shim.NOTICE)
+
     def stop(self) -> None:
         with suppress(OSError):
             self._connection.send(shim.STOP)

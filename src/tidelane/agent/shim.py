@@ -32,7 +32,7 @@ from tidelane.agent.process_tree import signal_descendants
 
 # A job outlives an upgrade of its agent, so the names in its folder never change.
 COMMAND_FILE, SHIM_FILE, EXIT_FILE, LOG_FILE = "command.json", "keeper.json", "exit.json", "log"
-STOP, ENTER = b"s", b"e"
+STOP, ENTER, NOTICE = b"s", b"e", b"n"
 CANNOT_LAUNCH = 127
 
 _PR_SET_CHILD_SUBREAPER = 36
@@ -40,6 +40,8 @@ _LEFTOVERS_GRACE_S = 2.0
 _KILL_AGAIN_S = 0.05
 _LAST_CALL_S = 0.5
 """So long before SIGKILL, the processes that were spared for a save get their SIGTERM."""
+_NOTICE_SHARE = 2 / 3
+"""Of the grace of a job that has notice, the part before SIGTERM."""
 _ENGINE_GRACE_S = 3.0
 _NOTE_BYTES = 4096
 _FULL_DISK_PATIENCE_S = 10.0
@@ -59,6 +61,7 @@ class Shim:
         self._log = LogPipe(job.output, os.path.join(self._folder, LOG_FILE), tail_bytes)
         self._agents: list[socket.socket] = []
         self._kill_at: float | None = None
+        self._notice_ends_at: float | None = None
         self._termination: termination.Termination | None = None
         self._grace_s: float = self._command["grace_s"]
         self._child = self._kills = 0
@@ -126,8 +129,8 @@ class Shim:
 
     def _attend(self, signals: int) -> None:
         wait_s = lease.LOOK_EVERY_S
-        if self._kill_at is not None:
-            wait_s = min(max(self._kill_at - time.monotonic(), 0), wait_s)
+        if (due_at := self._notice_ends_at or self._kill_at) is not None:
+            wait_s = min(max(due_at - time.monotonic(), 0), wait_s)
         if self._termination and not self._termination.done:
             wait_s = min(wait_s, termination.POLL_S)
         sources: list[Any] = [*self._agents, self._listener, signals]
@@ -146,6 +149,8 @@ class Shim:
         self._log.copy()
         if self._lease_lapsed():
             self._kill_at = 0.0
+        if self._notice_ends_at and time.monotonic() >= self._notice_ends_at:
+            self._end_notice()
         if self._termination and self._kill_at is not None:
             self._termination.advance()
             if self._kill_at - time.monotonic() < min(_LAST_CALL_S, self._grace_s / 10):
@@ -171,6 +176,8 @@ class Shim:
             order, descriptors, _, _ = socket.recv_fds(agent, 1, 4)
             if order == ENTER:
                 exec.begin(self._command, descriptors)
+            elif order == NOTICE:
+                self._stop(with_notice=True)
             elif order == STOP:
                 self._stop()
             if order:
@@ -180,10 +187,20 @@ class Shim:
         for root in {self._root(), os.getpid()}:
             signal_descendants(root, signal.SIGCONT)
 
-    def _stop(self) -> None:
-        if self._has_children() and self._kill_at is None:
-            self._ending["stopped"] = True
+    def _stop(self, with_notice: bool = False) -> None:
+        if not self._has_children() or self._kill_at is not None:
+            return
+        self._ending["stopped"] = True
+        if with_notice:
+            self._kill_at = time.monotonic() + self._grace_s
+            self._notice_ends_at = time.monotonic() + self._grace_s * _NOTICE_SHARE
+            for number in (signal.SIGCONT, signal.SIGURG):
+                signal_descendants(self._root(), number)
+        else:
             self._terminate(self._grace_s)
+
+    def _end_notice(self) -> None:
+        self._notice_ends_at, self._termination = None, termination.Termination(self._root())
 
     def _terminate(self, grace_s: float) -> None:
         self._kill_at = time.monotonic() + grace_s
@@ -199,6 +216,8 @@ class Shim:
             return False
         if self._ending["exit_code"] is not None and self._kill_at is None:
             self._terminate(min(self._grace_s, _LEFTOVERS_GRACE_S))
+        elif self._ending["exit_code"] is not None and self._notice_ends_at:
+            self._end_notice()
         return True
 
     def _note_exit(self, ending: dict[str, Any]) -> None:

@@ -60,6 +60,13 @@ class TaskRecord(msgspec.Struct):
 
 
 @runtime_checkable
+class Noticed(Protocol):
+    """Work that can be told of its eviction before it gets SIGTERM."""
+
+    def give_notice(self) -> None: ...
+
+
+@runtime_checkable
 class Awaited(Protocol):
     """Running work that someone else starts, as the kubelet does a pod. It may take minutes."""
 
@@ -353,6 +360,8 @@ class Task:
             await race(self._let_requests_end(), self._await_barrier(Barrier.BROKEN))
         node.reflex.unregister(self.id)
         self._control.announce_stop()
+        if self.assignment.notice and isinstance(running, Noticed):
+            running.give_notice()
         running.stop()
         await asyncio.Event().wait()
 

@@ -39,7 +39,11 @@ class BatchMember:
         self._others: list[MemberLink] = []
         self._script: queue.Queue[subprocess.Popen[bytes]] = queue.Queue()
         self._prepared, self._requeued = threading.Event(), threading.Event()
-        signal.signal(signal.SIGTERM, lambda *_: self._tasks.stopping.set())
+        self._leaving = threading.Event()
+        """Set by a notice of eviction, and by the stop that follows it."""
+        signal.signal(signal.SIGTERM, lambda *_: self._stop())
+        if plan.signal:
+            signal.signal(signal.SIGURG, lambda *_: in_background(self._take_notice))
 
     def follow(self, rank: int) -> int:
         deadline = time.monotonic() + JOIN_S
@@ -47,7 +51,7 @@ class BatchMember:
             with suppress(OSError):
                 first = link.call(self._address, self._plan.port, f"join {self._plan.key}")
                 break
-            if self._tasks.stopping.wait(0.1) or time.monotonic() > deadline:
+            if self._leaving.wait(0.1) or time.monotonic() > deadline:
                 return _fail(f"cannot reach the first node at {self._address}:{self._plan.port}")
         try:
             first.send(rank=rank, endpoint=self._listen(first.own_address))
@@ -55,7 +59,7 @@ class BatchMember:
             while number := first.receive()[0].get("signal"):
                 self._tasks.signal(number)
         except OSError:
-            self._tasks.stopping.wait(REQUEUE_WAIT_S)
+            self._leaving.wait(REQUEUE_WAIT_S)
         if self._tasks.stopping.is_set():
             self._tasks.wait()
         return 0
@@ -75,12 +79,25 @@ class BatchMember:
             code = self._run_script()
         except OSError as error:
             code = _fail(f"{error.filename}: {error.strerror}")
-        if not self._tasks.stopping.is_set():
+        if not self._leaving.is_set():
             for other in self._others:
                 other.tell(done=True)
         if self._requeued.is_set():
             return plan.requeue_code
         return 1 if code == plan.requeue_code else code
+
+    def _stop(self) -> None:
+        self._tasks.stopping.set()
+        self._leaving.set()
+
+    def _take_notice(self) -> None:
+        """Each node's agent gives it, so each member signals only its own processes."""
+        self._leaving.set()
+        number = signal.Signals[f"SIG{self._plan.signal}"]
+        if not self._plan.signal_script:
+            self._tasks.signal(number)
+        elif not self._script.empty():
+            self._signal(number, "script")
 
     def _listen(self, address: str) -> tuple[str, int]:
         return address, link.listen(address, 0, f"task {self._plan.key}", self._serve)
@@ -105,7 +122,7 @@ class BatchMember:
         if len(plan.nodes) > 1:
             link.listen(self._address, plan.port, f"join {plan.key}", arrivals.put)
         while len(endpoints) < len(plan.nodes):
-            if self._tasks.stopping.is_set() or time.monotonic() > deadline:
+            if self._leaving.is_set() or time.monotonic() > deadline:
                 return [node for rank, node in enumerate(plan.nodes) if rank not in endpoints]
             with suppress(queue.Empty, OSError):
                 other = arrivals.get(timeout=0.1)
@@ -138,9 +155,9 @@ class BatchMember:
                 start_new_session=True,
             )
         self._script.put(script)
-        if self._tasks.stopping.is_set():
+        if self._leaving.is_set():
             script.terminate()
-        if plan.signal:
+        if plan.signal_after_s:
             in_background(self._warn)
         in_background(self._end_if_requeued, script)
         code = exit_code(script.wait())

@@ -118,6 +118,8 @@ class Assignment(Struct, frozen=True, omit_defaults=True):
     barrier: Barrier = Barrier.OPEN
     kill_after_ns: int | None = None
     """With an order to stop: the most time that it gets, whatever its launch allows."""
+    notice: bool = False
+    """With an order to stop: it is a script that is to get its `--signal` before SIGTERM."""
 
 
 class Orders(Message, frozen=True):

@@ -184,6 +184,12 @@ class Workload(Record, frozen=True):
         return {} if self.array_index is None else self.job.sweep_values(self.array_index)
 
     @property
+    def wants_notice(self) -> bool:
+        """Whether it is a script that will run again, and has a signal on which it saves."""
+        slurm = None if self.is_service or self.outcome else self.job.slurm
+        return bool(slurm and slurm.signal and slurm.signal.name != "TERM")
+
+    @property
     def time_limit_ns(self) -> int | None:
         return self.spec.max_duration if type(self.spec) is JobSpec else None
 

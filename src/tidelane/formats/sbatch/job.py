@@ -82,8 +82,6 @@ def read_job(
     needs = read(options["dependency"], _dependencies) if "dependency" in options else {}
     singleton = needs.pop("singleton", None) is not None
     warning = read(options["signal"], _signal) if "signal" in options else None
-    if warning and not limit_ns:
-        warnings.append("--signal has no effect without --time.")
     requeue = last_of(options, "requeue", "no-requeue")
     start = partial(parse_start, now=now or datetime.now())
     of_steps = read_steps(script[:MAX_TEXT], source, env or {}, shape.nodes, warnings)

@@ -73,7 +73,7 @@ def with_slurm_runner(
     nodes = [member.node for member in state.members(workload.id)]
     tasks = spread(max(slurm.tasks or 0, len(nodes)), len(nodes), slurm.tasks_per_node)
     key = hmac.digest(secret, f"{workload.id}/{workload.attempt}".encode(), "sha256")
-    warning = slurm.signal if job.max_duration else None
+    warning = slurm.signal
     plan = BatchPlan(
         script=job.run if isinstance(job.run, str) else f"exec {shlex.join(job.run)}",
         arguments=list(slurm.arguments),
@@ -94,7 +94,7 @@ def with_slurm_runner(
         signal=warning.name if warning else "",
         # At least a second, so that the script has set its trap.
         signal_after_s=max(((job.max_duration or 0) - warning.before) / SECOND, 1)
-        if warning
+        if warning and job.max_duration
         else 0,
         signal_script=bool(warning and warning.to == "script"),
         key=key.hex(),

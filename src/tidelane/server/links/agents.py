@@ -22,7 +22,7 @@ from tidelane.model.protocol import (
 from tidelane.model.records import RESTORE_HOLD, Allocation, Declaration, Node
 from tidelane.model.specs.fields import check_name
 from tidelane.model.specs.pool import PoolSpec
-from tidelane.model.states import STAGE_RESOURCES, Stage
+from tidelane.model.states import STAGE_RESOURCES, Goal, Stage
 from tidelane.server.cluster import Cluster
 from tidelane.server.launch.launcher import Launcher
 from tidelane.server.links.logs import Logs
@@ -119,6 +119,7 @@ class Agents:
                 cause=a.cause,
                 barrier=self._barriers.barrier_of(self._cluster.state, a),
                 kill_after_ns=a.kill_after_ns,
+                notice=goal is Goal.STOP and self._cluster.state.workloads[a.workload].wants_notice,
             )
             for a in info.allocations.values()
             if (goal := STAGE_RESOURCES[a.stage].goal)
