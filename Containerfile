@@ -15,6 +15,8 @@ COPY --from=build /opt/tidelane /opt/tidelane
 RUN useradd --uid 10001 --gid 0 --no-create-home tidelane \
  && install -d -o tidelane -g 0 -m 770 /var/lib/tidelane
 ENV PATH=/opt/tidelane/bin:$PATH TIDELANE_HOME=/var/lib/tidelane
+# Where GKE mounts the driver's libraries.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64
 USER 10001
 ENTRYPOINT ["tidelane"]
 CMD ["--help"]

@@ -30,6 +30,7 @@ class Installation:
         self.nodes, self._agents = [], {}
         self._prefix = pool.get("node_prefix", "")
         self._closed = threading.Event()
+        self._by_kubelet = ["--by-kubelet"] * ((values or {}).get("gpuDelivery") == "kubelet")
         kubernetes.ensure_started("scheduler")
         self._install(values or {})
         self._start_webhook()
@@ -65,10 +66,12 @@ class Installation:
 
     def add_real_node(self, gpus):
         kubernetes, port = self.kubernetes, free_port()
-        kubernetes.start_node(gpus, {POOL_LABEL: self.name, **H100})
+        kubernetes.start_node(gpus, {POOL_LABEL: self.name, **H100}, bool(self._by_kubelet))
+        if self._by_kubelet:
+            self._start_device_plugin()
         kubernetes.let_node_reach(int(self.live.access["url"].rpartition(":")[2]))
         kubernetes.reach_node_at(port)
-        flags = (f"--port={port}", f"--pod-logs={kubernetes.folder}/log/pods")
+        flags = (f"--port={port}", f"--pod-logs={kubernetes.folder}/log/pods", *self._by_kubelet)
         self.start_agent(REAL_NODE, gpus, *flags, inside=kubernetes.on_node)
 
     def home_of(self, node):
@@ -151,6 +154,7 @@ class Installation:
             "image": {"repository": repository, "tag": tag, "pullPolicy": "Never"},
             "pool": {"name": self.name},
             "workNamespace": self.work,
+            "gpuDelivery": "variable",  # API-only nodes can have no device plug-in.
             "server": {"enabled": False, "url": self.live.access["url"]},
             "tls": {"enabled": False},
             "gateway": {"replicas": 0},
@@ -174,7 +178,20 @@ class Installation:
             *("kubernetes", "webhook", f"--listen={address}", "--port=443"),
             *(f"--tls-cert={stem}-tls.crt", f"--tls-key={stem}-tls.key"),
             f"--agent-home={self.home_of(REAL_NODE)}",
+            *self._by_kubelet,
         )
+
+    def _start_device_plugin(self):
+        kubernetes, account = self.kubernetes, f"{self.name}-agent"
+        kubeconfig = kubernetes.write_kubeconfig(account, kubernetes.token(self.name, account))
+        self.home_of(REAL_NODE).mkdir(exist_ok=True)
+        self.live.start(
+            "device-plugin",
+            *("kubernetes", "device-plugin", f"--node={REAL_NODE}", f"--pool={self.name}"),
+            *(f"--namespace={self.work}", f"--kubelet-root={kubernetes.kubelet_root}"),
+            env={"TIDELANE_HOME": str(self.home_of(REAL_NODE)), "KUBECONFIG": str(kubeconfig)},
+        )
+        kubernetes.await_resource("node", "tidelane.dev/gpu")
 
     def _webhook_is_called(self):
         with suppress(ApiError):

@@ -162,8 +162,8 @@ class Kubernetes:
             "--leader-elect=false",
         )
 
-    def start_node(self, gpus, labels=None):
-        """The real kubelet. It offers GPUs as a device plugin would, though none are there."""
+    def start_node(self, gpus, labels=None, device_nodes=False):
+        """The real kubelet. Its GPUs are only a count, or else stand-in `device_nodes`."""
         self.write_kubeconfig("kubelet", self._tokens["kubelet"])
         kubelet_port = free_port()
         self.start(f"to-{self.port}", *self._socket_to_port(self.port))
@@ -172,9 +172,24 @@ class Kubernetes:
         self.start("node", NODE_SCRIPT, "run", self.folder, BIN, self.port, kubelet_port)
         path = f"/api/v1/nodes/{REAL_NODE}"
         self._await("node", lambda: "KubeletReady" in json.dumps(self.request("GET", path)))
-        room = {GPU: str(gpus)}
-        self.request("PATCH", f"{path}/status", {"status": {"capacity": room, "allocatable": room}})
+        if device_nodes:
+            plugin = (sys.executable, NODE_SCRIPT.with_name("gpu_plugin.py"))
+            self.start("gpu-plugin", *plugin, self.kubelet_root, self.folder / "dev", gpus)
+            self.await_resource("gpu-plugin", GPU)
+        else:
+            room = {key: {GPU: str(gpus)} for key in ("capacity", "allocatable")}
+            self.request("PATCH", f"{path}/status", {"status": room})
         self.request("PATCH", path, {"metadata": {"labels": labels or {}}})
+
+    def await_resource(self, plugin, resource):
+        path = f"/api/v1/nodes/{REAL_NODE}"
+        self._await(
+            plugin, lambda: int(self.request("GET", path)["status"]["allocatable"].get(resource, 0))
+        )
+
+    @property
+    def kubelet_root(self):
+        return self.folder / "lib/kubelet"
 
     @property
     def on_node(self):

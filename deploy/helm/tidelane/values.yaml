@@ -18,7 +18,16 @@ workNamespace: tidelane-work
 tolerations:
   - {key: nvidia.com/gpu, operator: Exists}
 
-# Set it, usually to "nvidia", where the NVIDIA runtime is not the nodes' default.
+# How a pod gets its GPUs. "kubelet": through the platform's device plug-in, and single GPUs are
+# borrowed. "variable": by NVIDIA_VISIBLE_DEVICES, and whole nodes are borrowed. The default is
+# "kubelet", or "variable" with agent.emulateGpus.
+gpuDelivery: ""
+
+devicePlugin:
+  # The kubelet's --root-dir, which holds its pod-resources socket.
+  kubeletRoot: /var/lib/kubelet
+
+# Set it if ordinary GPU pods need one in this cluster. It is then usually "nvidia".
 runtimeClassName: ""
 
 # Leaves user ids to OpenShift, and lets the agent use its privileged SCC.

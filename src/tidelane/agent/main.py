@@ -3,6 +3,7 @@
 import gc
 import secrets
 import socket
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -27,6 +28,7 @@ from tidelane.host.daemon import race
 from tidelane.host.home import claim, home, write_private
 from tidelane.host.listening import Listening
 from tidelane.model.errors import Refused, TidelaneError
+from tidelane.model.hardware import Hardware
 from tidelane.model.protocol import AGENT_PATH, Hello, Orders, ToAgent
 from tidelane.model.reports import Contact
 from tidelane.model.states import Phase
@@ -47,6 +49,7 @@ class AgentOptions:
     pool: str = ""
     expires_ns: int = NEVER
     ticket: Ticket | None = field(default=None, repr=False)
+    amend_hardware: Callable[[Hardware], Hardware] | None = None
 
 
 async def serve(options: AgentOptions, runtime: Runtime | None = None) -> None:
@@ -95,6 +98,7 @@ async def serve(options: AgentOptions, runtime: Runtime | None = None) -> None:
             lambda launch: visibility(devices, scheduled, launch.devices),
             devices,
         )
+        tasks.sampler.amend = options.amend_hardware
         tasks.adopt()
         async with serving(Proxy(tasks, contact.proxy_key).handle, listener, tls):
             gc.freeze()

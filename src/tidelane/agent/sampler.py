@@ -4,7 +4,7 @@ import asyncio
 import logging
 import os
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from msgspec.structs import replace
@@ -42,6 +42,8 @@ class Sampler:
         self._meters: dict[str, _Meter] = {}
         self._foreign_mib: list[int] = []
         self._ready = asyncio.Event()
+        self.amend: Callable[[Hardware], Hardware] | None = None
+        """Adds what the node's host knows of the devices."""
 
     def hardware(self) -> Hardware:
         return self._hardware
@@ -49,9 +51,10 @@ class Sampler:
     async def renewed(self, hello: Hello) -> Hello:
         """With the devices' present faults and foreign use."""
         await self._ready.wait()
-        if not self._devices.measured:
+        if not (self._devices.measured or self.amend):
             return hello
-        return replace(hello, hardware=replace(hello.hardware, devices=self._hardware.devices))
+        hardware = replace(hello.hardware, devices=self._hardware.devices)
+        return replace(hello, hardware=self.amend(hardware) if self.amend else hardware)
 
     def heartbeat(self) -> Heartbeat:
         loads = tuple(self._load(task) for task in self._tasks.values() if task.running)

@@ -46,6 +46,16 @@ class Device(Struct, frozen=True, omit_defaults=True):
     """Memory held by processes that Tidelane did not start."""
     fault: str = ""
     """Why it takes no work; empty while it is healthy."""
+    withheld: str = ""
+    """Why it is not Tidelane's to use, as when Kubernetes has given it to another pod."""
+    kubelet_id: str = ""
+    """What the device plug-in of a Kubernetes node calls it."""
+    holders: tuple[str, ...] = ()
+    """The holder pods that keep it for Tidelane there."""
+
+    @property
+    def usable(self) -> bool:
+        return not (self.fault or self.withheld)
 
 
 class Hardware(Struct, frozen=True, omit_defaults=True, cache_hash=True):

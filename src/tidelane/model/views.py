@@ -109,10 +109,13 @@ class GpuView:
     booked_mib: int
     foreign_mib: int
     state: str
-    """idle, training, serving, shared or faulty."""
+    """idle, training, serving, shared, faulty or withheld."""
     workloads: list[str]
     utilization: float | None = None
     fault: str = ""
+    withheld: str = ""
+    """Why it is not Tidelane's to use."""
+    uuid: str = ""
 
 
 @dataclass(frozen=True)

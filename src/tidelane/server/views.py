@@ -114,12 +114,16 @@ def _gpu_view(state: ClusterState, node: str, index: int) -> GpuView:
         foreign_mib=device.foreign_mib,
         state="faulty"
         if device.fault
+        else "withheld"
+        if device.withheld
         else "shared"
         if len(uses) > 1
         else min(uses, default="idle"),
         workloads=[workload.name for workload in workloads],
         utilization=loads[index].busy_milli / 1000 if index < len(loads) else None,
         fault=device.fault,
+        withheld=device.withheld,
+        uuid=device.uuid,
     )
 
 

@@ -2,6 +2,14 @@
 {{ .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion }}
 {{- end }}
 
+{{/* Not empty if pods get their GPUs from Tidelane's device plug-in. */}}
+{{- define "tidelane.byKubelet" -}}
+{{- $delivery := .Values.gpuDelivery | default (empty .Values.agent.emulateGpus | ternary "kubelet" "variable") }}
+{{- if eq $delivery "kubelet" }}yes
+{{- else if ne $delivery "variable" }}{{ fail "gpuDelivery: write kubelet or variable." }}
+{{- end }}
+{{- end }}
+
 {{- define "tidelane.scheme" -}}
 {{ ternary "https" "http" .Values.tls.enabled }}
 {{- end }}

@@ -22,10 +22,18 @@ spec:
   template:
     metadata:
       labels: {{ include "tidelane.labels" $part }}
+      annotations: {tidelane.dev/devices: all}
     spec:
       serviceAccountName: {{ .Release.Name }}-agent
       {{- include "tidelane.pullSecrets" . | nindent 6 }}
       nodeSelector: {tidelane.dev/pool: {{ quote .Values.pool.name }}}
+      # It keeps the driver open, so it leaves while the GPU Operator replaces that.
+      affinity:
+        nodeAffinity:
+          requiredDuringSchedulingIgnoredDuringExecution:
+            nodeSelectorTerms:
+              - matchExpressions:
+                  - {key: nvidia.com/gpu.deploy.device-plugin, operator: NotIn, values: [paused-for-driver-upgrade]}
       tolerations: [{operator: Exists}]  # A node that is tainted later still has pods to look after.
       priorityClassName: {{ quote .Values.agent.priorityClassName }}
       {{- with .Values.runtimeClassName }}
@@ -57,13 +65,18 @@ spec:
                 {{- with .Values.agent.emulateGpus }}
                 --emulate-gpus={{ squote . }} \
                 {{- end }}
+                {{- if include "tidelane.byKubelet" . }}
+                --by-kubelet \
+                {{- end }}
                 --cgroups=/node/cgroups --pod-logs=/node/pod-logs \
                 --listen=$listen --port=7422 --advertise-url="http://$host:7422"
           env:
             - {name: TIDELANE_HOME, value: {{ quote .Values.agent.stateFolder }}}
             - {name: NODE, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
             - {name: POD_IP, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
+            {{- if not (include "tidelane.byKubelet" .) }}
             - {name: NVIDIA_VISIBLE_DEVICES, value: all}
+            {{- end }}
             - {name: NVIDIA_DRIVER_CAPABILITIES, value: "compute,utility"}
             {{- with include "tidelane.caFile" . }}
             - {name: TIDELANE_CA_FILE, value: {{ . }}}
@@ -71,7 +84,8 @@ spec:
             {{- include "tidelane.extraEnv" . | nindent 12 }}
           ports: [{name: proxy, containerPort: 7422}]
           readinessProbe: {tcpSocket: {port: proxy}, periodSeconds: 5}
-          resources: {{ toJson .Values.agent.resources }}
+          {{- $slot := empty (include "tidelane.byKubelet" .) | ternary dict (dict "limits" (dict "tidelane.dev/gpu" 1)) }}
+          resources: {{ merge $slot .Values.agent.resources | toJson }}
           securityContext:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true

@@ -41,6 +41,9 @@ spec:
             - --tls-key=/tls/tls.key
             - --runtime-class={{ .Values.runtimeClassName }}
             - --agent-home={{ .Values.agent.stateFolder }}
+            {{- if include "tidelane.byKubelet" . }}
+            - --by-kubelet
+            {{- end }}
           ports: [{name: https, containerPort: 8443}]
           readinessProbe: {tcpSocket: {port: https}, periodSeconds: 2}
           resources: {{ toJson .Values.webhook.resources }}

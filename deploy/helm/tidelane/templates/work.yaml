@@ -44,6 +44,7 @@ metadata:
   namespace: {{ .Values.workNamespace }}
   annotations:
     tidelane.dev/host-paths: {{ join "," .Values.work.hostPaths | quote }}
+    tidelane.dev/gpu-delivery: {{ empty (include "tidelane.byKubelet" .) | ternary "variable" "kubelet" }}
     tidelane.dev/controls: {{ .Values.agent.stateFolder }}/controls
 template:
   metadata:

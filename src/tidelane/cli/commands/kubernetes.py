@@ -1,5 +1,6 @@
 """The programs that the Helm chart runs."""
 
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -14,6 +15,10 @@ commands.add_typer(kubernetes, name="kubernetes", rich_help_panel="Run a cluster
 
 Pool = Annotated[str, typer.Option(help="The pool's name.")]
 Namespace = Annotated[str, typer.Option(help="Where holders and the pods of specs are.")]
+Node = Annotated[str, typer.Option(help="The node's name in Kubernetes.")]
+ByKubelet = Annotated[
+    bool, typer.Option("--by-kubelet", help="Pods get their GPUs from Tidelane's device plug-in.")
+]
 WORK_NAMESPACE = "tidelane-work"
 
 
@@ -34,7 +39,7 @@ def join(
 
 @kubernetes.command()
 def agent(
-    node: Annotated[str, typer.Option(help="The node's name in Kubernetes.")],
+    node: Node,
     pool: Pool,
     namespace: Namespace = WORK_NAMESPACE,
     node_prefix: Annotated[str, typer.Option(help="The pool's node_prefix.")] = "",
@@ -44,18 +49,39 @@ def agent(
     port: Port = 0,
     listen: Listen = LOOPBACK,
     advertise_url: Advertise = None,
+    by_kubelet: ByKubelet = False,
 ) -> None:
     """Watch, pause and offload the pods that Tidelane places on this node."""
     from tidelane.agent.main import AgentOptions
     from tidelane.host.daemon import run_daemon
     from tidelane.host.home import home
     from tidelane.pools.kubernetes.node.daemonset import serve_pods
+    from tidelane.pools.kubernetes.node.gpu_owners import with_owners
     from tidelane.pools.kubernetes.node.runtime import NodeConfig
 
     listening = Listening(port, listen, advertise_url)
-    options = AgentOptions(node_prefix + node, listening, emulate_gpus, pool=pool)
+    amend = partial(with_owners, holders_namespace=namespace) if by_kubelet else None
+    name = node_prefix + node
+    options = AgentOptions(name, listening, emulate_gpus, pool=pool, amend_hardware=amend)
     config = NodeConfig(node, pool, namespace, cgroups, pod_logs, home() / "controls")
     run_daemon(serve_pods(options, config))
+
+
+@kubernetes.command()
+def device_plugin(
+    node: Node,
+    pool: Pool,
+    namespace: Namespace = WORK_NAMESPACE,
+    agent_namespace: Annotated[str, typer.Option(help="Where the agent's pod is.")] = "tidelane",
+    kubelet_root: Annotated[Path, typer.Option(help="The kubelet's folder.")] = Path(
+        "/var/lib/kubelet"
+    ),
+) -> None:
+    """Have the kubelet give each pod the GPUs that Tidelane chose for it."""
+    from tidelane.host.daemon import run_daemon
+    from tidelane.pools.kubernetes.node.device_plugin import PluginConfig, serve
+
+    run_daemon(serve(PluginConfig(node, pool, namespace, agent_namespace, kubelet_root)))
 
 
 @kubernetes.command()
@@ -76,13 +102,14 @@ def webhook(
     ),
     port: Port = 8443,
     listen: Listen = LOOPBACK,
+    by_kubelet: ByKubelet = False,
 ) -> None:
     """Put pods that name a queue behind Tidelane's scheduling gate."""
     from tidelane.host.daemon import run_daemon
     from tidelane.pools.kubernetes.admission.mutation import Admission
     from tidelane.pools.kubernetes.admission.webhook import serve
 
-    admission = Admission(runtime_class, str(agent_home / "controls"))
+    admission = Admission(runtime_class, str(agent_home / "controls"), by_kubelet)
     run_daemon(serve(Listening(port, listen, None, tls_cert, tls_key), admission))
 
 

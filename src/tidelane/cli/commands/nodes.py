@@ -55,8 +55,8 @@ def _row(node: NodeView) -> tuple[str, ...]:
     uses = ", ".join(f"{n} {use}" for use, n in Counter(gpu.state for gpu in node.gpus).items())
     notes = [node.reason, *(f"{key}={value}" for key, value in node.labels.items())]
     for gpu in node.gpus:
-        if gpu.fault:
-            notes.append(f"GPU {gpu.index}: {gpu.fault}")
+        if gpu.fault or gpu.withheld:
+            notes.append(f"GPU {gpu.index}: {gpu.fault or gpu.withheld}")
         if gpu.foreign_mib:
             notes.append(f"GPU {gpu.index}: {gpu.foreign_mib / GIB:.1f}GiB in foreign use")
     return (

@@ -195,7 +195,7 @@ class VictimIndex:
         assert node
         if self._place_of.setdefault(node.id, len(self._names)) == len(self._names):
             self._names.append(node.id)
-        models = tuple("" if device.fault else device.model for device in node.hardware.devices)
+        models = tuple(device.model if device.usable else "" for device in node.hardware.devices)
         is_open = after and self._state.node_infos[node.id].open
         self._kind_of[node.id] = self._kinds.setdefault(models, len(self._kinds)) if is_open else 0
         self._capacities.clear()

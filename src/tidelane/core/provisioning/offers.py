@@ -32,7 +32,8 @@ def expected(state: ClusterState, pool: Pool, offer: Offer, node: str = "") -> H
     """What a node of this offer will probably be when it joins."""
     hardware = offer.hardware
     if found := pool.found.get(offer.name):
-        hardware = replace(found, labels=hardware.labels)
+        devices = tuple(replace(device, withheld="") for device in found.devices)
+        hardware = replace(found, devices=devices, labels=hardware.labels)
     try:
         hardware = described(state, node, with_pool_defaults(hardware, pool.spec))
     except Refused:  # A model whose memory is not known is taken for no GPU.

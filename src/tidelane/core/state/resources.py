@@ -80,7 +80,7 @@ def grant_mib(shape: Shape, card_mib: int) -> int:
 def all_free(hardware: Hardware) -> Free:
     cards = tuple(
         UNUSABLE
-        if device.fault
+        if not device.usable
         else Card(
             WHOLE_GPU,
             WHOLE_GPU,
@@ -176,7 +176,7 @@ def host_fits(free: Free, shape: Shape) -> bool:
 def _needs(hardware: Hardware, shape: Shape) -> tuple[Card | None, ...]:
     """What the shape would take of each device, or None where the device will not do."""
     return tuple(
-        need(shape, d.memory_mib) if not d.fault and accepts(shape.models, d.model) else None
+        need(shape, d.memory_mib) if d.usable and accepts(shape.models, d.model) else None
         for d in hardware.devices
     )
 

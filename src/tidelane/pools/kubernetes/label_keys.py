@@ -1,7 +1,13 @@
 """The labels and annotations by which users, the webhook, the server and agents talk of pods."""
 
+import re
+
 PREFIX = "tidelane.dev/"
 GPU = "nvidia.com/gpu"
+SLOT = PREFIX + "gpu"
+"""The resource of Tidelane's device plug-in, which a container asks for in place of `GPU`."""
+OTHER_GPUS = re.compile(r"nvidia\.com/(mig-|gpu\.).+|amd\.com/gpu")
+"""Resources for GPUs that no quota would count."""
 
 # What users and admins write.
 POOL = PREFIX + "pool"
@@ -40,6 +46,7 @@ PODS = PREFIX + "pods"
 
 # What the chart writes on its pod templates.
 AGENT_ACCOUNT, GATEWAY_ACCOUNT = PREFIX + "agent-account", PREFIX + "gateway-account"
+DELIVERY = PREFIX + "gpu-delivery"
 HOST_PATHS, CONTROLS = PREFIX + "host-paths", PREFIX + "controls"
 
 

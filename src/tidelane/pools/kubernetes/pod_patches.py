@@ -30,6 +30,15 @@ def show_devices(container: Json, annotation: str | None) -> None:
         set_variable(container, "NVIDIA_VISIBLE_DEVICES", {"value": "void"})
 
 
+def ask_kubelet(container: Json, gpus: int) -> None:
+    """The platform sets the variable if it needs it, and a container's own would override that."""
+    resources = container.setdefault("resources", {})
+    for kind in ("requests", "limits"):
+        resources.setdefault(kind, {})[label_keys.SLOT] = str(gpus)
+    if env := container.get("env"):
+        container["env"] = [each for each in env if each["name"] != "NVIDIA_VISIBLE_DEVICES"]
+
+
 def set_variable(container: Json, name: str, source: Json) -> None:
     """It goes first, so that other variables can refer to it."""
     others = [variable for variable in container.get("env") or () if variable["name"] != name]

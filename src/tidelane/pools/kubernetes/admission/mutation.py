@@ -21,6 +21,8 @@ class Admission:
     runtime_class: str = ""
     """For clusters where the NVIDIA runtime is not the default."""
     controls: str = pod_patches.CONTROLS
+    by_kubelet: bool = False
+    """Whether GPUs come from Tidelane's device plug-in, and not by a variable."""
 
     def admit(self, kind: str, given: Json, earlier: Json | None) -> Json:
         """The object as it should be stored. Raises `Refused`."""
@@ -45,9 +47,10 @@ class Admission:
                 "spec.nodeName: Tidelane chooses the node. Remove it, or select the node with "
                 '"nodeSelector: {kubernetes.io/hostname: NAME}".'
             )
+        _refuse_uncounted_gpus(spec)
         counts = {container["name"]: _take_gpus(container) for container in spec["containers"]}
         if not any(counts.values()) and _asks_by_annotation(annotations):
-            counts[spec["containers"][0]["name"]] = 1
+            counts[_main_container(spec, annotations)] = 1
         counts = {name: count for name, count in counts.items() if count}
         annotations[label_keys.TAKEN] = ",".join(
             f"{name}={count}" for name, count in counts.items()
@@ -60,14 +63,15 @@ class Admission:
         for container in spec["containers"]:
             name = container["name"]
             own = label_keys.DEVICES if len(counts) == 1 else label_keys.devices_of(name)
-            pod_patches.show_devices(container, own if name in counts else None)
+            gpus = job.gpu.count if job.gpu and len(counts) == 1 else counts.get(name, 0)
+            self._deliver(container, own, gpus if name in counts else 0)
         for container in spec.get("initContainers", ()):
             if (count := _take_gpus(container)) > (job.gpu.count if job.gpu else 0):
                 raise Refused(
                     f"init container {container['name']}: it shares the GPUs of the pod's other "
                     f"containers, and they ask for fewer than its {count}. Ask for them there too."
                 )
-            pod_patches.show_devices(container, label_keys.DEVICES if count else None)
+            self._deliver(container, label_keys.DEVICES, count)
         if job.offload != "none" and job.gpu:
             _add_offload_memory(spec, "spec.resources", job, job.gpu.count)
             for container in users:
@@ -82,6 +86,12 @@ class Admission:
             spec.setdefault("runtimeClassName", self.runtime_class)
         spec.setdefault("schedulingGates", []).append({"name": label_keys.GATE})
         return pod
+
+    def _deliver(self, container: Json, annotation: str, gpus: int) -> None:
+        if gpus and self.by_kubelet:
+            pod_patches.ask_kubelet(container, gpus)
+        else:
+            pod_patches.show_devices(container, annotation if gpus else None)
 
 
 def _metadata(item: Json, kind: str) -> dict[str, str]:
@@ -219,6 +229,25 @@ def _take_gpus(container: Json) -> int:
             f'remove it and write the annotation "{label_keys.PREFIX}gpu: 0.5".'
         )
     return count
+
+
+def _refuse_uncounted_gpus(spec: Json) -> None:
+    way_out = f"Ask for {label_keys.GPU}, or remove the label {label_keys.QUEUE}."
+    if spec.get("resourceClaims"):
+        raise Refused(f"spec.resourceClaims: no quota can count what a claim is given. {way_out}")
+    for container in (*spec["containers"], *spec.get("initContainers", ())):
+        for name, amount in container.get("resources", {}).get("limits", {}).items():
+            if label_keys.OTHER_GPUS.fullmatch(name) and milli(amount):
+                raise Refused(
+                    f"container {container['name']}: Tidelane does not schedule {name}. {way_out}"
+                )
+
+
+def _main_container(spec: Json, annotations: dict[str, str]) -> str:
+    """The one that `kubectl logs` would show. Argo Workflows names it, and puts its own first."""
+    names: list[str] = [container["name"] for container in spec["containers"]]
+    likely = (annotations.get("kubectl.kubernetes.io/default-container"), "main")
+    return next((name for name in likely if name and name in names), names[0])
 
 
 def _asks_by_annotation(annotations: dict[str, str]) -> bool:

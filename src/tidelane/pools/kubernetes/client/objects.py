@@ -204,7 +204,13 @@ class Pod(Object, frozen=True):
         total |= {name: milli(amount) for name, amount in self.spec.resources.requests.items()}
         for name, amount in self.spec.overhead.items():
             total[name] = total.get(name, 0) + milli(amount)
+        total.pop(label_keys.SLOT, None)  # They never run out.
         return total
+
+    @property
+    def gpus(self) -> int:
+        """Those that it asks of Kubernetes."""
+        return self.requests().get(label_keys.GPU, 0) // 1000
 
 
 class Taint(ApiStruct, frozen=True):

@@ -63,6 +63,8 @@ class ClusterCache:
         """Live pods that Tidelane did not place, by node."""
         self.pinned = Index(self._pinned_node)
         """Live pods that have been given devices, by node."""
+        self.rivals: dict[str, Pod] = {}
+        """Other pods that wait for GPUs, by uid."""
         self.of_workload = Index[Pod](lambda pod: pod.workload)
         self.pods = Informer(api, Pod, PODS, self._pod_changed)
         labelled = {"labelSelector": f"{label_keys.POOL}={pool}"}
@@ -86,8 +88,18 @@ class ClusterCache:
         holder = self.templates.get(HOLDER_TEMPLATE)
         return list(holder.template["spec"].get("tolerations", ())) if holder else []
 
+    @property
+    def borrows_single_gpus(self) -> bool:
+        """It takes the chart's device plug-in to know which GPU a holder has."""
+        work = self.templates.get(WORK_TEMPLATE)
+        return bool(work and work.metadata.annotations.get(label_keys.DELIVERY) == "kubelet")
+
     def why_closed(self, node: Node) -> str:
-        return why_closed(node, self.tolerations) if self.is_offered(node) else "not in its pool"
+        if not self.is_offered(node):
+            return "not in its pool"
+        if self.borrows_single_gpus and node.status.allocatable.get(label_keys.SLOT, "0") == "0":
+            return "without Tidelane's device plug-in"
+        return why_closed(node, self.tolerations)
 
     def is_offered(self, node: Node) -> bool:
         return node.metadata.labels.get(label_keys.POOL) == self.pool
@@ -97,8 +109,13 @@ class ClusterCache:
         return {
             name: node
             for name, node in self.offered.items()
-            if node.gpus and not (self.why_closed(node) or self.foreign_gpu_pod(name))
+            if self.free_gpus(name) > 0 and not self.why_closed(node)
         }
+
+    def free_gpus(self, node: str) -> int:
+        """Those that other pods leave to borrow."""
+        given = sum(pod.gpus for pod in self.foreign_pods[node])
+        return self.nodes[node].gpus - given if self.borrows_single_gpus or not given else 0
 
     def is_held(self, node: str) -> bool:
         return any(
@@ -108,9 +125,7 @@ class ClusterCache:
 
     def foreign_gpu_pod(self, node: str) -> Pod | None:
         """A pod to which Kubernetes has given some of the node's GPUs."""
-        return next(
-            (pod for pod in self.foreign_pods[node] if pod.requests().get(label_keys.GPU)), None
-        )
+        return next((pod for pod in self.foreign_pods[node] if pod.gpus), None)
 
     def occupants(self, node: str) -> list[Pod]:
         return [pod for pod in self.pinned[node] if self.is_ours(pod)]
@@ -150,6 +165,10 @@ class ClusterCache:
         self.of_workload.swap(before, after)
         for node in self.holders.swap(before, after) | self.foreign_pods.swap(before, after):
             self.on_node(node)
+        if before:
+            self.rivals.pop(before.uid, None)
+        if after and after.unschedulable and after.gpus and not self._held_node(after):
+            self.rivals[after.uid] = after
         if pod := after or before:
             self.on_pod(pod)
 

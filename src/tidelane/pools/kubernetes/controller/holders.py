@@ -1,4 +1,4 @@
-"""Holder pods. One asks Kubernetes for all of a node's GPUs, so that nothing else is given any."""
+"""Holder pods. They ask Kubernetes for the GPUs that Tidelane uses, so no other pod gets them."""
 
 from copy import deepcopy
 
@@ -10,21 +10,36 @@ from tidelane.pools.kubernetes.controller.cache import HOLDER_TEMPLATE, ClusterC
 from tidelane.pools.kubernetes.pod_patches import affinity_for
 
 
-class Holders:
+async def create_holder(api: Api, cache: ClusterCache, name: str, gpus: int) -> None:
+    node, pod = cache.nodes[name], deepcopy(cache.templates[HOLDER_TEMPLATE].template)
+    metadata, spec = pod.setdefault("metadata", {}), pod["spec"]
+    metadata["generateName"] = f"holder-{node.name[:40]}-"
+    metadata.setdefault("labels", {})[label_keys.HOLDER] = cache.pool
+    metadata.setdefault("annotations", {})[label_keys.NODE] = name
+    # `kubectl drain` and the GPU Operator refuse to evict a pod that has no controller.
+    owner = {"apiVersion": "v1", "kind": "Node", "name": node.name, "uid": node.uid}
+    metadata["ownerReferences"] = [{**owner, "controller": True}]
+    spec["affinity"] = affinity_for(node.name, {})
+    resources = spec["containers"][0].setdefault("resources", {})
+    resources.setdefault("limits", {})[label_keys.GPU] = str(gpus)
+    cache.pods.note(await api.call("POST", pods_in(cache.namespace), pod))
+
+
+def outside_pool(cache: ClusterCache, name: str) -> Instance | None:
+    if name not in cache.nodes:
+        return Instance(name, InstanceState.GONE, note="deleted from Kubernetes")
+    ending = cache.holders[name] or cache.occupants(name)
+    return Instance(name, InstanceState.ENDING, note="taken out of its pool") if ending else None
+
+
+class NodeHolders:
+    """Borrowing whole nodes, each by one holder, where nothing tells which GPU a pod was given."""
+
     def __init__(self, api: Api, cache: ClusterCache) -> None:
         self._api, self._cache = api, cache
 
     async def create(self, name: str) -> None:
-        cache, node = self._cache, self._cache.nodes[name]
-        pod = deepcopy(cache.templates[HOLDER_TEMPLATE].template)
-        metadata, spec = pod.setdefault("metadata", {}), pod["spec"]
-        metadata["generateName"] = f"holder-{node.name[:40]}-"
-        metadata.setdefault("labels", {})[label_keys.HOLDER] = cache.pool
-        metadata.setdefault("annotations", {})[label_keys.NODE] = name
-        spec["affinity"] = affinity_for(node.name, {})
-        resources = spec["containers"][0].setdefault("resources", {})
-        resources.setdefault("limits", {})[label_keys.GPU] = str(node.gpus)
-        cache.pods.note(await self._api.call("POST", pods_in(cache.namespace), pod))
+        await create_holder(self._api, self._cache, name, self._cache.nodes[name].gpus)
 
     async def release(self, name: str) -> None:
         """Not while a pod still uses its GPUs, as one that a disruption budget protects may."""
@@ -49,15 +64,8 @@ class Holders:
 
     def instance(self, name: str, machine: Machine | None) -> Instance | None:
         cache, holders = self._cache, self._cache.holders[name]
-        if name not in cache.nodes:
-            return Instance(name, InstanceState.GONE, note="deleted from Kubernetes")
         if name not in cache.offered:
-            ending = holders or cache.occupants(name)
-            return (
-                Instance(name, InstanceState.ENDING, note="taken out of its pool")
-                if ending
-                else None
-            )
+            return outside_pool(cache, name)
         if cache.is_held(name):
             return Instance(name, InstanceState.HELD)
         wanted = machine and machine.stage is not MachineStage.RETURNING

@@ -35,6 +35,9 @@ def pod_for(
     metadata["name"] = _pod_name(launch.name, id_)
     metadata.setdefault("labels", {}).update({label_keys.MADE_BY: pool, label_keys.ALLOCATION: id_})
     metadata.setdefault("annotations", {})[label_keys.WORKLOAD] = launch.workload
+    # `kubectl drain` refuses to evict a pod that has no controller.
+    owner = {"apiVersion": "v1", "kind": "PodTemplate", "name": template.name, "uid": template.uid}
+    metadata["ownerReferences"] = [{**owner, "controller": True}]
     body |= {
         "hostname": _label(id_),
         "subdomain": HEADLESS_SERVICE,
@@ -70,7 +73,12 @@ def pod_for(
         secret = {"secretKeyRef": {"name": metadata["name"], "key": _secret_key(spec, name)}}
         source = {"valueFrom": secret} if name in spec.secrets else {"value": _literal(value)}
         pod_patches.set_variable(main, name, source)
-    pod_patches.show_devices(main, label_keys.DEVICES if launch.devices else None)
+    if launch.devices and template.metadata.annotations.get(label_keys.DELIVERY) == "kubelet":
+        pod_patches.ask_kubelet(main, len(launch.devices))
+        own = ",".join(map(str, range(len(launch.devices))))
+        pod_patches.set_variable(main, "CUDA_VISIBLE_DEVICES", {"value": own})
+    else:
+        pod_patches.show_devices(main, label_keys.DEVICES if launch.devices else None)
     if spec.offload in ("torch", "vmm") or env.get("TIDELANE_AUTO_RESUME") == "1":
         controls = template.metadata.annotations.get(label_keys.CONTROLS, pod_patches.CONTROLS)
         pod_patches.mount_control(pod, [main], controls)

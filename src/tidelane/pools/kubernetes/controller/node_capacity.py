@@ -44,7 +44,7 @@ def hardware_of(node: Node, foreign_pods: Iterable[Pod]) -> Hardware:
         left.subtract(pod.requests())
     labels = {key: value for key, value in node.metadata.labels.items() if key != HOSTNAME}
     labels = {short: labels[key] for key, short in _SHORT_NAMES.items() if key in labels} | labels
-    extended = {name for name in node.status.allocatable if "/" in name and name != label_keys.GPU}
+    extended = {name for name in node.status.allocatable if "/" in name and not _is_gpu(name)}
     return Hardware(
         devices=devices_of(node),
         # At least 1, since 0 would read as not known.
@@ -53,6 +53,11 @@ def hardware_of(node: Node, foreign_pods: Iterable[Pod]) -> Hardware:
         resources=tuple(sorted((resource_name(n), max(left[n] // 1000, 0)) for n in extended)),
         labels=tuple(sorted(labels.items())),
     )
+
+
+def _is_gpu(resource: str) -> bool:
+    ours = (label_keys.GPU, label_keys.SLOT)
+    return resource in ours or bool(label_keys.OTHER_GPUS.fullmatch(resource))
 
 
 def resource_name(extended: str) -> str:

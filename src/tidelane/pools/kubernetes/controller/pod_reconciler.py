@@ -6,7 +6,7 @@ watch event and a restart are all mended in the same way: by reconciling again.
 
 import asyncio
 import time
-from collections.abc import Awaitable, Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from functools import partial
 
 from tidelane.core.queries import status_of
@@ -14,7 +14,7 @@ from tidelane.model.changes import Decision
 from tidelane.model.errors import Refused
 from tidelane.model.events import Cancel, Observed
 from tidelane.model.hosting import Disrupted
-from tidelane.model.records import Allocation, Workload
+from tidelane.model.records import Allocation, Node, Workload
 from tidelane.model.reports import Status
 from tidelane.model.states import LEAVING, Phase, Stage
 from tidelane.pools.hosting import SchedulerHandle
@@ -36,8 +36,14 @@ REQUEUE_S = 1.0
 
 class PodReconciler:
     def __init__(
-        self, api: Api, cache: ClusterCache, scheduler: SchedulerHandle, events: PendingEvents
+        self,
+        api: Api,
+        cache: ClusterCache,
+        scheduler: SchedulerHandle,
+        events: PendingEvents,
+        is_held: Callable[[Allocation], bool],
     ) -> None:
+        self._is_held = is_held
         self._api, self._cache, self._scheduler, self._events = api, cache, scheduler, events
         self.claimed: dict[str, str] = {}
         """The workload of each user's pod that has one, by uid."""
@@ -68,6 +74,11 @@ class PodReconciler:
                 record.node in self._cache.nodes or record.size > 1
             ):
                 self._work_queue.add(record.workload)
+            elif isinstance(record, Node) and (
+                info := self._scheduler.state.node_infos.get(record.id)
+            ):
+                for waiting in (a for a in info.allocations.values() if a.stage is Stage.STARTING):
+                    self._work_queue.add(waiting.workload)
 
     def pod_changed(self, pod: Pod) -> None:
         if not pod.gated or pod.uid not in self._cache.pods.by_uid:
@@ -198,7 +209,7 @@ class PodReconciler:
     def _may_start(self, workload: Workload, members: list[Allocation]) -> bool:
         if any(member.stage is not Stage.STARTING for member in members):
             return False
-        clear = all(self._cache.is_held(m.node) and self._is_clear(m) for m in members)
+        clear = all(self._is_held(m) and self._is_clear(m) for m in members)
         if not clear:
             self._work_queue.add_after(workload.id, REQUEUE_S)
         return clear
@@ -224,7 +235,7 @@ class PodReconciler:
     def _names(self, member: Allocation) -> list[str]:
         """A container numbers its devices from 0, so only UUIDs mean the same inside and out."""
         devices = self._scheduler.state.nodes[member.node].hardware.devices
-        return [devices[index].uuid or str(index) for index in member.devices]
+        return [devices[i].kubelet_id or devices[i].uuid or str(i) for i in member.devices]
 
     def _pin_all(self, member: Allocation, group: list[Pod]) -> Iterable[Awaitable[None]]:
         names, users = self._names(member), [pod for pod in group if pod.taken]

@@ -25,7 +25,8 @@ from tidelane.pools.kubernetes.client.objects import Pod
 from tidelane.pools.kubernetes.controller.cache import HOLDER_TEMPLATE, WORK_TEMPLATE, ClusterCache
 from tidelane.pools.kubernetes.controller.events import PendingEvents
 from tidelane.pools.kubernetes.controller.gated_pods import GatedPods
-from tidelane.pools.kubernetes.controller.holders import Holders
+from tidelane.pools.kubernetes.controller.gpu_holders import GpuHolders
+from tidelane.pools.kubernetes.controller.holders import NodeHolders
 from tidelane.pools.kubernetes.controller.node_capacity import hardware_of
 from tidelane.pools.kubernetes.controller.pod_reconciler import PodReconciler
 from tidelane.pools.kubernetes.controller.pod_streams import forward_to, pod_of, run_in
@@ -45,9 +46,10 @@ class KubernetesPool:
         self._spec, self._wake, self._scheduler = spec, context.wake, context.scheduler
         self._api = api = Api(load_rest_config(spec.kubeconfig, spec.context))
         self._cache = cache = ClusterCache(api, spec.name, spec.namespace, spec.node_prefix)
-        self._holders = Holders(api, cache)
+        self._node_holders = NodeHolders(api, cache)
+        self._gpu_holders = GpuHolders(api, cache, context.scheduler, spec)
         self._events = PendingEvents(api)
-        self._reconciler = PodReconciler(api, cache, context.scheduler, self._events)
+        self._reconciler = PodReconciler(api, cache, context.scheduler, self._events, self._is_held)
         self._gated_pods = GatedPods(api, cache, context.scheduler, self._reconciler, self._events)
         self._left: dict[str, Hardware] = {}
         cache.on_node, cache.on_pod = self._node_changed, self._pod_changed
@@ -61,34 +63,35 @@ class KubernetesPool:
         await self._check()
         by_name = {machine.id: machine for machine in machines}
         names, trouble = sorted(by_name.keys() | cache.holders.groups.keys()), ""
-        for name in names:
+        for name in self._whole(names):
             try:
-                await self._holders.reconcile(name, by_name.get(name))
+                await self._node_holders.reconcile(name, by_name.get(name))
             except ApiError as error:
                 trouble = f"cannot keep a holder on {name}: {error}"
                 break
         for node in self._scheduler.state.nodes.values():
             if node.pool == cache.pool:
                 self._describe(node, by_name.get(node.id))
-        instances = (self._holders.instance(name, by_name.get(name)) for name in names)
+        holders = self._gpu_holders if cache.borrows_single_gpus else self._node_holders
+        instances = (holders.instance(name, by_name.get(name)) for name in names)
         if not (offers := self._offers()):
-            trouble = f"no ready node labelled {label_keys.POOL}={cache.pool} has all its GPUs free"
+            trouble = self._why_no_offers()
         return Inventory(offers, tuple(filter(None, instances)), trouble)
 
     async def request(self, machines: Sequence[Machine]) -> None:
         if gone := [machine.id for machine in machines if machine.id not in self._cache.nodes]:
             raise Declined(f"{gone[0]} was deleted from Kubernetes")
-        for machine in machines:
+        for name in self._whole([machine.id for machine in machines]):
             try:
-                await self._holders.create(machine.id)
+                await self._node_holders.create(name)
             except ApiError as error:
-                if error.retryable or machine is not machines[0]:
+                if error.retryable or name != machines[0].id:
                     raise
                 raise Declined(f"Kubernetes refused a holder pod: {error}") from None
 
     async def terminate(self, machines: Sequence[Machine]) -> None:
-        for machine in machines:
-            await self._holders.release(machine.id)
+        for name in self._whole([machine.id for machine in machines]):
+            await self._node_holders.release(name)
 
     async def close(self) -> None:
         self._scheduler.hosts.pop(self._spec.name, None)
@@ -97,6 +100,7 @@ class KubernetesPool:
         await self._api.close()
 
     def committed(self, decision: Decision) -> None:
+        self._gpu_holders.committed(decision)
         self._reconciler.committed(decision)
         self._gated_pods.committed(decision)
 
@@ -118,7 +122,12 @@ class KubernetesPool:
     async def _run_work(self) -> None:
         for informer in self._cache.informers:
             await informer.listed.wait()
-        await race(self._reconciler.run(), self._gated_pods.run(), self._events.run())
+        await race(
+            self._gpu_holders.run(),
+            self._reconciler.run(),
+            self._gated_pods.run(),
+            self._events.run(),
+        )
 
     async def _check(self) -> None:
         cache = self._cache
@@ -134,18 +143,39 @@ class KubernetesPool:
                 'chart in this cluster, or set "namespace" to its workNamespace.'
             )
 
+    def _whole(self, names: list[str]) -> list[str]:
+        """Those that are borrowed whole. Holders of single GPUs follow the work by themselves."""
+        return [] if self._cache.borrows_single_gpus else names
+
+    def _is_held(self, member: Allocation) -> bool:
+        if self._cache.borrows_single_gpus:
+            return self._gpu_holders.holds(member)
+        return self._cache.is_held(member.node)
+
+    def _why_no_offers(self) -> str:
+        cache = self._cache
+        free = "a GPU" if cache.borrows_single_gpus else "all its GPUs"
+        trouble = f"no ready node labelled {label_keys.POOL}={cache.pool} has {free} free"
+        for name, node in cache.offered.items():
+            if obstacle := cache.why_closed(node):
+                return f"{trouble} ({name} is {obstacle})"
+            if pod := cache.foreign_gpu_pod(name):
+                return f"{trouble} ({name} runs the pod {pod.metadata.namespace}/{pod.name})"
+        return trouble
+
     def _offers(self) -> tuple[Offer, ...]:
         cache, joined = self._cache, self._scheduler.state.nodes
-        kinds: dict[Hardware, list[str]] = defaultdict(list)
+        kinds: dict[tuple[Hardware, int], list[str]] = defaultdict(list)
         for name in sorted(cache.usable()):
             left = self.left_of(name) or Hardware()
             if not left.devices and name in joined:
                 found = joined[name].found.devices
                 left = replace(left, devices=tuple(Device(d.model, d.memory_mib) for d in found))
-            kinds[left].append(name)
+            # Nodes of one kind must be equally good, since any one of them is tried for all.
+            kinds[left, cache.free_gpus(name)].append(name)
         return tuple(
-            Offer(f"{zlib.crc32(msgspec.msgpack.encode(kind)):08x}", kind, nodes=tuple(names))
-            for kind, names in kinds.items()
+            Offer(f"{zlib.crc32(msgspec.msgpack.encode(kind)):08x}", kind[0], nodes=tuple(names))
+            for kind, names in sorted(kinds.items(), key=lambda item: item[0][1])
         )
 
     def _describe(self, node: Node, machine: Machine | None) -> None:
@@ -153,16 +183,19 @@ class KubernetesPool:
             return
         obstacle = ""
         if machine and machine.stage is MachineStage.JOINED:
-            unheld = "" if self._cache.is_held(node.id) else "its holder pod is gone"
+            held = self._cache.borrows_single_gpus or self._cache.is_held(node.id)
+            unheld = "" if held else "its holder pod is gone"
             obstacle = self._cache.why_closed(self._cache.nodes[node.id]) or unheld
         if held_back(node, obstacle) != node or within(node.found, left) != node.found:
             self._scheduler.post(NodeDescribed(node.id, left, obstacle))
 
     def _node_changed(self, name: str) -> None:
+        self._gpu_holders.changed(name)
         if self._left.pop(name, None) or name in self._cache.offered or self._cache.holders[name]:
             self._reconciler.node_changed(name)
             self._wake()
 
     def _pod_changed(self, pod: Pod) -> None:
+        self._gpu_holders.pod_changed(pod)
         self._reconciler.pod_changed(pod)
         self._gated_pods.pod_changed(pod)
