@@ -223,3 +223,36 @@ def test_resources_of_the_pod_as_a_whole_are_booked_and_get_memory_to_offload():
 
     assert job_of(manifest).written()["cpu"] == 30
     assert admitted(manifest)["spec"]["resources"]["limits"] == {"memory": "9216Mi"}
+
+
+@pytest.mark.parametrize(
+    "resource", ["nvidia.com/mig-1g.10gb", "nvidia.com/gpu.shared", "amd.com/gpu"]
+)
+def test_a_gpu_that_no_quota_would_count_is_refused(resource):
+    with pytest.raises(Refused, match=f"does not schedule {resource}"):
+        admitted(with_main(pod("a"), resources={"limits": {resource: "1"}}))
+
+
+def test_a_resource_claim_is_refused():
+    claims = [{"name": "gpu", "resourceClaimTemplateName": "one"}]
+
+    with pytest.raises(Refused, match="resourceClaims"):
+        admitted(pod("a", gpus=0, spec={"resourceClaims": claims}))
+
+
+def test_a_fraction_goes_to_the_main_container_and_not_to_argos_sidecar():
+    manifest = pod("a", gpus=0, gpu="0.5")
+    manifest["spec"]["containers"].insert(0, {"name": "wait", "image": "argoexec"})
+
+    wait, main = admitted(manifest, by_kubelet=True)["spec"]["containers"]
+
+    assert variables(wait) == {"NVIDIA_VISIBLE_DEVICES": "void"}
+    assert main["resources"]["limits"] == {"tidelane.dev/gpu": "1"}
+
+
+def test_by_kubelet_no_variable_overrides_the_platforms():
+    manifest = with_main(pod("a", 2), env=[{"name": "NVIDIA_VISIBLE_DEVICES", "value": "all"}])
+
+    (main,) = admitted(manifest, by_kubelet=True)["spec"]["containers"]
+
+    assert (main["env"], main["resources"]["requests"]) == ([], {"tidelane.dev/gpu": "2"})
