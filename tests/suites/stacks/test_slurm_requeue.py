@@ -25,10 +25,12 @@ def fit(login, folder):
     )
     (output := login.folder / folder / "out").parent.mkdir()
     output.touch()
-    return login.sbatch(f"{options} --wrap 'srun python -u {TRAINER}'"), output
+    return login.sbatch(
+        f"{options} -t 60 --signal=USR1@90 --wrap 'srun python -u {TRAINER}'"
+    ), output
 
 
-def test_lightning_saves_requeues_itself_and_resumes_and_can_be_cancelled(login):
+def test_lightning_resumes_after_a_signal_and_an_eviction_and_can_be_cancelled(login):
     (requeued, output), (cancelled, other) = fit(login, "requeued"), fit(login, "cancelled")
     until(lambda: all("step 3" in path.read_text() for path in (output, other)), within=400)
 
@@ -37,6 +39,13 @@ def test_lightning_saves_requeues_itself_and_resumes_and_can_be_cancelled(login)
 
     assert int(resumed[1]) >= 3
     assert login.lines(f"squeue -h -j {requeued} -O State:.7,RestartCnt:.2") == ["RUNNING 1"]
+    further = int(resumed[1]) + 3
+    until(lambda: f"step {further}" in output.read_text().partition("run 1")[2], within=400)
+
+    login.run("sbatch --wait --priority=5 --gres=gpu:2 -o /dev/null --wrap true", timeout=400)
+    evicted = until(lambda: re.search(r"run 2 from step (\d+)", output.read_text()), within=400)
+
+    assert int(evicted[1]) >= further
     output.with_name("enough").touch()
     login.reaches(requeued, "COMPLETED")
     login.reaches(cancelled, "CANCELLED")
