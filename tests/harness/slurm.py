@@ -20,6 +20,8 @@ from harness.live import until
 from tidelane.host.listening import free_port
 
 TESTBED = Path(__file__).parents[2] / "testbeds" / "slurm"
+LATER = TESTBED.parents[1] / ".testbeds/slurm-24.11"
+FREEZER = Path("/sys/fs/cgroup/freezer")
 PILOT_USER = "tidelane-pilot"
 TUNED = ("SchedulerParameters=batch_sched_delay=0", "KillWait=1")
 
@@ -32,14 +34,22 @@ def missing():
 
 
 class Slurm:
-    def __init__(self, nodes=2, settings=TUNED, cred_expire=5):
-        """A job that Slurm requeues waits out `cred_expire`, which is 120 s by default."""
+    def __init__(self, nodes=2, settings=TUNED, cred_expire=5, later=None, node="", cgroups=False):
+        """A job that Slurm requeues waits out `cred_expire`, which is 120 s by default.
+
+        `later` takes Slurm 24.11, `node` adds to each node's line, and `cgroups` tracks processes
+        by a cgroup of this cluster's own, which is all that its nodes see of the freezer.
+        """
         # Not under pytest's folder, which is closed to the user who runs the pilots.
         self.folder = Path(tempfile.mkdtemp(prefix="slurm-"))
         self.nodes = [f"n{number}" for number in range(1, nodes + 1)]
         self.env = {"SLURM_CONF": str(self.folder / "slurm.conf")}
         self._settings, self._cred_expire, self._port = settings, cred_expire, free_port()
-        self._daemons = {}
+        self._daemons, self._node = {}, node
+        self._later = bool(os.environ.get("TIDELANE_LATER_SLURM")) if later is None else later
+        self._cgroup = FREEZER / self.folder.name if cgroups else None
+        if self._later:
+            self.env["PATH"] = f"{LATER}/bin:{os.environ['PATH']}"
 
     def __enter__(self):
         try:
@@ -50,7 +60,7 @@ class Slurm:
             until((munge / "socket").exists)
             self.start_controller()
             for node in self.nodes:
-                self._start(node, "slurmd", "-D", "-N", node)
+                self._start_node(node)
             until(self.is_idle, within=60)
         except BaseException:
             self.__exit__()
@@ -64,6 +74,9 @@ class Slurm:
         finally:
             for name in reversed(list(self._daemons)):
                 self._stop(name)
+            for cgroup, _, _ in os.walk(self._cgroup, topdown=False) if self._cgroup else ():
+                until(lambda path=Path(cgroup): not (path / "cgroup.procs").read_text())
+                os.rmdir(cgroup)
             shutil.rmtree(self.folder, ignore_errors=True)
 
     def run(self, *command, input=None, check=True):
@@ -116,7 +129,7 @@ class Slurm:
         (folder / "sshd_config").write_text(
             f"ListenAddress 127.0.0.1:{port}\nHostKey {folder}/host\nPidFile none\n"
             f"AuthorizedKeysFile {folder}/user.pub\nStrictModes no\nPasswordAuthentication no\n"
-            f"AllowUsers {PILOT_USER}\nSetEnv SLURM_CONF={self.env['SLURM_CONF']}\n"
+            f"AllowUsers {PILOT_USER}\nSetEnv {' '.join(map('='.join, self.env.items()))}\n"
         )
         self._start(f"sshd-{port}", "sshd", "-D", "-e", "-f", str(folder / "sshd_config"))
         until(lambda: _listens(port))
@@ -163,23 +176,45 @@ class Slurm:
         blanks = {"host": host, "port": self._port, "cred_expire": self._cred_expire}
         template = Template((TESTBED / "slurm.conf").read_text())
         conf, gres = [template.substitute(blanks, folder=self.folder), *self._settings], []
+        conf += [f"PluginDir={LATER}/plugins"] if self._later else []
+        conf += ["ProctrackType=proctrack/cgroup"] if self._cgroup else []
+        (self.folder / "cgroup/freezer").mkdir(parents=True)
+        plugin = "disabled" if self._later and not self._cgroup else "cgroup/v1"
+        (self.folder / "cgroup.conf").write_text(
+            f"CgroupPlugin={plugin}\nCgroupMountpoint={self.folder}/cgroup\n"
+        )
         for node in self.nodes:
             for index in range(8):
                 os.mknod(self.folder / f"dev/{node}-{index}", stat.S_IFCHR, os.makedev(1, 3))
             gres.append(f"NodeName={node} Name=gpu Type=h100 File={self.folder}/dev/{node}-[0-7]")
             conf.append(
                 f"NodeName={node} NodeHostname={host} NodeAddr=127.0.0.1 Port={free_port()} "
-                "CPUs=32 RealMemory=64000 Gres=gpu:h100:8"
+                f"CPUs=32 RealMemory=64000 Gres=gpu:h100:8 {self._node}"
             )
         leaves = [f"SwitchName=leaf-{node} Nodes={node}" for node in self.nodes]
         spine = f"SwitchName=spine-1 Switches={','.join(f'leaf-{node}' for node in self.nodes)}"
         for name, lines in (("slurm", conf), ("gres", gres), ("topology", [*leaves, spine])):
             (self.folder / f"{name}.conf").write_text("\n".join(lines) + "\n")
 
-    def _start(self, name, program, *arguments, env=None, **account):
+    def _start_node(self, node):
+        arguments = ["-D", "-N", node, *([f"-d{LATER}/bin/slurmstepd"] if self._later else [])]
+        wrapper = []
+        if self._cgroup:
+            self._cgroup.mkdir(exist_ok=True)
+            enter = (
+                f"echo $$ > {self._cgroup}/cgroup.procs; "
+                f"mount --bind {self._cgroup} {self.folder}/cgroup/freezer; "
+                'exec unshare --cgroup "$@"'
+            )
+            wrapper = ["unshare", "--mount", "sh", "-ec", enter, "sh"]
+        self._start(node, "slurmd", *arguments, wrapper=wrapper)
+
+    def _start(self, name, program, *arguments, env=None, wrapper=(), **account):
+        later = LATER / "bin" / program
+        path = later if self._later and later.exists() else f"/usr/sbin/{program}"
         with (self.folder / f"{name}.log").open("a") as log:
             self._daemons[name] = subprocess.Popen(
-                [f"/usr/sbin/{program}", *arguments],
+                [*wrapper, path, *arguments],
                 env=os.environ | self.env | (env or {}),
                 stdin=subprocess.DEVNULL,
                 stdout=log,

@@ -75,6 +75,8 @@ class Offer(Struct, frozen=True, omit_defaults=True):
     """Labels whose value is not known yet, but will be the same throughout one request."""
     queues: bool = False
     """Requests wait in the provider's queue, so one that was recalled is made again at once."""
+    ends_ns: int = NEVER
+    """When its nodes must go back at the latest, as for maintenance."""
 
 
 class InstanceState(StrEnum):

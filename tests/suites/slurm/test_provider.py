@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import re
 import socket
 import sys
 
@@ -97,3 +98,29 @@ def test_an_idle_pilot_leaves_when_its_server_is_gone_for_good(slurm, tmp_path):
 
         until(lambda: not slurm.queue(), within=60)
     assert "cannot be reached" in (tmp_path / "log").read_text()
+
+
+def test_a_partition_with_a_topology_of_its_own_is_asked_for_that(pool, tmp_path, monkeypatch):
+    (tmp_path / "scontrol").write_text(
+        '#!/bin/sh\ncase "$*" in\n'
+        '*"show partition") /usr/bin/scontrol "$@" | sed "/=infer /s/$/ Topology=racks/" ;;\n'
+        '"show topology racks") echo "BlockName=b1 Nodes=n[1-4]" ;;\n'
+        '*) exec /usr/bin/scontrol "$@" ;;\nesac\n'
+    )
+    (tmp_path / "scontrol").chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+
+    def shared_labels(partition):
+        return asyncio.run(pool(partition=partition).list_instances([])).offers[1].alike
+
+    assert (shared_labels("infer"), shared_labels("train")) == (("block",), ("leaf", "spine"))
+
+
+def test_a_login_nodes_filter_for_squeue_hides_no_pilot(pool, monkeypatch):
+    monkeypatch.setenv("SQUEUE_PARTITION", "infer")
+    monkeypatch.setattr(login, "_PASSED_ON", re.compile(".*"))  # As a profile would set it.
+    ours = pool()
+
+    asyncio.run(ours.request([Machine("node", "hpc")]))
+
+    assert [instance.machine for instance in instances(ours)] == ["node"]

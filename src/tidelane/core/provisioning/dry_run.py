@@ -31,7 +31,7 @@ class DryRun:
         hardware = expected(state, pool, offer, machine.id)
         labels = dict.fromkeys(offer.alike, machine.request) | dict(hardware.labels)
         hardware = replace(hardware, labels=tuple(sorted(labels.items())))
-        expires_ns = NEVER if duration_ns is None else state.now + duration_ns
+        expires_ns = min(NEVER if duration_ns is None else state.now + duration_ns, offer.ends_ns)
         node = state.nodes.get(machine.id)
         if node and not node.silent:
             state.put(node.uncordoned())

@@ -120,8 +120,12 @@ class SchedulingCycle:
         return self._state.now >= at_ns
 
     def _backfill(self, alike: PendingClass) -> bool:
-        """The jobs of a class differ in their time limits, and a shorter one may end in time."""
-        if alike.outcome.blocked not in (Cause.NODES_RESERVED, Cause.QUOTA_RESERVED):
+        """The jobs of a class differ in their time limits, and a shorter one may end in time.
+
+        That is before a reservation begins, or before a borrowed node goes back.
+        """
+        reserved = alike.outcome.blocked in (Cause.NODES_RESERVED, Cause.QUOTA_RESERVED)
+        if not (reserved or self._state.pools.machines):
             return False
         shortest_ns = alike.head.time_limit_ns or NEVER
         for job in alike.jobs[1:BACKFILL_DEPTH]:

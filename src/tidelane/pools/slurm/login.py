@@ -17,6 +17,11 @@ _SSH = ("ssh", "-T", "-o", "BatchMode=yes", "-o", "ConnectTimeout=10")
 _PASSED_ON = re.compile(
     r"PATH|HOME|USER|LOGNAME|LANG|LC_\w+|TZ|LD_LIBRARY_PATH|PYTHONPATH|SLURM_CONF(_SERVER)?"
 )
+# A login node's profile may set these, and a pilot that they hid would be taken for gone.
+_FILTERS = (
+    "SQUEUE_ACCOUNT SQUEUE_LICENSES SQUEUE_PARTITION SQUEUE_QOS SINFO_PARTITION "
+    "SCANCEL_ACCOUNT SCANCEL_PARTITION SCANCEL_QOS SCANCEL_STATE"
+)
 
 
 class CommandFailed(TidelaneError):
@@ -28,7 +33,7 @@ class Login:
         self._ssh = ssh
 
     async def run(self, *command: str) -> str:
-        return await self._run(command[0], shlex.join(command))
+        return await self._run(command[0], f"unset {_FILTERS}; {shlex.join(command)}")
 
     async def submit(self, folder: str, options: Sequence[str], script: str) -> None:
         """The script goes by standard input, so that what it holds shows in no command line."""

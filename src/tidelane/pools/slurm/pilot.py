@@ -76,7 +76,8 @@ def _agent_options(config: PilotConfig, granted: list[str]) -> AgentOptions:
     asked, node, job = config.hardware, os.environ["SLURMD_NODENAME"], os.environ["SLURM_JOB_ID"]
     labels = {"slurm-node": node, "slurm-job": job}
     with suppress(TidelaneError):
-        topology = config.topology or _ask_slurm("scontrol", "show", "topology")
+        named = filter(None, [config.topology_name])
+        topology = config.topology or _ask_slurm("scontrol", "show", "topology", *named)
         labels |= parse_topology(topology, "topology").get(node, {})
     left = [config.limit_ns]
     with suppress(ValueError):  # It reads UNLIMITED, or the controller is away.

@@ -20,6 +20,8 @@ class PilotConfig(msgspec.Struct, frozen=True, omit_defaults=True):
     alone_ns: int
     """How long it may stay with no work and no server before it ends itself."""
     topology: str = ""
+    topology_name: str = ""
+    """That of the partition, if it has one of its own."""
 
 
 def batch_script(config: PilotConfig, setup: str | None, python: str) -> str:

@@ -11,21 +11,35 @@ import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from tidelane.formats.hostlists import compress, expand
 from tidelane.formats.slurm_topology import MAX_FILE_BYTES, parse_topology
+from tidelane.formats.slurm_units import parse_time
 from tidelane.formats.text import read_text
 from tidelane.model.errors import TidelaneError
 from tidelane.model.fleet import Instance, InstanceState, Inventory, Machine, MachineStage, Offer
 from tidelane.model.specs.pool import PoolSpec
-from tidelane.model.units import MINUTE
+from tidelane.model.units import MINUTE, NEVER
 from tidelane.pools.provider import Declined, ProviderContext
 from tidelane.pools.slurm.login import CommandFailed, Login
-from tidelane.pools.slurm.partition import SINFO, PilotRequest, node_types_in, request_for
+from tidelane.pools.slurm.maintenance import SHOW_RESERVATIONS, least_minutes, next_window_ns
+from tidelane.pools.slurm.partition import (
+    SINFO,
+    PilotRequest,
+    node_types_in,
+    request_for,
+    type_for,
+    without_reserved,
+)
 from tidelane.pools.slurm.pilot_config import PilotConfig, batch_script
+from tidelane.pools.slurm.scontrol import records_in
 
 ANYWHERE, ONE_LEAF, ONE_BLOCK = "pilot", "pilot under one switch", "pilot in one block"
+BEFORE_MAINTENANCE = " until maintenance"
 REMOTE_FOLDER = ".local/state/tidelane/pilots"
 _REFRESH_S = 600
+_SHOW = ("scontrol", "--oneliner", "--all", "show")
 _MIN_ALONE_NS = 10 * MINUTE
 _ENDED = {
     "BOOT_FAIL": "lost to a failed boot",
@@ -51,8 +65,9 @@ class SlurmPool:
         self._folder = REMOTE_FOLDER if spec.ssh else str(context.folder)
         self._request: PilotRequest | None = None
         self._offers: tuple[Offer, ...] = ()
-        self._topology = self._trouble = ""
-        self._refresh_s = 0.0
+        self._topology = self._topology_name = self._trouble = self._reservations = ""
+        self._hosts: frozenset[str] = frozenset()
+        self._wall_ns, self._refresh_s = NEVER, 0.0
         self._last: tuple[float, Sequence[Machine], Inventory] | None = None
 
     async def list_instances(self, machines: Sequence[Machine]) -> Inventory:
@@ -65,7 +80,9 @@ class SlurmPool:
         if time.monotonic() >= self._refresh_s:
             await self._refresh_offers()
         held = {machine.id for machine in machines if machine.held}
-        inventory = Inventory(self._offers, tuple(self._instances(queue, held)), self._trouble)
+        inventory = Inventory(
+            self._offers_now(), tuple(self._instances(queue, held)), self._trouble
+        )
         self._last = time.monotonic(), machines, inventory
         return inventory
 
@@ -80,13 +97,17 @@ class SlurmPool:
             limit_ns=spec.max_duration,
             alone_ns=max(spec.idle_timeout, _MIN_ALONE_NS),
             topology=self._topology,
+            topology_name=self._topology_name,
         )
+        offer = machines[0].offer
+        window_ns = offer.endswith(BEFORE_MAINTENANCE) and self._window_ns()
         chosen = {
             "partition": spec.partition,
             "account": spec.account,
             "qos": spec.qos,
             "time": spec.max_duration and -(-spec.max_duration // MINUTE),
-            "switches": machines[0].offer == ONE_LEAF and 1,
+            "time-min": window_ns and least_minutes(window_ns, time.time_ns()),
+            "switches": offer.startswith(ONE_LEAF) and 1,
             "output": "pilot-%j.log",
         }
         options = [f"--{name}={value}" for name, value in chosen.items() if value]
@@ -123,11 +144,33 @@ class SlurmPool:
         fresh = machines == before and time.monotonic() - asked_s < self.list_every_s
         return bool(changing) and waiting and fresh
 
+    def _offers_now(self) -> tuple[Offer, ...]:
+        """Work that fits before maintenance gets a short pilot. Other work waits for a full one."""
+        if not (window_ns := self._window_ns()):
+            return self._offers
+        now_ns = time.time_ns()
+        ends_ns = (now_ns // MINUTE + least_minutes(window_ns, now_ns)) * MINUTE
+        short = (
+            replace(o, name=o.name + BEFORE_MAINTENANCE, ends_ns=ends_ns) for o in self._offers
+        )
+        return (*short, *self._offers)
+
+    def _window_ns(self) -> int | None:
+        """The start of maintenance that a pilot of the full length would run into."""
+        now_ns = time.time_ns()
+        window_ns = next_window_ns(self._reservations, self._hosts, now_ns)
+        return window_ns if window_ns and window_ns - now_ns < self._wall_ns else None
+
     async def _refresh_offers(self) -> None:
         """A fault here stops new pilots, while those that exist are still watched."""
         try:
             kinds = node_types_in(await self._login.run(*SINFO), self._spec.partition)
-            request, labels = request_for(self._spec, kinds), await self._network_labels()
+            kind = type_for(self._spec, kinds)
+            kind = without_reserved(kind, await self._login.run(*_SHOW, "node", kind.hosts))
+            await self._read_partition()
+            request, labels = request_for(self._spec, kind), await self._network_labels()
+            self._reservations = await self._login.run(*SHOW_RESERVATIONS)
+            self._hosts = frozenset(expand(kind.hosts))
         except TidelaneError as error:
             self._request, self._offers, self._trouble = None, (), str(error)
             return
@@ -142,12 +185,23 @@ class SlurmPool:
         )
         self._request, self._trouble, self._refresh_s = request, "", time.monotonic() + _REFRESH_S
 
+    async def _read_partition(self) -> None:
+        names = (self._spec.partition or "").split(",")
+        for found in records_in(await self._login.run(*_SHOW, "partition")):
+            if found["PartitionName"] in names if names[0] else found.get("Default") == "YES":
+                self._topology_name = found.get("Topology", "").replace("(null)", "")
+                times = (found.get(field, "") for field in ("DefaultTime", "MaxTime"))
+                limits = (parse_time(text) for text in times if text[:1].isdecimal())
+                self._wall_ns = self._spec.max_duration or next(limits, None) or NEVER
+                return
+
     async def _network_labels(self) -> set[str]:
         if source := self._spec.topology:
             text = await asyncio.to_thread(read_text, Path(source), MAX_FILE_BYTES)
             self._topology = text
         try:
-            text = self._topology or await self._login.run("scontrol", "show", "topology")
+            named = filter(None, [self._topology_name])
+            text = self._topology or await self._login.run("scontrol", "show", "topology", *named)
             nodes = await asyncio.to_thread(parse_topology, text, source or "scontrol")
         except TidelaneError:
             if source:
