@@ -280,3 +280,14 @@ def test_offline_work_rents_where_evicting_would_lose_more_than_the_wait():
 
 def all_of(cloud):
     return list(cloud.state.allocations.values())
+
+
+def test_a_job_that_would_outlast_a_borrowed_node_holds_up_no_shorter_one():
+    cloud = Cloud()
+    cloud.add(pool("batch", "slurm", max_duration="1h"))
+    cloud.submit(job("long", gpus=8, max_duration="4h"), job("short", gpus=8, max_duration="5m"))
+
+    assert len(cloud.machines()) == 1
+    cloud.boot(duration_ns=HOUR)
+
+    assert (cloud.state_of("long"), cloud.state_of("short")) == ("pending", "running")

@@ -16,9 +16,11 @@ import psutil
 import pytest
 
 import tidelane
+from harness.forwarding import forwarding
 from harness.live import Live, is_gone, is_stopped, until
 from harness.teams import User
 from tidelane.agent import containers
+from tidelane.host.listening import free_port
 from tidelane.model.protocol import Launch, LaunchSpec
 
 IMAGE = "localhost/tidelane-test"
@@ -279,3 +281,22 @@ srun --container-image=$(echo other) true
     _, log = run_as(host, None, **spec | {"setup": f"export {python}"})
 
     assert log.startswith("in\nin\nsrun: --container-image: a step has the image of its job")
+
+
+def test_a_container_is_copied_into_and_forwarded_to_and_keeps_its_outputs(host, tmp_path):
+    ada, port = User(host, "ada"), free_port()
+    (tmp_path / "code").mkdir()
+    (tmp_path / "page").write_text("from the laptop")
+    serve = f"echo up; exec httpd -f -p 127.0.0.1:{port}"
+    place = ("--upload", f"--workdir={tmp_path}/code", "--output=page")
+    host.cli("run", "-d", "--name=web", f"--image={IMAGE}", *place, serve, env=ada.env)
+    until(lambda: "up" in ada.log("web"), 90)
+
+    assert host.cli("cp", tmp_path / "page", "web:", env=ada.env).stderr == ""
+    with forwarding(host, "web", port, ada.env) as (connection, _):
+        connection.sendall(b"GET /page HTTP/1.0\r\n\r\n")
+        assert connection.makefile("rb").read().endswith(b"from the laptop")
+    ada.client.cancel("web")
+    ada.client.wait("web")
+
+    assert b"from the laptop" in ada.get("/workloads/web/outputs", answer=bytes)

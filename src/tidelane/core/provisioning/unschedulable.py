@@ -9,6 +9,7 @@ from tidelane.core.state.cluster_state import ClusterState
 from tidelane.core.state.pending import priority_of
 from tidelane.model.records import Workload
 from tidelane.model.states import STAGE_RESOURCES
+from tidelane.model.units import NEVER
 
 MAX_PER_CLASS = 4096
 
@@ -28,12 +29,26 @@ def needs(state: ClusterState, growth: Growth, ahead_ns: int) -> list[Need]:
     found = [Need([each] * _missing_replicas(state, growth, each, ahead_ns)) for each in services]
     classes = {alike.head.id: alike for alike in state.pending.classes.values()}
     order = JobOrder(state, (alike.head for alike in classes.values()))
-    found += [Need(classes[turn.job.id].jobs[:MAX_PER_CLASS]) for turn in order]
+    for turn in order:
+        found += _by_time_limit(classes[turn.job.id].jobs[:MAX_PER_CLASS])
     return [need for need in found if need.workloads]
 
 
 def may_rent(state: ClusterState, workload: Workload) -> bool:
     return not (admission_hold_on(state, workload, "renting") or admission_hold_on(state, workload))
+
+
+def _by_time_limit(jobs: list[Workload]) -> list[Need]:
+    """A job that is shorter than all before it may fit on a node that they would outlast."""
+    if not jobs[0].time_limit_ns:
+        return [Need(jobs)]
+    found, shortest_ns = list[Need](), NEVER
+    for job in jobs:
+        if not found or (job.time_limit_ns or NEVER) < shortest_ns:
+            found.append(Need([]))
+            shortest_ns = job.time_limit_ns or NEVER
+        found[-1].workloads.append(job)
+    return found
 
 
 def _missing_replicas(state: ClusterState, growth: Growth, service: Workload, ahead_ns: int) -> int:
