@@ -11,6 +11,8 @@ RUN python -m venv /opt/tidelane \
 
 FROM ${PYTHON}
 COPY --from=build /opt/tidelane /opt/tidelane
+# The agent diverts a serving pod's port with nft.
+RUN apt-get update && apt-get install -y --no-install-recommends nftables && rm -r /var/lib/apt/lists
 # The group is root's because OpenShift runs an image as any user of that group.
 RUN useradd --uid 10001 --gid 0 --no-create-home tidelane \
  && install -d -o tidelane -g 0 -m 770 /var/lib/tidelane

@@ -12,7 +12,8 @@ from tidelane.pools.kubernetes.admission.mutation import Admission
 from tidelane.pools.kubernetes.annotations import adopted_uids
 from tidelane.pools.kubernetes.client.objects import Node, Pod
 from tidelane.pools.kubernetes.controller import manifests
-from tidelane.pools.kubernetes.controller.adoption import job_for
+from tidelane.pools.kubernetes.controller.adoption import spec_for
+from tidelane.pools.kubernetes.controller.gangs import gang_of
 
 PRODUCT = "nvidia.com/gpu.product"
 NODES = {
@@ -36,7 +37,7 @@ def admitted(manifest, **settings):
 
 def job_of(*manifests):
     pods = [msgspec.convert(admitted(manifest), Pod) for manifest in manifests]
-    return parse_spec(job_for(pods, "lab", NODES))
+    return parse_spec(spec_for(pods, gang_of(pods[0]), "lab", NODES))
 
 
 def variables(container):
@@ -177,7 +178,7 @@ def test_a_jobs_gang_is_no_larger_than_its_completions():
 
 @pytest.mark.parametrize(
     ("size", "gpus", "more", "nodes", "each"),
-    [(4, 1, {}, 1, 4), (6, 2, {}, 2, 6), (5, 2, {}, 5, 2), (4, 1, {"pods_per_node": 2}, 2, 2)],
+    [(4, 1, {}, 1, 4), (6, 2, {}, 2, 6), (5, 2, {}, 2, 6), (4, 1, {"pods_per_node": 2}, 2, 2)],
 )
 def test_a_gang_folds_onto_equal_nodes(size, gpus, more, nodes, each):
     job = job_of(*(pod(f"p{n}", gpus, gang="g", gang_size=size, **more) for n in range(size)))
@@ -185,9 +186,9 @@ def test_a_gang_folds_onto_equal_nodes(size, gpus, more, nodes, each):
     assert (job.name, job.nodes.min, job.gpu.count) == ("g", nodes, each)
 
 
-def test_unequal_workers_are_no_gang():
+def test_workers_with_other_settings_are_no_gang():
     with pytest.raises(Refused, match="p0 and p1 differ"):
-        job_of(*(pod(f"p{n}", n + 1, gang="g", gang_size=2) for n in range(2)))
+        job_of(*(pod(f"p{n}", priority=n, gang="g", gang_size=2) for n in range(2)))
 
 
 def test_selectors_and_affinity_become_the_jobs():

@@ -10,6 +10,7 @@ from tidelane.model.identity import Identity, Role
 from tidelane.model.protocol import Heartbeat, Hello, Report
 from tidelane.model.reports import Contact
 from tidelane.server.cluster import Cluster
+from tidelane.server.hosting import Hosting
 from tidelane.server.launch.launcher import Launcher
 from tidelane.server.links import agents
 from tidelane.server.links.logs import Logs
@@ -47,7 +48,8 @@ def test_an_agent_that_joins_as_its_node_is_marked_not_responding_must_join_agai
     async def scenario():
         cluster = Cluster(Journal(database))
         logs, socket = Logs(cluster, tmp_path, lambda chunk: chunk.data), HealthyAgent()
-        links = agents.Agents(cluster, logs, Launcher(cluster, []), lambda hello: hello)
+        launcher = Launcher(cluster, [])
+        links = agents.Agents(cluster, logs, launcher, Hosting(cluster, launcher, None))
         cluster.listeners.append(links.committed)
         peer = Peer(socket, Hello | Heartbeat | Report)
         async with asyncio.TaskGroup() as group, asyncio.timeout(10):

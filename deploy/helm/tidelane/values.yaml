@@ -83,6 +83,8 @@ agent:
   priorityClassName: system-node-critical
   # Such as H100:8, to try Tidelane on nodes that offer nvidia.com/gpu and have none.
   emulateGpus: ""
+  # For pods with tidelane.dev/port. It adds SYS_ADMIN and NET_ADMIN, to enter their networks.
+  interceptPorts: true
   resources:
     requests: {cpu: 100m, memory: 128Mi}
 

@@ -8,7 +8,7 @@ from tidelane.model.changes import Decision
 from tidelane.model.events import Event
 from tidelane.model.hardware import Hardware
 from tidelane.model.identity import Identity
-from tidelane.model.protocol import Launch
+from tidelane.model.protocol import Intercepted, Launch, Peers
 from tidelane.model.records import Allocation
 
 
@@ -27,6 +27,9 @@ class HostingProvider(Protocol):
 
     def left_of(self, node: str) -> Hardware | None:
         """What the provider leaves of a node, if it knows."""
+
+    def intercepted(self, node: str, message: Intercepted) -> Peers:
+        """Take in the requests that came to users' pods on a node."""
 
     async def vouch(self, credential: str) -> Identity:
         """The agent or gateway to which the provider issued it. Raises `Unauthenticated`."""
@@ -50,6 +53,14 @@ class SchedulerHandle(Protocol):
     def launch(self, allocation: Allocation) -> Launch: ...
 
     async def submit(
-        self, caller: Identity, spec: dict[str, Any], key: str, pod: dict[str, Any] | None
+        self,
+        caller: Identity,
+        spec: dict[str, Any],
+        key: str,
+        pod: dict[str, Any] | None,
+        number: int,
     ) -> str:
-        """The id of the workload; the same for the same key. Raises `Refused` or `Forbidden`."""
+        """The id of the workload; the same for the same key. Raises `Refused` or `Forbidden`.
+
+        `number` is that of an ended workload whose place in the queue it takes, or 0.
+        """

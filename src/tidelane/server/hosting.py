@@ -9,7 +9,7 @@ from tidelane.model.changes import Decision
 from tidelane.model.events import Event
 from tidelane.model.hosting import within
 from tidelane.model.identity import Identity
-from tidelane.model.protocol import Hello, Launch
+from tidelane.model.protocol import Hello, Intercepted, Launch, Peers
 from tidelane.model.records import Allocation
 from tidelane.pools.hosting import HostingProvider
 from tidelane.server.cluster import Cluster
@@ -33,15 +33,26 @@ class Hosting:
         return self._launcher.launch(allocation)
 
     async def submit(
-        self, caller: Identity, spec: dict[str, Any], key: str, pod: dict[str, Any] | None
+        self,
+        caller: Identity,
+        spec: dict[str, Any],
+        key: str,
+        pod: dict[str, Any] | None,
+        number: int,
     ) -> str:
         pods = [pod] if pod else []
-        applied = await self._submitter.submit(caller, [spec], key=key, always_new=True, pods=pods)
+        applied = await self._submitter.submit(
+            caller, [spec], key=key, always_new=True, pods=pods, number=number
+        )
         return applied[0].id or ""
 
     def committed(self, _: list[Event], decision: Decision) -> None:
         for host in self.hosts.values():
             host.committed(decision)
+
+    def intercepted(self, node: str, message: Intercepted) -> Peers:
+        host = self.hosts.get(self.state.nodes[node].pool) if node in self.state.nodes else None
+        return host.intercepted(node, message) if host else Peers({})
 
     def amend(self, hello: Hello) -> Hello:
         """Until the provider has answered, what it last said holds."""

@@ -89,7 +89,7 @@ def wire(leader: Leader, home: Path, url: str) -> WiredServer:
     logs = Logs(cluster, Path(os.environ.get("TIDELANE_LOGS") or home / "logs"), vault.redact)
     retention = LogRetention(cluster, logs.folder)
     outputs = Outputs(cluster, logs, retention.max_outputs_mib)
-    agents = Agents(cluster, logs, launcher, hosting.amend)
+    agents = Agents(cluster, logs, launcher, hosting)
     caller_usage = CallerUsage(cluster, database)
     gateways = Gateways(cluster, tokens, caller_usage)
     oidc = OidcAuthenticator(cluster, tokens, gateways)

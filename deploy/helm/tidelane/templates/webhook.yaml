@@ -99,6 +99,15 @@ webhooks:
           object.spec.containers.exists(c, 'nvidia.com/gpu' in c.?resources.?limits.orValue({})) ||
           object.spec.?schedulingGates.orValue([]).exists(g, g.name == 'tidelane.dev/placement') !=
           oldObject.spec.?schedulingGates.orValue([]).exists(g, g.name == 'tidelane.dev/placement'))
+  - name: reapplied-jobs.tidelane.dev
+    {{- toYaml $common | nindent 4 }}
+    rules: [{apiGroups: [batch], apiVersions: [v1], resources: [jobs], operations: [UPDATE]}]
+    matchConditions:
+      - name: undoes-the-failure-policy
+        expression: >-
+          'tidelane.dev/queue' in oldObject.spec.template.?metadata.?labels.orValue({}) && (
+          object.spec.?podFailurePolicy != oldObject.spec.?podFailurePolicy ||
+          object.spec.?podReplacementPolicy != oldObject.spec.?podReplacementPolicy)
   - name: controllers.tidelane.dev
     {{- toYaml $common | nindent 4 }}
     rules:

@@ -22,7 +22,12 @@ SPEC_FIELDS = {
     )
 }
 """Annotations that stand for the fields of a job spec."""
-SETTINGS = frozenset({GANG, GANG_SIZE, PODS_PER_NODE, *SPEC_FIELDS})
+PORT, MIN_AWAKE = PREFIX + "port", PREFIX + "min-awake"
+SERVICE_FIELDS = {PREFIX + "concurrency": "concurrency", PREFIX + "idle-timeout": "idle_timeout"}
+"""Those that a pod with `PORT` may have as well, which makes it a service."""
+SETTINGS = frozenset(
+    {GANG, GANG_SIZE, PODS_PER_NODE, PORT, MIN_AWAKE, *SPEC_FIELDS, *SERVICE_FIELDS}
+)
 
 # What only Tidelane writes.
 GATE = PREFIX + "placement"
@@ -43,6 +48,10 @@ GRANT_MIB, EMULATED = PREFIX + "grant-mib", PREFIX + "emulated"
 """What `tidelane.torch` in a pod with a control folder must know of its devices."""
 PODS = PREFIX + "pods"
 """On a workload that stands for users' pods, their uids."""
+CONTROLLER = PREFIX + "controller"
+"""On such a workload, what it has in common with those whose pods can stand in for its own."""
+MIN_NODES = PREFIX + "min-nodes"
+"""On a PyTorchJob's pod, how many pods its training needs."""
 
 # What the chart writes on its pod templates.
 AGENT_ACCOUNT, GATEWAY_ACCOUNT = PREFIX + "agent-account", PREFIX + "gateway-account"

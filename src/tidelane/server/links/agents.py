@@ -1,7 +1,6 @@
 """Links to agents: their reports become events, and their nodes' allocations become orders."""
 
 import asyncio
-from collections.abc import Callable
 
 from tidelane.client.membership import WrongCluster
 from tidelane.core.queries import declared_pool
@@ -15,6 +14,7 @@ from tidelane.model.protocol import (
     Assignment,
     Heartbeat,
     Hello,
+    Intercepted,
     LogChunk,
     Orders,
     Report,
@@ -24,6 +24,7 @@ from tidelane.model.specs.fields import check_name
 from tidelane.model.specs.pool import PoolSpec
 from tidelane.model.states import STAGE_RESOURCES, Goal, Stage
 from tidelane.server.cluster import Cluster
+from tidelane.server.hosting import Hosting
 from tidelane.server.launch.launcher import Launcher
 from tidelane.server.links.logs import Logs
 from tidelane.server.links.peer import Peer
@@ -35,11 +36,8 @@ BEATS_AFTER_HANG_UP = 2
 
 
 class Agents:
-    def __init__(
-        self, cluster: Cluster, logs: Logs, launcher: Launcher, amend: Callable[[Hello], Hello]
-    ) -> None:
-        """`amend` adds what a pool knows of a node and its agent cannot."""
-        self._cluster, self._logs, self._launcher, self._amend = cluster, logs, launcher, amend
+    def __init__(self, cluster: Cluster, logs: Logs, launcher: Launcher, hosting: Hosting) -> None:
+        self._cluster, self._logs, self._launcher, self._hosting = cluster, logs, launcher, hosting
         self.peers: dict[str, Peer] = {}
         self._beats_left: dict[str, int] = {}
         self._barriers = ReplicaBarriers()
@@ -99,12 +97,14 @@ class Agents:
                     self._cluster.post_batched(Measured(node, message.loads, message.devices))
                 case Hello() if message.node == node:
                     self._cluster.post(self._joined(message))
+                case Intercepted():
+                    await peer.send(self._hosting.intercepted(node, message))
                 case LogChunk():
                     if answer := self._logs.append(node, message):
                         await peer.send(answer)
 
     def _joined(self, hello: Hello) -> NodeJoined:
-        hello = self._amend(hello)
+        hello = self._hosting.amend(hello)
         return NodeJoined(hello.node, hello.hardware, hello.contact, hello.pool, hello.expires_ns)
 
     def _orders(self, node: str) -> Orders:

@@ -1,15 +1,17 @@
 """What the webhook makes of a labelled pod, or of the controller that will make such pods."""
 
+import re
 from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any
 
 from tidelane.model.errors import Refused
-from tidelane.model.specs.workloads import JobSpec
+from tidelane.model.specs.workloads import WorkloadSpec
 from tidelane.pools.kubernetes import label_keys, pod_patches
-from tidelane.pools.kubernetes.annotations import read_gang, read_settings
+from tidelane.pools.kubernetes.annotations import MAX_GANG, NO_GANG, read_gang, read_settings
 from tidelane.pools.kubernetes.client.objects import Json, mebibytes, milli
 
+_JOBSET = "jobset.sigs.k8s.io/"
 _IGNORE_EVICTIONS = {
     "action": "Ignore",
     "onPodConditions": [{"type": "DisruptionTarget", "status": "True"}],
@@ -35,6 +37,8 @@ class Admission:
                 if earlier
                 else self._gated(deepcopy(given))
             )
+        if kind == "Job" and earlier:
+            return _job_applied_again(deepcopy(given), earlier)
         if kind == "CronJob":
             return _propagate_to_jobs(deepcopy(given), earlier or {})
         return _propagate_to_template(kind, deepcopy(given), earlier or {})
@@ -55,7 +59,14 @@ class Admission:
         annotations[label_keys.TAKEN] = ",".join(
             f"{name}={count}" for name, count in counts.items()
         )
-        _choose_preemption(spec, annotations)
+        if label_keys.PORT not in annotations:
+            _choose_preemption(spec, annotations)
+        elif spec.get("hostNetwork"):
+            raise Refused(
+                f"spec.hostNetwork: {label_keys.PORT} needs a pod with a network of its own. "
+                "Remove one of the two."
+            )
+        _note_min_nodes(pod)
         job = read_settings(annotations, sum(counts.values()))
         read_gang(annotations)
 
@@ -171,7 +182,10 @@ def _propagate_to_template(kind: str, owner: Json, earlier: Json) -> Json:
     _copy_metadata(owner, earlier, spec["template"])
     if label_keys.QUEUE not in _metadata(spec["template"], "labels"):
         return owner
-    if label_keys.GANG in _metadata(spec["template"], "annotations"):
+    gang = _metadata(spec["template"], "annotations").get(label_keys.GANG)
+    if gang is None and kind == "Job":
+        _gang_replicated_job(spec)
+    elif gang not in (None, NO_GANG):
         _prepare_gang(kind, spec)
     if kind == "Job":
         _ignore_evictions(spec)
@@ -206,6 +220,36 @@ def _prepare_gang(kind: str, spec: Json) -> None:
             "spec.podManagementPolicy: the first pod would wait for its gang, and the others for "
             'the first pod. Write "Parallel".'
         )
+
+
+def _gang_replicated_job(spec: Json) -> None:
+    """Not the whole JobSet, since one of its replicated jobs may wait for another to end."""
+    labels, at_once = _metadata(spec["template"], "labels"), spec.get("parallelism", 1)
+    jobs = labels.get(_JOBSET + "replicatedjob-replicas", "")
+    size = int(jobs) * at_once if jobs.isdecimal() else 0
+    if 1 < size <= MAX_GANG and (spec.get("completions") or at_once) == at_once:
+        name = "-".join(
+            labels.get(f"{_JOBSET}{part}-name", "") for part in ("jobset", "replicatedjob")
+        )
+        own = _metadata(spec["template"], "annotations")
+        gang = {label_keys.GANG: name, label_keys.GANG_SIZE: str(size)}
+        spec["template"]["metadata"]["annotations"] = gang | own
+
+
+def _note_min_nodes(pod: Json) -> None:
+    """Kubeflow tells a PyTorchJob's size only to torchrun, as `N` or as `MIN:MAX`."""
+    for container in pod["spec"]["containers"]:
+        for variable in container.get("env") or ():
+            count = re.fullmatch(r"([0-9]{1,3})(:[0-9]+)?", variable.get("value", ""))
+            if count and variable["name"] == "PET_NNODES":
+                pod["metadata"]["annotations"][label_keys.MIN_NODES] = count[1]
+
+
+def _job_applied_again(job: Json, earlier: Json) -> Json:
+    """`kubectl apply` puts back what was changed at admission, and these fields may not change."""
+    if _IGNORE_EVICTIONS in earlier["spec"].get("podFailurePolicy", {}).get("rules", ()):
+        _ignore_evictions(job["spec"])
+    return job
 
 
 def _ignore_evictions(job: Json) -> None:
@@ -266,7 +310,7 @@ def _choose_preemption(spec: Json, annotations: dict[str, str]) -> None:
             )
 
 
-def _add_offload_memory(limited: Json, place: str, job: JobSpec, gpus: int) -> None:
+def _add_offload_memory(limited: Json, place: str, job: WorkloadSpec, gpus: int) -> None:
     limits = limited.get("resources", {}).get("limits", {})
     if "memory" not in limits:
         return

@@ -59,13 +59,13 @@ class Api:
         options = {"preconditions": {"uid": uid}, "gracePeriodSeconds": 0 if at_once else None}
         await self._end("DELETE", path, options)
 
-    async def evict(self, path: str, uid: str) -> None:
+    async def evict(self, path: str, uid: str, dry_run: bool = False) -> None:
         """Answers 429 while a disruption budget forbids it."""
         eviction = {
             "apiVersion": "policy/v1",
             "kind": "Eviction",
             "metadata": {"name": path.rpartition("/")[2]},
-            "deleteOptions": {"preconditions": {"uid": uid}},
+            "deleteOptions": {"preconditions": {"uid": uid}, "dryRun": ["All"] * dry_run},
         }
         await self._end("POST", f"{path}/eviction", eviction)
 

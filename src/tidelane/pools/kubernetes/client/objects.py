@@ -52,6 +52,7 @@ class Metadata(ApiStruct, frozen=True):
     owner_references: tuple[Owner, ...] = ()
     creation_timestamp: str | None = None
     deletion_timestamp: str | None = None
+    finalizers: tuple[str, ...] = ()
 
 
 class Object(ApiStruct, frozen=True):
@@ -85,11 +86,18 @@ class Resources(ApiStruct, frozen=True):
     requests: dict[str, str] = {}
 
 
+class ContainerPort(ApiStruct, frozen=True):
+    container_port: int
+    name: str = ""
+
+
 class Container(ApiStruct, frozen=True):
     name: str = ""
     image: str = ""
     resources: Resources = Resources()
     restart_policy: str = ""
+    ports: tuple[ContainerPort, ...] = ()
+    readiness_probe: Json | None = None
 
 
 class Named(ApiStruct, frozen=True):
@@ -168,6 +176,10 @@ class Pod(Object, frozen=True):
     @property
     def gated(self) -> bool:
         return any(gate.name == label_keys.GATE for gate in self.spec.scheduling_gates)
+
+    @property
+    def ready(self) -> bool:
+        return any(c.type == "Ready" and c.status == "True" for c in self.status.conditions)
 
     @property
     def finished(self) -> bool:

@@ -1,20 +1,29 @@
-"""Users' pods as a job: one pod, or a gang of them folded onto as few nodes as will hold it."""
+"""Users' pods as a workload: one pod or a gang of them, as a job or as a service."""
 
+import string
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
+from urllib.parse import quote
 
 from tidelane.model.amounts import Gpus
 from tidelane.model.errors import Problem, Refused
+from tidelane.model.hosting import PORT_LABEL
 from tidelane.model.identity import Identity, Role
-from tidelane.model.specs.workloads import JobSpec
 from tidelane.model.units import WHOLE_GPU
 from tidelane.policy.permissions import HIGHEST_UNGRANTED_PRIORITY
 from tidelane.pools.kubernetes import label_keys
-from tidelane.pools.kubernetes.annotations import read_gang, read_settings
+from tidelane.pools.kubernetes.annotations import PodGang, settings_of
 from tidelane.pools.kubernetes.client.objects import Node, Pod, mebibytes
+from tidelane.pools.kubernetes.controller.gangs import (
+    LWS,
+    count_nodes,
+    needs_of,
+    pods_by_node,
+    workers_of,
+)
 from tidelane.pools.kubernetes.controller.node_capacity import HOSTNAME, MODEL_LABELS, resource_name
 
-_SERVING_OWNERS = ("ReplicaSet",)
+_SERVING_LABELS = (LWS + "name", "ray.io/serve", "serving.kserve.io/inferenceservice")
 _MAX_PRIORITY = 10**9
 
 
@@ -23,51 +32,44 @@ def identity_of(namespace: str, pool: str) -> Identity:
     return Identity(f"{namespace}@{pool}", Role.MEMBER)
 
 
-def settings_of(pod: Pod) -> JobSpec:
-    return read_settings(pod.metadata.annotations, sum(pod.taken.values()))
+def serves(pod: Pod) -> bool:
+    """Whether it looks like inference. A StatefulSet may as well hold a trainer."""
+    owners, labels = {each.kind for each in pod.metadata.owner_references}, pod.metadata.labels
+    probed = any(container.readiness_probe for container in pod.spec.containers)
+    named = not labels.keys().isdisjoint(_SERVING_LABELS)
+    return named or "ReplicaSet" in owners or ("StatefulSet" in owners and probed)
 
 
-def pods_by_node(pods: Sequence[Pod], nodes: int) -> list[list[Pod]]:
-    """The pods of each node. Those without GPUs, such as a launcher, go with the first."""
-    workers = _workers(pods)
-    each = len(workers) // nodes
-    groups = [workers[rank * each : (rank + 1) * each] for rank in range(nodes)]
-    placed = {pod.uid for pod in workers}
-    groups[0] += [pod for pod in pods if pod.uid not in placed]
-    return groups
-
-
-def job_for(
-    pods: Sequence[Pod], pool: str, nodes: Mapping[str, Node], ungranted: Collection[str] = ()
+def spec_for(
+    pods: Sequence[Pod],
+    gang: PodGang | None,
+    pool: str,
+    nodes: Mapping[str, Node],
+    ungranted: Collection[str] = (),
 ) -> dict[str, Any]:
     """The spec, as it would be written in a file. `nodes` are those that the pool may borrow.
 
     A tier or priority that is `ungranted`, and that the pods only imply, is lowered.
     """
-    workers = _workers(pods)
+    workers = workers_of(pods)
     first, job = workers[0], settings_of(workers[0])
-    gang = read_gang(first.metadata.annotations)
-    for other in workers[1:]:
-        if (settings_of(other), other.spec.node_selector) != (job, first.spec.node_selector):
-            raise Refused(
-                f"{first.name} and {other.name} differ in their GPUs, nodeSelector or "
-                f"{label_keys.PREFIX} annotations. Make them equal, or put them in two gangs."
-            )
-    per_node = (gang and gang.per_node) or _max_per_node(workers, job, nodes)
-    if len(workers) % per_node or (per_node > 1 and not _is_whole(job)):
-        message = f"{len(workers)} such pods cannot go {per_node} to a node. Remove it."
+    if difference := difference_among(pods):
+        raise Refused(f"{difference}. Make them equal, or put them in two gangs.")
+    groups = pods_by_node(pods, count_nodes(pods, gang.per_node if gang else 0, nodes))
+    is_part = job.gpu is not None and job.gpu.milli % WHOLE_GPU > 0
+    if is_part and len(groups) < len(workers):
+        message = "pods that ask for part of a GPU cannot share a node. Remove it."
         raise Refused(Problem(message, label_keys.PODS_PER_NODE))
-    groups = pods_by_node(pods, len(workers) // per_node)
-    needs = _needs(groups)
+    needs = needs_of(groups)
+    gpu_milli = needs.pop(label_keys.GPU, 0)
     selector, models = _selection(first, nodes)
-    serves = any(owner.kind in _SERVING_OWNERS for owner in first.metadata.owner_references)
     labels = {k: v for k, v in first.metadata.labels.items() if not k.startswith(label_keys.PREFIX)}
-    limit_s = first.spec.active_deadline_seconds
-    highest = HIGHEST_UNGRANTED_PRIORITY if "priority" in ungranted else _MAX_PRIORITY
+    labels[label_keys.PODS] = ",".join(pod.uid for pod in pods)
+    if owners := pods[0].metadata.owner_references:
+        revision = pods[0].metadata.labels.get("controller-revision-hash", "")
+        labels[label_keys.CONTROLLER] = owners[0].uid + revision
     written = {
-        "tier": "online" if serves and "tier" not in ungranted else None,
-        "priority": max(min(first.spec.priority, highest), -_MAX_PRIORITY),
-        "max_duration": limit_s and f"{limit_s}s",
+        **_standing(pods, first, ungranted),
         **job.written(),
         "name": (gang.name if gang else first.name)[:128],
         "queue": first.metadata.labels[label_keys.QUEUE],
@@ -78,41 +80,67 @@ def job_for(
         "resources": {resource_name(k): v // 1000 for k, v in needs.items() if "/" in k},
         "selector": {**selector, "pool": pool},
         "grace": f"{first.spec.termination_grace_period_seconds}s",
-        "labels": {**labels, label_keys.PODS: ",".join(pod.uid for pod in pods)},
+        "labels": labels,
     }
     if job.gpu:
-        written["gpu"] = Gpus(job.gpu.milli * per_node, job.gpu.models or models).written()
-    if any(settings_of(pod).preemption == "evict" for pod in pods if pod is not first):
+        milli = job.gpu.milli if is_part else gpu_milli
+        written["gpu"] = Gpus(milli, job.gpu.models or models).written()
+    if any(settings_of(pod).preemption == "evict" for pod in pods):
         written["preemption"] = "evict"
-    return written
+    if job.type == "service":
+        return _as_service(written, pods[0], first.metadata.annotations)
+    limit_s = first.spec.active_deadline_seconds
+    return {"max_duration": limit_s and f"{limit_s}s", **written}
 
 
-def _workers(pods: Sequence[Pod]) -> list[Pod]:
-    return [pod for pod in pods if pod.taken] or list(pods)
+def difference_among(pods: Sequence[Pod]) -> str:
+    """What keeps them from being one gang, if anything does."""
+    first, *others = workers_of(pods)
+    if other := next((pod for pod in others if _terms_of(pod) != _terms_of(first)), None):
+        return f"{first.name} and {other.name} differ in their nodeSelector or annotations"
+    return ""
 
 
-def _is_whole(job: JobSpec) -> bool:
-    return job.gpu is None or job.gpu.milli % WHOLE_GPU == 0
+def _terms_of(pod: Pod) -> tuple[object, ...]:
+    keys = sorted(label_keys.SETTINGS - {label_keys.PREFIX + "preemption"})
+    return pod.spec.node_selector, *map(pod.metadata.annotations.get, keys)
 
 
-def _max_per_node(workers: Sequence[Pod], job: JobSpec, nodes: Mapping[str, Node]) -> int:
-    if len(workers) == 1 or not _is_whole(job) or "podAntiAffinity" in workers[0].spec.affinity:
-        return 1
-    each = {**workers[0].requests(), label_keys.GPU: job.gpu.milli if job.gpu else 0}
-    selector = workers[0].spec.node_selector.items()
-    suitable = (node for node in nodes.values() if selector <= node.metadata.labels.items())
-    maximum = max((node.capacity_for(each) for node in suitable), default=1)
-    return max(n for n in range(1, min(max(maximum, 1), len(workers)) + 1) if len(workers) % n == 0)
+def _standing(pods: Sequence[Pod], first: Pod, ungranted: Collection[str]) -> dict[str, Any]:
+    """Inference that may not be online goes as high as any member can put a trainer."""
+    highest = HIGHEST_UNGRANTED_PRIORITY if "priority" in ungranted else _MAX_PRIORITY
+    priority = max(min(first.spec.priority, highest), -_MAX_PRIORITY)
+    if not any(map(serves, pods)):
+        return {"priority": priority}
+    if "tier" in ungranted:
+        return {"priority": max(priority, HIGHEST_UNGRANTED_PRIORITY)}
+    return {"tier": "online", "priority": priority}
 
 
-def _needs(groups: list[list[Pod]]) -> dict[str, int]:
-    """A job asks the same of every node, so this is the most that any one needs."""
-    maximum: dict[str, int] = {}
-    for group in groups:
-        requests = [pod.requests() for pod in group]
-        for name in {name for each in requests for name in each}:
-            maximum[name] = max(maximum.get(name, 0), sum(each.get(name, 0) for each in requests))
-    return maximum
+def _as_service(written: dict[str, Any], leader: Pod, settings: dict[str, str]) -> dict[str, Any]:
+    """Its controller says how many pods there are, and its kubelet how long a start may take."""
+    if leader.spec.host_network:
+        raise Refused(Problem("it needs a pod with a network of its own.", label_keys.PORT))
+    port = int(settings[label_keys.PORT])
+    marks = {PORT_LABEL: str(port), label_keys.MIN_AWAKE: settings.get(label_keys.MIN_AWAKE, "1")}
+    return written | {
+        "name": f"{written['name'][:120]}-{leader.uid[:5]}",  # A StatefulSet uses a name again.
+        "replicas": "1" if written.get("offload", "none") == "none" else "0..1",
+        "health": _health_path(leader, port),
+        "start_timeout": "7d",
+        "share_gpu": False,
+        "labels": written["labels"] | marks,
+    }
+
+
+def _health_path(pod: Pod, port: int) -> str | None:
+    """That of a readiness probe which is a plain GET on the port."""
+    for container in pod.spec.containers:
+        get = (container.readiness_probe or {}).get("httpGet", {})
+        names = [each.name for each in container.ports if each.container_port == port]
+        if get.get("port") in (port, *names) and not get.get("httpHeaders"):
+            return "/" + quote(get.get("path", "").removeprefix("/"), safe=string.punctuation)
+    return None
 
 
 def _selection(pod: Pod, nodes: Mapping[str, Node]) -> tuple[dict[str, str], tuple[str, ...]]:

@@ -43,13 +43,13 @@ class PendingEvents:
     def forget(self, pod: Pod) -> None:
         self._waits.pop(pod.uid, None)
 
-    async def record(self, pod: Pod, reason: str, message: str) -> bool:
+    async def record(self, pod: Pod, reason: str, message: str, kind: str = "Normal") -> bool:
         now, metadata = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ"), pod.metadata
         about = {"kind": "Pod", "namespace": metadata.namespace, "name": pod.name, "uid": pod.uid}
         event = {
             "metadata": {"generateName": f"{pod.name[:200]}-"},
             "involvedObject": about,
-            "type": "Normal",
+            "type": kind,
             "reason": reason,
             "message": message[:MAX_MESSAGE],
             "source": {"component": "tidelane"},

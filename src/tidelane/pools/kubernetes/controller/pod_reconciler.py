@@ -8,6 +8,7 @@ import asyncio
 import time
 from collections.abc import Awaitable, Callable, Iterable
 from functools import partial
+from itertools import islice
 
 from tidelane.core.queries import status_of
 from tidelane.model.changes import Decision
@@ -24,9 +25,10 @@ from tidelane.pools.kubernetes.client.api import Api, ApiError
 from tidelane.pools.kubernetes.client.objects import NAMESPACES, Pod, pods_in
 from tidelane.pools.kubernetes.client.work_queue import WorkQueue
 from tidelane.pools.kubernetes.controller import manifests
-from tidelane.pools.kubernetes.controller.adoption import pods_by_node
+from tidelane.pools.kubernetes.controller.batch_jobs import leave_uncounted
 from tidelane.pools.kubernetes.controller.cache import WORK_TEMPLATE, ClusterCache
 from tidelane.pools.kubernetes.controller.events import PendingEvents
+from tidelane.pools.kubernetes.controller.gangs import gpus_of, pods_by_node
 
 WORKERS = 32
 BIND_TIMEOUT_S = 5.0
@@ -158,7 +160,9 @@ class PodReconciler:
         self, workload: Workload, members: list[Allocation], listed: list[Pod | None]
     ) -> Iterable[Awaitable[None]]:
         pods = [pod for pod in listed if pod]
-        if any(pod.status.phase == "Failed" and not pod.disrupted for pod in pods):
+        if workload.is_service and (len(pods) < len(listed) or any(pod.finished for pod in pods)):
+            self._scheduler.post(Cancel(workload.id, "its pod has ended"))
+        elif any(pod.status.phase == "Failed" and not pod.disrupted for pod in pods):
             # Its agent reports the failure once the node's other pods of the gang are gone.
             yield from (self._remove(pod) for pod in pods if not pod.finished)
         elif cause := self._why_ended(workload, members, listed):
@@ -166,7 +170,7 @@ class PodReconciler:
         elif len(pods) == len(listed) and (gated := [pod for pod in pods if pod.gated]):
             for pod in gated:
                 self._events.waits(pod, partial(self._reason, workload.id))
-            if len(members) == workload.job.nodes.min and self._may_start(workload, members):
+            if len(members) == workload.spec.nodes.min and self._may_start(workload, members):
                 for member, group in zip(members, pods_by_node(pods, len(members)), strict=True):
                     yield from self._pin_all(member, group)
 
@@ -176,6 +180,7 @@ class PodReconciler:
         """A user's pod runs once. Its controller makes the next, which is a new workload."""
         leaving = next((member.cause for member in members if member.stage in LEAVING), "")
         running = members and all(member.stage is not Stage.STARTING for member in members)
+        has_run = workload.attempt or workload.is_service
         for pod in listed:
             if pod is None:
                 # If it ran, its agent knows whether it had finished first.
@@ -185,7 +190,7 @@ class PodReconciler:
                 return leaving or f"its pod {pod.name} was deleted"
             elif refusal := self._refusal(pod, workload):
                 return refusal
-            elif pod.allocation and workload.attempt and not self._is_booked(pod.allocation):
+            elif pod.allocation and has_run and not self._is_booked(pod.allocation):
                 return workload.note or "its node is gone"
         return ""
 
@@ -238,10 +243,9 @@ class PodReconciler:
         return [devices[i].kubelet_id or devices[i].uuid or str(i) for i in member.devices]
 
     def _pin_all(self, member: Allocation, group: list[Pod]) -> Iterable[Awaitable[None]]:
-        names, users = self._names(member), [pod for pod in group if pod.taken]
-        each = len(names) // max(len(users), 1)
-        shares = {pod.uid: names[n * each : (n + 1) * each] for n, pod in enumerate(users)}
-        return (self._pin(pod, member, shares.get(pod.uid, [])) for pod in group if pod.gated)
+        names = iter(self._names(member))
+        shares = {pod.uid: list(islice(names, gpus_of(pod))) for pod in group}
+        return (self._pin(pod, member, shares[pod.uid]) for pod in group if pod.gated)
 
     async def _pin(self, pod: Pod, member: Allocation, names: list[str]) -> None:
         cache = self._cache
@@ -302,10 +306,12 @@ class PodReconciler:
         elif pod.finished:
             await self._api.delete(pod.path, pod.uid)
         elif not (pod.terminating or await self._has_ended_unseen(pod)):
-            await self._api.evict(pod.path, pod.uid)
             state = self._scheduler.state
             allocation = state.allocations.get(pod.allocation)
             workload = state.workloads.get(self.claimed.get(pod.uid, ""))
+            if not (workload and workload.timed_out):
+                await leave_uncounted(self._api, pod)
+            await self._api.evict(pod.path, pod.uid)
             if cause := (allocation and allocation.cause) or (workload and workload.note):
                 await self._events.record(pod, "Evicted", cause)
 

@@ -15,6 +15,7 @@ from tidelane.model.fleet import Inventory, Machine, MachineStage, Offer
 from tidelane.model.hardware import Device, Hardware
 from tidelane.model.hosting import NodeDescribed, held_back, within
 from tidelane.model.identity import Identity
+from tidelane.model.protocol import Intercepted, Peers
 from tidelane.model.records import Allocation, Node
 from tidelane.model.specs.pool import PoolSpec
 from tidelane.pools.hosting import Caller
@@ -30,6 +31,7 @@ from tidelane.pools.kubernetes.controller.holders import NodeHolders
 from tidelane.pools.kubernetes.controller.node_capacity import hardware_of
 from tidelane.pools.kubernetes.controller.pod_reconciler import PodReconciler
 from tidelane.pools.kubernetes.controller.pod_streams import forward_to, pod_of, run_in
+from tidelane.pools.kubernetes.controller.serving_pods import ServingPods
 from tidelane.pools.kubernetes.token_exchange import identify
 from tidelane.pools.provider import Declined, ProviderContext
 
@@ -51,6 +53,7 @@ class KubernetesPool:
         self._events = PendingEvents(api)
         self._reconciler = PodReconciler(api, cache, context.scheduler, self._events, self._is_held)
         self._gated_pods = GatedPods(api, cache, context.scheduler, self._reconciler, self._events)
+        self._serving_pods = ServingPods(cache, context.scheduler)
         self._left: dict[str, Hardware] = {}
         cache.on_node, cache.on_pod = self._node_changed, self._pod_changed
         context.scheduler.hosts[spec.name] = self
@@ -103,6 +106,10 @@ class KubernetesPool:
         self._gpu_holders.committed(decision)
         self._reconciler.committed(decision)
         self._gated_pods.committed(decision)
+        self._serving_pods.committed(decision)
+
+    def intercepted(self, node: str, message: Intercepted) -> Peers:
+        return self._serving_pods.intercepted(node, message)
 
     def left_of(self, node: str) -> Hardware | None:
         cache = self._cache
