@@ -108,6 +108,17 @@ def test_an_idle_replica_gives_way_at_once_and_models_take_turns_by_sleeping():
     assert sorted(cluster.noticed("started")) == ["x/0", "y/0"]
 
 
+def test_it_gives_way_as_its_last_request_ends():
+    cluster = Cluster(node("a", gpus=1))
+    cluster.submit(on_demand("x"), on_demand("y"))
+    cluster.demand("x", 1)
+    cluster.demand("y", 1)
+
+    cluster.demand("x", 0)
+
+    assert cards(cluster, "y")
+
+
 def test_a_replica_with_a_request_does_not_give_way_to_its_equal():
     cluster = Cluster(node("a", gpus=1))
     cluster.submit(on_demand("x"), on_demand("y"))

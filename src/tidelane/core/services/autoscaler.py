@@ -55,8 +55,7 @@ class ReplicaAutoscaler:
         if self.targets.keys() != state.services.keys():
             self._follow_services()
         self._revise_targets()
-        if state.now >= self._look_ns and self.targets:
-            self._rebalance()
+        looks_again = self.targets and (state.now < self._look_ns or self._rebalance())
         # One that loses a replica to another has its turn in this step too.
         done = set[str]()
         while waiting := [id_ for id_ in changed | self._unsettled if id_ not in done]:
@@ -66,7 +65,8 @@ class ReplicaAutoscaler:
                 self._reconcile(state.workloads[service.id])
         for id_ in changed.keys() - self.targets.keys():
             del changed[id_]
-        state.set_alarm("replicas", state.now + 1 if changed else self._due_ns)
+        due_ns = min(self._due_ns, self._look_ns) if looks_again else self._due_ns
+        state.set_alarm("replicas", state.now + 1 if changed else due_ns)
 
     def _revise_targets(self) -> None:
         state = self._state
@@ -82,7 +82,7 @@ class ReplicaAutoscaler:
 
     def _revise(self, service: Workload, target: Target) -> None:
         state, spec, id_ = self._state, service.service, service.id
-        before = target.awake, target.total, is_short(target)
+        before, in_use = (target.awake, target.total, is_short(target)), target.in_use
         if forecast := state.forecasts.pop(id_, None):
             target.expect(forecast)
             if not self._shares_a_card(target):
@@ -92,13 +92,15 @@ class ReplicaAutoscaler:
         self._due_ns = min(self._due_ns, target.due_ns)
         if forecast or before != (target.awake, target.total, is_short(target)):
             self._indexes.changed[id_] = None
+        if state.missing_replicas and (target.in_use < in_use or target.awake < before[0]):
             # What it no longer needs may be what another is short of.
             self._indexes.changed |= dict.fromkeys(state.missing_replicas)
 
-    def _rebalance(self) -> None:
+    def _rebalance(self) -> bool:
+        """Returns whether time alone may give it more to do."""
         state, smallest_job = self._state, smallest_waiting_job(self._state)
         self._look_ns = state.now + LOOK_EVERY_NS
-        self._rebalancer.part_busy_cards()
+        are_shared = self._rebalancer.part_busy_cards()
         self._gathering = self._rebalancer.consolidate(smallest_job)
         if smallest_job:
             thin_out_sleepers(state, self.targets, smallest_job)
@@ -107,6 +109,7 @@ class ReplicaAutoscaler:
                 self._indexes.changed[id_] = None
             elif not target.index.awake.count:
                 self._restock_if_blocked(state.workloads[id_], target)
+        return are_shared or self._gathering
 
     def _restock_if_blocked(self, service: Workload, target: Target) -> None:
         if replace_blocked_sleepers(self._state, service, target):

@@ -40,10 +40,12 @@ class Rebalancer:
         self._targets, self._colocation = targets, colocation
         self._cards: dict[Placement, SharedCard] = {}
 
-    def part_busy_cards(self) -> None:
+    def part_busy_cards(self) -> bool:
+        """Returns whether any card is shared."""
         self._cards = {card.placement: card for card in self._colocation.cards()}
         for card in [card for card in self._cards.values() if card.load > PART_LOAD]:
             self._part(card)
+        return any(len(card.replicas) > 1 for card in self._cards.values())
 
     def consolidate(self, smallest_job: int) -> bool:
         """Each move leaves fewer cards in use or a fuller node, so they come to an end.
