@@ -25,7 +25,6 @@ from tidelane.core.services.standby import (
 from tidelane.core.services.targets import Target, can_sleep
 from tidelane.core.state.cluster_state import MissingReplicas
 from tidelane.core.state.pending import Cause, priority_of
-from tidelane.core.state.resources import colocates
 from tidelane.model.records import Workload
 from tidelane.model.states import LEAVING, Stage
 from tidelane.model.units import NEVER, SECOND
@@ -106,7 +105,10 @@ class ReplicaAutoscaler:
             thin_out_sleepers(state, self.targets, smallest_job)
         for id_, target in self.targets.items():
             if target.index.awake.count > target.updated:
-                self._indexes.changed[id_] = None
+                if target.index.awake.count > target.lingering(state.now) or not all(
+                    map(self._colocation.costs_nothing, target.index.awake.all())
+                ):
+                    self._indexes.changed[id_] = None
             elif not target.index.awake.count:
                 self._restock_if_blocked(state.workloads[id_], target)
         return are_shared or self._gathering
@@ -202,7 +204,7 @@ class ReplicaAutoscaler:
             moving = max(moving, sum(replica.stage in new for replica in awake.all()))
         kept |= {*target.moves, *target.moves.values()}
         staying, moving = target.updated, max(moving, len(target.moves))
-        if colocates(service):
+        if self._colocation.applies_to(service):
             shared = {r.id for r in awake.all() if self._colocation.costs_nothing(r)}
             shared -= target.moves.keys()
             if not (staying or shared) and self._colocation.has_place_for(service):
@@ -215,7 +217,9 @@ class ReplicaAutoscaler:
         return staying - target.updated + len(target.moves)
 
     def _shares_a_card(self, target: Target) -> bool:
-        return any(map(self._colocation.is_shared, target.index.awake.all()))
+        return len(self.targets) > 1 and any(
+            map(self._colocation.is_shared, target.index.awake.all())
+        )
 
     def _retire(self, service: Workload, target: Target, blocked: Cause | None) -> None:
         """Outgoing replicas serve until new ones are ready, unless those need their GPUs."""

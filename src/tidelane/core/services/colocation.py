@@ -4,6 +4,7 @@ Memory is booked, but load is not, since it changes with each request. So a repl
 only while there is time to spare on it, and the rest of that time is headroom for them all.
 """
 
+from collections import defaultdict
 from collections.abc import Container, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
@@ -11,10 +12,9 @@ from tidelane.core.placement.feasibility import suits
 from tidelane.core.services.targets import Target
 from tidelane.core.state.cluster_state import ClusterState
 from tidelane.core.state.node_info import NodeInfo
-from tidelane.core.state.resources import Placement, accepts, booked_shape
+from tidelane.core.state.resources import Placement, accepts, booked_shape, colocates
 from tidelane.model.records import Allocation, Workload
-from tidelane.model.shape import Sharing
-from tidelane.model.states import STAGE_RESOURCES, Stage
+from tidelane.model.states import Stage
 from tidelane.model.units import WHOLE_GPU
 
 JOIN_LOAD = 0.8
@@ -45,29 +45,29 @@ class Colocation:
         slots = replicas * state.workloads[service].service.concurrency
         return min(state.demand.average(service) / slots, 1)
 
+    def applies_to(self, service: Workload) -> bool:
+        return len(self._targets) > 1 and colocates(service)
+
     def card(self, info: NodeInfo, device: int) -> SharedCard:
-        replicas, load = [], 0.0
-        for each in info.allocations.values():
-            if device not in each.devices or not STAGE_RESOURCES[each.stage].planned.compute:
-                continue
-            if each.shape.colocated and (target := self._targets.get(each.workload)):
-                if each.id not in target.moves:
-                    replicas.append(each)
-                    load += self.load_of(each.workload)
-            elif each.shape.sharing is not Sharing.YIELDS:
-                card_mib = info.node.hardware.devices[device].memory_mib
-                load += each.shape.exclusive_milli(card_mib) / WHOLE_GPU
-        return SharedCard(info, device, replicas, load)
+        awake = list(self._awake_on(info, device))
+        return self._card(
+            info, device, awake, {r.workload: self.load_of(r.workload) for r in awake}
+        )
 
     def cards(self) -> list[SharedCard]:
         """Each that has a colocated replica awake."""
-        places = {
-            (replica.node, replica.devices[0]): None
-            for target in self._targets.values()
-            for replica in target.index.awake.all()
-            if replica.shape.colocated
-        }
-        cards = (self.card(self._state.node_infos[node], device) for node, device in places)
+        state, loads = self._state, dict[str, float]()
+        places = defaultdict[tuple[str, int], list[Allocation]](list)
+        for id_, target in self._targets.items():
+            if target.index.awake.count and colocates(state.workloads[id_]):
+                loads[id_] = self.load_of(id_)
+                for replica in target.index.awake.all():
+                    if replica.shape.colocated:
+                        places[replica.node, replica.devices[0]].append(replica)
+        cards = (
+            self._card(state.node_infos[node], device, awake, loads)
+            for (node, device), awake in places.items()
+        )
         return [card for card in cards if card.replicas]
 
     def places_for(
@@ -116,14 +116,40 @@ class Colocation:
         return not card.replicas or card.load + self.load_of(sleeper.workload, 1) <= PART_LOAD
 
     def is_shared(self, replica: Allocation) -> bool:
-        info = self._state.node_infos[replica.node]
-        return replica.shape.colocated and len(self.card(info, replica.devices[0]).replicas) > 1
+        return any(self._neighbours(replica))
 
     def costs_nothing(self, replica: Allocation) -> bool:
         """Whether its card would be kept from jobs without it, for a replica that is wanted."""
-        return replica.shape.colocated and any(
-            each.stage is Stage.RUNNING
-            and each.workload != replica.workload
-            and self._targets[each.workload].awake
-            for each in self.card(self._state.node_infos[replica.node], replica.devices[0]).replicas
+        return any(
+            each.stage is Stage.RUNNING and self._targets[each.workload].awake
+            for each in self._neighbours(replica)
         )
+
+    def _neighbours(self, replica: Allocation) -> Iterator[Allocation]:
+        if replica.shape.colocated:
+            for each in self._awake_on(self._state.node_infos[replica.node], replica.devices[0]):
+                moves = self._targets[each.workload].moves
+                if each.workload != replica.workload and each.id not in moves:
+                    yield each
+
+    def _awake_on(self, info: NodeInfo, device: int) -> Iterator[Allocation]:
+        devices = (device,)
+        for each in info.allocations.values():
+            if each.devices == devices and each.shape.colocated:
+                target = self._targets.get(each.workload)
+                if target and target.index.set_of.get(each.id) is target.index.awake:
+                    yield each
+
+    def _card(
+        self, info: NodeInfo, device: int, awake: list[Allocation], loads: Mapping[str, float]
+    ) -> SharedCard:
+        """Work that is not colocated counts with all the time that it has booked."""
+        card_mib = info.node.hardware.devices[device].memory_mib
+        others_milli = WHOLE_GPU - info.planned.cards[device].replica_milli
+        replicas, load = [], 0.0
+        for each in awake:
+            others_milli -= each.shape.exclusive_milli(card_mib)
+            if each.id not in self._targets[each.workload].moves:
+                replicas.append(each)
+                load += loads[each.workload]
+        return SharedCard(info, device, replicas, load + others_milli / WHOLE_GPU)

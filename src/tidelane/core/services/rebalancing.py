@@ -55,9 +55,9 @@ class Rebalancer:
         held = self._replicas_by_node() if smallest_job else {}
         idle = sum(_idle_cards(self._state.node_infos[node]) for node in held)
         cards = sorted(self._cards.values(), key=lambda card: (len(card.replicas), card.load))
-        spare = idle + self._surplus_gpus() + _cards_to_spare(cards)
-        is_worth_it = 0 < smallest_job <= spare
-        if self._state.missing_replicas or (is_worth_it and idle < smallest_job + 2):
+        spare = _cards_to_spare(cards) if len(self._targets) > 1 else 0
+        is_worth_it = 0 < smallest_job <= idle + self._surplus_gpus() + spare
+        if spare and (self._state.missing_replicas or (is_worth_it and idle < smallest_job)):
             for card in cards[:MAX_SOURCES]:
                 self._empty_card(self._cards[card.placement])
         if 0 < smallest_job <= idle:

@@ -12,9 +12,8 @@ from tidelane.core.services.rebalancing import smallest_waiting_job
 from tidelane.core.services.shortage import Attempt, Shortage, is_short
 from tidelane.core.services.spread import Spread
 from tidelane.core.services.targets import Target, claim_for_replica
-from tidelane.core.services.waking import is_free, wake
+from tidelane.core.services.waking import wake
 from tidelane.core.state.pending import SCHEDULED, Cause, Outcome
-from tidelane.core.state.resources import colocates
 from tidelane.model.hosting import is_adopted
 from tidelane.model.records import Allocation, Workload
 
@@ -35,8 +34,8 @@ class ScaleUp:
         shortage, index = self._shortage, target.index
         if index.awake.count >= target.updated:
             return SCHEDULED
-        if colocates(service):
-            self._wake(service, self._on_a_free_quiet_card)
+        if self._colocation.applies_to(service):
+            self._wake(service, self._on_a_quiet_card, only_free=True)
             if not is_short(target):
                 # No request waits yet, so a start on a shared card is better than disturbing a job.
                 self._start(service, lambda _: Outcome(Cause.NO_ROOM))
@@ -74,18 +73,14 @@ class ScaleUp:
         soon = sum(replica.since_ns > since_ns for replica in index.going_to_sleep.all())
         return max(target.updated - index.awake.count - soon, 0)
 
-    def _wake(self, service: Workload, attempt: Attempt) -> None:
+    def _wake(self, service: Workload, attempt: Attempt, only_free: bool = False) -> None:
         target = self._targets[service.id]
         lacking = target.updated - target.index.awake.count
-        wake(self._state, target.index, lacking, partial(self._wake_one, attempt))
+        wake(self._state, target.index, lacking, partial(self._wake_one, attempt), (), only_free)
 
     def _wake_one(self, attempt: Attempt, sleeper: Allocation) -> bool:
         claim = self._claim(sleeper.workload).to_resume(self._state.gang(sleeper))
         return not attempt(claim).blocked
-
-    def _on_a_free_quiet_card(self, claim: Claim) -> Outcome:
-        is_there_room = is_free(self._state, claim.resuming[0])
-        return self._on_a_quiet_card(claim) if is_there_room else Outcome(Cause.NO_ROOM)
 
     def _on_a_quiet_card(self, claim: Claim) -> Outcome:
         has_time = self._colocation.has_time_for(claim.resuming[0])
@@ -104,7 +99,7 @@ class ScaleUp:
         if is_adopted(service.spec) and state.members(service.id):
             return Outcome(Cause.NO_ROOM)
         claim = self._claim(service.id)._replace(excluded=excluded)
-        outcome = SCHEDULED if colocates(service) and self._joins_a_card(claim) else attempt(claim)
+        outcome = SCHEDULED if self._joins_a_card(claim) else attempt(claim)
         if service.failures and any(
             isinstance(change.after, Allocation) and change.after.preempted_by == service.id
             for change in state.changes[changes:]
@@ -115,6 +110,8 @@ class ScaleUp:
     def _joins_a_card(self, claim: Claim) -> bool:
         """A replica has a card to itself while that keeps no job waiting."""
         service, colocation = claim.workload, self._colocation
+        if not colocation.applies_to(service):
+            return False
         if self._scheduler.placer.has_room(service) and not smallest_waiting_job(self._state):
             return False
         load = colocation.load_of(service.id, joining=1)

@@ -23,10 +23,11 @@ def wake(
     count: int,
     try_one: Callable[[Allocation], bool],
     excluded: Container[str] = (),
+    only_free: bool = False,
 ) -> int:
     """Returns how many are on their way."""
     woken, refused = 0, set[str]()
-    while woken < count and (sleepers := _next_to_wake(state, index, excluded, refused)):
+    while woken < count and (sleepers := _next(state, index, excluded, refused, only_free)):
         for sleeper in sleepers[: count - woken]:
             if try_one(sleeper):
                 woken += 1
@@ -35,8 +36,12 @@ def wake(
     return woken
 
 
-def _next_to_wake(
-    state: ClusterState, index: ReplicaIndex, excluded: Container[str], refused: set[str]
+def _next(
+    state: ClusterState,
+    index: ReplicaIndex,
+    excluded: Container[str],
+    refused: set[str],
+    only_free: bool,
 ) -> list[Allocation]:
     """Sleepers on one node, to be woken in this order."""
     awake, asleep = index.awake.on, index.asleep.on
@@ -49,10 +54,10 @@ def _next_to_wake(
 
     for names in (awake.keys() & asleep.keys(), _with_idle_cards(state, asleep)):
         for sleepers in fullest_first(names):
-            if unhindered := [sleeper for sleeper in sleepers if is_free(state, sleeper)]:
+            if unhindered := [sleeper for sleeper in sleepers if _is_free(state, sleeper)]:
                 return unhindered
     best, best_cost_ns = list[Allocation](), 0
-    for sleepers in fullest_first(asleep):
+    for sleepers in fullest_first(() if only_free else asleep):
         costs = [_wake_cost_ns(state, sleeper) for sleeper in sleepers]
         if (cost_ns := min(costs)) < best_cost_ns or not best:
             best = [each for each, cost in zip(sleepers, costs, strict=True) if cost == cost_ns]
@@ -68,7 +73,7 @@ def _with_idle_cards(state: ClusterState, names: Iterable[str]) -> Iterator[str]
     )
 
 
-def is_free(state: ClusterState, sleeper: Allocation) -> bool:
+def _is_free(state: ClusterState, sleeper: Allocation) -> bool:
     for member in state.gang(sleeper):
         info = state.node_infos[member.node]
         for index in member.devices:
