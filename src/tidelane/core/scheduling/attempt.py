@@ -16,8 +16,8 @@ from tidelane.core.scheduling.reservations import Reservations
 from tidelane.core.state.cluster_state import ClusterState
 from tidelane.core.state.pending import SCHEDULED, Cause, Outcome, priority_of
 from tidelane.core.state.resources import Placement, fits
-from tidelane.model.records import Workload
-from tidelane.model.states import Stage
+from tidelane.model.records import Allocation, Workload
+from tidelane.model.states import LEAVING, Stage
 
 RentsInstead = Callable[[Workload, int], bool]
 """Whether a workload should wait for a new node, and not cost its victims so much GPU time."""
@@ -50,6 +50,17 @@ class Scheduler:
         if not self.feasibility.has_nodes_for(workload):
             return Outcome(Cause.UNSCHEDULABLE)
         return over_quota or (self._why_not_in_free_room(claim) if has_room else _NO_ROOM)
+
+    def without_evicting(self, attempt: Callable[[Claim], Outcome], claim: Claim) -> Outcome:
+        """Takes the attempt back if a job would lose work by it."""
+        state, mark = self.state, self.state.mark()
+        outcome = attempt(claim)
+        changed = (change.after for change in state.changes[mark.changes :])
+        for stopped in [a for a in changed if isinstance(a, Allocation) and a.stage in LEAVING]:
+            if stopped.workload not in state.services:
+                state.roll_back(mark)
+                return _NO_ROOM
+        return outcome
 
     def _find_free(self, claim: Claim) -> list[Placement]:
         state, workload = self.state, claim.workload

@@ -9,6 +9,7 @@ from tidelane.core.scheduling.migration import Migrations
 from tidelane.core.state.cluster_state import ClusterState
 from tidelane.core.state.node_info import NodeInfo
 from tidelane.model.records import Allocation, Workload
+from tidelane.model.reports import Load
 from tidelane.model.states import Stage
 from tidelane.model.units import MINUTE, SECOND, WHOLE_GPU
 
@@ -23,13 +24,19 @@ class Trouble(NamedTuple):
     urgent: bool = False
 
 
+class _Pauses(NamedTuple):
+    load: Load
+    seen_ns: int
+    is_starved: bool
+
+
 class Descheduler:
     def __init__(self, state: ClusterState, placer: Placer, migrations: Migrations) -> None:
         self._state, self._placer, self._migrations = state, placer, migrations
         self._looked_ns = 0
         self._faulty: dict[str, None] = {}
         self._troubled_since_ns: dict[str, int] = {}
-        self._paused_ns: dict[str, int] = {}
+        self._pauses: dict[str, _Pauses] = {}
 
     def run(self) -> None:
         state = self._state
@@ -37,6 +44,7 @@ class Descheduler:
             self._faulty, self._looked_ns = dict(state.faulty), state.now - LOOK_EVERY_NS
         if state.now < self._looked_ns + LOOK_EVERY_NS or not (state.device_loads or state.faulty):
             return
+        self._pauses = {id_: self._pauses_by(id_, load) for id_, load in state.loads.items()}
         since_ns = dict[str, int]()
         for name in dict.fromkeys((*state.faulty, *state.device_loads)):
             if info := state.node_infos.get(name):
@@ -46,17 +54,24 @@ class Descheduler:
                     if trouble.urgent or state.now >= since_ns[id_] + SUSTAINED_NS:
                         self._move(trouble)
         self._looked_ns, self._troubled_since_ns = state.now, since_ns
-        self._paused_ns = {id_: load.paused_ns for id_, load in state.loads.items()}
+
+    def _pauses_by(self, allocation: str, load: Load) -> _Pauses:
+        """Until the next report, the last one stands."""
+        now_ns = self._state.now
+        if (last := self._pauses.get(allocation)) is None:
+            return _Pauses(load, now_ns, False)
+        if load is last.load:
+            return last
+        is_starved = load.paused_ns - last.load.paused_ns > 0.8 * (now_ns - last.seen_ns)
+        return _Pauses(load, now_ns, is_starved)
 
     def _troubles(self, info: NodeInfo) -> Iterator[Trouble]:
         state, devices, shared = self._state, info.node.hardware.devices, set[int]()
         loads = state.device_loads.get(info.node.id, ())
         for allocation in [a for a in info.allocations.values() if a.stage is Stage.RUNNING]:
-            if load := state.loads.get(allocation.id):
-                paused_ns = load.paused_ns - self._paused_ns.get(allocation.id, load.paused_ns)
-                if paused_ns > 0.8 * (state.now - self._looked_ns):
-                    yield Trouble(allocation, "requests kept it paused")
-                    continue
+            if (pauses := self._pauses.get(allocation.id)) and pauses.is_starved:
+                yield Trouble(allocation, "requests kept it paused")
+                continue
             for index in allocation.devices:
                 busy = index < len(loads) and loads[index].busy_milli >= SATURATED_MILLI
                 if fault := devices[index].fault:

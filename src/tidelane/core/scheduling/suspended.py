@@ -4,10 +4,12 @@ from tidelane.core.state.cluster_state import ClusterState
 from tidelane.model.records import Allocation, Workload
 from tidelane.model.shape import Shape
 from tidelane.model.states import SUSPENDED, Stage
-from tidelane.model.units import MINUTE, NEVER
+from tidelane.model.units import HOUR, MINUTE, NEVER
 
 LONG_NS = 15 * MINUTE
 """After this, a suspended job gives up its place if there is room elsewhere."""
+PATIENCE_PER_LOSS = 10
+MAX_PATIENCE_NS = 6 * HOUR
 LOOK_EVERY_NS = MINUTE
 
 
@@ -88,4 +90,9 @@ def suspended_gang(state: ClusterState, job: Workload) -> list[Allocation]:
 
 def is_long_suspended(state: ClusterState, job: Workload) -> bool:
     members = suspended_gang(state, job)
-    return bool(members) and state.now >= members[0].since_ns + LONG_NS
+    if not members:
+        return False
+    # A move loses its unsaved work, and gains nothing if another job would use the room.
+    unsaved_ns = max(members[0].since_ns - members[0].saved_ns, 0) if state.pending else 0
+    patience_ns = min(LONG_NS + PATIENCE_PER_LOSS * unsaved_ns, MAX_PATIENCE_NS)
+    return state.now >= members[0].since_ns + patience_ns

@@ -18,6 +18,7 @@ from tidelane.core.services.shortage import is_short
 from tidelane.core.services.sleep import finish_moves, put_to_rest
 from tidelane.core.services.spread import Spread
 from tidelane.core.services.standby import (
+    is_blocked,
     replace_blocked_sleepers,
     start_sleepers,
     thin_out_sleepers,
@@ -27,10 +28,12 @@ from tidelane.core.state.cluster_state import MissingReplicas
 from tidelane.core.state.pending import Cause, priority_of
 from tidelane.model.records import Workload
 from tidelane.model.states import LEAVING, Stage
-from tidelane.model.units import NEVER, SECOND
+from tidelane.model.units import MINUTE, NEVER, SECOND
 
 LOOK_EVERY_NS = 20 * SECOND
 """For what changes slowly: the loads of shared cards, and where replicas had better be."""
+KEEP_LOOKING_NS = 15 * MINUTE
+"""After the last step that was for something else."""
 
 
 class ReplicaAutoscaler:
@@ -45,7 +48,7 @@ class ReplicaAutoscaler:
         self._rebalancer = Rebalancer(scheduler, self.targets, self._colocation)
         self._unsettled: dict[str, None] = {}
         """Services that wait for room or are being updated, and so look again at every change."""
-        self._due_ns, self._look_ns = NEVER, 0
+        self._due_ns, self._look_ns, self._news_ns = NEVER, 0, 0
         self._gathering = False
         """Whether replicas are making way for a job, so that none stays warm for nothing."""
 
@@ -54,7 +57,10 @@ class ReplicaAutoscaler:
         if self.targets.keys() != state.services.keys():
             self._follow_services()
         self._revise_targets()
-        looks_again = self.targets and (state.now < self._look_ns or self._rebalance())
+        if state.now < self._look_ns:
+            looks_again, self._news_ns = bool(self.targets), state.now
+        else:
+            looks_again = self._rebalance() and state.now < self._news_ns + KEEP_LOOKING_NS
         # One that loses a replica to another has its turn in this step too.
         done = set[str]()
         while waiting := [id_ for id_ in changed | self._unsettled if id_ not in done]:
@@ -62,7 +68,8 @@ class ReplicaAutoscaler:
             services = [state.workloads[id_] for id_ in waiting if id_ in self.targets]
             for service in sorted(services, key=self._turn_of, reverse=True):
                 self._reconcile(state.workloads[service.id])
-        for id_ in changed.keys() - self.targets.keys():
+        # With no change made, what is left comes from attempts that were rolled back.
+        for id_ in [id_ for id_ in changed if id_ not in self.targets or not state.changes]:
             del changed[id_]
         due_ns = min(self._due_ns, self._look_ns) if looks_again else self._due_ns
         state.set_alarm("replicas", state.now + 1 if changed else due_ns)
@@ -97,6 +104,8 @@ class ReplicaAutoscaler:
 
     def _rebalance(self) -> bool:
         """Returns whether time alone may give it more to do."""
+        if not self.targets:
+            return False
         state, smallest_job = self._state, smallest_waiting_job(self._state)
         self._look_ns = state.now + LOOK_EVERY_NS
         are_shared = self._rebalancer.part_busy_cards()
@@ -181,15 +190,17 @@ class ReplicaAutoscaler:
 
     def _keep_sleepers(self, service: Workload, target: Target) -> None:
         state, index = self._state, target.index
-        short = index.size < target.total and target.stocked_for != target.total
+        total = target.total
+        if self._shares_a_card(target):
+            total = min(total, index.awake.count + 1)  # It can grow on shared cards.
+        short = index.size < total and target.stocked_for != target.total
         # A new sleeper counts as awake at first, and would send back one that has victims leaving.
         if short and not (service.not_before_ns or state.nominated[service.id]):
-            # Where there is room on shared cards, a service grows there.
-            most = index.awake.count + 1 if self._shares_a_card(target) else NEVER
-            start_sleepers(self._scheduler, self._spread, service, index, min(target.total, most))
+            start_sleepers(self._scheduler, self._spread, service, index, total)
             target.stocked_for = target.total
-        if (excess := min(index.size - len(target.moves) - target.total, index.asleep.count)) > 0:
-            for sleeper in sorted(index.asleep.all(), key=lambda r: -r.rank)[:excess]:
+        if (excess := min(index.size - len(target.moves) - total, index.asleep.count)) > 0:
+            sleepers = sorted(index.asleep.all(), key=lambda r: (not is_blocked(state, r), -r.rank))
+            for sleeper in sleepers[:excess]:
                 evict(state, sleeper, "no longer needed on standby")
 
     def _rest_surplus(self, service: Workload, target: Target) -> int:

@@ -58,6 +58,8 @@ class Rebalancer:
         spare = _cards_to_spare(cards) if len(self._targets) > 1 else 0
         is_worth_it = 0 < smallest_job <= idle + self._surplus_gpus() + spare
         if spare and (self._state.missing_replicas or (is_worth_it and idle < smallest_job)):
+            # A job that was offloaded on a card gets it back with no work lost.
+            cards.sort(key=lambda card: not _has_offloaded_job(self._state, card))
             for card in cards[:MAX_SOURCES]:
                 self._empty_card(self._cards[card.placement])
         if 0 < smallest_job <= idle:
@@ -105,6 +107,9 @@ class Rebalancer:
             for each in card.replicas
         ):
             return
+        others = [each for each in self._cards.values() if each is not card and each.replicas]
+        if not all(self._has_a_place(replica, others) for replica in card.replicas):
+            return
         mark, cards = self._state.mark(), dict(self._cards)
         by_load = sorted(card.replicas, key=lambda r: -self._colocation.load_of(r.workload))
         if not all(self._to_shared_card(each, list(self._cards.values())) for each in by_load):
@@ -112,6 +117,15 @@ class Rebalancer:
             self._cards = cards
             for replica in card.replicas:
                 self._targets[replica.workload].moves.pop(replica.id, None)
+
+    def _has_a_place(self, replica: Allocation, cards: Sequence[SharedCard]) -> bool:
+        """A quick test, since most tries to empty a card fail."""
+        spare = JOIN_LOAD - self._colocation.load_of(replica.workload)
+        mib = replica.shape.gpu_memory_mib
+        return any(
+            card.load <= spare and card.info.planned.cards[card.device].unclaimed_mib >= mib
+            for card in cards
+        )
 
     def _gather_on_few_nodes(self, staying: dict[str, list[Allocation]]) -> None:
         held = {node: sum(len(r.devices) for r in each) for node, each in staying.items()}
@@ -228,6 +242,11 @@ def smallest_waiting_job(state: ClusterState) -> int:
 
 
 _FOR_ROOM = (Cause.NO_ROOM, Cause.NODES_RESERVED)
+
+
+def _has_offloaded_job(state: ClusterState, card: SharedCard) -> bool:
+    here = (each for each in card.info.allocations.values() if each.devices == (card.device,))
+    return any(a.stage is Stage.OFFLOADED and a.workload not in state.services for a in here)
 
 
 def _cards_to_spare(cards: Sequence[SharedCard]) -> int:

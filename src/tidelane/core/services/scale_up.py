@@ -40,6 +40,10 @@ class ScaleUp:
                 # No request waits yet, so a start on a shared card is better than disturbing a job.
                 self._start(service, lambda _: Outcome(Cause.NO_ROOM))
             self._wake(service, self._on_a_quiet_card)
+            self._wake(service, self._without_evicting)
+            if index.awake.count:
+                # Those that it has go on serving, so a cold start is better than lost work.
+                self._start(service, self._without_evicting)
         self._wake(service, shortage.try_surplus)
         if is_short(target):
             self._wake(service, shortage.try_idle)
@@ -83,8 +87,12 @@ class ScaleUp:
         return not attempt(claim).blocked
 
     def _on_a_quiet_card(self, claim: Claim) -> Outcome:
-        has_time = self._colocation.has_time_for(claim.resuming[0])
-        return self._shortage.try_surplus(claim) if has_time else Outcome(Cause.NO_ROOM)
+        if not self._colocation.has_time_for(claim.resuming[0]):
+            return Outcome(Cause.NO_ROOM)
+        return self._without_evicting(claim)
+
+    def _without_evicting(self, claim: Claim) -> Outcome:
+        return self._scheduler.without_evicting(self._shortage.try_surplus, claim)
 
     def _start(self, service: Workload, attempt: Attempt) -> Outcome:
         outcome, target = SCHEDULED, self._targets[service.id]

@@ -23,12 +23,13 @@ from tidelane.core.state.pending import priority_of
 from tidelane.core.state.resources import Placement, accepts, book, booked_shape, residue_mib
 from tidelane.model.hosting import is_adopted
 from tidelane.model.records import Allocation, Workload
-from tidelane.model.specs.workloads import WorkloadSpec
 from tidelane.model.states import EVERYTHING, ON_HOST, STAGE_RESOURCES, Stage
-from tidelane.model.units import SECOND, WHOLE_GPU
+from tidelane.model.units import MINUTE, SECOND, WHOLE_GPU
 
 BESIDE_A_JOB = 2
 """How many sleepers and offloaded jobs a card can have, and still run a job."""
+RETURNS_NS = 5 * MINUTE
+"""Cards on which a job was offloaded more recently than this are likely to go back to it."""
 
 
 def start_sleepers(
@@ -49,7 +50,7 @@ def start_sleepers(
         if index.size >= total:
             return
         claim = Claim(state.workloads[service.id], len(gang), placements=gang, essential=False)
-        scheduler.try_schedule(claim)
+        scheduler.without_evicting(scheduler.try_schedule, claim)
 
 
 def replace_blocked_sleepers(state: ClusterState, service: Workload, target: Target) -> bool:
@@ -58,7 +59,7 @@ def replace_blocked_sleepers(state: ClusterState, service: Workload, target: Tar
     If so, it stops as many of them as stand in the way of starting new ones.
     """
     sleepers = target.index.asleep.all()
-    blocked = [sleeper for sleeper in sleepers if _is_blocked(state, sleeper)]
+    blocked = [sleeper for sleeper in sleepers if is_blocked(state, sleeper)]
     wanted = min(max(ceil(target.forecast.start.steepest), 1), len(sleepers))
     lacking = wanted - (len(sleepers) - len(blocked))
     if lacking <= 0 or is_adopted(service.spec) or not _has_places(state, service):
@@ -78,10 +79,10 @@ def thin_out_sleepers(state: ClusterState, targets: Mapping[str, Target], gpus: 
             if _residues(info, index) > BESIDE_A_JOB:
                 here = [each for each in info.allocations.values() if index in each.devices]
                 asleep = [each for each in here if each.stage is Stage.OFFLOADED]
-                # An offloaded job that is here can resume, since its own leftovers do not count.
-                specs = [state.workloads[each.workload].spec for each in asleep]
-                if asleep and all(s.type == "service" and _may_stop(s) for s in specs):
-                    evict(state, min(asleep, key=worth), "its leftover GPU memory blocked jobs")
+                jobs = [each for each in asleep if each.workload not in targets]
+                sleepers = [each for each in asleep if _may_stop(state, each)]
+                if sleepers and all(job.since_ns + RETURNS_NS <= state.now for job in jobs):
+                    evict(state, min(sleepers, key=worth), "its leftover GPU memory blocked jobs")
 
 
 def make_room_to_sleep(
@@ -100,13 +101,11 @@ def make_room_to_sleep(
         if has_room(info.planned):
             continue
         asleep = (a for a in info.allocations.values() if a.stage is Stage.OFFLOADED)
-        lesser = [a for a in asleep if a.workload in targets and 2 * worth(a) < worth(member)]
+        lesser = [a for a in asleep if _may_stop(state, a) and 2 * worth(a) < worth(member)]
         lesser.sort(key=lambda a: (set(a.devices).isdisjoint(member.devices), worth(a)))
         own, name = priority_of(state.workloads[member.workload]), member.workload
         for sleeper in lesser:
-            other = state.workloads[sleeper.workload]
-            may_stop = _may_stop(other.spec) and priority_of(other) <= own
-            if may_stop and not has_room(info.planned):
+            if priority_of(state.workloads[sleeper.workload]) <= own and not has_room(info.planned):
                 evict(state, sleeper, f"{state.workloads[name].name} has more use for its room")
         if not has_room(info.planned):
             break
@@ -117,8 +116,9 @@ def make_room_to_sleep(
     return False
 
 
-def _may_stop(sleeper: WorkloadSpec) -> bool:
-    return sleeper.preemption != "never" and not is_adopted(sleeper)
+def _may_stop(state: ClusterState, sleeper: Allocation) -> bool:
+    spec = state.workloads[sleeper.workload].spec
+    return sleeper.workload in state.services and spec.preemption != "never" and not is_adopted(spec)
 
 
 def _worth(targets: Mapping[str, Target], sleeper: Allocation) -> float:
@@ -132,7 +132,7 @@ def _residues(info: NodeInfo, index: int) -> int:
     return taken_mib and ceil(taken_mib / residue_mib(info.node.hardware.devices[index].memory_mib))
 
 
-def _is_blocked(state: ClusterState, sleeper: Allocation) -> bool:
+def is_blocked(state: ClusterState, sleeper: Allocation) -> bool:
     for member in state.gang(sleeper):
         info, devices = state.node_infos[member.node], set(member.devices)
         there = [a for a in info.allocations.values() if not devices.isdisjoint(a.devices)]
