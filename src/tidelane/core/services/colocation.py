@@ -37,6 +37,8 @@ class SharedCard(NamedTuple):
 class Colocation:
     def __init__(self, state: ClusterState, targets: Mapping[str, Target]) -> None:
         self._state, self._targets = state, targets
+        self._needed_ns, self._needed = -1, list[SharedCard]()
+        """Found once for all the idle services that ask at one time."""
 
     def load_of(self, service: str, joining: int = 0) -> float:
         """The part of a card's time that each replica takes. The gateway loads them evenly."""
@@ -76,35 +78,41 @@ class Colocation:
         load: float,
         cards: Iterable[SharedCard],
         excluded: Container[str] = (),
-    ) -> Iterator[SharedCard]:
+    ) -> list[SharedCard]:
         """The cards that have memory and time for one more replica, the fullest first."""
-        shape = booked_shape(service)
-        roomy = [card for card in cards if card.load + load <= JOIN_LOAD]
-        for card in sorted(
-            roomy,
-            key=lambda card: (self._is_wanted_back(card.info), -len(card.replicas), -card.load),
-        ):
-            info = card.info
-            if (
-                info.node.id not in excluded
-                and all(each.workload != service.id for each in card.replicas)
-                and card.device not in info.hot
-                and accepts(shape.models, info.node.hardware.devices[card.device].model)
-                and info.fits_on(shape, (card.device,), info.planned)
-                and suits(self._state, info, service)
-            ):
-                yield card
+        roomy = [
+            card
+            for card in cards
+            if card.load + load <= JOIN_LOAD
+            and card.info.node.id not in excluded
+            and self._has_room(card, service)
+        ]
+        return sorted(roomy, key=lambda c: (_is_wanted_back(c.info), -len(c.replicas), -c.load))
 
     def has_place_for(self, service: Workload) -> bool:
         """Whether an idle replica of it could be on a card that others need anyway."""
-        needed = (
-            c for c in self.cards() if any(self._targets[r.workload].awake for r in c.replicas)
-        )
-        return any(self.places_for(service, 0, needed))
+        if self._needed_ns != self._state.now:
+            self._needed_ns, self._needed = (
+                self._state.now,
+                [
+                    card
+                    for card in self.cards()
+                    if card.load <= JOIN_LOAD
+                    and any(self._targets[each.workload].awake for each in card.replicas)
+                ],
+            )
+        return any(self._has_room(card, service) for card in self._needed)
 
-    def _is_wanted_back(self, info: NodeInfo) -> bool:
-        """Whether replicas may soon have to leave the node, for a job that would use all of it."""
-        return any(min(card[:2]) == WHOLE_GPU for card in info.planned.cards)
+    def _has_room(self, card: SharedCard, service: Workload) -> bool:
+        info, shape = card.info, service.shape
+        return (
+            info.planned.cards[card.device].unclaimed_mib >= shape.gpu_memory_mib
+            and all(each.workload != service.id for each in card.replicas)
+            and card.device not in info.hot
+            and accepts(shape.models, info.node.hardware.devices[card.device].model)
+            and info.fits_on(booked_shape(service), (card.device,), info.planned)
+            and suits(self._state, info, service)
+        )
 
     def has_time_for(self, sleeper: Allocation) -> bool:
         """Whether it could wake without having to be parted from its neighbours."""
@@ -153,3 +161,8 @@ class Colocation:
                 replicas.append(each)
                 load += loads[each.workload]
         return SharedCard(info, device, replicas, load + others_milli / WHOLE_GPU)
+
+
+def _is_wanted_back(info: NodeInfo) -> bool:
+    """Whether replicas may soon have to leave the node, for a job that would use all of it."""
+    return any(min(card[:2]) == WHOLE_GPU for card in info.planned.cards)

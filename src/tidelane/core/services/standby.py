@@ -6,6 +6,7 @@ Room for sleepers is short: a card holds what three leave on it, and a job fits 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
+from itertools import islice
 from math import ceil
 
 from tidelane.core.lifecycle.transitions import evict
@@ -26,6 +27,7 @@ from tidelane.model.records import Allocation, Workload
 from tidelane.model.states import EVERYTHING, ON_HOST, STAGE_RESOURCES, Stage
 from tidelane.model.units import MINUTE, SECOND, WHOLE_GPU
 
+NODES_COMPARED = 32
 BESIDE_A_JOB = 2
 """How many sleepers and offloaded jobs a card can have, and still run a job."""
 RETURNS_NS = 5 * MINUTE
@@ -39,12 +41,13 @@ def start_sleepers(
     state = scheduler.state
     if index.size >= total or is_adopted(service.spec):
         return
-    options = sorted(
-        option
-        for info in state.node_infos.values()
-        if suits(state, info, service)
-        for option in _places_to_sleep(state, info, service)
-    )
+    infos = list(state.node_infos.values())
+    # For one sleeper, an even sample of a large fleet is enough.
+    every = len(infos) // NODES_COMPARED if total - index.size == service.spec.nodes.min == 1 else 1
+    for some in (infos[service.number % every :: every], infos) if every > 1 else (infos,):
+        suited = (info for info in some if suits(state, info, service))
+        if options := sorted(p for info in suited for p in _places_to_sleep(state, info, service)):
+            break
     gangs = list(_in_gangs(state, service, [placement for *_, placement in options]))
     for gang in spread.evenly(service, index, gangs):
         if index.size >= total:
@@ -118,7 +121,9 @@ def make_room_to_sleep(
 
 def _may_stop(state: ClusterState, sleeper: Allocation) -> bool:
     spec = state.workloads[sleeper.workload].spec
-    return sleeper.workload in state.services and spec.preemption != "never" and not is_adopted(spec)
+    return (
+        sleeper.workload in state.services and spec.preemption != "never" and not is_adopted(spec)
+    )
 
 
 def _worth(targets: Mapping[str, Target], sleeper: Allocation) -> float:
@@ -148,7 +153,8 @@ def is_blocked(state: ClusterState, sleeper: Allocation) -> bool:
 
 def _has_places(state: ClusterState, service: Workload) -> bool:
     infos = (info for info in state.node_infos.values() if suits(state, info, service))
-    return sum(any(_places_to_sleep(state, i, service)) for i in infos) >= service.spec.nodes.min
+    roomy = (info for info in infos if any(_places_to_sleep(state, info, service)))
+    return any(islice(roomy, service.spec.nodes.min - 1, None))
 
 
 def _places_to_sleep(
