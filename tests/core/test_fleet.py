@@ -1,8 +1,11 @@
 """Many services in one cluster: shared cards, shortages, and making way for jobs."""
 
 import pytest
+from msgspec.structs import replace
 
 from harness.core import Cluster, job, node, service
+from tidelane.accounting.attribution import charges_of
+from tidelane.model.forecasts import Forecast
 from tidelane.model.states import Stage
 
 
@@ -173,12 +176,12 @@ def test_replicas_gather_so_that_a_job_gets_a_whole_node():
 
 def test_a_replica_stays_at_its_site():
     cluster = Cluster(*(node(name, gpus=2, labels={"site": name}) for name in "ab"))
-    cluster.run(service("x", replicas=2))
+    cluster.submit(service("x", replicas=2), service("y", 0))
 
     cluster.submit(job("whole", 2))
     cluster.wait("30m")
 
-    assert cluster.noticed("started") == ["x/0", "x/1"]
+    assert sorted(cluster.noticed("started")) == ["x/0", "x/1", "y/0"]
 
 
 def test_a_service_that_is_never_preempted_is_not_moved_for_a_job():
@@ -205,3 +208,23 @@ def test_host_memory_goes_to_the_sleeper_that_saves_most():
 
     assert [replica.stage for replica in cluster.allocations("only")] == [Stage.OFFLOADED]
     assert len(cluster.allocations("many")) == 3
+
+
+def test_a_shared_card_is_paid_for_once_and_split_by_memory():
+    cluster = Cluster(node("a", gpus=1))
+    cluster.run(quiet("x"), quiet("y", gpu_memory="60GiB"))
+
+    holdings = charges_of(cluster.state, "a", None).holdings
+
+    assert {h.workload: h.milli for h in holdings if h.workload} == {"ada/x": 250, "ada/y": 750}
+
+
+def test_sleepers_of_several_gpus_get_linked_devices():
+    joined = node("a", gpus=6)
+    links = tuple(tuple(9 * (abs(a - b) == 3) for b in range(6)) for a in range(6))
+    cluster = Cluster(replace(joined, hardware=replace(joined.hardware, links=links)))
+    cluster.submit(on_demand("x", 2))
+
+    cluster.send(Forecast(cluster.workload("x").id, worst=3))
+
+    assert sorted(r.devices for r in cluster.allocations("x")) == [(0, 3), (1, 4), (2, 5)]

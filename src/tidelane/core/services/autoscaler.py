@@ -106,7 +106,9 @@ class ReplicaAutoscaler:
         """Returns whether time alone may give it more to do."""
         if not self.targets:
             return False
-        state, smallest_job = self._state, smallest_waiting_job(self._state)
+        state = self._state
+        # A service that is alone keeps to few nodes by the order in which it wakes and rests.
+        smallest_job = smallest_waiting_job(state) if len(self.targets) > 1 else 0
         self._look_ns = state.now + LOOK_EVERY_NS
         are_shared = self._rebalancer.part_busy_cards()
         self._gathering = self._rebalancer.consolidate(smallest_job)
