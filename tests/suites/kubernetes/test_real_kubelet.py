@@ -10,6 +10,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from harness.cluster_network import SECOND_NODE, second_node, start_dns
 from harness.forwarding import forwarding
 from harness.installation import Installation, path_of, pod, seat_of
 from harness.kubernetes import BUSYBOX, REAL_NODE
@@ -22,6 +23,19 @@ REPLICA = """mkdir -p /tmp/www/cgi-bin; cd /tmp/www; echo ok > health
 printf '#!/bin/sh\\nuntil rm /tmp/go 2>/dev/null; do sleep 0.05; done
 echo; echo $CUDA_VISIBLE_DEVICES' > cgi-bin/ask
 chmod +x cgi-bin/ask; exec httpd -f -p $PORT"""
+
+RENDEZVOUS = """
+import os, socket, time
+master, rank = (os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])), os.environ["NODE_RANK"]
+peer = socket.create_server(("", master[1])).accept()[0] if rank == "0" else None
+while peer is None:
+    try:
+        peer = socket.create_connection(master, 5)
+    except OSError:
+        time.sleep(0.2)
+peer.send(rank.encode())
+print(f"rank {rank} met rank {peer.recv(1).decode()} at {master[0]}")
+"""
 
 
 @pytest.fixture(scope="module")
@@ -275,3 +289,19 @@ def test_a_pod_with_outputs_fails_before_it_makes_any(site):
     site.live.client.submit({"name": "kept", "image": BUSYBOX, "run": "true", "outputs": ["x"]})
 
     assert "a pod cannot keep outputs" in site.live.reaches("kept", "failed", 60).reason
+
+
+def test_a_gang_on_two_nodes_meets_through_cluster_dns(site):
+    start_dns(site.kubernetes)
+    with second_node(site, gpus=2):
+        run = ["python", "-c", RENDEZVOUS]
+        site.live.client.submit(
+            {"name": "pair", "image": BUSYBOX, "run": run, "gpu": 1, "nodes": 2}
+        )
+
+        nodes = {REAL_NODE, SECOND_NODE}
+        until(lambda: {each["spec"].get("nodeName") for each in site.made()} == nodes, 90)
+        site.live.reaches("pair", "succeeded", 90)
+
+        assert "rank 0 met rank 1" in (log := site.live.log("pair"))
+        assert f".gang.{site.work}.svc" in log
