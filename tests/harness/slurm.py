@@ -93,6 +93,9 @@ class Slurm:
         assert not (check and done.returncode), done.stderr
         return done
 
+    def program(self, name):
+        return shutil.which(name, path=self.env.get("PATH", os.defpath))
+
     def queue(self, fields="%i", *filters):
         return self.run("squeue", "--noheader", f"--format={fields}", *filters).stdout.splitlines()
 

@@ -20,7 +20,13 @@ def test_a_pilot_is_submitted_through_ssh_and_keeps_to_its_grant(slurm, site):
 
     assert facts == [PILOT_USER, "3,4", "none"]
     [pilot] = slurm.queue("%A %P %a %l %b %C", f"--user={PILOT_USER}")
-    assert pilot.split()[1:] == ["train", "lab", "1:00:00", "gres:gpu:h100:2", "8"]
+    assert pilot.replace("gres/", "gres:").split()[1:] == [
+        "train",
+        "lab",
+        "1:00:00",
+        "gres:gpu:h100:2",
+        "8",
+    ]
     [node] = site.client.nodes()
     assert (len(node.gpus), node.cpu) == (2, 8)
     assert (node.labels["leaf"], node.labels["spine"]) == (

@@ -22,7 +22,8 @@ from tidelane.pools.slurm.pilot_config import PilotConfig, batch_script
 
 @pytest.fixture
 def pool(slurm, tmp_path, monkeypatch):
-    monkeypatch.setenv("SLURM_CONF", slurm.env["SLURM_CONF"])
+    for name, value in slurm.env.items():
+        monkeypatch.setenv(name, value)
 
     def opened(cluster="ours", **fields):
         spec = {"type": "pool", "name": "hpc", "provider": "slurm", "sbatch_options": "--hold"}
@@ -42,10 +43,14 @@ def instances(provider):
     ]
 
 
-def test_a_pilot_whose_sbatch_never_answered_is_found_and_only_ours_is(pool, tmp_path, monkeypatch):
+def test_a_pilot_whose_sbatch_never_answered_is_found_and_only_ours_is(
+    slurm, pool, tmp_path, monkeypatch
+):
     ours, theirs = pool(), pool("theirs")
     asyncio.run(theirs.request([Machine("other", "hpc")]))
-    (tmp_path / "sbatch").write_text('#!/bin/sh\n/usr/bin/sbatch "$@" >/dev/null\nexec sleep 120')
+    (tmp_path / "sbatch").write_text(
+        f'#!/bin/sh\n{slurm.program("sbatch")} "$@" >/dev/null\nexec sleep 120'
+    )
     (tmp_path / "sbatch").chmod(0o755)
 
     with monkeypatch.context() as patch:
@@ -100,12 +105,15 @@ def test_an_idle_pilot_leaves_when_its_server_is_gone_for_good(slurm, tmp_path):
     assert "cannot be reached" in (tmp_path / "log").read_text()
 
 
-def test_a_partition_with_a_topology_of_its_own_is_asked_for_that(pool, tmp_path, monkeypatch):
+def test_a_partition_with_a_topology_of_its_own_is_asked_for_that(
+    slurm, pool, tmp_path, monkeypatch
+):
+    real = slurm.program("scontrol")
     (tmp_path / "scontrol").write_text(
         '#!/bin/sh\ncase "$*" in\n'
-        '*"show partition") /usr/bin/scontrol "$@" | sed "/=infer /s/$/ Topology=racks/" ;;\n'
+        f'*"show partition") {real} "$@" | sed "/=infer /s/$/ Topology=racks/" ;;\n'
         '"show topology racks") echo "BlockName=b1 Nodes=n[1-4]" ;;\n'
-        '*) exec /usr/bin/scontrol "$@" ;;\nesac\n'
+        f'*) exec {real} "$@" ;;\nesac\n'
     )
     (tmp_path / "scontrol").chmod(0o755)
     monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")

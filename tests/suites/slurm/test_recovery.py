@@ -96,10 +96,12 @@ def test_work_outlasts_the_controller_a_killed_server_and_a_killed_agent(slurm, 
 def test_an_sbatch_that_hangs_after_succeeding_while_the_server_is_killed(slurm, live, tmp_path):
     (tools := tmp_path / "tools").mkdir()
     (tools / "sbatch").write_text(
-        f'#!/bin/sh\n/usr/bin/sbatch "$@" >>{tools}/submitted\necho $$ >{tools}/pid\nexec sleep 120'
+        f'#!/bin/sh\n{slurm.program("sbatch")} "$@" >>{tools}/submitted\n'
+        f"echo $$ >{tools}/pid\nexec sleep 120"
     )
     (tools / "sbatch").chmod(0o755)
-    live.env |= slurm.env | {"PATH": f"{tools}:{live.env['PATH']}"}
+    live.env |= slurm.env
+    live.env["PATH"] = f"{tools}:{live.env['PATH']}"
     live.start("server", "server", "--port=0")
     add_pool(live, idle_timeout="1s")
     live.submit("job", "until [ -e go ]; do sleep 0.1; done", gpu=1)
