@@ -2,7 +2,8 @@
 
 Each run has a new cluster, and lasts from the first pod's creation to the last one's binding.
 Tidelane's includes its webhook and borrowing the nodes. Its agents are stand-ins that take
-orders and send heartbeats. Run `testbeds/kubernetes/install` first, as root.
+orders and send heartbeats. These nodes can have no device plug-in, so they are borrowed whole, with
+one holder each. Run `testbeds/kubernetes/install` first, as root.
 An argument sets another number of nodes.
 """
 
@@ -41,10 +42,11 @@ PACKING = {
         }
     ],
 }
+PACKS = "kube-scheduler, set to pack"
 STOCK = {
     "kube-scheduler": {},
     "kube-scheduler, scoring the fewest nodes": {"percentageOfNodesToScore": 1},
-    "kube-scheduler, set to pack": PACKING,
+    PACKS: PACKING,
 }
 
 
@@ -135,13 +137,15 @@ def ours() -> tuple[float, int]:
 
 def main() -> None:
     heading(f"{PODS:,} pods on {NODES:,} nodes, of which {PODS // 8} would do")
-    best = 0.0
+    rates = {}
     for name, settings in STOCK.items():
         rate, nodes = stock(settings)
         row(name, f"{rate:.0f} pods/s on {nodes} nodes")
-        best = max(best, rate)
+        rates[name] = rate
     rate, nodes = ours()
-    row("Tidelane", f"{rate:.0f} pods/s on {nodes} nodes, {rate / best:.0%} of the best rate")
+    row("Tidelane", f"{rate:.0f} pods/s on {nodes} nodes")
+    row("Of the rate when set to pack (target: 80%)", f"{rate / rates[PACKS]:.0%}")
+    row("Of the best rate", f"{rate / max(rates.values()):.0%}")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Getting a GPU back on a real kubelet: Tidelane's pause beside kube-scheduler's preemption.
+"""Getting a GPU back on a real kubelet: preemption with and without Tidelane, and then a pause.
 
 Run `testbeds/kubernetes/install` first, as root. The GPU is emulated, and no model is loaded.
 An argument sets another number of preemptions.
@@ -23,15 +23,15 @@ from tidelane.pools.kubernetes.client.objects import Pod, pods_in
 
 PREEMPTIONS = int(sys.argv[1]) if sys.argv[1:] else 10
 REQUESTS = 20 * PREEMPTIONS
+SETTLE_S = 3.0
 TRAINER = "trap exit TERM; while :; do :; done"
 REPLICA = "echo ok > /tmp/health; exec httpd -f -h /tmp -p $PORT"
 
 
-async def preemptions(kubernetes: Kubernetes) -> list[float]:
+async def preemptions(kubernetes: Kubernetes, namespace: str, queue: str | None) -> list[float]:
     """At its best: the victim has no grace, the image is there, and nothing else waits."""
-    urgent = {"metadata": {"name": "urgent"}, "value": 1000}
-    kubernetes.request("POST", "/apis/scheduling.k8s.io/v1/priorityclasses", urgent)
     api, running = Api(load_rest_config(str(kubernetes.kubeconfig))), dict[str, asyncio.Event]()
+    pods = pods_in(namespace)
 
     def changed(_: Pod | None, after: Pod | None) -> None:
         if after and after.status.phase == "Running":
@@ -39,17 +39,19 @@ async def preemptions(kubernetes: Kubernetes) -> list[float]:
 
     async def start(name: str, run: str, **spec: str) -> float:
         running[name], began = asyncio.Event(), time.monotonic()
-        manifest = pod(name, 1, run, None, {"terminationGracePeriodSeconds": 0, **spec})
-        await api.call("POST", pods_in("default"), manifest)
+        manifest = pod(name, 1, run, queue, {"terminationGracePeriodSeconds": 0, **spec})
+        await api.call("POST", pods, manifest)
         await asyncio.wait_for(running[name].wait(), 60)
         return time.monotonic() - began
 
-    following = asyncio.create_task(Informer(api, Pod, pods_in("default"), changed).follow())
+    following = asyncio.create_task(Informer(api, Pod, pods, changed).follow())
     times = []
     for number in range(PREEMPTIONS):
         await start(f"trainer-{number}", TRAINER)
-        times.append(await start(f"replica-{number}", "sleep 600", priorityClassName="urgent"))
-        await api.call("DELETE", f"{pods_in('default')}/replica-{number}")
+        await asyncio.sleep(SETTLE_S)
+        times.append(await start(f"urgent-{number}", "sleep 600", priorityClassName="urgent"))
+        await api.call("DELETE", f"{pods}/urgent-{number}")
+        await asyncio.sleep(SETTLE_S)
     following.cancel()
     await api.close()
     return times
@@ -72,9 +74,12 @@ def main() -> None:
     with Kubernetes() as kubernetes, tempfile.TemporaryDirectory() as folder, Live(folder) as live:
         live.start("server", "server", "--port=0")
         live.start("gateway", "gateway", "--port=0")
-        site = Installation(kubernetes, live, "bench")
+        site = Installation(kubernetes, live, "bench", values={"gpuDelivery": "kubelet"})
         site.add_real_node(gpus=1)
-        stock = asyncio.run(preemptions(kubernetes))
+        urgent = {"metadata": {"name": "urgent"}, "value": 5}
+        kubernetes.request("POST", "/apis/scheduling.k8s.io/v1/priorityclasses", urgent)
+        stock = asyncio.run(preemptions(kubernetes, "default", None))
+        evicting = asyncio.run(preemptions(kubernetes, site.team, "default"))
 
         site.create("trainer", run=TRAINER, gpu_memory="30GiB")
         site.running("trainer")
@@ -84,7 +89,8 @@ def main() -> None:
 
         heading("Getting a GPU back from a training pod")
         latencies("kube-scheduler: from creating a pod to Running", stock)
-        latencies("Tidelane: from sending a request to its answer", ours)
+        latencies("Tidelane: from creating a pod to Running", evicting)
+        latencies("Tidelane, by a pause: from a request to its answer", ours)
 
 
 if __name__ == "__main__":

@@ -55,14 +55,14 @@ class Installation:
         for pod in self.kubernetes.pods(self.team) + self.kubernetes.pods(self.work):
             self.remove(pod)
 
-    def add_node(self, name, gpus=8, labels=None, taints=()):
+    def add_node(self, name, gpus=8, labels=None, taints=(), flags=()):
         """An API-only node with a real agent. Its pods show as running, and nothing runs them."""
         self.kubernetes.add_node(
             name, gpus, {POOL_LABEL: self.name, **H100, **(labels or {})}, taints
         )
         self.nodes.append(name)
         threading.Thread(target=self._stand_in_for_kubelet, args=[name], daemon=True).start()
-        self.start_agent(name, gpus)
+        self.start_agent(name, gpus, *flags)
 
     def add_real_node(self, gpus):
         kubernetes, port = self.kubernetes, free_port()

@@ -198,8 +198,6 @@ def test_selectors_and_affinity_become_the_jobs():
 
     assert job.selector == {"zone": "z", "node": "b", "pool": "lab"}
     assert job.gpu.models == ("H100", "H200")
-    with pytest.raises(Refused, match="cannot select nodes by os NotIn"):
-        job_of(pod("a", spec=requiring(("os", "NotIn", ["linux"]))))
 
 
 def test_only_a_namespaces_own_workload_stands_for_pods():

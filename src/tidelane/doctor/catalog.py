@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from tidelane.doctor import handovers, installation, integrity, nvidia
+from tidelane.doctor import handovers, installation, integrity, nvidia, pods
 from tidelane.doctor.check import Check
 from tidelane.model.errors import Refused, suggestion
 
@@ -31,6 +31,7 @@ PLAIN = (
     Check("state-folder", installation.state_folder, 1, uses_gpu=False),
     Check("server", installation.server, 1, uses_gpu=False),
     Check("nodes", installation.nodes, 1, uses_gpu=False),
+    Check("pod", pods.sees_its_gpu, 60, uses_gpu=False),
 )
 
 # The main figures come first, in case time runs out. The driver's checkpoint comes last, because

@@ -53,12 +53,12 @@ def state_folder(context: Context) -> None:
 
 
 def server(context: Context) -> None:
-    _client().workloads(limit=1)
+    cluster_client().workloads(limit=1)
     context.note(f"{find_access().url} answers and accepts the token.")
 
 
 def nodes(context: Context) -> None:
-    client = _client()
+    client = cluster_client()
     try:
         found = client.nodes()
     except TidelaneError:
@@ -98,7 +98,7 @@ def _load(module: str, name: str) -> None:
         raise TidelaneError(f"{name} does not load: {error}. Install Tidelane again.") from None
 
 
-def _client() -> Client:
+def cluster_client() -> Client:
     try:
         return Client(timeout=ANSWER_WITHIN_S)
     except Unavailable as no_cluster:

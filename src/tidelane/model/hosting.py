@@ -1,10 +1,14 @@
 """Events from a pool whose provider also runs the work, as Kubernetes does."""
 
+from collections.abc import Sequence
+
 from msgspec.structs import replace
 
 from tidelane.model.events import Event
 from tidelane.model.hardware import Hardware
 from tidelane.model.records import Node
+from tidelane.model.shape import Shape
+from tidelane.model.specs.node_choice import NOT_IN
 from tidelane.model.specs.workloads import WorkloadSpec
 from tidelane.model.states import ClosedBy
 
@@ -19,6 +23,13 @@ class NodeDescribed(Event, frozen=True):
     left: Hardware
     obstacle: str = ""
     """Why the node can start nothing. What runs there goes on."""
+
+
+class NodesExcluded(Event, frozen=True):
+    """The provider's own rules keep a workload off these nodes, and no longer off any others."""
+
+    workload: str
+    nodes: tuple[str, ...]
 
 
 class Disrupted(Event, frozen=True):
@@ -40,6 +51,15 @@ def own_port(service: WorkloadSpec) -> int:
     """0 unless it is adopted."""
     port = service.labels[PORT_LABEL] if is_adopted(service) else ""
     return int(port) if port.isdecimal() and len(port) <= 5 else 0
+
+
+def excluded_nodes(shape: Shape) -> set[str]:
+    return set(dict(shape.selector).get(NOT_IN, "").split(",")) - {""}
+
+
+def excluding(nodes: Sequence[str]) -> dict[str, str]:
+    """As a term of a selector."""
+    return {NOT_IN: f",{','.join(nodes)},"} if nodes else {}
 
 
 def within(found: Hardware, left: Hardware) -> Hardware:

@@ -32,7 +32,7 @@ signal.pause()
 REPLICA = "echo ok > /tmp/health; exec httpd -f -h /tmp -p $PORT"
 
 
-def helm(kubernetes, verb, gateway_port):
+def helm(kubernetes, verb, gateway_port, delivery="variable"):
     repository, tag = BUSYBOX.split(":")
     api = {"KUBERNETES_SERVICE_HOST": BRIDGE, "KUBERNETES_SERVICE_PORT": str(kubernetes.port)}
     small = {"resources": {"requests": {"cpu": "100m"}}}
@@ -43,6 +43,7 @@ def helm(kubernetes, verb, gateway_port):
         "gateway": {"replicas": 1, "url": f"https://127.0.0.1:{gateway_port}", **small},
         "webhook": {"replicas": 1},
         "agent": {"emulateGpus": "H100:1"},
+        "gpuDelivery": delivery,
     }
     arguments = ("tidelane", CHART, "--namespace=tidelane", "-f-")
     return kubernetes.run("helm", *verb, *arguments, input=json.dumps(values)).stdout
@@ -63,7 +64,7 @@ def test_install_use_and_uninstall(tmp_path, monkeypatch):
     with Kubernetes(service_accounts=True, thrifty=True) as kubernetes:
         kubernetes.start_scheduler()
         kubernetes.start_controllers("daemonset", "serviceaccount", "root-ca-cert-publisher")
-        kubernetes.start_node(1, {POOL_LABEL: "kubernetes", **H100})
+        kubernetes.start_node(1, {POOL_LABEL: "kubernetes", **H100}, device_nodes=True)
         kubernetes.add_namespace("team", {POOL_LABEL: "kubernetes"})
         server_port, gateway_port = free_port(), free_port()
 
@@ -126,7 +127,19 @@ def test_install_use_and_uninstall(tmp_path, monkeypatch):
         assert json.dumps(authority) in upgraded
 
         kubernetes.request("POST", "/api/v1/namespaces/team/pods", pod("gated", queue="absent"))
-        assert kubernetes.pods("tidelane-work", "tidelane.dev/holder")
+
+        # From a whole node's holder to the device plug-in, under the running trainer.
+        (holder,) = kubernetes.pods("tidelane-work", "tidelane.dev/holder")
+        helm(kubernetes, ["upgrade"], gateway_port, "kubelet")
+        rollout = ("rollout", "status", "daemonset/tidelane-agent", "--timeout=110s")
+        kubernetes.run("kubectl", "-n", "tidelane", *rollout)
+        client.pause(name)
+        until(lambda: is_stopped(pid), 60)
+        client.cancel(name)
+        client.submit({"name": "next", "run": "ls /dev; sleep 600", "gpu": 1, "grace": "1s"})
+        until(lambda: b"nvidia0" in b"".join(client.logs("next")), 120)
+        assert kubernetes.pods("tidelane-work", "tidelane.dev/holder") == [holder]
+
         kubernetes.run("helm", "uninstall", "tidelane", "--namespace=tidelane")
 
         assert kubernetes.pods("team") == kubernetes.pods("tidelane-work") == []

@@ -171,9 +171,9 @@ def test_a_hung_api_server_holds_up_no_other_pool(site, relay):
 
 
 def test_a_refused_binding_frees_the_gpus_and_leaves_no_pod_behind(site):
-    nowhere = {"labelSelector": {"matchLabels": {"app": "absent"}}, "topologyKey": "zone"}
-    needs = {"podAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [nowhere]}}
-    site.create("picky", gpus=2, spec=ON_A | {"affinity": needs})
+    main = pod("", gpus=2)["spec"]["containers"][0]
+    main["resources"]["limits"]["ephemeral-storage"] = "1Gi"  # Which the node does not offer.
+    site.create("picky", spec=ON_A | {"containers": [main]})
     until(lambda: not site.pod("picky")["spec"].get("schedulingGates"))
 
     site.create("plain", gpus=2, spec=ON_A)

@@ -144,3 +144,9 @@ def test_maintenance_empties_the_node_without_force_and_work_comes_back(site, ev
     kubectl(site, "uncordon", REAL_NODE)
     site.live.reaches(job.id, "running", 60)
     site.live.client.cancel(job.id)
+
+
+def test_the_doctor_starts_a_pod_and_finds_that_it_has_only_its_own_gpu(site):
+    done = site.live.cli("doctor", "--only=pod")
+
+    assert f"A pod on {REAL_NODE} in the pool shared sees no GPU but its own" in done.stdout

@@ -42,7 +42,7 @@ from tidelane.model.events import (
 )
 from tidelane.model.fleet import InventoryListed, PoolFailed, Requested, ReturnFailed
 from tidelane.model.forecasts import Forecast
-from tidelane.model.hosting import Disrupted, NodeDescribed
+from tidelane.model.hosting import Disrupted, NodeDescribed, NodesExcluded
 
 Handlers = dict[type[Event], Callable[[Any, ClusterState], Answer]]
 
@@ -51,6 +51,7 @@ _HANDLERS: Handlers = {
     SetOnHold: editing.on_set_on_hold,
     Edit: editing.on_edit,
     NodeDescribed: hosting.on_node_described,
+    NodesExcluded: hosting.on_nodes_excluded,
     Disrupted: hosting.on_disrupted,
     NodeJoined: nodes.on_node_joined,
     NodeSilent: nodes.on_node_silent,

@@ -13,6 +13,7 @@ from tidelane.core.state.pools import Pool
 from tidelane.core.state.resources import all_free, fits
 from tidelane.model.fleet import Machine, Offer
 from tidelane.model.records import Workload
+from tidelane.model.specs.node_choice import IN, NOT_IN, satisfies
 from tidelane.model.states import ClosedBy
 from tidelane.model.units import NEVER
 
@@ -22,6 +23,11 @@ MAX_TRIES = 8192
 class Source(NamedTuple):
     pool: Pool
     offer: Offer
+
+    @property
+    def is_last_resort(self) -> bool:
+        """A cluster is made to grow only when no node that it has will do."""
+        return self.pool.spec.autoscale and self.offer.nodes is None
 
 
 class ScaleUp:
@@ -50,8 +56,12 @@ class ScaleUp:
             nodes = self._dry_run.schedule(workload)
             if not nodes and self.can_add_nodes():
                 ranked = self._ranked(workload) if ranked is None else ranked
-                nodes = next(filter(None, (self._add_nodes(s, workload) for s in ranked)), [])
-                nodes = nodes or self._add_mixed_nodes(ranked, workload)
+                usual = [source for source in ranked if not source.is_last_resort]
+                nodes = (
+                    self._add_from_first(usual, workload)
+                    or self._add_mixed_nodes(usual, workload)
+                    or self._add_from_first([s for s in ranked if s.is_last_resort], workload)
+                )
             if not nodes:
                 return
             for node in nodes:
@@ -96,9 +106,12 @@ class ScaleUp:
         opening = earliest_nodes(self._state, workload, emptiest_first(self._state))
         return opening is None or opening.start_ns > self._state.now + pool.spec.lead_time
 
+    def _add_from_first(self, sources: list[Source], workload: Workload) -> list[str]:
+        return next(filter(None, (self._add_nodes(source, workload) for source in sources)), [])
+
     def _add_nodes(self, source: Source, workload: Workload) -> list[str]:
         size = workload.spec.nodes.min
-        machines = self._machines(source, min(size, self._headroom(source.pool)))
+        machines = self._machines(source, min(size, self._headroom(source.pool)), workload)
         # A gang may need fewer new nodes than it has members. The second pass asks for just those.
         while machines:
             mark = self._state.mark()
@@ -122,7 +135,7 @@ class ScaleUp:
         offered = [
             (source, machine)
             for source in named
-            for machine in self._machines(source, min(size, self._headroom(source.pool)))
+            for machine in self._machines(source, min(size, self._headroom(source.pool)), workload)
         ]
         while offered:
             mark = self._state.mark()
@@ -139,7 +152,7 @@ class ScaleUp:
             offered = used if used != offered else []
         return []
 
-    def _machines(self, source: Source, count: int) -> list[Machine]:
+    def _machines(self, source: Source, count: int, work: Workload | None = None) -> list[Machine]:
         pool, offer = source
         if not 0 < count <= self._headroom(pool):
             return []
@@ -148,9 +161,11 @@ class ScaleUp:
             stem = f"{pool.spec.name[:40]}-{request}"
             names = [stem] if count == 1 else [f"{stem}-{rank}" for rank in range(count)]
         else:
-            names = []
+            names, selector = [], work.shape.selector if work else ()
+            by_name = [term for term in selector if term[0] in ("node", IN, NOT_IN)]
             for name in offer.nodes:
-                if self._is_available(pool, name):
+                wanted = all(satisfies({"node": name}, *term) for term in by_name)
+                if wanted and self._is_available(pool, name):
                     names.append(name)
                     if len(names) == count:
                         break

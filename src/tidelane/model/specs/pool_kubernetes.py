@@ -16,3 +16,5 @@ class KubernetesFields(Section):
     """kubernetes: where holders and the pods of specs go; the chart's `workNamespace`."""
     node_prefix: Annotated[Text, Field(pattern=r"^(\w[\w.-]{0,31})?$")] = ""
     """kubernetes: goes before its nodes' names, where two clusters use the same ones."""
+    autoscale: bool = False
+    """kubernetes: work that finds no room makes the cluster's autoscaler add nodes."""

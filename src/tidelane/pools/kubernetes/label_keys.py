@@ -33,6 +33,8 @@ SETTINGS = frozenset(
 GATE = PREFIX + "placement"
 HOLDER = PREFIX + "holder"
 """On a holder pod, its pool."""
+PLACEHOLDER = PREFIX + "placeholder"
+"""On a pod that makes a cluster autoscaler add a node, its pool."""
 MADE_BY = PREFIX + "made-by"
 """On the pod of a Tidelane spec, its pool."""
 ALLOCATION = PREFIX + "allocation"

@@ -104,6 +104,10 @@ class Named(ApiStruct, frozen=True):
     name: str
 
 
+class Volume(ApiStruct, frozen=True):
+    persistent_volume_claim: Json | None = None
+
+
 class PodSpec(ApiStruct, frozen=True):
     containers: tuple[Container, ...] = ()
     init_containers: tuple[Container, ...] = ()
@@ -114,6 +118,8 @@ class PodSpec(ApiStruct, frozen=True):
     host_network: bool = False
     node_selector: dict[str, str] = {}
     affinity: Json = {}
+    topology_spread_constraints: tuple[Json, ...] = ()
+    volumes: tuple[Volume, ...] = ()
     tolerations: tuple[Json, ...] = ()
     scheduling_gates: tuple[Named, ...] = ()
     priority: int = 0

@@ -7,7 +7,7 @@ from urllib.parse import quote
 
 from tidelane.model.amounts import Gpus
 from tidelane.model.errors import Problem, Refused
-from tidelane.model.hosting import PORT_LABEL
+from tidelane.model.hosting import PORT_LABEL, excluding
 from tidelane.model.identity import Identity, Role
 from tidelane.model.units import WHOLE_GPU
 from tidelane.policy.permissions import HIGHEST_UNGRANTED_PRIORITY
@@ -46,6 +46,7 @@ def spec_for(
     pool: str,
     nodes: Mapping[str, Node],
     ungranted: Collection[str] = (),
+    excluded: Sequence[str] = (),
 ) -> dict[str, Any]:
     """The spec, as it would be written in a file. `nodes` are those that the pool may borrow.
 
@@ -78,7 +79,7 @@ def spec_for(
         "cpu": needs.pop("cpu", 0) / 1000,
         "memory": f"{mebibytes(needs.pop('memory', 0))}MiB",
         "resources": {resource_name(k): v // 1000 for k, v in needs.items() if "/" in k},
-        "selector": {**selector, "pool": pool},
+        "selector": {**selector, "pool": pool, **excluding(excluded)},
         "grace": f"{first.spec.termination_grace_period_seconds}s",
         "labels": labels,
     }
@@ -144,7 +145,7 @@ def _health_path(pod: Pod, port: int) -> str | None:
 
 
 def _selection(pod: Pod, nodes: Mapping[str, Node]) -> tuple[dict[str, str], tuple[str, ...]]:
-    """A pod's node selector and required affinity, as a job's selector and GPU models."""
+    """What a selector and GPU models can say of its node selector and required affinity."""
     selector, models = dict(pod.spec.node_selector), tuple[str, ...]()
     required = pod.spec.affinity.get("nodeAffinity", {}).get(
         "requiredDuringSchedulingIgnoredDuringExecution", {}
@@ -158,23 +159,7 @@ def _selection(pod: Pod, nodes: Mapping[str, Node]) -> tuple[dict[str, str], tup
                 selector[key] = values[0]
             elif alone and key in MODEL_LABELS:
                 models = tuple(value.upper() for value in values)
-            elif not all(_meets(node, key, operator, values) for node in nodes.values()):
-                raise Refused(
-                    f"spec.affinity: Tidelane cannot select nodes by {key} {operator} "
-                    f"{list(values)}. Label the nodes that suit, and use a nodeSelector."
-                )
     if host := selector.pop(HOSTNAME, None):
         named = (name for name, node in nodes.items() if node.metadata.labels.get(HOSTNAME) == host)
         selector["node"] = next(named, host)
     return selector, models
-
-
-def _meets(node: Node, key: str, operator: str, values: Sequence[str]) -> bool:
-    value = node.name if key == "metadata.name" else node.metadata.labels.get(key)
-    verdicts = {
-        "In": value in values,
-        "NotIn": value not in values,
-        "Exists": value is not None,
-        "DoesNotExist": value is None,
-    }
-    return verdicts.get(operator, False)

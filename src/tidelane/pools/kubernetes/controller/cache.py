@@ -59,9 +59,10 @@ class ClusterCache:
         """Likewise."""
         self.templates: dict[str, PodTemplate] = {}
         self.holders = Index(self._held_node)
+        self.placeholders = Index(self._awaited_machine)
         self.foreign_pods = Index(self._foreign_pod_node)
         """Live pods that Tidelane did not place, by node."""
-        self.pinned = Index(self._pinned_node)
+        self.pinned = Index(self.pinned_node)
         """Live pods that have been given devices, by node."""
         self.rivals: dict[str, Pod] = {}
         """Other pods that wait for GPUs, by uid."""
@@ -152,16 +153,21 @@ class ClusterCache:
             else ""
         )
 
+    def _awaited_machine(self, pod: Pod) -> str:
+        ours = self._has_label(pod, label_keys.PLACEHOLDER)
+        return pod.metadata.annotations.get(label_keys.NODE, "") if ours else ""
+
     def _foreign_pod_node(self, pod: Pod) -> str:
         ours = pod.allocation or self._held_node(pod)
         return "" if ours or pod.finished or not pod.spec.node_name else self.node_of(pod)
 
-    def _pinned_node(self, pod: Pod) -> str:
+    def pinned_node(self, pod: Pod) -> str:
         live = pod.allocation and not (pod.finished or pod.gated)
         return pod.metadata.annotations.get(label_keys.NODE, "") if live else ""
 
     def _pod_changed(self, before: Pod | None, after: Pod | None) -> None:
         self.pinned.swap(before, after)
+        self.placeholders.swap(before, after)
         self.of_workload.swap(before, after)
         for node in self.holders.swap(before, after) | self.foreign_pods.swap(before, after):
             self.on_node(node)

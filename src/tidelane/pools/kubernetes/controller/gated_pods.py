@@ -3,6 +3,7 @@
 import time
 from collections import defaultdict
 from contextlib import suppress
+from functools import partial
 from typing import NamedTuple
 
 import msgspec
@@ -22,6 +23,7 @@ from tidelane.pools.kubernetes.controller.batch_jobs import Places
 from tidelane.pools.kubernetes.controller.cache import ClusterCache
 from tidelane.pools.kubernetes.controller.events import PendingEvents
 from tidelane.pools.kubernetes.controller.gangs import gang_of
+from tidelane.pools.kubernetes.controller.node_rules import NodeRules
 from tidelane.pools.kubernetes.controller.pod_reconciler import PodReconciler
 
 WORKERS = 256
@@ -49,7 +51,9 @@ class GatedPods:
         scheduler: SchedulerHandle,
         reconciler: PodReconciler,
         events: PendingEvents,
+        rules: NodeRules,
     ) -> None:
+        self._rules = rules
         self._api, self._cache, self._scheduler = api, cache, scheduler
         self._reconciler, self._events = reconciler, events
         self._forming: dict[FormingGang, set[str]] = defaultdict(set)
@@ -168,10 +172,17 @@ class GatedPods:
         await self._events.record(pod, "NoGang", message, "Warning")
 
     async def _submit(self, forming: FormingGang, pods: list[Pod], gang: PodGang | None) -> None:
+        async with self._rules.submitting(pods) as excluded:
+            await self._submit_excluding(forming, pods, gang, excluded)
+
+    async def _submit_excluding(
+        self, forming: FormingGang, pods: list[Pod], gang: PodGang | None, excluded: list[str]
+    ) -> None:
         cache = self._cache
         # A gang must not be folded to the size of a node that cannot be had.
         nodes = cache.usable() if len(pods) > 1 else cache.offered
-        spec = lowered = spec_for(pods, gang, cache.pool, nodes)
+        write = partial(spec_for, pods, gang, cache.pool, nodes, excluded=excluded)
+        spec = lowered = write()
         caller, labels = identity_of(forming.namespace, cache.pool), spec["labels"]
         judged = self._scheduler.state.declared(PolicySpec)
         whole = await self._as_written(max(pods, key=lambda p: bool(p.taken))) if judged else None
@@ -180,9 +191,7 @@ class GatedPods:
             try:
                 id_ = await self._scheduler.submit(caller, spec, key, whole, number)
             except Refused as refusal:
-                lowered = spec_for(
-                    pods, gang, cache.pool, nodes, {p.field for p in refusal.problems}
-                )
+                lowered = write({p.field for p in refusal.problems})
                 if lowered == spec:
                     raise
                 id_ = await self._scheduler.submit(caller, lowered, key, whole, number)

@@ -5,23 +5,29 @@ from copy import deepcopy
 from tidelane.model.fleet import Instance, InstanceState, Machine, MachineStage
 from tidelane.pools.kubernetes import label_keys
 from tidelane.pools.kubernetes.client.api import Api
-from tidelane.pools.kubernetes.client.objects import pods_in
+from tidelane.pools.kubernetes.client.objects import Json, pods_in
 from tidelane.pools.kubernetes.controller.cache import HOLDER_TEMPLATE, ClusterCache
 from tidelane.pools.kubernetes.pod_patches import affinity_for
 
 
+def holder_manifest(cache: ClusterCache, gpus: int) -> Json:
+    pod = deepcopy(cache.templates[HOLDER_TEMPLATE].template)
+    pod["metadata"] = {"labels": {}, "annotations": {}, **pod.get("metadata", {})}
+    resources = pod["spec"]["containers"][0].setdefault("resources", {})
+    resources.setdefault("limits", {})[label_keys.GPU] = str(gpus)
+    return pod
+
+
 async def create_holder(api: Api, cache: ClusterCache, name: str, gpus: int) -> None:
-    node, pod = cache.nodes[name], deepcopy(cache.templates[HOLDER_TEMPLATE].template)
-    metadata, spec = pod.setdefault("metadata", {}), pod["spec"]
+    node, pod = cache.nodes[name], holder_manifest(cache, gpus)
+    metadata, spec = pod["metadata"], pod["spec"]
     metadata["generateName"] = f"holder-{node.name[:40]}-"
-    metadata.setdefault("labels", {})[label_keys.HOLDER] = cache.pool
-    metadata.setdefault("annotations", {})[label_keys.NODE] = name
+    metadata["labels"][label_keys.HOLDER] = cache.pool
+    metadata["annotations"][label_keys.NODE] = name
     # `kubectl drain` and the GPU Operator refuse to evict a pod that has no controller.
     owner = {"apiVersion": "v1", "kind": "Node", "name": node.name, "uid": node.uid}
     metadata["ownerReferences"] = [{**owner, "controller": True}]
     spec["affinity"] = affinity_for(node.name, {})
-    resources = spec["containers"][0].setdefault("resources", {})
-    resources.setdefault("limits", {})[label_keys.GPU] = str(gpus)
     cache.pods.note(await api.call("POST", pods_in(cache.namespace), pod))
 
 

@@ -29,6 +29,8 @@ from tidelane.pools.kubernetes.controller.batch_jobs import leave_uncounted
 from tidelane.pools.kubernetes.controller.cache import WORK_TEMPLATE, ClusterCache
 from tidelane.pools.kubernetes.controller.events import PendingEvents
 from tidelane.pools.kubernetes.controller.gangs import gpus_of, pods_by_node
+from tidelane.pools.kubernetes.controller.node_rules import NodeRules
+from tidelane.pools.kubernetes.controller.predicates import selects_node
 
 WORKERS = 32
 BIND_TIMEOUT_S = 5.0
@@ -44,8 +46,9 @@ class PodReconciler:
         scheduler: SchedulerHandle,
         events: PendingEvents,
         is_held: Callable[[Allocation], bool],
+        rules: NodeRules,
     ) -> None:
-        self._is_held = is_held
+        self._is_held, self._rules = is_held, rules
         self._api, self._cache, self._scheduler, self._events = api, cache, scheduler, events
         self.claimed: dict[str, str] = {}
         """The workload of each user's pod that has one, by uid."""
@@ -170,7 +173,8 @@ class PodReconciler:
         elif len(pods) == len(listed) and (gated := [pod for pod in pods if pod.gated]):
             for pod in gated:
                 self._events.waits(pod, partial(self._reason, workload.id))
-            if len(members) == workload.spec.nodes.min and self._may_start(workload, members):
+            placed = len(members) == workload.spec.nodes.min and self._may_start(workload, members)
+            if placed and self._rules.permit(workload, pods, members):
                 for member, group in zip(members, pods_by_node(pods, len(members)), strict=True):
                     yield from self._pin_all(member, group)
 
@@ -199,7 +203,8 @@ class PodReconciler:
 
     def _reason(self, id_: str) -> str:
         state = self._scheduler.state
-        return status_of(state, state.workloads[id_])[1] if id_ in state.workloads else ""
+        reason = status_of(state, state.workloads[id_])[1] if id_ in state.workloads else ""
+        return reason and reason + self._rules.explanation(id_)
 
     def _refusal(self, pod: Pod, workload: Workload) -> str:
         """Why a pod cannot be bound, once that has lasted."""
@@ -209,6 +214,7 @@ class PodReconciler:
         if (left_s := since_s + BIND_TIMEOUT_S - time.monotonic()) > 0:
             self._work_queue.add_after(workload.id, left_s)
             return ""
+        self._rules.refused(workload, pod)
         return f"Kubernetes would not bind its pod: {pod.unschedulable}"
 
     def _may_start(self, workload: Workload, members: list[Allocation]) -> bool:
@@ -252,6 +258,8 @@ class PodReconciler:
         if not self._is_booked(member.id):
             return
         patch = manifests.pin(pod, member, cache.nodes[member.node], names, cache.tolerations)
+        if member.devices and not names and not selects_node(pod, cache.nodes[member.node]):
+            del patch["spec"]["affinity"]  # A launcher that must run elsewhere.
         if label_keys.CONTROL in pod.metadata.annotations:
             emulated = self._scheduler.state.nodes[member.node].hardware.emulated
             patch["metadata"]["annotations"] |= {

@@ -29,6 +29,8 @@ from tidelane.pools.kubernetes.controller.gated_pods import GatedPods
 from tidelane.pools.kubernetes.controller.gpu_holders import GpuHolders
 from tidelane.pools.kubernetes.controller.holders import NodeHolders
 from tidelane.pools.kubernetes.controller.node_capacity import hardware_of
+from tidelane.pools.kubernetes.controller.node_rules import NodeRules
+from tidelane.pools.kubernetes.controller.placeholders import Placeholders
 from tidelane.pools.kubernetes.controller.pod_reconciler import PodReconciler
 from tidelane.pools.kubernetes.controller.pod_streams import forward_to, pod_of, run_in
 from tidelane.pools.kubernetes.controller.serving_pods import ServingPods
@@ -50,9 +52,15 @@ class KubernetesPool:
         self._cache = cache = ClusterCache(api, spec.name, spec.namespace, spec.node_prefix)
         self._node_holders = NodeHolders(api, cache)
         self._gpu_holders = GpuHolders(api, cache, context.scheduler, spec)
+        self._placeholders = Placeholders(api, cache, context.scheduler, spec)
+        self._rules = rules = NodeRules(api, cache, context.scheduler)
         self._events = PendingEvents(api)
-        self._reconciler = PodReconciler(api, cache, context.scheduler, self._events, self._is_held)
-        self._gated_pods = GatedPods(api, cache, context.scheduler, self._reconciler, self._events)
+        self._reconciler = PodReconciler(
+            api, cache, context.scheduler, self._events, self._is_held, rules
+        )
+        self._gated_pods = GatedPods(
+            api, cache, context.scheduler, self._reconciler, self._events, rules
+        )
         self._serving_pods = ServingPods(cache, context.scheduler)
         self._left: dict[str, Hardware] = {}
         cache.on_node, cache.on_pod = self._node_changed, self._pod_changed
@@ -64,7 +72,10 @@ class KubernetesPool:
         cache = self._cache
         await asyncio.sleep(len(cache.offered) * DELAY_PER_NODE_S)
         await self._check()
-        by_name = {machine.id: machine for machine in machines}
+        by_name = {m.id: m for m in machines if m.standing or m.id in cache.nodes}
+        awaited = await self._placeholders.reconcile(
+            {m.id: m for m in machines if m.id not in by_name}
+        )
         names, trouble = sorted(by_name.keys() | cache.holders.groups.keys()), ""
         for name in self._whole(names):
             try:
@@ -79,9 +90,14 @@ class KubernetesPool:
         instances = (holders.instance(name, by_name.get(name)) for name in names)
         if not (offers := self._offers()):
             trouble = self._why_no_offers()
-        return Inventory(offers, tuple(filter(None, instances)), trouble)
+        offers += tuple(self._placeholders.offers())
+        return Inventory(offers, (*filter(None, instances), *awaited), trouble)
 
     async def request(self, machines: Sequence[Machine]) -> None:
+        if not machines[0].standing:
+            for machine in machines:
+                await self._placeholders.create(machine)
+            return
         if gone := [machine.id for machine in machines if machine.id not in self._cache.nodes]:
             raise Declined(f"{gone[0]} was deleted from Kubernetes")
         for name in self._whole([machine.id for machine in machines]):
@@ -104,6 +120,7 @@ class KubernetesPool:
 
     def committed(self, decision: Decision) -> None:
         self._gpu_holders.committed(decision)
+        self._rules.committed(decision)
         self._reconciler.committed(decision)
         self._gated_pods.committed(decision)
         self._serving_pods.committed(decision)
@@ -131,6 +148,7 @@ class KubernetesPool:
             await informer.listed.wait()
         await race(
             self._gpu_holders.run(),
+            self._rules.run(),
             self._reconciler.run(),
             self._gated_pods.run(),
             self._events.run(),
@@ -204,5 +222,6 @@ class KubernetesPool:
 
     def _pod_changed(self, pod: Pod) -> None:
         self._gpu_holders.pod_changed(pod)
+        self._rules.pod_changed(pod)
         self._reconciler.pod_changed(pod)
         self._gated_pods.pod_changed(pod)

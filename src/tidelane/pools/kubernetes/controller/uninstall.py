@@ -26,7 +26,8 @@ async def release(api: Api, pool: str, namespace: str, within_s: float) -> int:
         for informer in (cache.pods, cache.opted_in):
             await informer.relist()
         work = [pod for pod in cache.pods.by_uid.values() if _is_work(cache, pod)]
-        holders = [pod for node in cache.holders.groups for pod in cache.holders[node]]
+        indexes = cache.holders, cache.placeholders
+        holders = [pod for index in indexes for key in index.groups for pod in index[key]]
         if left := work or holders:
             busy_s = time.monotonic()
             if busy_s - began_s > within_s:

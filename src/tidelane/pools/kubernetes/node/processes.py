@@ -27,7 +27,9 @@ def pids_in(cgroup: str) -> list[int]:
     pids: list[int] = []
     with suppress(OSError), open(f"{cgroup}/cgroup.procs", "rb", buffering=0) as file:
         pids += filter(None, map(int, file.readall().split()))  # Another namespace's read as 0.
-    return pids + [pid for child in _folders(cgroup) for pid in pids_in(child)]
+    # CRI-O keeps each container's monitor in the pod's cgroup, and the kubelet needs it awake.
+    children = (child for child in _folders(cgroup) if "/crio-conmon-" not in child)
+    return pids + [pid for child in children for pid in pids_in(child)]
 
 
 def signal_all(cgroups: Iterable[str], number: int) -> list[int]:
