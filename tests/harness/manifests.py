@@ -6,6 +6,7 @@ from pathlib import Path
 from harness.installation import pod
 
 MODEL_SERVER = Path(__file__).with_name("model_pod.py").read_text()
+LWS = "leaderworkerset.sigs.k8s.io/"
 QUEUE = {"tidelane.dev/queue": "default"}
 
 

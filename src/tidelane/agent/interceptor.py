@@ -66,10 +66,12 @@ class Interceptor:
             await asyncio.sleep(STARTING_POLL_S)
         return found
 
-    async def run(self, replica: Replica, became_ready: Callable[[], None]) -> None:
+    async def run(
+        self, replica: Replica, became_ready: Callable[[], None], complain: Callable[[str], None]
+    ) -> None:
         """The kubelet judges the pod's health and restarts it. This only follows its port."""
         self._replica = replica
-        await race(self._server.close_idle(), self._follow_port(became_ready))
+        await race(self._server.close_idle(), self._follow_port(became_ready, complain))
 
     def stop(self) -> None:
         """Requests still come while the Service forgets the pod, and they are served."""
@@ -80,7 +82,9 @@ class Interceptor:
         peak, self._peak = self._peak, self._in_hand
         return Calls(allocation, peak, needed=self._bypassed or self._waiting > 0)
 
-    async def _follow_port(self, became_ready: Callable[[], None]) -> None:
+    async def _follow_port(
+        self, became_ready: Callable[[], None], complain: Callable[[str], None]
+    ) -> None:
         while True:
             found, diverted = await self.listening(), False
             try:
@@ -96,6 +100,9 @@ class Interceptor:
             finally:
                 if diverted:  # Or the kubelet's TCP probes would pass with the server gone.
                     self._server.stop_accepting()
+            if self._replica.asleep and not self._stopping:
+                # The kubelet would start it again awake, on memory that a job now has.
+                complain("its server ended while it slept")
 
     async def _announce(self, diverted: bool, became_ready: Callable[[], None]) -> None:
         while diverted and not (self._replica.asleep or await self._is_healthy()):
@@ -146,6 +153,8 @@ class Interceptor:
         await request.read()
         replica, path = self._replica, urlsplit(request.target).path
         may_pass_on = not request.headers.pop(PASSED_ON_HEADER, None)
+        if replica.hides(request.target):
+            return failure(404, "this path is not open to the callers of a model server.")
         if request.method in ("GET", "HEAD"):
             by_kubelet = request.headers.get("User-Agent", "").startswith("kube-probe/")
             is_probe = by_kubelet or request.target == self._health
@@ -155,8 +164,6 @@ class Interceptor:
                 if replica.asleep and not replica.answers_asleep:
                     return failure(503, "this pod sleeps.")
                 return _answer(request, await self._forward(request))
-        if replica.hides(request.target):
-            return failure(404, "this path is not open to the callers of a model server.")
         give_up_s = time.monotonic() + WAKE_TIMEOUT_S
         if not self._serves and may_pass_on and await self._pass_on(request):
             return None

@@ -7,6 +7,7 @@ import os
 import socket
 import subprocess
 import sys
+import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -54,6 +55,8 @@ class PodNetwork:
     def __init__(self) -> None:
         self._own = os.open("/proc/self/ns/net", os.O_RDONLY)
         self._pods = -1
+        self._diverting = threading.Lock()
+        """`divert` runs in a thread, which needs the descriptors to get back out."""
 
     def open(self, pid: int) -> None:
         """Again whenever the kubelet has made the pod a new sandbox."""
@@ -66,8 +69,10 @@ class PodNetwork:
         self._pods = descriptor
 
     def close(self) -> None:
-        for descriptor in {self._own, self._pods} - {-1}:
-            os.close(descriptor)
+        with self._diverting:
+            for descriptor in {self._own, self._pods} - {-1}:
+                os.close(descriptor)
+            self._own = self._pods = -1
 
     def new_socket(self, family: int) -> socket.socket:
         with self._inside():
@@ -85,7 +90,7 @@ class PodNetwork:
 
     def divert(self, port: int) -> socket.socket:
         """A listener that gets the new connections which other hosts make to the port."""
-        with self._inside():
+        with self._diverting, self._inside():
             both = socket.has_dualstack_ipv6()
             family = socket.AF_INET6 if both else socket.AF_INET
             listener = socket.create_server(("", 0), family=family, dualstack_ipv6=both)

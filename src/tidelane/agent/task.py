@@ -339,7 +339,11 @@ class Task:
         if self.assignment.goal is Goal.STOP:
             self._told_to_stop.set()
         await race(find_server(), self._await_stop())
-        serving = [interceptor.run(self.replica, self._became_ready)] if self.replica else []
+        serving = (
+            [interceptor.run(self.replica, self._became_ready, self.complain)]
+            if self.replica
+            else []
+        )
         await race(self._follow_until_stopped(running, interceptor.session, []), *serving)
 
     async def _follow_until_stopped(

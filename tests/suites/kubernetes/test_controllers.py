@@ -10,9 +10,9 @@ import pytest
 
 from harness.installation import Installation, path_of, pod, seat_of
 from harness.live import Live, until
-from harness.manifests import controller, model_server, settings
+from harness.manifests import LWS, controller, model_server, settings
 
-LWS, JOBSET = "leaderworkerset.sigs.k8s.io/", "jobset.sigs.k8s.io/"
+JOBSET = "jobset.sigs.k8s.io/"
 GRANT = {"type": "grant", "name": "serving", "to": ["*"], "online": True}
 
 
@@ -94,6 +94,16 @@ def test_each_group_of_a_leader_worker_set_is_a_gang_and_is_online(site):
     site.create("trainer", priority=10)
     until(lambda: site.events("trainer"))
     assert running(site, 2).keys() == {"llm-0", "llm-0-1"}
+
+
+def test_a_group_that_can_be_no_gang_starts_one_by_one_and_is_told(site):
+    labels, size = {LWS + "name": "odd", LWS + "group-index": "0"}, {LWS + "size": "2"}
+    create(site, "odd-0", 1, labels, size, priority=1)
+    create(site, "odd-0-1", 1, labels, size, priority=2)
+
+    running(site, 2)
+
+    until(lambda: "start one by one" in site.events("odd-0"))
 
 
 def test_eleven_pods_run_on_two_nodes(site):

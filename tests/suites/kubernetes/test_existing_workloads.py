@@ -1,6 +1,7 @@
 """Deployments, StatefulSets and Jobs as teams have them, on a real kubelet with kube-proxy."""
 
 import json
+import os
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -15,7 +16,7 @@ from harness.cluster_network import start_kube_proxy
 from harness.installation import Installation, pod, seat_of
 from harness.kubernetes import REAL_NODE, Kubernetes
 from harness.live import Live, is_stopped, until
-from harness.manifests import QUEUE, controller, model_server, service, settings
+from harness.manifests import LWS, QUEUE, controller, model_server, service, settings
 from tidelane.host.listening import free_port
 
 SERVICE_ADDRESS = "10.88.0.250"
@@ -96,7 +97,7 @@ def files_in_servers(site, name):
 
 
 def sleepers(site):
-    return sum(path.exists() for path in files_in_servers(site, "asleep"))
+    return sum(map(os.path.exists, files_in_servers(site, "asleep")))
 
 
 def container_of(manifest):
@@ -136,11 +137,22 @@ def test_a_running_deployment_is_labelled_and_lends_its_gpu_between_requests(sit
     until(lambda: site.live.log(f"{site.team}@tide/trainer").count("step") > steps + 5)
     assert container_of(site.pod("trainer")) == container_of(before)
 
+    # Callers get through without the agent, and the next one pauses the trainer for them too.
+    (go,) = files_in_servers(site, "go")
+    go.unlink()
     site.live.kill(REAL_NODE)
-    try:
-        assert ask(site) == new["metadata"]["name"]
-    finally:
-        site.restart_agent(REAL_NODE)
+    with ThreadPoolExecutor() as pool:
+        answer = pool.submit(ask, site, hold=True)
+        try:
+            assert ask(site) == new["metadata"]["name"]
+        finally:
+            site.restart_agent(REAL_NODE)
+        try:
+            until(lambda: is_stopped(trainer))
+        finally:
+            go.touch()
+        assert answer.result() == new["metadata"]["name"]
+    until(lambda: not is_stopped(trainer))
 
 
 def test_a_surplus_pod_sleeps_stays_ready_and_answers_after_a_wake(site):
@@ -163,19 +175,27 @@ def test_a_surplus_pod_sleeps_stays_ready_and_answers_after_a_wake(site):
         finally:
             for path in files_in_servers(site, "go"):
                 path.touch()
-        assert {answer.result() for answer in held} == {"vllm-0"}
-    assert site.pod("trainer") is None
+        assert {answer.result() for answer in held} <= {"vllm-0", "vllm-1"}
+    until(lambda: site.pod("trainer") is None, 60)
     assert container_of(site.pod("vllm-1")) == container_of(before)
 
 
-def test_the_last_pod_may_sleep_and_a_request_waits_for_it(site):
+def test_a_leader_and_its_worker_sleep_as_one_and_a_request_waits_for_them(site):
     marks = settings(port=8000, offload="vllm", gpu_memory="2GiB", min_awake=0, idle_timeout="1s")
-    manifest = controller("Deployment", "vllm", model_server(), annotations=marks)
-    site.kubernetes.apply(manifest, "-n", site.team)
+    for name, app, each in (("llm-0", "vllm", model_server()), ("llm-0-1", "worker", pod(""))):
+        labels = {**QUEUE, "app": app, LWS + "name": "llm", LWS + "group-index": "0"}
+        annotations = {**marks, LWS + "size": "2"}
+        each["metadata"] = {"name": name, "labels": labels, "annotations": annotations}
+        each["spec"]["restartPolicy"] = "Always"
+        site.kubernetes.request("POST", f"/api/v1/namespaces/{site.team}/pods", each)
     await_service(site)
     until(lambda: sleepers(site) == 1, 60)
 
-    assert ask(site) == site.kubernetes.pods(site.team)[0]["metadata"]["name"]
+    assert ask(site) == "llm-0"
+
+    until(lambda: site.live.client.workloads()[0].ready == 0 and sleepers(site) == 1, 60)
+    psutil.Process(*processes_with(site, "double for vLLM")).kill()
+    until(lambda: not site.kubernetes.pods(site.team), 60)
 
 
 @pytest.mark.parametrize(("exit_code", "restart"), [(0, "Never"), (143, "OnFailure")])

@@ -74,10 +74,12 @@ class ServingPods:
         """Returns the URLs of its pods that are awake, by their allocation."""
         members = sorted(self._members(group), key=_Member.turn)
         left, demands = sum(member.calls.peak for member in members), []
-        for place, (service, _, calls) in enumerate(members):
+        place = 0
+        for service, _, calls in members:
             is_kept = calls.needed or place < int(service.spec.labels.get(label_keys.MIN_AWAKE, 1))
             share = min(left, service.service.concurrency)
-            left -= share
+            if service.id not in self._scheduler.state.missing_replicas:  # Or it cannot wake.
+                left, place = left - share, place + 1
             demands.append(Demand(service.id, max(share, int(is_kept)), share))
         if tuple(demands) != self._told.get(group, ()):
             self._told[group] = tuple(demands)
