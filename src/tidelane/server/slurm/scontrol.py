@@ -1,5 +1,6 @@
 """`scontrol`. Inside a job, `tidelane.batch.scontrol` answers first where it needs no server."""
 
+import asyncio
 from collections.abc import Awaitable, Callable, Iterable
 from datetime import datetime
 from functools import partial
@@ -11,7 +12,7 @@ from tidelane.batch.flags import flags
 from tidelane.formats.slurm_times import parse_start
 from tidelane.formats.slurm_units import parse_limit
 from tidelane.model.errors import Refused
-from tidelane.model.records import Submitted, template_of
+from tidelane.model.records import Allocation, Submitted, template_of
 from tidelane.model.states import Stage
 from tidelane.model.units import SECOND, format_duration
 from tidelane.policy.slurm_names import request_of
@@ -32,6 +33,7 @@ _ON_JOBS: dict[str, Callable[..., Awaitable[object]]] = {
     "suspend": workloads.pause,
     "resume": workloads.resume,
 }
+_REPORT_WITHIN_S = 5
 _SHOWN = "job, node, partition, config, hostnames, hostlist, hostlistsorted"
 _UPDATED = "TimeLimit, StartTime, Priority, Nice, Partition, Account, QOS"
 
@@ -144,8 +146,20 @@ async def _requeue(call: Invocation, found: Submitted) -> None:
         call.errors.append(f"Job is not running for job {found.id.replace('.', '_')}")
     for first in running:
         call.server.audit.note(call.caller, "requeue", [audit_item(job)])
-        if await run_inside(state, first, requeue_command()):
+        if await run_inside(state, first, requeue_command()) and not await _was_requeued(
+            call, first
+        ):
             call.errors.append(f"scontrol: error: {first.workload} did not take the order.")
+
+
+async def _was_requeued(call: Invocation, first: Allocation) -> bool:
+    """A job that obeys at once ends the command that brought the order before it can answer."""
+    for _ in range(_REPORT_WITHIN_S * 10):
+        if first.id not in call.server.state.allocations:
+            job = call.server.state.workloads.get(first.workload)
+            return job is not None and job.outcome is None
+        await asyncio.sleep(0.1)
+    return False
 
 
 async def _update(call: Invocation, words: list[str]) -> None:
