@@ -94,22 +94,40 @@ def test_a_job_waits_for_its_begin_time_through_a_restart():
     assert cluster.running == {"night", "dated"}
 
 
-@pytest.mark.parametrize("how", ["edit", "apply"])
-def test_a_raised_priority_keeps_the_id_and_the_dependants(how):
+def test_a_raised_priority_keeps_the_id_and_the_dependants():
     cluster = Cluster(node("a", gpus=1))
     cluster.run(job("first"))
     cluster.submit(job("second"), job("eval", after=["second"]))
     id_ = cluster.workload("second").id
 
-    if how == "edit":
-        edit(cluster, "second", priority=3)
-    else:
-        cluster.submit(job("second", priority=3))
+    edit(cluster, "second", priority=3)
 
     assert (cluster.running, cluster.workload("second").id) == ({"second"}, id_)
     cluster.finish("second")
     cluster.finish("first")
     assert cluster.running == {"eval"}
+
+
+def test_applying_a_changed_job_replaces_it_even_if_an_edit_would_do():
+    cluster = Cluster(node("a", gpus=1))
+    cluster.run(job("first"))
+    [created] = cluster.submit(job("second"))
+
+    [applied] = cluster.submit(job("second", retries=2))
+
+    assert (applied.action, applied.id == created.id) == ("replaced", False)
+    assert "tidelane edit" in applied.warnings[0]
+    with pytest.raises(Refused, match=r"Add --replace.*tidelane edit"):
+        cluster.submit(job("first", retries=2))
+
+
+def test_a_node_that_nobody_knows_is_named_in_a_warning():
+    cluster = Cluster(node("gpu-1"))
+
+    [typo] = cluster.submit(job("typo", exclude_nodes=["gpu1"]))
+    [right] = cluster.submit(job("right", node_list=["gpu-1"]))
+
+    assert ('"gpu1"' in typo.warnings[0], right.warnings) == (True, [])
 
 
 def test_lowering_a_running_jobs_priority_lets_another_preempt_it():

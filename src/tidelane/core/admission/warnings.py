@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from itertools import islice
 
 from tidelane.core.lifecycle.grace import max_grace_ns
 from tidelane.core.quota.fair_share import guaranteed_gpus
@@ -16,7 +17,7 @@ from tidelane.model.shape import shape_of
 from tidelane.model.specs.base import Spec
 from tidelane.model.specs.node import NodeSpec
 from tidelane.model.specs.queue import ANY_MODEL, MEMORY, QueueSpec, format_quota
-from tidelane.model.specs.workloads import WorkloadSpec
+from tidelane.model.specs.workloads import JobSpec, WorkloadSpec
 from tidelane.model.units import roughly
 
 
@@ -30,6 +31,11 @@ def warnings_for(state: ClusterState, spec: Spec) -> list[str]:
         return ['"offload: driver" moves only work on one GPU, so this will be evicted instead.']
     if isinstance(spec, WorkloadSpec) and (flags := _missing_sleep_flags(spec)):
         return [f'with "offload: {spec.offload}" {lacking(flags)}, or it cannot sleep.']
+    if isinstance(spec, JobSpec):
+        unknown = (n for n in (*spec.node_list, *spec.exclude_nodes) if n not in state.nodes)
+        return [
+            f'no node "{name}" has joined. See "tidelane nodes".' for name in islice(unknown, 3)
+        ]
     return []
 
 

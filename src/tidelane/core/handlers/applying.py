@@ -10,7 +10,6 @@ from tidelane.core.admission.prune import ended_by, prune, remove_declaration
 from tidelane.core.admission.quota import check_guarantee, check_quota
 from tidelane.core.admission.validation import check_workload
 from tidelane.core.admission.warnings import gap_warnings, grace_warnings, warnings_for
-from tidelane.core.handlers.editing import edit
 from tidelane.core.lifecycle.edits import spec_as_submitted
 from tidelane.core.lifecycle.submission import cancel, find, is_active, latest, same_spec, submit
 from tidelane.core.scheduling.attempt import Scheduler
@@ -28,8 +27,10 @@ from tidelane.model.events import Apply, Submission, Undeclare, UndoRollout
 from tidelane.model.records import Workload, template_of
 from tidelane.model.shape import Shape, shape_of
 from tidelane.model.specs.queue import QueueSpec
-from tidelane.model.specs.workloads import EDITABLE, JobSpec, ServiceSpec, WorkloadSpec
+from tidelane.model.specs.workloads import EDITABLE, ServiceSpec, WorkloadSpec
 from tidelane.model.views import Applied
+
+_EDIT_INSTEAD = '"tidelane edit" makes such a change in place, and keeps the jobs that wait for it.'
 
 
 def on_apply(scheduler: Scheduler, event: Apply, state: ClusterState) -> tuple[Applied, ...]:
@@ -107,20 +108,18 @@ def _apply_one(scheduler: Scheduler, event: Apply, submission: Submission) -> Ap
             return _update_service(scheduler, event, before, spec)
     elif (active or not event.rerun) and _is_unchanged(before, spec):
         return Applied(spec.type, spec.name, "unchanged", earlier.id)
-    elif active and not event.replace and same_spec(before.spec, spec, set(EDITABLE)):
-        assert isinstance(spec, JobSpec)
-        edited = replace(before, spec=spec, before_edits={})
-        return edit(state, earlier, edited, event.admin, spec.begin != before.job.begin)
 
     shape = _admit(state, event, spec)
     running = [w.name for w in state.placed_jobs(earlier.id) if active and w.outcome is None]
+    editable = active and same_spec(before.spec, spec, set(EDITABLE))
+    hints = [_EDIT_INSTEAD] if editable else []
     if running and not event.replace:
         message = "this job is running with another spec. Add --replace to stop it and start anew."
-        raise Refused(Problem(message, "name"))
+        raise Refused(Problem(" ".join([message, *hints]), "name"))
     cancel(state, earlier, "replaced by a new spec")
     submit(state, event, submission, shape, [earlier.id] if state.placed_jobs(earlier.id) else [])
     action = "replaced" if spec.type == "job" else "created"
-    return Applied(spec.type, spec.name, action, submission.id, running)
+    return Applied(spec.type, spec.name, action, submission.id, running, warnings=hints)
 
 
 def _is_unchanged(job: Workload, spec: WorkloadSpec) -> bool:
