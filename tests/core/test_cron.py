@@ -4,12 +4,25 @@ from datetime import UTC
 
 import pytest
 
-from harness.core import Cluster, job, node
+from harness import core
+from harness.core import job, node
 from tidelane.model.calendar import format_moment, parse_moment
 from tidelane.model.errors import Refused
-from tidelane.model.events import Cancel
+from tidelane.model.events import Cancel, RunReviewed
+from tidelane.model.records import template_of
 from tidelane.model.specs.parsing import parse_spec
 from tidelane.model.units import HOUR
+
+
+class Cluster(core.Cluster):
+    """It lets each run through, as a server does if no grant or policy has changed."""
+
+    def step(self, *sent):
+        decision = super().step(*sent)
+        runs = [*self.state.arrays.values(), *self.state.workloads.values()]
+        if reviews := [RunReviewed(run.id) for run in runs if template_of(run).refusal]:
+            super().step(*reviews)
+        return decision
 
 
 def hours_started(cluster):
@@ -30,6 +43,20 @@ def test_it_runs_again_after_a_failure_and_a_restart_until_it_is_cancelled():
     cluster.wait("2d")
 
     assert hours_started(cluster) == [1, 25]
+
+
+def test_a_run_does_not_start_before_it_has_been_reviewed():
+    cluster = core.Cluster(node("a"))
+    cluster.submit(job("report", cron="@hourly"))
+    cluster.wait("1h")
+    cluster.finish("report")
+
+    cluster.restart()
+    cluster.wait("2h")
+    assert cluster.running == set()
+
+    cluster.send(RunReviewed(cluster.workload("report").id))
+    assert cluster.running == {"report"}
 
 
 def test_times_that_pass_while_it_runs_are_skipped():
@@ -54,6 +81,17 @@ def test_a_sweep_runs_again_once_all_its_jobs_have_ended():
     cluster.wait("3h")
 
     assert hours_started(cluster) == [1, 1, 3, 3]
+
+
+def test_cancelling_a_sweeps_jobs_one_by_one_ends_its_schedule():
+    cluster = Cluster(node("a"))
+    cluster.submit(job("grid", cron="@hourly", array=2))
+
+    cluster.cancel("grid.0")
+    cluster.cancel("grid.1")
+    cluster.wait("3h")
+
+    assert hours_started(cluster) == []
 
 
 def test_a_spec_applied_while_a_run_is_stopping_leaves_one_schedule():

@@ -41,6 +41,7 @@ def test_a_member_cannot_edit_past_their_grant_or_a_policy(box):
         ({"priority": 11}, "a priority above 10"),
         ({"queue": "closed"}, "not a member of closed"),
         ({"max_duration": "3h"}, "Two hours at most"),
+        ({"max_duration": "0s"}, "would end the job at once"),
         ({"tier": "online"}, "it cannot be edited"),
         ({"begin": "soon"}, "neither a delay nor a time"),
     ):
@@ -105,6 +106,7 @@ def test_run_takes_the_fields_of_a_job(box):
     assert (done.returncode, done.stdout) == (0, "1\n2\n")
     wanted = {"labels": {"team": "vision"}, "grace": "5s", "after_any": ["first"]}
     assert box.client.describe("seeds").spec.items() >= wanted.items()
+    assert "twice" in box.cli("run", "--sweep=SEED=1", "--sweep=SEED=2", "--", "true").stderr
 
 
 def test_each_option_of_run_is_named_as_its_field():

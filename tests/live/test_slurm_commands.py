@@ -5,12 +5,14 @@ import os
 import pty
 import signal
 import subprocess
+import tempfile
 
 import pytest
 import trustme
 
 from harness.live import Live, until
 from harness.slurm_commands import LoginNode
+from harness.teams import User
 from tidelane.host.listening import free_port
 
 SLEEP = "--wrap 'exec sleep 600'"
@@ -82,6 +84,33 @@ def test_a_jobs_token_is_a_members_and_opens_only_slurms_commands(login):
     assert (denied.returncode, forged.returncode) == (1, 1)
     assert "permission denied" in denied.stderr
     assert login.live.http(f"{login.live.access['url']}/api/v1/workloads", token=token)[0] == 401
+
+
+def test_a_jobs_token_ends_with_the_last_of_its_owners(login):
+    kim = as_user(login, "kim")
+    with tempfile.NamedTemporaryFile("r") as plan:
+        os.chmod(plan.name, 0o666)  # Under root, a member's job runs as another user.
+        script = "--wrap 'cat ${0%/*}/plan.json; exec sleep 600'"
+        job = login.sbatch(f"-a 0 -D / -o {plan.name} {script}", **kim)
+        token = json.loads(until(plan.read))["token"]
+    as_job = {"env": {"TIDELANE_TOKEN": token}}
+    admin = User(login.live)
+    spare = admin.call("POST", "/tokens", {"user": "kim"})["id"]
+
+    admin.call("DELETE", f"/tokens/{spare}")
+    assert job in login.run("squeue", **as_job).stdout
+    admin.call("DELETE", "/tokens/kim")
+    as_user(login, "kim")
+
+    assert "were revoked" in login.run("squeue", check=False, **as_job).stderr
+
+
+@pytest.mark.parametrize("unset", ["''", "--name=''", "-p ,", "--nodelist=''"])
+def test_an_unset_variable_does_not_make_scancel_take_more_jobs(login, unset):
+    job = login.sbatch(f"--hold {SLEEP}")
+
+    assert "is empty" in login.run(f"scancel --me {unset}", check=False).stderr
+    assert job in login.run("squeue").stdout
 
 
 def test_people_see_the_queue_but_change_and_read_only_their_own_jobs(login):

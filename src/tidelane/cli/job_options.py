@@ -42,6 +42,15 @@ def pairs_of(flag: str, given: Iterable[str]) -> dict[str, str]:
     return pairs
 
 
+def sweep_of(given: list[str]) -> dict[str, list[str]]:
+    pairs = pairs_of("--sweep", given)
+    if len(pairs) < len(given):
+        raise Refused(
+            "--sweep: a variable is given twice. List its values once, as in LR=0.1,0.01."
+        )
+    return {name: values.split(",") for name, values in pairs.items()}
+
+
 def with_settings(spec: dict[str, Any], settings: Iterable[str]) -> dict[str, Any]:
     """Each is `FIELD=VALUE`, with the value as in a spec file."""
     from tidelane.formats.yaml_tree import read_trees

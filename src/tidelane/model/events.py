@@ -20,6 +20,7 @@ class Submission(Struct, frozen=True, omit_defaults=True):
     start_on: str = ""
     number: int = 0
     """That of an ended job whose place in the queue it takes; 0 for the last place."""
+    waived: tuple[str, ...] = ()
 
 
 class Apply(Event, frozen=True):
@@ -37,6 +38,7 @@ class Apply(Event, frozen=True):
     """Finished workloads that these specs may refer to, which the core no longer holds."""
     edited_from: Spec | None = None
     """For a job that runs again, its first spec. Applying that does not start it a third time."""
+    groups: tuple[str, ...] = ()
 
 
 class Undeclare(Event, frozen=True):
@@ -79,6 +81,20 @@ class Edit(Event, frozen=True):
     spec: Spec
     admin: bool = False
     moves_begin: bool = False
+    waived: tuple[str, ...] = ()
+
+
+class RunReviewed(Event, frozen=True):
+    """The next run of a schedule has been held against the grants and policies of the day."""
+
+    workload: str
+    refusal: str = ""
+
+
+class TokensRevoked(Event, frozen=True):
+    """The jobs that a user has now may no longer act in their name."""
+
+    user: str
 
 
 class UndoRollout(Event, frozen=True):

@@ -163,6 +163,14 @@ class Workload(Record, frozen=True):
     """The start that it was told to wait for."""
     before_edits: dict[str, Any] = {}
     """The fields of its spec that have been edited, as they were written when it was submitted."""
+    groups: tuple[str, ...] = ()
+    """Those that its owner was in when it was submitted."""
+    waived: tuple[str, ...] = ()
+    """The fields that an admin or a policy chose, for which its owner needs no grant."""
+    refusal: str = ""
+    """Why this run of a schedule may not start."""
+    revoked: bool = False
+    """Its owner's tokens have been revoked. Of an array, only the template says so."""
 
     @property
     def job(self) -> JobSpec:

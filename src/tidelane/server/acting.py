@@ -56,6 +56,9 @@ async def edit_job(
         raise Refused(Problem(f"it cannot be edited. {choices}", fixed[0][:80]))
     spec = revised(job.spec, **fields)
     assert isinstance(spec, JobSpec)
+    if "max_duration" in fields and spec.max_duration == 0:
+        message = 'zero would end the job at once. Write "none" for no limit, or cancel the job.'
+        raise Refused(Problem(message, "max_duration"))
     admitted = await server.admission.vet_edit(caller, job, spec)
     was, now = job.spec.written(), admitted.spec.written()
     changes = (f"{field}: {was.get(field, 'none')} -> {now.get(field, 'none')}" for field in fields)
@@ -64,7 +67,9 @@ async def edit_job(
         item._replace(outcome="violation", detail=f"policy {each.policy}: {each.message}")
         for each in admitted.findings
     ]
-    event = Edit(found.id, job.spec, admitted.spec, caller.admin, "begin" in fields)
+    event = Edit(
+        found.id, job.spec, admitted.spec, caller.admin, "begin" in fields, admitted.waived
+    )
     [applied] = await server.audit.ask(caller, "edit", event, lambda _: [item, *violations])
     view = workload_view(server, resolve_one(server, caller, found.id))
     return replace(view, warnings=applied.warnings + admitted.warnings)

@@ -36,6 +36,8 @@ class Admitted:
     """As it is to be applied."""
     warnings: list[str] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
+    waived: tuple[str, ...] = ()
+    """The fields that an admin or a policy chose, for which its owner needs no grant."""
 
 
 class SpecAdmission:
@@ -80,9 +82,8 @@ class SpecAdmission:
     async def vet_edit(self, caller: Identity, job: Workload, spec: WorkloadSpec) -> Admitted:
         """Rules judge it as its owner's, and what changes must be within the caller's rights."""
         state = self._cluster.state
-        rules = self._rules_of(in_force(state.declared(PolicySpec), ()))
-        owner = caller if caller.user == job.owner else Identity(job.owner, Role.MEMBER)
-        reviewed, findings = await self._review(Case(owner, spec), rules, self.presets())
+        owner = caller if caller.user == job.owner else Identity(job.owner, Role.MEMBER, job.groups)
+        reviewed, findings = await self._review_again(Case(owner, spec))
         moves = reviewed.queue != job.spec.queue
         problems = [
             problem
@@ -92,7 +93,25 @@ class SpecAdmission:
         problems += (Problem(_worded(f)) for f in findings if f.action == "refuse")
         if problems:
             raise Refused(*problems)
-        return Admitted(reviewed, [_worded(f) for f in findings if f.action == "warn"], findings)
+        changed = {f for f in ("queue", "priority") if getattr(job.spec, f) != getattr(spec, f)}
+        waived = {*job.waived} | changed if caller.admin else {*job.waived} - changed
+        waived |= _filled(spec, reviewed)
+        warnings = [_worded(f) for f in findings if f.action == "warn"]
+        return Admitted(reviewed, warnings, findings, tuple(sorted(waived)))
+
+    async def vet_run(self, owner: Identity, job: Workload) -> Admitted:
+        """The next run of a schedule, by the grants and policies that hold now."""
+        spec, findings = await self._review_again(Case(owner, job.spec))
+        waived = {*job.waived} | _filled(job.spec, spec)
+        problems = [p for p in overreach(self._cluster.state, owner, spec) if p.field not in waived]
+        problems += (Problem(_worded(f)) for f in findings if f.action == "refuse")
+        if problems:
+            raise Refused(*problems)
+        return Admitted(spec, waived=tuple(sorted(waived)))
+
+    async def _review_again(self, case: Case) -> tuple[WorkloadSpec, list[Finding]]:
+        rules = self._rules_of(in_force(self._cluster.state.declared(PolicySpec), ()))
+        return await self._review(case, rules, self.presets())
 
     def _rules_of(self, policies: list[PolicySpec]) -> list[Rule]:
         if policies != self._policies:
@@ -114,8 +133,7 @@ class SpecAdmission:
             case = replace(case, spec=whole)
             admitted.warnings.append(f"it is exclusive, so it books {size} on each node.")
         spec, findings = await self._review(case, rules, presets)
-        # A tier or a priority that a policy filled in is an admin's own doing.
-        filled = {f for f in ("tier", "priority") if getattr(spec, f) != getattr(case.spec, f)}
+        filled = _filled(case.spec, spec)
         problems = [
             p for p in overreach(self._cluster.state, case.owner, spec) if p.field not in filled
         ]
@@ -124,7 +142,7 @@ class SpecAdmission:
         problems += (Problem(_worded(f)) for f in findings if f.action == "refuse")
         if problems:
             raise Refused(*problems)
-        admitted.spec, admitted.findings = spec, findings
+        admitted.spec, admitted.findings, admitted.waived = spec, findings, tuple(sorted(filled))
         admitted.warnings += (_worded(f) for f in findings if f.action == "warn")
 
     def _check_notify(self, caller: Identity, spec: Spec, specs: Sequence[Spec]) -> list[str]:
@@ -205,6 +223,11 @@ class PolicyDryRuns:
     ) -> PolicyCheck:
         async with self._lock:
             return await asyncio.to_thread(self._gate.trial, specs, applied, cases, presets)
+
+
+def _filled(written: WorkloadSpec, reviewed: WorkloadSpec) -> set[str]:
+    """A tier or a priority that a policy filled in is an admin's own doing."""
+    return {f for f in ("tier", "priority") if getattr(written, f) != getattr(reviewed, f)}
 
 
 def _worded(finding: Finding) -> str:

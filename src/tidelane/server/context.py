@@ -13,6 +13,7 @@ from tidelane.server.auth.audit import AuditLog
 from tidelane.server.auth.login_attempts import LoginAttempts
 from tidelane.server.auth.logins import Logins
 from tidelane.server.auth.oidc import OidcAuthenticator
+from tidelane.server.auth.owners import Owners
 from tidelane.server.auth.streams import OpenStreams
 from tidelane.server.billing import Billing
 from tidelane.server.budgets import Budgets
@@ -53,6 +54,7 @@ class Context:
     tokens: Tokens
     oidc: OidcAuthenticator
     logins: Logins
+    owners: Owners
     login_attempts: LoginAttempts
     streams: OpenStreams
     audit: AuditLog

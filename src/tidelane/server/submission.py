@@ -54,7 +54,12 @@ class Submitter:
         for before, after in zip(queued, vetted, strict=True):
             after.warnings += before.warnings
         submissions = [
-            Submission(each.spec, id_for(each.spec, _id(caller, key, document)), number=number)
+            Submission(
+                each.spec,
+                id_for(each.spec, _id(caller, key, document)),
+                number=number,
+                waived=each.waived,
+            )
             for document, each in enumerate(vetted)
         ]
         ids = (i for s in submissions for i in self._referred_to(caller, s, key, always_new))
@@ -71,6 +76,7 @@ class Submitter:
             prune=prune,
             history=tuple(history),
             edited_from=edited_from,
+            groups=caller.groups,
         )
         changes = [_changes(self._cluster.state, each.spec) for each in vetted]
 

@@ -17,6 +17,7 @@ from tidelane.server.auth.authentication import authenticate
 from tidelane.server.auth.login_attempts import LoginAttempts
 from tidelane.server.auth.logins import Logins
 from tidelane.server.auth.oidc import OidcAuthenticator
+from tidelane.server.auth.owners import Owners
 from tidelane.server.auth.streams import OpenStreams
 from tidelane.server.billing import Billing
 from tidelane.server.budgets import Budgets
@@ -30,6 +31,7 @@ from tidelane.server.controllers.interactive import IdleWarnings
 from tidelane.server.controllers.pools import PoolDrivers
 from tidelane.server.controllers.restore import RestoreHold
 from tidelane.server.controllers.retention import LogRetention
+from tidelane.server.controllers.schedules import ScheduleReviews
 from tidelane.server.forecasts import Forecasts
 from tidelane.server.ha.leader import Leader
 from tidelane.server.hosting import Hosting
@@ -95,6 +97,8 @@ def wire(leader: Leader, home: Path, url: str) -> WiredServer:
     oidc = OidcAuthenticator(cluster, tokens, gateways)
     logins = Logins(cluster, oidc, vault.secrets, url)
     streams = OpenStreams(partial(authenticate, tokens, oidc, logins))
+    owners = Owners(tokens, logins)
+    schedule_reviews = ScheduleReviews(cluster, admission, owners, audit)
 
     # 4. Accounting, forecasts and monitoring.
     billing = Billing(cluster, database)
@@ -123,6 +127,7 @@ def wire(leader: Leader, home: Path, url: str) -> WiredServer:
         oidc.committed,
         idle_warnings.committed,
         restore_hold.committed,
+        schedule_reviews.committed,
         billing.committed,
         budgets.committed,
         usage.committed,
@@ -144,6 +149,7 @@ def wire(leader: Leader, home: Path, url: str) -> WiredServer:
         notifications.run,
         retention.run,
         restore_hold.run,
+        schedule_reviews.run,
         billing.run,
         budgets.run,
         usage.run,
@@ -163,6 +169,7 @@ def wire(leader: Leader, home: Path, url: str) -> WiredServer:
         tokens=tokens,
         oidc=oidc,
         logins=logins,
+        owners=owners,
         login_attempts=LoginAttempts(),
         streams=streams,
         audit=audit,

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from tidelane.cli.job_options import Begin, begin_of, option, pairs_of, with_settings
+from tidelane.cli.job_options import Begin, begin_of, option, pairs_of, sweep_of, with_settings
 from tidelane.cli.output import AsJson, plain, print_json
 from tidelane.cli.uploading import with_snapshots
 from tidelane.client.api import Client
@@ -102,7 +102,7 @@ def run(
         "labels": pairs_of("--label", labels or ()),
         "selector": pairs_of("--selector", selector or ()),
         "resources": _counts(pairs_of("--resource", resources or ())),
-        "sweep": {k: values.split(",") for k, values in pairs_of("--sweep", sweep or ()).items()},
+        "sweep": sweep_of(sweep or []),
         "notify": {k: v for k, v in {"email": email, "webhook": webhook}.items() if v},
         "begin": begin and begin_of(begin),
     }

@@ -88,6 +88,8 @@ def _why_pending(state: ClusterState, job: Workload) -> str:
     orders = state.arrays[job.array].template if unswept else job
     if orders.admin_hold or orders.on_hold:
         return f"put on hold by {'an admin' if orders.admin_hold else 'its owner'}"
+    if orders.refusal:
+        return orders.refusal
     if orders.held:
         return "paused by its owner"
     if orders.begin_ns and orders.begin_ns == orders.not_before_ns:

@@ -20,7 +20,7 @@ from tidelane.core.lifecycle.holds import put_hold
 from tidelane.core.lifecycle.submission import find, is_active
 from tidelane.core.state.cluster_state import ClusterState
 from tidelane.model.errors import Forbidden, Problem, Refused
-from tidelane.model.events import Edit, SetOnHold
+from tidelane.model.events import Edit, RunReviewed, SetOnHold
 from tidelane.model.records import JobArray, Submitted, Workload, template_of
 from tidelane.model.shape import shape_of
 from tidelane.model.specs.workloads import JobSpec
@@ -38,10 +38,19 @@ def on_set_on_hold(event: SetOnHold, state: ClusterState) -> None:
         raise Forbidden(f"an admin has put {job.name} on hold. Ask one to release it.")
     else:
         flags = {"on_hold": False}
+    _put_holds(state, found, **flags)
+
+
+def on_run_reviewed(event: RunReviewed, state: ClusterState) -> None:
+    if (found := find(state, event.workload)) and is_active(found):
+        _put_holds(state, found, refusal=event.refusal)
+
+
+def _put_holds(state: ClusterState, found: Submitted, **holds: object) -> None:
     if isinstance(found, JobArray):
-        begin_sweep(state, found, replace(job, **flags), *flags)
+        begin_sweep(state, found, replace(found.template, **holds), *holds)
     else:
-        put_hold(state, replace(job, **flags))
+        put_hold(state, replace(found, **holds))
 
 
 def on_edit(event: Edit, state: ClusterState) -> tuple[Applied, ...]:
@@ -50,11 +59,12 @@ def on_edit(event: Edit, state: ClusterState) -> tuple[Applied, ...]:
     assert isinstance(spec, JobSpec)
     if job.spec != event.was:
         raise Refused("it was edited by another request meanwhile. Try again.")
-    edited = replace(job, spec=spec, before_edits=edits_between(spec_as_submitted(job), spec))
-    return (edit(state, found, edited, event.admin, event.moves_begin),)
+    before_edits = edits_between(spec_as_submitted(job), spec)
+    edited = replace(job, spec=spec, waived=event.waived, before_edits=before_edits)
+    return (_edit(state, found, edited, event.admin, event.moves_begin),)
 
 
-def edit(
+def _edit(
     state: ClusterState, found: Submitted, edited: Workload, admin: bool, moves_begin: bool
 ) -> Applied:
     """`edited` is its record with another spec. The warnings name jobs that were passed over."""

@@ -16,8 +16,9 @@ from tidelane.model.events import (
     SetAdmissionHolds,
     SetHeld,
     SetRestoring,
+    TokensRevoked,
 )
-from tidelane.model.records import RESTORE_HOLD, AdmissionHold, JobArray, Notification
+from tidelane.model.records import RESTORE_HOLD, AdmissionHold, JobArray, Notification, Workload
 
 
 def on_cancel(event: Cancel, state: ClusterState) -> None:
@@ -32,6 +33,19 @@ def on_cancel(event: Cancel, state: ClusterState) -> None:
 def on_cancel_many(event: CancelMany, state: ClusterState) -> None:
     for id_ in event.workloads:
         on_cancel(Cancel(id_, event.reason, event.force), state)
+
+
+def on_tokens_revoked(event: TokensRevoked, state: ClusterState) -> None:
+    """Only scripts and schedules act in their owner's name, so only they are marked."""
+
+    def acts(job: Workload) -> bool:
+        own = job.owner == event.user and not job.is_service and job.finished_ns is None
+        return own and bool(job.job.slurm or job.job.cron)
+
+    for job in [job for job in state.workloads.values() if not job.array and acts(job)]:
+        state.put(replace(job, revoked=True))
+    for array in [array for array in state.arrays.values() if acts(array.template)]:
+        state.put(replace(array, template=replace(array.template, revoked=True)))
 
 
 def on_set_held(event: SetHeld, state: ClusterState) -> None:

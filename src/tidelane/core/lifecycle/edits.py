@@ -14,7 +14,7 @@ from tidelane.model.specs.workloads import WorkloadSpec
 from tidelane.model.states import Stage
 from tidelane.model.units import NEVER
 
-TERMS = ("spec", "shape", "by_admin", "before_edits")
+TERMS = ("spec", "shape", "by_admin", "waived", "before_edits")
 """The fields of a record that change together, since they were admitted together."""
 BEGIN = ("begin_ns", "not_before_ns")
 _START_ANEW = "To start it anew, apply its spec with --replace."

@@ -27,5 +27,5 @@ def set_held(state: ClusterState, job: Workload, held: bool) -> None:
 def put_hold(state: ClusterState, job: Workload) -> None:
     """Store a job whose holds have changed. One that has started goes on."""
     state.put(job)
-    if (job.on_hold or job.admin_hold) and not has_started(state, job):
+    if (job.on_hold or job.admin_hold or job.refusal) and not has_started(state, job):
         withdraw_nominations(state, job)

@@ -7,10 +7,12 @@ from tidelane.model.changes import EventReason, TimelineEvent
 from tidelane.model.records import JobArray, Submitted, Workload, id_for, template_of
 from tidelane.model.states import WorkloadState
 
+UNREVIEWED = "waits to be checked against grants and policies"
+
 
 def submit_next_run(state: ClusterState, ended: Submitted) -> None:
     last = template_of(ended)
-    if last.is_service or not last.job.cron or last.outcome is WorkloadState.CANCELLED:
+    if last.is_service or not last.job.cron or _was_cancelled(ended):
         return
     if not last.ad_hoc and _was_applied_again(state, last):
         return
@@ -26,6 +28,10 @@ def submit_next_run(state: ClusterState, ended: Submitted) -> None:
         number=state.last_number + 1,
         submitted_ns=state.now,
         by_admin=last.by_admin,
+        groups=last.groups,
+        waived=last.waived,
+        revoked=last.revoked,
+        refusal=UNREVIEWED,
         ad_hoc=last.ad_hoc,
         before_edits=last.before_edits,
         on_hold=last.on_hold,
@@ -39,6 +45,12 @@ def submit_next_run(state: ClusterState, ended: Submitted) -> None:
     else:
         state.put(run)
         state.timeline.append(TimelineEvent(state.now, EventReason.SUBMITTED, run.id, run.name))
+
+
+def _was_cancelled(ended: Submitted) -> bool:
+    """`scancel --me` cancels an array's jobs one by one."""
+    each = isinstance(ended, JobArray) and ended.outcomes.keys() == {WorkloadState.CANCELLED}
+    return each or template_of(ended).outcome is WorkloadState.CANCELLED
 
 
 def _was_applied_again(state: ClusterState, job: Workload) -> bool:

@@ -82,6 +82,8 @@ def submit(
         submitted_ns=state.now,
         start_on=submission.start_on,
         by_admin=event.admin,
+        groups=event.groups,
+        waived=submission.waived,
         ad_hoc=event.always_new,
         waits_for=(*awaited, *(Dependency(id_, "end") for id_ in behind)) if job else (),
         on_hold=bool(job and job.hold),

@@ -162,7 +162,7 @@ class ClusterState(StateStore):
 
     def queue_if_ready(self, job: Workload) -> None:
         waits = job.held or job.not_before_ns or job.waits_for or job.throttled
-        waits = waits or job.on_hold or job.admin_hold
+        waits = waits or job.on_hold or job.admin_hold or bool(job.refusal)
         if not (job.outcome or waits or job.is_service or (job.array and self.is_unswept(job))):
             self.pending.add(job)
 

@@ -1,12 +1,13 @@
 """The token with which a script's job calls Slurm's commands. It opens nothing else."""
 
 import hmac
+from dataclasses import replace
 
 from tidelane.core.queries import ClusterState
 from tidelane.model.errors import Unauthenticated
 from tidelane.model.identity import Identity, Role
 from tidelane.model.records import Workload
-from tidelane.store.tokens import Tokens
+from tidelane.server.auth.owners import Owners
 
 PREFIX = "tl-job:"
 
@@ -16,7 +17,7 @@ def job_token(secret: bytes, job: Workload) -> str:
     return f"{PREFIX}{job.id}:{hmac.digest(secret, signed, 'sha256').hex()}"
 
 
-def identify_job(secret: bytes, state: ClusterState, tokens: Tokens, token: str) -> Identity:
+def identify_job(secret: bytes, state: ClusterState, owners: Owners, token: str) -> Identity:
     """Its owner as a member, for as long as this run of the job is placed."""
     job = state.workloads.get(token.removeprefix(PREFIX).partition(":")[0])
     placed = job and state.members(job.id)
@@ -24,9 +25,5 @@ def identify_job(secret: bytes, state: ClusterState, tokens: Tokens, token: str)
         job and placed and hmac.compare_digest(token.encode(), job_token(secret, job).encode())
     ):
         raise Unauthenticated("the token is that of a job which is not running.")
-    # A job does not record the groups of the token that submitted it.
-    known = (*tokens.by_digest.values(), *tokens.vouched.values())
-    groups = [
-        set(t.identity.groups) for t in known if t.identity.user == job.owner and not t.expired
-    ]
-    return Identity(job.owner, Role.MEMBER, tuple(sorted(set.intersection(*groups or [set()]))))
+    owner = owners.of(state.arrays[job.array].template if job.array else job)
+    return replace(owner, role=Role.MEMBER) if owner.admin else owner

@@ -38,7 +38,7 @@ async def run(command: str, request: Request) -> Response:
 
 async def _caller(server: Context, request: Request) -> Identity:
     if (token := token_of(request)).startswith(job_tokens.PREFIX):
-        return job_tokens.identify_job(server.batch_secret, server.state, server.tokens, token)
+        return job_tokens.identify_job(server.batch_secret, server.state, server.owners, token)
     return Needs(*PEOPLE).checked(await identify(request))
 
 

@@ -7,6 +7,7 @@ from pydantic import BaseModel, ConfigDict
 from sqlalchemy import Connection
 
 from tidelane.model.errors import NotFound, Problem, Refused
+from tidelane.model.events import TokensRevoked
 from tidelane.model.identity import GROUP_MARK, PEOPLE, Identity, Role
 from tidelane.model.specs.fields import Name, Nanoseconds, Texts
 from tidelane.model.team_views import AuditEntry, Caller, NewToken, TokenView
@@ -80,7 +81,13 @@ async def revoke_token(server: Server, caller: Viewer, name: str) -> list[TokenV
         return name in (token.id, token.identity.user) and _manages(caller, token)
 
     witness = _noting(caller, "revoke token", "revoked")
+    # The jobs go first, so that a failure leaves a request that can be repeated.
+    events = [TokensRevoked(user) for user in server.owners.left_without_tokens(wanted)]
+    for event in events:
+        await server.cluster.ask(event)
     revoked = server.tokens.revoke(wanted, witness) + server.logins.revoke(wanted, witness)
+    for event in events:
+        await server.cluster.ask(event)  # For the jobs that were submitted meanwhile.
     if not revoked:
         vouched = (token for token in server.tokens.vouched.values() if _manages(caller, token))
         if any(token.identity.user == name for token in vouched):

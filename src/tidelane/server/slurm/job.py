@@ -111,7 +111,7 @@ class SlurmJob:
             if cause is Cause.NO_ROOM and alike.head.id != job.id:
                 return "Priority"
             return _CAUSES.get(cause, "Resources") if cause else "None"
-        if job.admin_hold:
+        if job.admin_hold or job.refusal:
             return "JobHeldAdmin"
         if job.on_hold or job.held:
             return "JobHeldUser"

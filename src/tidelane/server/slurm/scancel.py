@@ -20,6 +20,7 @@ _OPTIONS = flags("""
     account,A= batch,b clusters,M= ctld full,f jobname= me name,n= nodelist,w= partition,p= qos,q=
     quiet,Q signal,s= state,t= user,u= verbose,v
 """)
+_FILTERS = ("account", "jobname", "name", "nodelist", "partition", "qos", "state", "user")
 _AT_ONCE = 200
 _DENIED, _UNKNOWN = "Access/permission denied", "Invalid job id specified"
 
@@ -27,6 +28,7 @@ _DENIED, _UNKNOWN = "Access/permission denied", "Invalid job id specified"
 async def scancel(call: Invocation) -> None:
     options, operands = call.options(_OPTIONS)
     call.check_may_change()
+    _refuse_empty(options, operands)
     ids, wanted = selection.parse_ids(operands), selection.JobFilter(call, options)
     number = _signal_number(options["signal"]) if "signal" in options else None
     if step := next((id_ for id_ in ids if id_.step), None):
@@ -61,6 +63,14 @@ async def scancel(call: Invocation) -> None:
             await asyncio.gather(*(_cancel(call, each, force=bool(number)) for each in some))
     if call.errors:
         raise Exit(1)
+
+
+def _refuse_empty(options: Options, operands: list[str]) -> None:
+    """A shell variable that is not set would otherwise drop its filter, and more jobs would go."""
+    filters = [(f"--{name}", options[name]) for name in _FILTERS if name in options]
+    for what, value in (*filters, *(("a job id", word) for word in operands)):
+        if not value.strip(", \t\n"):
+            raise Refused(f"{what} is empty. Give it a value, or leave it out.")
 
 
 async def _cancel(call: Invocation, found: Submitted, force: bool) -> None:
