@@ -66,6 +66,20 @@ def test_replicas_that_repel_each_other_get_a_node_each_and_the_third_waits(site
     assert node_of(site, third) == freed
 
 
+def test_pods_that_run_as_services_keep_apart_too(site):
+    site.live.client.apply([{"type": "grant", "name": "serving", "to": ["*"], "online": True}])
+    spec = {
+        "affinity": {"podAntiAffinity": {REQUIRED: [{"labelSelector": {}, "topologyKey": HOST}]}}
+    }
+    for name in ("chat-0", "chat-1", "chat-2"):
+        site.create(name, spec=spec, port=8000, tier="online")
+    nodes = {node_of(site, "chat-0"), freed := node_of(site, "chat-1")}
+
+    site.remove(site.pod("chat-1"))
+
+    assert (nodes, node_of(site, "chat-2")) == (set(NODES), freed)
+
+
 def test_a_spread_over_zones_holds(site):
     spread = [{**about("web", ZONE), "maxSkew": 1, "whenUnsatisfiable": "DoNotSchedule"}]
 

@@ -132,6 +132,21 @@ def test_a_pod_that_tidelane_did_not_place_gets_no_gpu_from_its_plugin(site):
     assert "Tidelane did not place this pod" in message
 
 
+def test_work_outlasts_a_restart_of_the_platforms_plugin_and_a_deleted_holder(site):
+    site.create("steady", gpus=4, run=SHOW_AND_WAIT)
+    before = site.running("steady")["status"]["containerStatuses"]
+
+    site.kubernetes.kill("gpu-plugin")
+    until(lambda: "device plug-in" in site.live.client.nodes()[0].reason, 60)
+    site.kubernetes.start("gpu-plugin")
+    until(lambda: site.live.client.nodes()[0].state == "ready", 60)
+    site.remove(deleted := site.holders()[0])
+
+    until(lambda: [h["status"]["phase"] for h in site.holders()] == ["Running"] * 4, 60)
+    assert deleted not in site.holders()
+    assert site.pod("steady")["status"]["containerStatuses"] == before
+
+
 @pytest.mark.parametrize("evicted", ["", "tidelane.dev/holder"], ids=["drain", "driver upgrade"])
 def test_maintenance_empties_the_node_without_force_and_work_comes_back(site, evicted):
     """The GPU Operator cordons the node, and evicts only the pods that ask for nvidia.com/gpu."""

@@ -25,7 +25,7 @@ from tidelane.pools.kubernetes.controller import predicates
 from tidelane.pools.kubernetes.controller.cache import ClusterCache
 from tidelane.pools.kubernetes.controller.gangs import pods_by_node, workers_of
 from tidelane.pools.kubernetes.controller.predicates import Placed, Rule
-from tidelane.pools.kubernetes.controller.volume_topology import VolumeTopology
+from tidelane.pools.kubernetes.controller.volume_topology import VolumeTopology, claims_of
 
 log = logging.getLogger(__name__)
 
@@ -46,10 +46,10 @@ class NodeRules:
         """By controller, or by workload for the pod of a spec: until when each node is avoided."""
         self._permitted: set[str] = set()
         """Workloads that have passed the last check, though their pods may still show as gated."""
-        for workload in scheduler.state.workloads.values():
-            self._notice(workload)
 
     async def run(self) -> None:
+        for workload in self._scheduler.state.workloads.values():
+            self._notice(workload)
         while True:
             began_s = time.monotonic()
             try:
@@ -103,9 +103,12 @@ class NodeRules:
         return self._ruled.get(workload, "")
 
     def _notice(self, workload: Workload) -> None:
-        if workload.outcome or not (nodes := excluded_nodes(workload.shape)):
+        """A rule that excludes nothing yet may do so by the time that there is room."""
+        if workload.outcome or workload.id in self._ruled:
             return
-        if any(name in self._cache.offered or not self._cache.nodes for name in nodes):
+        pods = self._gated_pods(workload.id)
+        ruled = any(predicates.depends_on_others(pod) or claims_of(pod) for pod in pods)
+        if ruled or excluded_nodes(workload.shape):
             self._ruled.setdefault(workload.id, "")
 
     async def _review(self) -> None:

@@ -23,17 +23,17 @@ class VolumeTopology:
 
     async def read(self, pod: Pod) -> None:
         now_s = time.monotonic()
-        for claim in _claims(pod):
+        for claim in claims_of(pod):
             if claim not in self._known or now_s - self._known[claim][0] > REREAD_S:
                 self._known[claim] = now_s, await self._reach_of(*claim)
 
     def keep_only(self, pods: list[Pod]) -> None:
-        wanted, now_s = {claim for pod in pods for claim in _claims(pod)}, time.monotonic()
+        wanted, now_s = {claim for pod in pods for claim in claims_of(pod)}, time.monotonic()
         known = self._known.items()
         self._known = {k: v for k, v in known if k in wanted or now_s - v[0] < REREAD_S}
 
     def rules_for(self, pod: Pod) -> Iterator[Rule]:
-        for claim in _claims(pod):
+        for claim in claims_of(pod):
             if reach := self._known.get(claim, (0, NOWHERE))[1]:
                 state = "unbound " if reach is NOWHERE else ""
                 yield Rule(f"the {state}volume claim {claim[1]}", partial(matches_node, reach))
@@ -64,6 +64,6 @@ class VolumeTopology:
         return msgspec.json.decode(await self._api.call("GET", path), type=Json)
 
 
-def _claims(pod: Pod) -> list[tuple[str, str]]:
+def claims_of(pod: Pod) -> list[tuple[str, str]]:
     sources = (volume.persistent_volume_claim for volume in pod.spec.volumes)
     return [(pod.metadata.namespace, source["claimName"]) for source in sources if source]

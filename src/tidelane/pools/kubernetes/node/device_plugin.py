@@ -119,9 +119,9 @@ class DevicePlugin:
         """The kubelet calls once for each container that asks, in the order of the manifest."""
         try:
             pod = await self._pod_in_admission()
-            self._served = Counter({pod.uid: self._served[pod.uid] + 1})
-            askers = _askers(pod)
-            ids = await self._gpus_of(pod, askers[min(self._served[pod.uid], len(askers)) - 1])
+            askers, served = _askers(pod), self._served[pod.uid]
+            self._served = Counter({pod.uid: served + 1})
+            ids = await self._gpus_of(pod, askers[served % len(askers)])
             request = encode("AllocateRequest", container_requests=[{"device_ids": ids}])
             return await call(self._platform(), "/v1beta1.DevicePlugin/Allocate", request)
         except (TidelaneError, grpc.RpcError) as error:
