@@ -2,6 +2,8 @@ import os
 import socket
 import sys
 
+from websockets.sync.client import connect
+
 from harness.forwarding import forwarding
 from harness.live import until
 from harness.teams import User
@@ -39,9 +41,22 @@ def test_a_member_reaches_no_port_of_another_by_that_job_or_by_their_own(box):
     port, bob = listening(box), User(box, "bob")
     bob.submit("own")
     until(lambda: bob.state("own") == "running")
-    causes = {box.client.describe("reverse").id: "belongs to", "own": "no process of the job"}
+    route = f"/api/v1/workloads/{box.client.describe('reverse').id}/ports/{port}"
+    headers = {"Authorization": f"Bearer {bob.token}"}
 
-    for name, cause in causes.items():
-        with forwarding(box, name, port, bob.env) as (connection, complaints):
-            assert connection.recv(1) == b""
-            assert cause in complaints.readline()
+    with connect(bob.url.replace("http", "ws") + route, additional_headers=headers) as direct:
+        assert b"belongs to" in direct.recv()
+    with forwarding(box, "own", port, bob.env) as (connection, complaints):
+        assert connection.recv(1) == b""
+        assert "no process of the job" in complaints.readline()
+
+
+def test_nothing_is_forwarded_to_the_job_of_another_or_to_one_that_has_ended(box):
+    box.submit("over", "true")
+    job = box.reaches("over", "succeeded")
+
+    foreign = box.cli("port-forward", job.id, ":80", env=User(box, "bob").env)
+    ended = box.cli("port-forward", job.id, ":80")
+
+    assert (foreign.returncode, foreign.stdout, "belongs to" in foreign.stderr) == (1, "", True)
+    assert (ended.returncode, ended.stdout, "is succeeded" in ended.stderr) == (1, "", True)

@@ -1,6 +1,7 @@
 """Declared outputs, and `tidelane cp`."""
 
 import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -144,3 +145,69 @@ def test_cp_stays_inside_the_workdir_and_out_of_the_jobs_of_others(box, tmp_path
     assert cp(box, mine / "out", "shell:")[0] == 0
 
     assert not os.listdir(tmp_path / "beside")
+
+
+def test_two_stars_match_any_depth_and_follow_no_link(box, tmp_path):
+    (work := tmp_path / "work").mkdir()
+    making = "mkdir -p m/a/b; touch m/0.csv m/a/1.csv m/a/b/2.csv m/x; ln -s . m/l; ln -s . m/k"
+    box.submit("deep", making, workdir=str(work), outputs=["m/**/*.csv", "m/**x"])
+    box.reaches("deep", "succeeded")
+
+    assert cp(box, "deep:", tmp_path / "all")[0] == 0
+
+    assert set(files_in(tmp_path / "all")) == {"m/0.csv", "m/a/1.csv", "m/a/b/2.csv", "m/x"}
+
+
+def test_a_link_that_is_named_is_copied_as_what_it_leads_to(box, tmp_path):
+    (work := tmp_path / "work").mkdir()
+    (work / "step-2").mkdir()
+    (work / "step-2/state").write_text("saved")
+    for name, goal in {
+        "latest": work / "step-2",
+        "best": "latest/state",
+        "out": sys.executable,
+    }.items():
+        (work / name).symlink_to(goal)
+    box.sleeper("linked", workdir=str(work), outputs=["latest", "best"])
+    box.reaches("linked", "running")
+
+    assert cp(box, "linked:best", tmp_path / "early")[0] == 0
+    assert cp(box, "linked:out", tmp_path) == (
+        1,
+        "tidelane: linked: out leads out of its workdir.\n",
+    )
+    box.client.cancel("linked")
+    box.reaches("linked", "cancelled")
+    assert cp(box, "linked:best", tmp_path)[0] == cp(box, "linked:latest", tmp_path)[0] == 0
+
+    copies = [(tmp_path / name).read_text() for name in ("early", "best", "latest/state")]
+    assert copies == ["saved"] * 3
+
+
+def test_a_destination_that_ends_in_a_slash_is_a_folder(box, tmp_path):
+    (work := tmp_path / "work").mkdir()
+    (file := tmp_path / "file").write_text("x")
+    box.sleeper("slash", workdir=str(work))
+    box.reaches("slash", "running")
+
+    assert cp(box, file, "slash:new/")[0] == 0
+
+    assert files_in(work) == {"new/file": b"x"}
+    assert cp(box, "slash:new", f"{file}/below/") == (
+        2,
+        f"cannot make {file}/below/: Not a directory.\n",
+    )
+
+
+def test_cp_says_when_it_gives_the_outputs_of_an_earlier_attempt(box, tmp_path):
+    (work := tmp_path / "work").mkdir()
+    twice = "[ -e state ] || { echo old > state; exit 1; }; echo new > state; echo again; sleep 600"
+    box.submit("twice", twice, workdir=str(work), outputs="state", retries=1)
+    until(lambda: "again" in box.log("twice"))
+    box.client.pause("twice")
+    box.reaches("twice", "paused")
+
+    code, said = cp(box, "twice:state", tmp_path)
+
+    assert (code, (tmp_path / "state").read_text()) == (0, "old\n")
+    assert "twice is paused, so these are the outputs of an earlier attempt" in said

@@ -3,9 +3,9 @@
 It is a process of its own, so that it can read with the rights of the job's owner.
 """
 
-import glob
 import json
 import os
+import re
 import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -31,6 +31,8 @@ def pack(patterns: Sequence[str], max_bytes: int) -> Iterator[bytes]:
         try:
             if not (entry := entry_for(path, str(path))):
                 continue
+            if os.path.isabs(entry.linkname):
+                entry.linkname = _portable_goal(path)
             if (size := len(entry.tobuf()) + entry.size + -entry.size % 512) > room:
                 missed.append(f"{path}: outputs may hold {format_size(max_bytes >> 20)} in all")
                 continue
@@ -54,21 +56,35 @@ def _paths(patterns: Sequence[str], missed: list[str]) -> Iterator[Path]:
     workdir = Path.cwd()
     yield Path()
     for pattern in patterns:
-        # A file may have brackets in its name.
-        found = [pattern] if os.path.lexists(pattern) else sorted(glob.glob(pattern))
-        if not found:
+        if not (found := _matches(pattern)):
             missed.append(f"{pattern}: the job made no such file")
         for match in found:
             # The link that is named, such as "latest", stands for what it leads to.
             if not (real := Path(os.path.realpath(match))).is_relative_to(workdir):
                 missed.append(f"{match}: it is a link out of the workdir")
                 continue
-            for top in (real.relative_to(workdir), *_links_on(Path(match))):
+            for top in (real.relative_to(workdir), *_links_on(match)):
                 yield from reversed(top.parents)
                 try:
                     yield from walk(top)
                 except OSError as error:
                     missed.append(f"the rest of {top}: {error.filename}: {error.strerror}")
+
+
+def _matches(pattern: str) -> list[Path]:
+    """Not by `glob.glob`, whose "**" follows links, into a data set or in circles."""
+    if os.path.lexists(pattern):  # A file may have brackets in its name.
+        return [Path(pattern)]
+    # pathlib refuses two stars inside a name, which a shell reads as one.
+    parts = (part if part == "**" else re.sub(r"\*+", "*", part) for part in pattern.split("/"))
+    return sorted(Path().glob("/".join(parts)))
+
+
+def _portable_goal(link: Path) -> str:
+    """The workdir's own path means nothing in a copy, so a link into it becomes relative."""
+    goal = Path(os.path.realpath(link))
+    inside = goal.is_relative_to(Path.cwd())
+    return os.path.relpath(goal, link.parent) if inside else os.readlink(link)
 
 
 def _links_on(path: Path) -> list[Path]:

@@ -33,18 +33,27 @@ MAX_COMPLAINT_BYTES = 2000
 # Each script answers with one line, and then with tar's stream or by reading one.
 _ENTER = """
 fail() { printf '%s\\n' "$1" >&2; exit 1; }
+enter() {
+    folder=$1 top=.
+    [ -d "$folder" ] || { top=./${folder##*/}; folder=${folder%/*}/; }
+    cd -P "$folder" 2>/dev/null || fail "there is no folder ${folder#./} in its workdir"
+    case $(pwd -P)/ in "${workdir%/}"/*) ;; *) fail "$path leads out of its workdir" ;; esac
+}
 command -v tar >/dev/null || fail "it has no tar, which cp needs"
-workdir=$(pwd -P) path=$1 folder=./$1 top=.
-[ -d "$folder" ] || { top=./${folder##*/}; folder=${folder%/*}; }
-cd -P "$folder" 2>/dev/null || fail "there is no folder ${folder#./} in its workdir"
-case $(pwd -P)/ in "${workdir%/}"/*) ;; *) fail "$path leads out of its workdir" ;; esac
+workdir=$(pwd -P) path=$1
+enter "./$path"
 """
 _SEND = f"""{_ENTER}
 [ -e "$top" ] || fail "there is no $path in its workdir"
+[ ! -L "$top" ] || enter "$(readlink -f "$top")"
 echo "$(du -sk "$top" 2>/dev/null | cut -f1 | head -n1)"; exec tar -cf - "$top"
 """
 _RECEIVE = f"""{_ENTER}
 [ "$top" = . ] && echo folder || echo new; exec tar -xof -
+"""
+_RECEIVE_IN_FOLDER = f"""{_ENTER}
+[ "$top" = . ] || mkdir "$top" || exit
+enter "$top"; echo folder; exec tar -xof -
 """
 
 
@@ -65,12 +74,15 @@ def download(job: RunningJob, path: PurePosixPath, target: Path, max_mib: int) -
         return copied
 
 
-def upload(job: RunningJob, source: Path, path: PurePosixPath, max_mib: int) -> Copied:
+def upload(
+    job: RunningJob, source: Path, path: PurePosixPath, max_mib: int, *, is_folder: bool
+) -> Copied:
+    """With `is_folder`, `path` is a folder to copy into, and is made if it is missing."""
     try:
         top = source.resolve(strict=True)
         copied = _measure(top, max_mib)
         with job.connect("exec") as socket, _progress(copied.bytes) as advance:
-            tar = _Script(socket, job, _RECEIVE, path)
+            tar = _Script(socket, job, _RECEIVE_IN_FOLDER if is_folder else _RECEIVE, path)
             own_name = "" if source.name == ".." else source.name
             name = own_name if tar.first_line() == b"folder" else path.name
             for file in walk(top):

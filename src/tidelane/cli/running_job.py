@@ -11,8 +11,11 @@ from tidelane.cli.commands.tokens import segment
 from tidelane.cli.connecting import transport
 from tidelane.client.transport import Transport
 from tidelane.host.listening import trusting
-from tidelane.model.errors import Unavailable
+from tidelane.model.errors import Forbidden, TidelaneError, Unavailable
+from tidelane.model.identity import Role
 from tidelane.model.shell import ToCaller
+from tidelane.model.states import FINISHED
+from tidelane.model.team_views import Caller
 from tidelane.model.views import WorkloadView
 
 LOST = "the connection to the job was lost."
@@ -29,6 +32,14 @@ class RunningJob:
     def named(cls, name: str, rank: int | None) -> "RunningJob":
         server = transport()
         return cls(server, server.call("GET", f"/workloads/{segment(name)}", WorkloadView), rank)
+
+    def check_reachable(self) -> None:
+        """For a command that connects only later. The server checks each connection itself."""
+        me, job = self.server.call("GET", "/whoami", Caller), self.view
+        if me.user != job.owner and me.role != Role.ADMIN:
+            raise Forbidden(f"{job.name} belongs to {job.owner}. Ask them, or an admin.")
+        if job.state in FINISHED:
+            raise TidelaneError(f"{job.name} is {job.state}. It must be running.")
 
     def connect(self, route: str) -> ClientConnection:
         try:

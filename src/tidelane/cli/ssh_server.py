@@ -22,10 +22,12 @@ from tidelane.model.shell import Exit, Frame, Input, Open, Output, Resize
 SSH_FAILED = 255
 _RUN = 'command -v bash >/dev/null && exec bash -c "$0" || exec sh -c "$0"'
 _SFTP = """
+fail() { echo "tidelane: $1. Use \\"tidelane cp\\" or rsync." >&2; exit 127; }
+id -un >/dev/null 2>&1 || fail "sftp-server needs an account, and the job's user has none there"
 for folder in /usr/lib/openssh /usr/libexec/openssh /usr/lib/ssh /usr/libexec; do
     [ -x $folder/sftp-server ] && exec $folder/sftp-server
 done
-echo 'tidelane: the job has no sftp-server. Use "tidelane cp" or rsync.' >&2; exit 127
+fail "the job has no sftp-server"
 """
 _LOOPBACK = ("localhost", "127.0.0.1", "::1")
 

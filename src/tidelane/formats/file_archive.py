@@ -4,7 +4,7 @@ import os
 import shutil
 import stat
 import tarfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import IO
@@ -15,6 +15,7 @@ from tidelane.model.units import format_size
 CHUNK_BYTES = 1 << 18
 END = bytes(2 * tarfile.BLOCKSIZE)
 MAX_COPIED_FILES = 1_000_000
+MAX_LINKS_FOLLOWED = 40
 
 
 def walk(top: Path) -> Iterator[Path]:
@@ -60,11 +61,21 @@ def blocks_of(path: Path, entry: tarfile.TarInfo) -> Iterator[bytes]:
 def spans_below(archive: Path, top: PurePosixPath) -> list[range]:
     """Where the entries of a file, or of a folder and its contents, lie in an archive."""
     with tarfile.open(archive, "r:") as entries:
+        top = _resolved(top, {PurePosixPath(e.name): e.linkname for e in entries if e.issym()})
         return [
             range(entry.offset, entry.offset_data + entry.size + -entry.size % tarfile.BLOCKSIZE)
             for entry in entries
             if PurePosixPath(entry.name).is_relative_to(top)
         ]
+
+
+def _resolved(path: PurePosixPath, links: Mapping[PurePosixPath, str]) -> PurePosixPath:
+    """Where a path leads by an archive's own links. No file system is asked."""
+    for _ in range(MAX_LINKS_FOLLOWED):
+        if not (link := next((step for step in (path, *path.parents) if step in links), None)):
+            break
+        path = PurePosixPath(os.path.normpath(link.parent / links[link] / path.relative_to(link)))
+    return path
 
 
 @dataclass

@@ -86,3 +86,14 @@ def test_a_member_gets_no_shell_in_the_job_of_another(box, work):
 
     assert (done.returncode, b"belongs to" in done.stderr) == (255, True)
     assert not (work / "entered").exists()
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only a root agent gives owners user ids")
+def test_scp_tells_an_owner_with_no_account_on_the_node_what_to_use(box, work):
+    ada = User(box, "ada@example.com")
+    ada.submit("hers")
+    until(lambda: ada.state("hers") == "running")
+
+    done = run(box, "scp", box.folder / "ssh_config", "hers.tidelane:", env=ada.env)
+
+    assert (done.returncode, b'"tidelane cp" or rsync' in done.stderr) == (255, True)

@@ -8,6 +8,7 @@ import typer
 
 from tidelane.cli.output import AsJson, plain, print_json
 from tidelane.model.errors import Refused
+from tidelane.model.states import FINISHED, WorkloadState
 from tidelane.model.units import counted, parse_size
 
 commands = typer.Typer()
@@ -45,12 +46,16 @@ def cp(
     job = RunningJob.named(name, rank)
     if job.view.array and not name.endswith(f".{job.view.id.rpartition('.')[2]}"):
         raise Refused(f'{name} is an array. Name one of its jobs, such as "{job.view.id}".')
+    is_folder = destination.endswith("/")
     if from_job:
-        if destination.endswith("/") and not Path(destination).exists():
-            Path(destination).mkdir(parents=True)
+        if is_folder:
+            _make_folder(destination)
         copied = download(job, path, Path(destination), max_mib)
+        if (state := job.view.state) not in {WorkloadState.RUNNING, *FINISHED}:
+            stale = f"{job.view.name} is {state}, so these are the outputs of an earlier attempt"
+            typer.echo(f"warning: {stale}.", err=True)
     else:
-        copied = upload(job, Path(source), path, max_mib)
+        copied = upload(job, Path(source), path, max_mib, is_folder=is_folder)
     if as_json:
         print_json(copied)
         return
@@ -58,3 +63,10 @@ def cp(
         why = "it is a link out of the copy, or no ordinary file"
         typer.echo(f"warning: {plain(skipped)} was left out: {why}.", err=True)
     print(f"Copied {counted(copied.files, 'file')}, {decimal(copied.bytes)}.")
+
+
+def _make_folder(path: str) -> None:
+    try:
+        Path(path).mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise Refused(f"cannot make {path}: {error.strerror}.") from None

@@ -54,9 +54,10 @@ def port_forward(
     from tidelane.cli.forwarding import forward
     from tidelane.cli.running_job import RunningJob
 
-    pairs = list(map(_port_pair, ports))
+    pairs, job = list(map(_port_pair, ports)), RunningJob.named(name, rank)
+    job.check_reachable()
     with suppress(KeyboardInterrupt):
-        asyncio.run(forward(RunningJob.named(name, rank), address, pairs))
+        asyncio.run(forward(job, address, pairs))
 
 
 def _port_pair(given: str) -> tuple[int, int]:
