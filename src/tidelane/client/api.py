@@ -7,7 +7,7 @@ from typing import Any, Self
 from urllib.parse import quote
 
 from tidelane.client.transport import Transport
-from tidelane.host.home import find_access
+from tidelane.host.home import Clusters, find_access
 from tidelane.model.errors import NotFound, Unavailable
 from tidelane.model.views import Applied, Explanation, NodeView, WorkloadDetail, WorkloadView
 
@@ -25,8 +25,9 @@ class Client:
     def __init__(
         self, url: str | None = None, token: str | None = None, *, timeout: float = 60
     ) -> None:
-        self._given, self._timeout_s = (url, token), timeout
-        self._http = Transport(find_access(url, token), timeout)
+        # Read once, or a later "tidelane use" would take this program to another cluster.
+        self._given, self._timeout_s = (url, token, Clusters.load()), timeout
+        self._http = Transport(find_access(*self._given), timeout)
 
     def __enter__(self) -> Self:
         return self

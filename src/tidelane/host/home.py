@@ -149,9 +149,11 @@ class Clusters:
         return self.by_name[name]
 
 
-def find_access(url: str | None = None, token: str | None = None) -> Access:
+def find_access(
+    url: str | None = None, token: str | None = None, clusters: Clusters | None = None
+) -> Access:
     """For a user: the server that is named, or else the current cluster, or else the local one."""
-    clusters, url = Clusters.load(), url or os.environ.get("TIDELANE_URL")
+    clusters, url = clusters or Clusters.load(), url or os.environ.get("TIDELANE_URL")
     if not url and clusters.chosen != LOCAL:
         chosen = clusters.named(clusters.chosen)
         return _access(",".join((chosen.url, *chosen.others)), token, [chosen])

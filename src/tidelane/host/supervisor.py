@@ -9,7 +9,7 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import TextIO
 
-from tidelane.host.home import Access, saved_access
+from tidelane.host.home import LOCAL, Access, Clusters, saved_access
 
 _PR_SET_PDEATHSIG = 1
 _STOP_WITHIN_S = 10
@@ -60,6 +60,9 @@ class Supervisor:
         signal.signal(signal.SIGTERM, signal.default_int_handler)
         signal.signal(signal.SIGINT, signal.default_int_handler)
         try:
+            if (chosen := Clusters.load().chosen) != LOCAL:
+                advice = f'Run "tidelane use {LOCAL}" for this one'
+                print(f"warning: your commands go to {chosen}. {advice}.", file=sys.stderr)
             if code := self.start():
                 return code
             print('In another terminal, try "tidelane run --gpu 1 -- env".', flush=True)

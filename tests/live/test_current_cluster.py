@@ -1,0 +1,30 @@
+"""What `tidelane use` must not surprise: a program that is running, and a server started here."""
+
+import tidelane
+from harness.live import until
+from tidelane.host.home import Access, Clusters
+
+
+def test_a_client_stays_with_its_cluster_through_an_outage(box, live, monkeypatch):
+    live.start("server", "server", "--port=0")
+    live.submit("train", "true")
+    box.submit("train", "true")
+    box.reaches("train", "succeeded")
+    monkeypatch.setenv("TIDELANE_HOME", str(live.home))
+    client = tidelane.Client()
+    live.client.cancel("train")
+
+    live.kill("server")
+    Clusters("other", {"other": Access(box.access["url"], box.access["token"])}).save()
+    live.start("server")
+
+    assert client.wait("train").state == "cancelled"
+
+
+def test_up_says_that_commands_go_to_another_cluster(box, live):
+    login = ("login", box.access["url"], "--name=prod", "--with-token")
+    assert live.cli(*login, input=box.access["token"]).returncode == 0
+
+    live.start("up", "up", "--port=0", "--no-gpus")
+
+    until(lambda: 'go to prod. Run "tidelane use local"' in live.output("up"))
