@@ -1,4 +1,4 @@
-"""What `tidelane use` must not surprise: a program that is running, and a server started here."""
+"""Choosing a cluster with `tidelane login` and `use`, where no identity provider is needed."""
 
 import tidelane
 from harness.live import until
@@ -28,3 +28,11 @@ def test_up_says_that_commands_go_to_another_cluster(box, live):
     live.start("up", "up", "--port=0", "--no-gpus")
 
     until(lambda: 'go to prod. Run "tidelane use local"' in live.output("up"))
+
+
+def test_login_names_a_malformed_url_and_a_missing_token(live):
+    malformed = live.cli("login", "http://[")
+    silent = live.cli("login", "http://", "--with-token", input="")
+
+    assert (malformed.returncode, "is not a URL" in malformed.stderr) == (2, True)
+    assert (silent.returncode, "--with-token" in silent.stderr) == (2, True)

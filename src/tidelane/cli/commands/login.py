@@ -1,11 +1,11 @@
 """Logging in to clusters, and choosing among them."""
 
 import os
+import re
 import sys
 from contextlib import suppress
 from dataclasses import replace
 from typing import Annotated
-from urllib.parse import urlsplit
 
 import typer
 
@@ -46,8 +46,8 @@ def login(
         access = replace(access, ca_file=os.path.abspath(ca_file))
     if not with_token:
         token = log_in(Transport(access, 60), provider, browser).token
-    elif not ((token := sys.stdin.readline().strip()).isascii() and token.isprintable()):
-        raise Refused("--with-token: that is not a token.")
+    elif not re.fullmatch(r"[!-~]+", token := sys.stdin.readline().strip()):
+        raise Refused("--with-token: the first line of standard input is not a token.")
     access = replace(access, token=token)
     me = Transport(access, 60).call("GET", "/whoami", Caller)
     Clusters(name, Clusters.load().by_name | {name: access}).save()
@@ -63,7 +63,7 @@ def _target(known: Clusters, url: str | None, name: str | None) -> tuple[str, Ac
         return name, replace(known.by_name[name], token="")
     access = Access.to(url)
     same = (each for each, saved in known.by_name.items() if saved.url == access.url)
-    name = name or next(same, urlsplit(access.url).netloc or url)
+    name = name or next(same, access.url.split("://")[-1].partition("/")[0])
     if name == LOCAL:
         raise Refused(f'--name: "{LOCAL}" stands for a server on this machine. Choose another.')
     before = known.by_name.get(name)
