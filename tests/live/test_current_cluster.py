@@ -1,7 +1,6 @@
 """Choosing a cluster with `tidelane login` and `use`, where no identity provider is needed."""
 
 import tidelane
-from harness.live import until
 from tidelane.host.home import Access, Clusters
 
 
@@ -26,8 +25,9 @@ def test_up_says_that_commands_go_to_another_cluster(box, live):
     assert live.cli(*login, input=box.access["token"]).returncode == 0
 
     live.start("up", "up", "--port=0", "--no-gpus")
+    assert any("another terminal" in line for line in live.processes["up"].stdout)
 
-    until(lambda: 'go to prod. Run "tidelane use local"' in live.output("up"))
+    assert 'go to prod. Run "tidelane use local"' in live.output("up")
 
 
 def test_login_names_a_malformed_url_and_a_missing_token(live):
