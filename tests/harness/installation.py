@@ -1,6 +1,5 @@
 """The Helm chart in a test cluster, with its programs run as processes under its own accounts."""
 
-import base64
 import json
 import subprocess
 import sys
@@ -150,13 +149,14 @@ class Installation:
 
     def _install(self, values):
         repository, tag = BUSYBOX.split(":")
+        authority = self.kubernetes.authority.cert_pem.bytes().decode()
         values = {
             "image": {"repository": repository, "tag": tag, "pullPolicy": "Never"},
             "pool": {"name": self.name},
             "workNamespace": self.work,
             "gpuDelivery": "variable",  # API-only nodes can have no device plug-in.
             "server": {"enabled": False, "url": self.live.access["url"]},
-            "tls": {"enabled": False},
+            "tls": {"enabled": False, "source": "secrets", "ca": authority},
             "gateway": {"replicas": 0},
             "webhook": {"replicas": 0},
             "agent": {"stateFolder": str(self.home_of(REAL_NODE))},
@@ -169,14 +169,13 @@ class Installation:
     def _start_webhook(self):
         """Services' addresses are on loopback here, so it listens at that of its own."""
         base, name = f"/api/v1/namespaces/{self.name}", f"{self.name}-webhook"
-        for file, data in self.kubernetes.request("GET", f"{base}/secrets/{name}")["data"].items():
-            (self.live.folder / f"{name}-{file}").write_bytes(base64.b64decode(data))
+        own = self.kubernetes.authority.issue_cert(f"{name}.{self.name}.svc")
+        own.private_key_and_cert_chain_pem.write_to_path(pem := self.live.folder / f"{name}.pem")
         address = self.kubernetes.request("GET", f"{base}/services/{name}")["spec"]["clusterIP"]
-        stem = self.live.folder / name
         self.live.start(
             name,
             *("kubernetes", "webhook", f"--listen={address}", "--port=443"),
-            *(f"--tls-cert={stem}-tls.crt", f"--tls-key={stem}-tls.key"),
+            *(f"--tls-cert={pem}", f"--tls-key={pem}"),
             f"--agent-home={self.home_of(REAL_NODE)}",
             *self._by_kubelet,
         )

@@ -257,6 +257,8 @@ class Kubernetes:
         spec = json.loads(subprocess.check_output(["ctr", "oci", "spec"]))
         # These two get places of their own, or a pod's /tmp would hide a checkout below it.
         moved = {"/opt/venv": sys.prefix, "/opt/src": str(ROOT / "src")}
+        if (released := self.folder / "released/src").exists():
+            moved["/opt/released"] = str(released)
         for inside, path in ({"/usr": "/usr", sys.base_prefix: sys.base_prefix} | moved).items():
             bound = {"source": path, "destination": inside, "options": ["rbind", "ro"]}
             spec["mounts"].append({"type": "bind", **bound})

@@ -20,7 +20,7 @@ tolerations:
 
 # How a pod gets its GPUs. "kubelet": through the platform's device plug-in, and single GPUs are
 # borrowed. "variable": by NVIDIA_VISIBLE_DEVICES, and whole nodes are borrowed. The default is
-# "kubelet", or "variable" with agent.emulateGpus.
+# "kubelet", or "variable" with agent.emulateGpus. `helm upgrade` keeps what is installed.
 gpuDelivery: ""
 
 devicePlugin:
@@ -33,24 +33,41 @@ runtimeClassName: ""
 # Leaves user ids to OpenShift, and lets the agent use its privileged SCC.
 openshift: false
 
-# For the server, the gateway, the agent and the uninstall hook.
+# Queues, grants, policies and budgets can be Kubernetes objects in the server's cluster.
+customResources: true
+
+# For every program but the webhook.
 extraEnv: []
 
 tls:
-  # The server and the gateway speak HTTPS, with certificates from an authority that the chart makes.
+  # The server and the gateway speak HTTPS. The webhook always does.
   enabled: true
+  # So do the agents, each with a certificate of its own that callers pin.
+  agents: true
+  # Who makes the other certificates: "job" for the chart's own, "cert-manager", or "secrets" for you.
+  source: job
+  # For cert-manager, such as {kind: ClusterIssuer, name: corporate}. The default is a new authority.
+  issuerRef: {}
+  # For secrets: the PEM certificate of their authority.
+  ca: ""
   # Names and addresses for the certificates, beside the Services, loopback, and the two `url`s.
   hosts: []
 
 server:
   # False for a further cluster, whose pool belongs to the server at `url`.
   enabled: true
+  # More than one need PostgreSQL, by `envSecret`. One leads, and the others stand by.
+  replicas: 1
+  priorityClassName: ""
+  # A ReadWriteMany claim for workloads' logs, which several servers otherwise each keep apart.
+  logsClaim: ""
   # How agents and gateways reach the server. The default is its Service.
   url: ""
   # PEM certificates by which they check that `url`. The default is the chart's own authority if it
   # runs the server with TLS, and otherwise the system's.
   ca: ""
-  # The state folder's volume, which outlives the release. With size "" it is an emptyDir.
+  # The state folder's volume, which outlives the release. With size "", or several
+  # servers, it is an emptyDir.
   storage: {size: 10Gi, className: ""}
   # A Secret whose keys become variables, such as TIDELANE_DATABASE and TIDELANE_SECRET_KEY.
   envSecret: ""

@@ -28,6 +28,7 @@ from tidelane.gateway.messages import (
     encode_chunk,
     encode_head,
 )
+from tidelane.host.listening import has_pin, unchecked
 from tidelane.model.protocol import DECLINED_HEADER
 
 CONNECT_S = 1.0
@@ -170,7 +171,7 @@ class Upstreams:
 
     async def _connect(self, url: str) -> "_Connection | None":
         parts = urlsplit(url)
-        secure = parts.scheme == "https"
+        secure, pin = parts.scheme == "https", parts.fragment
         host, port = parts.hostname or "", parts.port or (443 if secure else 80)
         protocol = partial(_Connection, parts.netloc, parts.path)
         try:
@@ -180,9 +181,12 @@ class Upstreams:
                         protocol, sock=await self._dial(host, port)
                     )
                 else:
-                    tls = (self._tls or True) if secure else None
+                    tls = unchecked() if pin else (self._tls or True) if secure else None
                     opening = self._loop.create_connection(protocol, host, port, ssl=tls)
                 transport, connection = await opening
+            if pin and not has_pin(transport.get_extra_info("ssl_object"), pin):
+                transport.abort()
+                return None
             if self._remote:
                 _detect_cut_off(transport.get_extra_info("socket"))
         except OSError:

@@ -47,6 +47,8 @@ class Identity:
 
 SERVER = Identity("(tidelane)", Role.ADMIN)
 """Who the audit log names for what the server does by itself. No user can have this name."""
+KUBERNETES = Identity("(kubernetes)", Role.ADMIN)
+"""Who applies custom resources and the chart's pool, and so owns what they declare."""
 
 
 def digest(token: str) -> str:

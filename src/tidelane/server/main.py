@@ -29,6 +29,7 @@ from tidelane.model.errors import Unavailable
 from tidelane.model.identity import Role
 from tidelane.server.app import make_app
 from tidelane.server.context import Context
+from tidelane.server.controllers.chart import chart_release
 from tidelane.server.ha.leader import Leader
 from tidelane.server.ha.standby import Standby
 from tidelane.server.wiring import wire
@@ -46,7 +47,6 @@ class _Http(uvicorn.Server):
 
 
 async def serve(listening: Listening, database_url: str | None) -> None:
-    listening.tls()
     claim(home(), "server")
     private_folder(home() / "logs")
     await _Server(listening, database_url or default_database()).run()
@@ -55,7 +55,8 @@ async def serve(listening: Listening, database_url: str | None) -> None:
 class _Server:
     def __init__(self, listening: Listening, database_url: str) -> None:
         self._listening, self._database_url = listening, database_url
-        self._listener = listening.bind()
+        self._release = chart_release()
+        self._tls, self._listener = listening.tls(), listening.bind()
         self._url = listening.url(self._listener)
         self._database = connect(database_url)
         self._standby = Standby(self._database, self._url)
@@ -91,7 +92,7 @@ class _Server:
             with explained("cannot use the database"):
                 with leader.term.database.begin() as connection:
                     bring_up_to_date(connection)
-                context, controllers = wire(leader, home(), self._url)
+                context, controllers = wire(leader, home(), self._url, self._release)
                 await race(
                     *(run() for run in controllers),
                     leader.hold(),
@@ -115,9 +116,9 @@ class _Server:
             ws_ping_interval=None,
             timeout_keep_alive=75,
             timeout_graceful_shutdown=1,
-            ssl_certfile=self._listening.tls_cert,
-            ssl_keyfile=self._listening.tls_key,
         )
+        config.load()
+        config.ssl = self._tls
         http = _Http(config)
         # It closes the copy. The port stays open, so callers wait through a change of role.
         copy: socket.socket = self._listener.dup()

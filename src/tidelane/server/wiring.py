@@ -25,6 +25,7 @@ from tidelane.server.cluster import Cluster
 from tidelane.server.completions import Completions
 from tidelane.server.context import Context
 from tidelane.server.controllers import event_log
+from tidelane.server.controllers.chart import Release, serve_release
 from tidelane.server.controllers.demand_queries import DemandQueries
 from tidelane.server.controllers.energy import EnergyMeter
 from tidelane.server.controllers.interactive import IdleWarnings
@@ -66,7 +67,7 @@ class WiredServer(NamedTuple):
     controllers: list[Controller]
 
 
-def wire(leader: Leader, home: Path, url: str) -> WiredServer:
+def wire(leader: Leader, home: Path, url: str, release: Release | None) -> WiredServer:
     # 1. The state, and what is stored beside it.
     database = leader.term.database
     cluster = Cluster(Journal(database))
@@ -192,6 +193,8 @@ def wire(leader: Leader, home: Path, url: str) -> WiredServer:
         monitor=monitor,
         metrics=metrics,
     )
+    if release:
+        controllers.append(partial(serve_release, release, context))
     return WiredServer(context, controllers)
 
 

@@ -4,7 +4,10 @@
 
 {{/* Not empty if pods get their GPUs from Tidelane's device plug-in. */}}
 {{- define "tidelane.byKubelet" -}}
-{{- $delivery := .Values.gpuDelivery | default (empty .Values.agent.emulateGpus | ternary "kubelet" "variable") }}
+{{- /* An upgrade keeps the way that running pods have. Chart 0.1.0 had one, and did not note it. */}}
+{{- $installed := lookup "v1" "PodTemplate" .Values.workNamespace "work" }}
+{{- $kept := and $installed (dig "metadata" "annotations" "tidelane.dev/gpu-delivery" "variable" $installed) }}
+{{- $delivery := .Values.gpuDelivery | default $kept | default (empty .Values.agent.emulateGpus | ternary "kubelet" "variable") }}
 {{- if eq $delivery "kubelet" }}yes
 {{- else if ne $delivery "variable" }}{{ fail "gpuDelivery: write kubelet or variable." }}
 {{- end }}
@@ -26,7 +29,7 @@
 {{- end -}}
 {{- end }}
 
-{{/* The templates that take (list $ PART) are for one of server, gateway, agent, webhook, release. */}}
+{{/* The templates that take (list $ PART) are for one of its programs, such as server or agent. */}}
 
 {{- define "tidelane.account" -}}
 {{- $ := first . -}}
@@ -93,31 +96,52 @@ projected:
     - serviceAccountToken: {path: token, audience: tidelane, expirationSeconds: 600}
 {{- end }}
 
-{{/* The certificate authority, as a Secret's data. One rendering makes it at most once. */}}
-{{- define "tidelane.authority" -}}
-{{- if not .Values.tls.authority }}
-{{- $data := (lookup "v1" "Secret" .Release.Namespace (printf "%s-authority" .Release.Name)).data }}
-{{- if not $data }}
-{{- $made := genCA "tidelane" 3650 }}
-{{- $data = dict "tls.crt" (b64enc $made.Cert) "tls.key" (b64enc $made.Key) }}
+{{- define "tidelane.tlsSource" -}}
+{{- $source := .Values.tls.source | default "job" }}
+{{- if not (has $source (list "job" "cert-manager" "secrets")) }}
+{{- fail "tls.source: write job, cert-manager or secrets." }}
+{{- else if and (eq $source "secrets") (not .Values.tls.ca) }}
+{{- fail "tls.ca: with tls.source=secrets, give the certificate of the authority that signed them." }}
 {{- end }}
-{{- $_ := set .Values.tls "authority" $data }}
-{{- end }}
-{{- toJson .Values.tls.authority }}
+{{- $source }}
 {{- end }}
 
-{{/* The server and the gateway read their certificates once, so a change must restart them. */}}
-{{- define "tidelane.restartForTls" -}}
-{{- if .Values.tls.enabled -}}
-annotations: {checksum/tls: {{ print (index (include "tidelane.authority" . | fromJson) "tls.crt") .Values.tls.hosts | sha256sum | quote }}}
+{{/* As JSON, the names and addresses for the certificates of the server and the gateway. */}}
+{{- define "tidelane.hosts" -}}
+{{- $urls := dict "gateway" (include "tidelane.gatewayUrl" .) }}
+{{- if .Values.server.enabled }}
+{{- $_ := set $urls "server" (include "tidelane.url" .) }}
+{{- end }}
+{{- $hosts := dict }}
+{{- range $part, $url := ternary $urls dict .Values.tls.enabled }}
+{{- if not (hasPrefix "https://" $url) }}
+{{- fail (printf "%s.url: the %s speaks only HTTPS, and this is %s. Write https://, or set tls.enabled=false." $part $part $url) }}
+{{- end }}
+{{- $service := printf "%s-%s" $.Release.Name $part }}
+{{- $qualified := printf "%s.%s" $service $.Release.Namespace }}
+{{- $usual := list $service $qualified (print $qualified ".svc") (print $qualified ".svc.cluster.local") "localhost" "127.0.0.1" }}
+{{- $_ := set $hosts $part (concat $usual (list (urlParse $url).hostname) $.Values.tls.hosts | uniq) }}
+{{- end }}
+{{- toJson $hosts }}
+{{- end }}
+
+{{/* The source of a volume with the authority's ca.crt. */}}
+{{- define "tidelane.authority" -}}
+{{- if eq (include "tidelane.tlsSource" .) "cert-manager" -}}
+secret: {name: {{ .Release.Name }}-ca, items: [{key: ca.crt, path: ca.crt}]}
+{{- else -}}
+configMap: {name: {{ .Release.Name }}-ca}
 {{- end }}
 {{- end }}
 
 {{/* The file by which agents and gateways check the server. Empty for the system's certificates. */}}
 {{- define "tidelane.caFile" -}}
-{{- if .Values.server.ca -}}
-/var/run/tidelane-ca/server.crt
-{{- else if and .Values.server.enabled .Values.tls.enabled -}}
+{{- if or .Values.server.ca (and .Values.server.enabled .Values.tls.enabled) -}}
 /var/run/tidelane-ca/ca.crt
 {{- end }}
+{{- end }}
+
+{{- define "tidelane.caVolume" -}}
+{{- $given := printf "configMap: {name: %s-server-ca}" .Release.Name -}}
+{name: ca, projected: {sources: [{ {{- empty .Values.server.ca | ternary (include "tidelane.authority" .) $given -}} }]}}
 {{- end }}

@@ -69,7 +69,11 @@ spec:
                 --by-kubelet \
                 {{- end }}
                 --cgroups=/node/cgroups --pod-logs=/node/pod-logs \
-                --listen=$listen --port=7422 --advertise-url="http://$host:7422"
+                --listen=$listen --port=7422 {{ if and .Values.tls.enabled .Values.tls.agents -}}
+                --tls --advertise-url="https://$host:7422"
+                {{- else -}}
+                --advertise-url="http://$host:7422"
+                {{- end }}
           env:
             - {name: TIDELANE_HOME, value: {{ quote .Values.agent.stateFolder }}}
             - {name: NODE, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
@@ -106,5 +110,5 @@ spec:
         - {name: pod-logs, hostPath: {path: /var/log/pods, type: Directory}}
         - {{ include "tidelane.identity" . | indent 10 | trim }}
         {{- if include "tidelane.caFile" . }}
-        - {name: ca, configMap: {name: {{ .Release.Name }}-ca}}
+        - {{ include "tidelane.caVolume" . }}
         {{- end }}

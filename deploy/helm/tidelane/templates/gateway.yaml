@@ -11,7 +11,6 @@ spec:
   template:
     metadata:
       labels: {{ include "tidelane.labels" $part }}
-      {{- include "tidelane.restartForTls" . | nindent 6 }}
     spec:
       serviceAccountName: {{ .Release.Name }}-gateway
       automountServiceAccountToken: false
@@ -62,10 +61,10 @@ spec:
         - {name: tmp, emptyDir: {}}
         - {{ include "tidelane.identity" . | indent 10 | trim }}
         {{- if include "tidelane.caFile" . }}
-        - {name: ca, configMap: {name: {{ .Release.Name }}-ca}}
+        - {{ include "tidelane.caVolume" . }}
         {{- end }}
         {{- if .Values.tls.enabled }}
-        - {name: tls, secret: {secretName: {{ .Release.Name }}-gateway-tls}}
+        - {name: tls, secret: {secretName: {{ .Release.Name }}-gateway-certificate}}
         {{- end }}
 ---
 apiVersion: v1

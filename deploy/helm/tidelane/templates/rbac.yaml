@@ -69,7 +69,12 @@ spec:
     resourceRules:
       - {apiGroups: [""], apiVersions: [v1], resources: [pods, pods/eviction], operations: [CREATE, UPDATE, DELETE]}
   validations:
-    - expression: request.userInfo.username != '{{ include "tidelane.account" (list . "server") }}'
+    # The leader also moves its label between the servers' pods.
+    - expression: >-
+        request.userInfo.username != '{{ include "tidelane.account" (list . "server") }}' ||
+        request.operation == 'UPDATE' && request.namespace == '{{ .Release.Namespace }}' &&
+        oldObject.spec.?serviceAccountName.orValue('') == '{{ .Release.Name }}-server' &&
+        object.spec == oldObject.spec
       message: this namespace is not labelled tidelane.dev/pool={{ .Values.pool.name }}.
       reason: Forbidden
 ---

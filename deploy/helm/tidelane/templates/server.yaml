@@ -2,21 +2,43 @@
 {{- $part := list . "server" }}
 {{- $scheme := include "tidelane.scheme" . }}
 {{- $given := dict "type" "pool" "name" .Values.pool.name "provider" "kubernetes" "namespace" .Values.workNamespace "node_prefix" .Values.pool.nodePrefix }}
+{{- $release := dict "name" .Release.Name "namespace" .Release.Namespace "pool" (merge $given .Values.pool.spec) "custom_resources" (not (empty .Values.customResources)) }}
+{{- $replicas := hasKey .Values.server "replicas" | ternary .Values.server.replicas 1 | int }}
+{{- $several := gt $replicas 1 }}
+{{- $claimed := and .Values.server.storage.size (not $several) }}
+{{- if and $several (not .Values.server.envSecret) }}
+{{- fail "server.replicas: several servers need PostgreSQL. Set server.envSecret to a Secret with TIDELANE_DATABASE and TIDELANE_SECRET_KEY." }}
+{{- end }}
 apiVersion: apps/v1
 kind: Deployment
 metadata:
   {{- include "tidelane.metadata" $part | nindent 2 }}
 spec:
-  replicas: 1
+  replicas: {{ $replicas }}
+  {{- if $several }}
+  strategy: {type: RollingUpdate, rollingUpdate: {maxSurge: 1, maxUnavailable: 0}}
+  {{- else }}
   strategy: {type: Recreate}
+  {{- end }}
   selector:
     matchLabels: {{ include "tidelane.labels" $part }}
   template:
     metadata:
       labels: {{ include "tidelane.labels" $part }}
-      {{- include "tidelane.restartForTls" . | nindent 6 }}
     spec:
       serviceAccountName: {{ .Release.Name }}-server
+      {{- with .Values.server.priorityClassName }}
+      priorityClassName: {{ quote . }}
+      {{- end }}
+      {{- if $several }}
+      topologySpreadConstraints:
+        {{- range list "kubernetes.io/hostname" "topology.kubernetes.io/zone" }}
+        - topologyKey: {{ . }}
+          maxSkew: 1
+          whenUnsatisfiable: ScheduleAnyway
+          labelSelector: {matchLabels: {{ include "tidelane.labels" $part }}}
+        {{- end }}
+      {{- end }}
       {{- include "tidelane.unprivilegedPod" . | nindent 6 }}
       containers:
         - name: server
@@ -32,31 +54,23 @@ spec:
             {{- end }}
           env:
             - {name: TIDELANE_HOME, value: /var/lib/tidelane/server}
-            - {name: POOL_SPEC, value: {{ merge $given .Values.pool.spec | toJson | quote }}}
+            - {name: TIDELANE_CHART, value: {{ toJson $release | quote }}}
+            {{- if $several }}
+            # By name, so that a pod does not start on a database or a key of its own.
+            {{- range list "TIDELANE_DATABASE" "TIDELANE_SECRET_KEY" }}
+            - {name: {{ . }}, valueFrom: {secretKeyRef: {name: {{ quote $.Values.server.envSecret }}, key: {{ . }}}}}
+            {{- end }}
+            {{- end }}
+            {{- if .Values.server.logsClaim }}
+            - {name: TIDELANE_LOGS, value: /logs}
+            {{- end }}
             {{- include "tidelane.extraEnv" . | nindent 12 }}
           {{- with .Values.server.envSecret }}
           envFrom: [{secretRef: {name: {{ quote . }}}}]
           {{- end }}
-          lifecycle:
-            postStart:
-              exec:
-                command:
-                  - sh
-                  - -c
-                  - |
-                    # The Service leads here only once this hook is over.
-                    export TIDELANE_URL={{ $scheme }}://127.0.0.1:7420 TIDELANE_TOKEN
-                    {{- if .Values.tls.enabled }}
-                    export TIDELANE_CA_FILE=/tls/tls.crt
-                    {{- end }}
-                    while sleep 1; do
-                      TIDELANE_TOKEN=$(grep -o 'tl_[A-Za-z0-9_-]*' "$TIDELANE_HOME/client.json") || continue
-                      echo "$POOL_SPEC" | tidelane apply -f - && exit
-                      [ $? != 2 ] || exit 2  # The spec is refused, and waiting will not mend that.
-                    done
           ports: [{name: {{ $scheme }}, containerPort: 7420}]
           readinessProbe:
-            httpGet: {path: /readyz, port: 7420, scheme: {{ upper $scheme }}}
+            httpGet: {path: {{ ternary "/healthz" "/readyz" $several }}, port: 7420, scheme: {{ upper $scheme }}}
             periodSeconds: 2
             timeoutSeconds: 5
             failureThreshold: 6
@@ -68,6 +82,9 @@ spec:
           volumeMounts:
             - {name: state, mountPath: /var/lib/tidelane}
             - {name: tmp, mountPath: /tmp}
+            {{- if .Values.server.logsClaim }}
+            - {name: logs, mountPath: /logs}
+            {{- end }}
             {{- if .Values.tls.enabled }}
             - {name: tls, mountPath: /tls}
             {{- end }}
@@ -79,10 +96,13 @@ spec:
         - {name: kubeconfigs, secret: {secretName: {{ quote . }}}}
         {{- end }}
         - {name: tmp, emptyDir: {}}
-        {{- if .Values.tls.enabled }}
-        - {name: tls, secret: {secretName: {{ .Release.Name }}-server-tls}}
+        {{- with .Values.server.logsClaim }}
+        - {name: logs, persistentVolumeClaim: {claimName: {{ quote . }}}}
         {{- end }}
-        {{- if .Values.server.storage.size }}
+        {{- if .Values.tls.enabled }}
+        - {name: tls, secret: {secretName: {{ .Release.Name }}-server-certificate}}
+        {{- end }}
+        {{- if $claimed }}
         - {name: state, persistentVolumeClaim: {claimName: {{ .Release.Name }}-server}}
         {{- else }}
         - {name: state, emptyDir: {}}
@@ -93,9 +113,21 @@ kind: Service
 metadata:
   {{- include "tidelane.metadata" $part | nindent 2 }}
 spec:
-  selector: {{ include "tidelane.labels" $part }}
+  {{- $leader := ternary (dict "tidelane.dev/leader" "true") dict $several }}
+  selector: {{ merge (include "tidelane.labels" $part | fromYaml) $leader | toJson }}
   ports: [{name: {{ $scheme }}, port: 7420, targetPort: {{ $scheme }}}]
-{{- if .Values.server.storage.size }}
+{{- if $several }}
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  {{- include "tidelane.metadata" $part | nindent 2 }}
+spec:
+  maxUnavailable: 1
+  selector:
+    matchLabels: {{ include "tidelane.labels" $part }}
+{{- end }}
+{{- if $claimed }}
 ---
 apiVersion: v1
 kind: PersistentVolumeClaim
@@ -125,7 +157,7 @@ spec:
       {{- if .Values.tls.enabled }}
       scheme: https
       tlsConfig:
-        ca: {configMap: {name: {{ .Release.Name }}-ca, key: ca.crt}}
+        ca: { {{- eq (include "tidelane.tlsSource" .) "cert-manager" | ternary "secret" "configMap" }}: {name: {{ .Release.Name }}-ca, key: ca.crt}}
         serverName: {{ .Release.Name }}-server
       {{- end }}
       authorization:

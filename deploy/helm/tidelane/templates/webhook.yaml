@@ -1,19 +1,6 @@
 {{- $part := list . "webhook" }}
 {{- $name := printf "%s-webhook" .Release.Name }}
-{{- $tls := (lookup "v1" "Secret" .Release.Namespace $name).data }}
-{{- if not $tls }}
-{{- $authority := genCA "tidelane" 3650 }}
-{{- $host := printf "%s.%s.svc" $name .Release.Namespace }}
-{{- $own := genSignedCert "tidelane-webhook" nil (list $host) 3650 $authority }}
-{{- $tls = dict "ca.crt" (b64enc $authority.Cert) "tls.crt" (b64enc $own.Cert) "tls.key" (b64enc $own.Key) }}
-{{- end }}
-apiVersion: v1
-kind: Secret
-metadata:
-  {{- include "tidelane.metadata" $part | nindent 2 }}
-type: kubernetes.io/tls
-data: {{ toJson $tls }}
----
+{{- $source := include "tidelane.tlsSource" . }}
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -25,7 +12,6 @@ spec:
   template:
     metadata:
       labels: {{ include "tidelane.labels" $part }}
-      annotations: {checksum/certificate: {{ index $tls "tls.crt" | sha256sum | quote }}}
     spec:
       automountServiceAccountToken: false
       {{- include "tidelane.unprivilegedPod" . | nindent 6 }}
@@ -58,20 +44,30 @@ spec:
   selector: {{ include "tidelane.labels" $part }}
   ports: [{name: https, port: 443, targetPort: https}]
 ---
+{{- $client := dict "service" (dict "name" $name "namespace" .Release.Namespace "path" "/admit") }}
+{{- if eq $source "secrets" }}
+{{- $_ := set $client "caBundle" (b64enc .Values.tls.ca) }}
+{{- else if eq $source "job" }}
+{{- /* The Job writes it. Where Helm can see it, an upgrade leaves no webhook without it meanwhile. */}}
+{{- with dig "data" "ca.crt" "" (lookup "v1" "Secret" .Release.Namespace $name) }}
+{{- $_ := set $client "caBundle" . }}
+{{- end }}
+{{- end }}
 {{- $common := dict
   "admissionReviewVersions" (list "v1")
   "sideEffects" "None"
   "failurePolicy" "Fail"
   "namespaceSelector" (dict "matchLabels" (dict "tidelane.dev/pool" .Values.pool.name))
-  "clientConfig" (dict
-    "caBundle" (index $tls "ca.crt")
-    "service" (dict "name" $name "namespace" .Release.Namespace "path" "/admit")) }}
+  "clientConfig" $client }}
 # The conditions are checked inside the API server. While the webhook is down, they let through
 # everything that has nothing to do with Tidelane, and every ordinary update of its pods.
 apiVersion: admissionregistration.k8s.io/v1
 kind: MutatingWebhookConfiguration
 metadata:
   name: {{ .Release.Name }}
+  {{- if eq $source "cert-manager" }}
+  annotations: {cert-manager.io/inject-ca-from: {{ .Release.Namespace }}/{{ $name }}}
+  {{- end }}
 webhooks:
   - name: new-pods.tidelane.dev
     {{- toYaml $common | nindent 4 }}
@@ -86,9 +82,13 @@ webhooks:
     rules: [{apiGroups: [""], apiVersions: [v1], resources: [pods], operations: [UPDATE]}]
     matchConditions:
       # One condition, because all are evaluated, and the server's writes should cost little.
+      # `tidelane kubernetes ungate` passes, for whoever has the verb "ungate" on the pool.
       - name: another-changes-marks-gpus-or-gates
         expression: >-
-          request.userInfo.username != '{{ include "tidelane.account" (list . "server") }}' && (
+          request.userInfo.username != '{{ include "tidelane.account" (list . "server") }}' &&
+          !(object.metadata.?labels[?'tidelane.dev/allocation'].orValue('') == 'ungated' &&
+          oldObject.spec.?schedulingGates.orValue([]).exists(g, g.name == 'tidelane.dev/placement') &&
+          authorizer.group('tidelane.dev').resource('pools').name('{{ .Values.pool.name }}').check('ungate').allowed()) && (
           {{- range $kind := list "labels" "annotations" }}
           {{- range $pair := list (list "object" "oldObject") (list "oldObject" "object") }}
           {{ first $pair }}.metadata.?{{ $kind }}.orValue({}).exists(k, k.contains('tidelane.dev/') &&

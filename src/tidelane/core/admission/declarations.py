@@ -8,6 +8,7 @@ from tidelane.core.state.cluster_state import ClusterState
 from tidelane.core.state.node_specs import described, keeping_used_devices, overlay
 from tidelane.model.errors import NotFound, Problem, Refused, suggestion
 from tidelane.model.hardware import Hardware
+from tidelane.model.identity import KUBERNETES
 from tidelane.model.records import Declaration
 from tidelane.model.specs.base import Spec
 from tidelane.model.specs.node import NodeSpec
@@ -20,6 +21,8 @@ def declare(state: ClusterState, spec: Spec, owner: str) -> str:
     """Returns what became of it: created, updated or unchanged."""
     before = state.declarations.get(f"{spec.type}/{spec.name}")
     if before and before.spec.model_dump() == spec.model_dump():
+        if owner == KUBERNETES.user != before.owner:  # So that it goes when its resource does.
+            state.put(replace(before, owner=owner))
         return "unchanged"
     state.put(Declaration(f"{spec.type}/{spec.name}", spec, owner))
     if isinstance(spec, NodeSpec):

@@ -8,6 +8,7 @@ from tidelane.core.state.pools import declared_pool
 from tidelane.model.errors import Problem, Refused
 from tidelane.model.events import Apply
 from tidelane.model.fleet import Machine
+from tidelane.model.identity import KUBERNETES
 from tidelane.model.records import Declaration, template_of
 from tidelane.model.specs.base import Spec
 from tidelane.model.specs.pool import PoolSpec
@@ -41,8 +42,12 @@ def remove_declaration(state: ClusterState, kind: str, name: str) -> Applied:
 
 
 def prune(state: ClusterState, event: Apply) -> list[Applied]:
-    """Remove what the caller has applied before and leaves out now. An admin owns all the rest."""
+    """Remove what the caller has applied before and leaves out now.
+
+    An admin owns every declaration but those that are kept in Kubernetes.
+    """
     kept = {f"{each.spec.type}/{each.spec.name}" for each in event.submissions}
+    kept |= {each.id for each in state.declarations.values() if each.owner == KUBERNETES.user}
     results: dict[str, Applied] = {}
     own = [
         i for (owner, _), ids in state.by_name.groups.items() if owner == event.owner for i in ids

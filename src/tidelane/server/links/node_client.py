@@ -21,9 +21,11 @@ def agent_session(
     state: ClusterState, allocation: Allocation, prefix: str
 ) -> aiohttp.ClientSession:
     contact, ca_file = state.nodes[allocation.node].contact, os.environ.get("TIDELANE_CA_FILE")
+    url, _, pin = contact.proxy_url.partition("#")
+    pinned = aiohttp.Fingerprint(bytes.fromhex(pin)) if pin else None
     return aiohttp.ClientSession(
-        f"{contact.proxy_url}/",
-        connector=aiohttp.TCPConnector(ssl=trusting(ca_file) if ca_file else True),
+        f"{url}/",
+        connector=aiohttp.TCPConnector(ssl=pinned or (trusting(ca_file) if ca_file else True)),
         timeout=aiohttp.ClientTimeout(total=CONNECT_S),
         headers={PROXY_KEY_HEADER: contact.proxy_key, ALLOCATION_HEADER: prefix + allocation.id},
     )

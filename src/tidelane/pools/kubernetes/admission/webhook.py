@@ -14,7 +14,6 @@ from tidelane.pools.kubernetes.client.objects import ApiStruct, Json
 
 MAX_REVIEW = 8 << 20
 """Twice the API server's own limit and a margin, since an update carries two objects."""
-RELOAD_CERTIFICATE_S = 30.0
 
 
 class _Request(ApiStruct, frozen=True):
@@ -54,7 +53,7 @@ async def serve(listening: Listening, admission: Admission) -> None:
             )
         return web.Response(body=body, content_type="application/json")
 
-    if not ((tls := listening.tls()) and listening.tls_cert):
+    if not (tls := listening.tls()):
         raise Refused("Kubernetes calls webhooks only over HTTPS. Add --tls-cert and --tls-key.")
     app = web.Application(client_max_size=MAX_REVIEW)
     app.router.add_post("/admit", review)
@@ -64,8 +63,6 @@ async def serve(listening: Listening, admission: Admission) -> None:
         listener = listening.bind()
         await web.SockSite(runner, listener, ssl_context=tls).start()
         print(f"Webhook ready at {listening.url(listener)}", flush=True)
-        while True:
-            await asyncio.sleep(RELOAD_CERTIFICATE_S)
-            tls.load_cert_chain(listening.tls_cert, listening.tls_key)
+        await asyncio.Event().wait()
     finally:
         await runner.cleanup()

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable, Sequence
 from copy import deepcopy
 from pathlib import PurePosixPath
+from typing import NamedTuple
 
 from tidelane.agent import checkpoints
 from tidelane.agent.offload import vllm, vmm
@@ -96,8 +97,20 @@ def secret_for(launch: Launch, spec: WorkloadSpec, pod: Pod) -> Json:
     }
 
 
+class Place(NamedTuple):
+    """Stands for an allocation where no server has made one."""
+
+    id: str
+    workload: str
+    node: str
+
+
 def pin(
-    pod: Pod, allocation: Allocation, node: Node, devices: Sequence[str], tolerations: list[Json]
+    pod: Pod,
+    allocation: Allocation | Place,
+    node: Node,
+    devices: Sequence[str],
+    tolerations: list[Json],
 ) -> Json:
     """One write names the devices and the node and lifts the gate, which cannot be put back."""
     annotations = {

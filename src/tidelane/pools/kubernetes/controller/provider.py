@@ -33,6 +33,7 @@ from tidelane.pools.kubernetes.controller.node_rules import NodeRules
 from tidelane.pools.kubernetes.controller.placeholders import Placeholders
 from tidelane.pools.kubernetes.controller.pod_reconciler import PodReconciler
 from tidelane.pools.kubernetes.controller.pod_streams import forward_to, pod_of, run_in
+from tidelane.pools.kubernetes.controller.seats import SeatNotes
 from tidelane.pools.kubernetes.controller.serving_pods import ServingPods
 from tidelane.pools.kubernetes.token_exchange import identify
 from tidelane.pools.provider import Declined, ProviderContext
@@ -62,6 +63,7 @@ class KubernetesPool:
             api, cache, context.scheduler, self._reconciler, self._events, rules
         )
         self._serving_pods = ServingPods(cache, context.scheduler)
+        self._seat_notes = SeatNotes(api, cache)
         self._left: dict[str, Hardware] = {}
         cache.on_node, cache.on_pod = self._node_changed, self._pod_changed
         context.scheduler.hosts[spec.name] = self
@@ -152,6 +154,7 @@ class KubernetesPool:
             self._reconciler.run(),
             self._gated_pods.run(),
             self._events.run(),
+            self._seat_notes.run(),
         )
 
     async def _check(self) -> None:
@@ -225,3 +228,4 @@ class KubernetesPool:
         self._rules.pod_changed(pod)
         self._reconciler.pod_changed(pod)
         self._gated_pods.pod_changed(pod)
+        self._seat_notes.pod_changed(pod)

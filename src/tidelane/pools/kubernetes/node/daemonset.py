@@ -3,18 +3,31 @@
 import fcntl
 import signal
 import time
+from dataclasses import replace
 from pathlib import Path
 from typing import IO
 
 from tidelane.agent.main import AgentOptions, serve
+from tidelane.host.certificates import fingerprint, issue
 from tidelane.host.daemon import race
-from tidelane.host.home import home
+from tidelane.host.home import home, write_private
+from tidelane.host.listening import Listening
 from tidelane.pools.kubernetes.client.api import Api
 from tidelane.pools.kubernetes.client.kubeconfig import load_rest_config
 from tidelane.pools.kubernetes.node.processes import signal_all
 from tidelane.pools.kubernetes.node.runtime import NodeConfig, PodRuntime, read_task_state
 
 GUARD_POLL_S = 0.2
+
+
+def with_own_certificate(listening: Listening) -> Listening:
+    """No authority can name a pod's address ahead of time. The agent's link to the server is
+    trusted, so callers learn the certificate's fingerprint that way.
+    """
+    if not (path := home() / "agent.pem").exists():
+        home().mkdir(mode=0o700, parents=True, exist_ok=True)
+        write_private(path, b"".join(issue(["tidelane-agent"])))
+    return replace(listening, tls_cert=path, tls_key=path, pin=fingerprint(path.read_bytes()))
 
 
 async def serve_pods(options: AgentOptions, config: NodeConfig) -> None:
