@@ -11,10 +11,10 @@ import tempfile
 import time
 from urllib.parse import urlsplit
 
-from benchmarks.figures import heading, latencies
+from benchmarks.figures import heading, latencies, row
 from harness.installation import Installation, pod
 from harness.kubernetes import BUSYBOX, Kubernetes
-from harness.live import Live, until
+from harness.live import Live
 from tidelane.agent.reflex import QUIET_S
 from tidelane.pools.kubernetes.client.api import Api
 from tidelane.pools.kubernetes.client.informer import Informer
@@ -85,12 +85,14 @@ def main() -> None:
         site.running("trainer")
         ours = answers(live, live.serve(run=REPLICA, image=BUSYBOX, gpu=1, gpu_memory="40GiB"))
         trainer = f"{site.team}@bench/trainer"
-        until(lambda: live.client.describe(trainer).pauses >= REQUESTS * 0.9)
+        time.sleep(SETTLE_S)  # The count comes with the agent's next heartbeat.
+        pauses = live.client.describe(trainer).pauses
 
         heading("Getting a GPU back from a training pod")
         latencies("kube-scheduler: from creating a pod to Running", stock)
         latencies("Tidelane: from creating a pod to Running", evicting)
         latencies("Tidelane, by a pause: from a request to its answer", ours)
+        row("Requests that found the trainer running", f"{pauses} of {REQUESTS}")
 
 
 if __name__ == "__main__":
