@@ -54,27 +54,33 @@ def test_work_runs_on_through_an_upgrade_and_the_loss_of_the_leader(postgres, ch
     before, authority = containers(kubernetes), chart.authority
 
     several = {"envSecret": "database", "replicas": 2}
-    chart.helm("upgrade", server=several)
+    with pytest.raises(AssertionError, match="Upgrade with one, and then add more"):
+        chart.helm("upgrade", server=several)
+    chart.helm("upgrade", server={"envSecret": "database"})
     chart.await_rollout()
 
     chart.until(chart.chat_answers)
     assert "--tls" in str(chart.pods("agent")[0]["spec"])
     chart.until(lambda: client.pause(TRAINER_NAME))
     chart.until(lambda: is_stopped(pid))
-    assert [is_ready(each) for each in chart.pods("server")] == [True, True]
 
-    (leader,) = kubernetes.pods("tidelane", "tidelane.dev/leader")
+    # The next upgrade also stops rendering the Secrets of the released chart.
+    programs = [path_of(p) for part in ("gateway", "webhook", "agent") for p in chart.pods(part)]
+    chart.helm("upgrade", server=several)
+
+    def are_two_new_servers():
+        pods = chart.pods("server")
+        ready = [is_ready(each) for each in pods] == [True, True]
+        return ready and all("topologySpreadConstraints" in each["spec"] for each in pods)
+
+    chart.until(are_two_new_servers)
+    (leader,) = chart.until(lambda: kubernetes.pods("tidelane", "tidelane.dev/leader"))
     kubernetes.request("DELETE", path_of(leader))
     chart.until(lambda: path_of(leader) not in map(path_of, chart.pods("server")))
 
     chart.until(lambda: client.resume(TRAINER_NAME))
     chart.until(lambda: not is_stopped(pid))
     assert len(kubernetes.pods("tidelane", "tidelane.dev/leader")) == 1
-
-    # The next upgrade no longer renders the Secrets of the released chart.
-    programs = [path_of(p) for part in ("gateway", "webhook", "agent") for p in chart.pods(part)]
-    chart.helm("upgrade", server=several)
-
     assert chart.authority == authority
     kubernetes.request("GET", "/api/v1/namespaces/tidelane/secrets/tidelane-authority")
     made = kubernetes.request("POST", "/api/v1/namespaces/team/pods?dryRun=All", pod("next"))

@@ -9,6 +9,11 @@
 {{- if and $several (not .Values.server.envSecret) }}
 {{- fail "server.replicas: several servers need PostgreSQL. Set server.envSecret to a Secret with TIDELANE_DATABASE and TIDELANE_SECRET_KEY." }}
 {{- end }}
+{{- /* Kubernetes would first add pods of the installed kind, whose start hook never ends on a standby. */}}
+{{- $installed := lookup "apps/v1" "Deployment" .Release.Namespace (printf "%s-server" .Release.Name) }}
+{{- if and $several (contains "POOL_SPEC" (dig "spec" "template" dict $installed | toJson)) }}
+{{- fail "server.replicas: the installed chart runs only one server. Upgrade with one, and then add more." }}
+{{- end }}
 apiVersion: apps/v1
 kind: Deployment
 metadata:
