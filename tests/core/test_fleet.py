@@ -46,6 +46,32 @@ def test_they_have_a_card_each_until_a_job_waits():
     assert cluster.running == {"x", "y", "z", "train"}
 
 
+def test_a_job_that_waits_for_other_gpus_does_not_crowd_them():
+    cluster = Cluster(node("a", gpus=3), node("b", gpus=1, model="L4"))
+    cluster.run(job("hog", "L4:1"))
+    cluster.run(*(quiet(name, gpu="H100:1") for name in "xy"))
+
+    cluster.submit(job("waiting", "L4:1"))
+    cluster.run(quiet("z", gpu="H100:1"))
+    cluster.wait("30m")
+
+    assert len(cards(cluster, "x", "y", "z")) == 3
+
+
+def test_they_move_together_for_a_service_that_lacks_its_minimum():
+    cluster = Cluster(node("a", gpus=2))
+    cluster.ignoring = {"x", "y"}
+    cluster.submit(quiet("x"), quiet("y"))
+    cluster.wait("3m")
+    cluster.ignoring = set()
+    cluster.wait("1s")
+
+    cluster.submit(quiet("solo", share_gpu=False))
+    cluster.wait("2m")
+
+    assert cluster.running == {"x", "y", "solo"}
+
+
 @pytest.mark.parametrize("fields", [{"share_gpu": False}, {"gpu_memory": "61GiB"}])
 def test_no_sharing_against_a_wish_or_beyond_the_memory(fields):
     for specs in ([quiet("x", **fields), quiet("y")], [quiet("y"), quiet("x", **fields)]):

@@ -25,6 +25,7 @@ from tidelane.core.services.standby import (
 )
 from tidelane.core.services.targets import Target, can_sleep
 from tidelane.core.state.cluster_state import MissingReplicas
+from tidelane.core.state.node_info import NodeInfo
 from tidelane.core.state.pending import Cause, priority_of
 from tidelane.model.records import Workload
 from tidelane.model.states import LEAVING, Stage
@@ -108,7 +109,7 @@ class ReplicaAutoscaler:
             return False
         state = self._state
         # A service that is alone keeps to few nodes by the order in which it wakes and rests.
-        smallest_job = smallest_waiting_job(state) if len(self.targets) > 1 else 0
+        smallest_job = smallest_waiting_job(state, self._nodes()) if len(self.targets) > 1 else 0
         self._look_ns = state.now + LOOK_EVERY_NS
         are_shared = self._rebalancer.part_busy_cards()
         self._gathering = self._rebalancer.consolidate(smallest_job)
@@ -123,6 +124,12 @@ class ReplicaAutoscaler:
             elif not target.index.awake.count:
                 self._restock_if_blocked(state.workloads[id_], target)
         return are_shared or self._gathering
+
+    def _nodes(self) -> list[NodeInfo]:
+        """Those that have a replica, awake or asleep."""
+        indexes = [target.index for target in self.targets.values()]
+        names = {name for each in indexes for name in (*each.awake.on, *each.asleep.on)}
+        return [self._state.node_infos[name] for name in names]
 
     def _restock_if_blocked(self, service: Workload, target: Target) -> None:
         if replace_blocked_sleepers(self._state, service, target):

@@ -5,7 +5,7 @@ is lost. Moves are not journaled. After a restart the extra replica is surplus l
 """
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from math import ceil
 
 from tidelane.core.placement.devices import placement_on
@@ -50,21 +50,28 @@ class Rebalancer:
     def consolidate(self, smallest_job: int) -> bool:
         """Each move leaves fewer cards in use or a fuller node, so they come to an end.
 
-        Returns whether services hold so many GPUs to spare that the job could have them.
+        Returns whether services hold GPUs to spare that the job, or a replica, could have.
         """
         held = self._replicas_by_node() if smallest_job else {}
         idle = sum(_idle_cards(self._state.node_infos[node]) for node in held)
         cards = sorted(self._cards.values(), key=lambda card: (len(card.replicas), card.load))
         spare = _cards_to_spare(cards) if len(self._targets) > 1 else 0
         is_worth_it = 0 < smallest_job <= idle + self._surplus_gpus() + spare
-        if spare and (self._state.missing_replicas or (is_worth_it and idle < smallest_job)):
+        missing = self._state.missing_replicas.items()
+        lacking = [id_ for id_, each in missing if each.outcome.blocked is Cause.NO_ROOM]
+        if spare and (lacking or (is_worth_it and idle < smallest_job)):
+            starts_apart = 0 if any(map(self._is_in_need, lacking)) else STARTS_APART
             # A job that was offloaded on a card gets it back with no work lost.
             cards.sort(key=lambda card: not _has_offloaded_job(self._state, card))
             for card in cards[:MAX_SOURCES]:
-                self._empty_card(self._cards[card.placement])
+                self._empty_card(self._cards[card.placement], starts_apart)
         if 0 < smallest_job <= idle:
             self._gather_on_few_nodes(held)
-        return is_worth_it
+        return is_worth_it or bool(spare and lacking)
+
+    def _is_in_need(self, service: str) -> bool:
+        target, spec = self._targets[service], self._state.workloads[service].service
+        return target.index.awake.count < max(spec.replicas.min, target.in_use)
 
     def _replicas_by_node(self) -> dict[str, list[Allocation]]:
         staying = defaultdict[str, list[Allocation]](list)
@@ -99,10 +106,10 @@ class Rebalancer:
             ):
                 return
 
-    def _empty_card(self, card: SharedCard) -> None:
+    def _empty_card(self, card: SharedCard, starts_apart: int) -> None:
         now_ns, targets = self._state.now, self._targets
         if not card.replicas or not all(
-            each.started_ns + STARTS_APART * targets[each.workload].index.start_ns <= now_ns
+            each.started_ns + starts_apart * targets[each.workload].index.start_ns <= now_ns
             and self._may_gather(each)
             for each in card.replicas
         ):
@@ -233,12 +240,17 @@ class Rebalancer:
         return info.labels.get(label) == home.labels.get(label) and info.borrowed <= home.borrowed
 
 
-def smallest_waiting_job(state: ClusterState) -> int:
-    """The fewest GPUs on one node that a pending or suspended job waits for; 0 if none does."""
+def smallest_waiting_job(state: ClusterState, infos: Collection[NodeInfo]) -> int:
+    """The fewest GPUs of one of these nodes that a pending or suspended job waits for, or 0."""
     classes = state.pending.classes.values()
     waiting = [alike.head for alike in classes if alike.outcome.blocked in _FOR_ROOM]
     waiting += (state.workloads[id_] for id_ in state.suspended.groups if id_ not in state.services)
-    return min((job.shape.gpus for job in waiting if job.shape.gpus and not job.held), default=0)
+    alike = {job.shape: job for job in waiting if job.shape.gpus and not job.held}
+    for shape in sorted(alike, key=lambda shape: shape.gpus):
+        suited = (info for info in infos if suits(state, info, alike[shape]))
+        if any(fits(info.empty, info.node.hardware, shape) for info in suited):
+            return shape.gpus
+    return 0
 
 
 _FOR_ROOM = (Cause.NO_ROOM, Cause.NODES_RESERVED)

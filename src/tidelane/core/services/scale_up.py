@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Mapping
 from functools import partial
+from itertools import islice
 
 from msgspec.structs import replace
 
@@ -16,6 +17,8 @@ from tidelane.core.services.waking import wake
 from tidelane.core.state.pending import SCHEDULED, Cause, Outcome
 from tidelane.model.hosting import is_adopted
 from tidelane.model.records import Allocation, Workload
+
+NODES_COMPARED = 8
 
 
 class ScaleUp:
@@ -120,8 +123,10 @@ class ScaleUp:
         service, colocation = claim.workload, self._colocation
         if not colocation.applies_to(service):
             return False
-        if self._scheduler.placer.has_room(service) and not smallest_waiting_job(self._state):
-            return False
+        if self._scheduler.placer.has_room(service):
+            roomy = islice(self._scheduler.placer.candidates(service), NODES_COMPARED)
+            if not smallest_waiting_job(self._state, [info for info, _ in roomy]):
+                return False
         load = colocation.load_of(service.id, joining=1)
         return any(
             not self._scheduler.try_schedule(claim._replace(placements=[card.placement])).blocked
