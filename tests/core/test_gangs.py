@@ -201,3 +201,27 @@ def test_a_gang_spares_small_jobs_if_the_gang_that_it_must_evict_is_enough(size,
     cluster.run(job("urgent", 8, nodes=size, priority=5))
 
     assert cluster.evicted == ["old"]
+
+
+def behind_two_offloaded_gangs():
+    """`wide` waits for `n0`, where small jobs run beside the leftovers of two gangs."""
+    cluster = Cluster(*nodes(2, gpus=2))
+    cluster.run(job("first", 2, nodes=2, offload="torch"))
+    cluster.run(job("second", 2, nodes=2, offload="torch", priority=1))
+    cluster.run(job("urgent", 2, priority=2, selector={"node": "n1"}))
+    cluster.run(job("early", offload="torch"))
+    cluster.submit(job("wide", 2), job("late", offload="torch"))
+    cluster.submit(job("later", offload="torch"))
+    cluster.finish("early")
+    return cluster
+
+
+def test_a_wide_job_waits_for_hours_before_it_evicts_those_that_cannot_step_aside():
+    cluster = behind_two_offloaded_gangs()
+
+    cluster.wait("5h")
+    assert cluster.running == {"urgent", "late", "later"}
+    assert cluster.evicted == []
+
+    cluster.wait("80m")
+    assert cluster.running == {"urgent", "wide"}

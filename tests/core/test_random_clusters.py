@@ -59,7 +59,7 @@ def test_it_catches_a_read_that_changes_a_decision(monkeypatch):
 def test_it_catches_a_release_that_wakes_nobody(monkeypatch):
     monkeypatch.setattr(ClusterState, "_frees", lambda *_: False)
 
-    catches("GPUs idle")
+    catches("GPUs idle|suspended for good")
 
 
 def test_it_catches_a_reservation_that_is_not_kept(monkeypatch):

@@ -177,10 +177,10 @@ def disturb(random, cluster, nodes, jobs):
 
 
 def check_it_comes_to_rest(cluster):
-    """Time limits may still be running out, but then three hours pass with no change."""
+    """Time limits may still be running out, but then seven hours pass with no change."""
     for _ in range(LONG_RUN):
         changes = cluster.changes
-        cluster.wait("3h")
+        cluster.wait("7h")
         if cluster.changes == changes:
             assert cluster.engine.next_step_ns == NEVER, "the cluster does not settle: a timer runs"
             return

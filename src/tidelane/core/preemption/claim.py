@@ -20,6 +20,8 @@ class Grounds(Flag):
     """Younger, smaller jobs of its priority that can offload, which it let pass while it waited."""
     AGE = auto()
     """Any younger job of its priority. Otherwise they would keep a suspended gang out for good."""
+    CROWDED = auto()
+    """Also backfillers that have to be evicted, for what offloaded jobs left on their cards."""
 
 
 USUAL = Grounds.PRIORITY | Grounds.GUARANTEE

@@ -14,10 +14,13 @@ from tidelane.core.preemption.cost import Victim, ladder
 from tidelane.core.preemption.victim_index import VictimClass
 from tidelane.core.quota.borrowing import Guarantees, entitlement_now
 from tidelane.core.state.cluster_state import ClusterState
+from tidelane.core.state.node_info import NodeInfo
 from tidelane.core.state.pending import priority_of
 from tidelane.core.state.queues import Charge, QuotaAccount
+from tidelane.core.state.resources import grant_mib, residue_mib
 from tidelane.model.records import Allocation, Workload
-from tidelane.model.states import LEAVING, STAGE_RESOURCES, Entitlement
+from tidelane.model.shape import Shape
+from tidelane.model.states import LEAVING, STAGE_RESOURCES, Entitlement, Stage
 from tidelane.model.units import NEVER
 
 
@@ -123,7 +126,7 @@ class PreemptionPolicy:
         if priority_of(other).online != own.online:
             return Entitlement.NONE if own.online and Grounds.PRIORITY in self._grounds else None
         is_extra = self._is_extra(other, allocation, taken)
-        outranks, queue = self._outranks(other, is_extra), other.spec.queue
+        outranks, queue = self._outranks(other, allocation, is_extra), other.spec.queue
         owed = self._guarantees.is_owed_by(queue)
         if not (outranks or owed):
             return None
@@ -140,14 +143,29 @@ class PreemptionPolicy:
         mine = precedence(self.claimant, needed, self._essential)
         return needed if mine > precedence(other, entitled, not is_extra) else None
 
-    def _outranks(self, other: Workload, is_extra: bool) -> bool:
+    def _outranks(self, other: Workload, allocation: Allocation, is_extra: bool) -> bool:
         grounds, claimant = self._grounds, self.claimant
         if (theirs := priority_of(other)) != self.priority:
             return theirs < self.priority and Grounds.PRIORITY in grounds
         return (
             (Grounds.EXTRAS in grounds and is_extra)
-            or (Grounds.BACKFILLERS in grounds and is_backfill_for(claimant, other))
+            or (Grounds.BACKFILLERS in grounds and self._steps_aside(other, allocation))
             or (Grounds.AGE in grounds and other.number > claimant.number and not other.is_service)
+        )
+
+    def _steps_aside(self, other: Workload, allocation: Allocation) -> bool:
+        if not is_backfill_for(self.claimant, other):
+            return False
+        if Grounds.CROWDED in self._grounds:
+            return True
+        # Sleepers stay for good, so it is worth waiting only for jobs to take their leftovers away.
+        info, shape = self.state.node_infos[allocation.node], self.claimant.shape
+        crowded = {index for index in allocation.devices if _is_crowded(info, index, shape)}
+        return not crowded or not any(
+            each.stage is Stage.OFFLOADED
+            and each.workload not in self.state.services
+            and not crowded.isdisjoint(each.devices)
+            for each in info.allocations.values()
         )
 
     def _is_extra(self, other: Workload, allocation: Allocation, taken: "_Taken") -> bool:
@@ -164,6 +182,13 @@ class PreemptionPolicy:
         if other.id not in state.elastic or self._floors:
             return False
         return can_shrink(state, allocation, len(staying(state, allocation)) - gone)
+
+
+def _is_crowded(info: NodeInfo, index: int, shape: Shape) -> bool:
+    """Whether what one more offload leaves on the card would be too much for the shape."""
+    empty, card_mib = info.empty.cards[index], info.node.hardware.devices[index].memory_mib
+    left_mib = empty.sleeper_mib - info.planned.cards[index].sleeper_mib
+    return 0 < left_mib > empty.spare_mib - residue_mib(card_mib) - grant_mib(shape, card_mib)
 
 
 class _Taken(NamedTuple):

@@ -10,12 +10,14 @@ from tidelane.core.scheduling.suspended import SuspendedJobs, is_long_suspended,
 from tidelane.core.state.pending import SCHEDULED, Cause, PendingClass, Reservation
 from tidelane.model.records import Workload
 from tidelane.model.states import Stage
-from tidelane.model.units import MINUTE, NEVER
+from tidelane.model.units import HOUR, MINUTE, NEVER
 
 MAX_CYCLES_PER_STEP = 3
 BACKFILL_DEPTH = 500
 SEARCH_AFTER_NS = MINUTE
 """How long a job waits before the costlier ways to start it are tried."""
+EVICT_AFTER_NS = 6 * HOUR
+"""How long a holder spares the backfillers on crowded cards, which would lose work to it."""
 
 
 class SchedulingCycle:
@@ -108,6 +110,8 @@ class SchedulingCycle:
         reservation.searched, grounds = True, USUAL | Grounds.EXTRAS
         if self._is_due(job.submitted_ns + PATIENCE_NS):
             grounds |= Grounds.BACKFILLERS
+            if self._is_due(reservation.since_ns + EVICT_AFTER_NS):
+                grounds |= Grounds.CROWDED
         claim = Claim(job, job.spec.nodes.min, grounds)
         if not self._scheduler.try_schedule(claim).blocked:
             return True
