@@ -44,6 +44,7 @@ CHAT = {
     "deadline": "2m",
 }
 TRAINER_NAME = "team@kubernetes/trainer"
+RELEASE = (ROOT / "testbeds/upgrade/releases.txt").read_text().split()[-1]
 HOME = "/api/v1/namespaces/tidelane"
 
 
@@ -66,9 +67,7 @@ class ChartPods:
     def unpack_release(self, commit):
         """Before the node starts, which then has its image. Returns its chart."""
         (folder := self.kubernetes.folder / "released").mkdir()
-        packed = subprocess.check_output(["git", "archive", commit, "src", "deploy"], cwd=ROOT)
-        subprocess.run(["tar", "--extract"], input=packed, cwd=folder, check=True)
-        return folder / CHART.relative_to(ROOT)
+        return unpack_chart(commit, folder)
 
     def start_cluster(self, gpus, device_nodes=False):
         kubernetes = self.kubernetes
@@ -184,6 +183,13 @@ class ChartPods:
             inside = ("socat", "TCP-LISTEN:7420,fork,reuseaddr", f"TCP:{target}")
             kubernetes.start("server-service", *kubernetes.on_node, *inside)
         self._targets[part] = found[0]
+
+
+def unpack_chart(commit, folder):
+    """With its source."""
+    packed = subprocess.check_output(["git", "archive", commit, "src", "deploy"], cwd=ROOT)
+    subprocess.run(["tar", "--extract"], input=packed, cwd=folder, check=True)
+    return folder / CHART.relative_to(ROOT)
 
 
 def is_ready(pod):

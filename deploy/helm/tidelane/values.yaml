@@ -23,6 +23,10 @@ tolerations:
 # "kubelet", or "variable" with agent.emulateGpus. `helm upgrade` keeps what is installed.
 gpuDelivery: ""
 
+# Whether the pods of a LeaderWorkerSet, a JobSet or a PyTorchJob start as gangs with no annotation.
+# The default is true. `helm upgrade` keeps what is installed.
+controllerGangs: null
+
 devicePlugin:
   # The kubelet's --root-dir, which holds its pod-resources socket.
   kubeletRoot: /var/lib/kubelet
@@ -101,7 +105,8 @@ agent:
   # Such as H100:8, to try Tidelane on nodes that offer nvidia.com/gpu and have none.
   emulateGpus: ""
   # For pods with tidelane.dev/port. It adds SYS_ADMIN and NET_ADMIN, to enter their networks.
-  interceptPorts: true
+  # The default is true. `helm upgrade` keeps what is installed.
+  interceptPorts: null
   resources:
     requests: {cpu: 100m, memory: 128Mi}
 

@@ -6,6 +6,7 @@ import json
 import pytest
 from ruamel.yaml import YAML
 
+from harness.chart_pods import RELEASE, unpack_chart
 from harness.installation import CHART
 from harness.live import Live
 from tidelane.host.certificates import is_issued
@@ -103,6 +104,25 @@ def test_cert_manager_is_asked_for_every_secret_that_a_pod_mounts(render, issuer
     assert webhooks["metadata"]["annotations"] == injected
 
 
+def test_an_upgrade_adds_no_capability_and_no_gang_until_it_is_asked_to(kubernetes, tmp_path):
+    released = unpack_chart(RELEASE, tmp_path)
+    own = "pool.name=kept,workNamespace=kept-work,customResources=false,tls.enabled=false,"
+    own += "server.enabled=false,server.url=http://far,gateway.replicas=0,webhook.replicas=0"
+
+    def helm(verb, chart, *more):
+        flags = ("--namespace=kept", "--no-hooks", "--disable-openapi-validation", f"--set={own}")
+        kubernetes.run("helm", verb, "kept", chart, *flags, *more)
+        manifest = kubernetes.run("helm", "get", "manifest", "kept", "--namespace=kept").stdout
+        return "SYS_ADMIN" in manifest, 'controller-gangs: "true"' in manifest
+
+    helm("install", released, "--create-namespace")
+
+    assert helm("upgrade", CHART, "--reset-then-reuse-values") == (False, False)
+    assert helm("upgrade", CHART, "--set=agent.interceptPorts=true") == (True, False)
+    assert helm("upgrade", CHART, "--set=controllerGangs=true") == (True, True)
+    assert helm("upgrade", CHART, "--set=agent.interceptPorts=false") == (False, True)
+
+
 def test_the_optional_parts_render(render):
     rendered = render("serviceMonitor.enabled=true,openshift=true,work.hostNetwork=true")
 
@@ -129,6 +149,7 @@ def test_tls_can_be_left_to_a_mesh_and_a_further_cluster_trusts_what_it_is_given
         ("server.url=http://far", "Write https://, or set tls.enabled=false"),
         ("server.replicas=2", "several servers need PostgreSQL"),
         ("tls.source=certmanager", "write job, cert-manager or secrets"),
+        ("controllerGangs=yes", 'write true or false, not "yes"'),
         ("tls.source=secrets", "tls.ca: "),
     ],
 )

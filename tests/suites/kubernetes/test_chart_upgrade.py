@@ -2,13 +2,12 @@
 
 import pytest
 
-from harness.chart_pods import CHAT, TRAINER_NAME, ChartPods, is_ready
+from harness.chart_pods import CHAT, RELEASE, TRAINER_NAME, ChartPods, is_ready
 from harness.installation import path_of, pod
-from harness.kubernetes import BRIDGE, ROOT, Kubernetes
+from harness.kubernetes import BRIDGE, Kubernetes
 from harness.live import is_stopped
 from harness.postgres import Postgres
 
-RELEASE = (ROOT / "testbeds/upgrade/releases.txt").read_text().split()[-1]
 RELEASED_IMAGE = "localhost/released:test"
 
 
@@ -61,6 +60,7 @@ def test_work_runs_on_through_an_upgrade_and_the_loss_of_the_leader(postgres, ch
 
     chart.until(chart.chat_answers)
     assert "--tls" in str(chart.pods("agent")[0]["spec"])
+    assert "SYS_ADMIN" not in str(chart.pods("agent")[0]["spec"])
     chart.until(lambda: client.pause(TRAINER_NAME))
     chart.until(lambda: is_stopped(pid))
 

@@ -5,6 +5,7 @@ The Job, Deployment and StatefulSet controllers are real. The others are not run
 
 import json
 from collections import Counter
+from contextlib import contextmanager
 
 import pytest
 
@@ -116,6 +117,16 @@ def test_eleven_pods_run_on_two_nodes(site):
     assert sorted(Counter(node for node, _ in seats).values()) == [5, 6]
 
 
+def test_a_gang_that_only_prefers_to_be_apart_fits_on_fewer_nodes(site):
+    term = {"labelSelector": {"matchLabels": {"app": "apart"}}, "topologyKey": "zone"}
+    weighted = {"weight": 1, "podAffinityTerm": term}
+    rule = {"preferredDuringSchedulingIgnoredDuringExecution": [weighted]}
+    template, marks = pod("", spec={"affinity": {"podAntiAffinity": rule}}), settings(gang="apart")
+    apply(site, controller("Job", "apart", template, annotations=marks, parallelism=3))
+
+    running(site, 3)
+
+
 def test_an_elastic_pytorchjob_starts_at_its_minimum_with_pods_of_two_sizes(site):
     labels, env = {"training.kubeflow.org/job-name": "pt"}, {"PET_NNODES": "3:4"}
     create(site, "pt-master-0", 2, labels, env=env)
@@ -131,20 +142,71 @@ def test_an_elastic_pytorchjob_starts_at_its_minimum_with_pods_of_two_sizes(site
     assert len({(node, gpu) for node, devices in seats for gpu in devices.split(",")}) == 10
 
 
-def test_the_jobs_of_a_jobset_start_together(site):
-    labels = {"jobset-name": "js", "replicatedjob-name": "node", "replicatedjob-replicas": "2"}
-
-    def add(name):
-        job = json.loads(controller("Job", name, pod("", 4), parallelism=2, completions=2))
-        job["spec"]["template"]["metadata"]["labels"] |= {JOBSET + k: v for k, v in labels.items()}
-        apply(site, json.dumps(job))
-
-    add("js-node-0")
-    first = until(lambda: site.kubernetes.pods(site.team))[0]["metadata"]["name"]
-    until(lambda: "its gang js-node has 2 of 4 pods" in site.events(first))
-    add("js-node-1")
+def test_a_written_gang_may_span_the_groups_of_a_leader_worker_set(site):
+    for name, group in (("all-0", "0"), ("all-0-1", "0"), ("all-1", "1"), ("all-1-1", "1")):
+        labels = {LWS + "name": "all", LWS + "group-index": group}
+        create(site, name, 1, labels, {LWS + "size": "2"}, gang="all", gang_size=4)
 
     running(site, 4)
+
+
+def add_job_of_jobset(site, index, jobs, template, **spec):
+    labels = {"jobset-name": "js", "replicatedjob-name": "node", "replicatedjob-replicas": jobs}
+    job = json.loads(controller("Job", f"js-node-{index}", template, **spec))
+    job["spec"]["template"]["metadata"]["labels"] |= {JOBSET + k: str(v) for k, v in labels.items()}
+    apply(site, json.dumps(job))
+
+
+def test_the_jobs_of_a_jobset_start_together(site):
+    add_job_of_jobset(site, 0, 2, pod("", 4), parallelism=2, completions=2)
+    first = until(lambda: site.kubernetes.pods(site.team))[0]["metadata"]["name"]
+    until(lambda: "its gang js-node has 2 of 4 pods" in site.events(first))
+    add_job_of_jobset(site, 1, 2, pod("", 4), parallelism=2, completions=2)
+
+    running(site, 4)
+
+
+def test_a_job_of_a_jobset_runs_again_when_the_other_has_succeeded(site):
+    for index in range(2):
+        add_job_of_jobset(site, index, 2, pod(""))
+    done, failing = running(site, 2).values()
+
+    site.finish(done)
+    site.finish(failing, code=1)
+
+    until(lambda: len(site.kubernetes.pods(site.team)) == 3, 60)
+    (again,) = running(site, 1)
+    assert "one by one" not in site.events(again)
+
+
+@contextmanager
+def as_upgraded(site):
+    """The release's chart noted neither of these."""
+    path = f"/api/v1/namespaces/{site.work}/podtemplates/work"
+    before = site.kubernetes.request("GET", path)["metadata"]["annotations"]
+    absent = dict.fromkeys(("tidelane.dev/controller-gangs", "tidelane.dev/intercept-ports"))
+    site.kubernetes.request("PATCH", path, {"metadata": {"annotations": absent}})
+    try:
+        yield
+    finally:
+        site.kubernetes.request("PATCH", path, {"metadata": {"annotations": before}})
+
+
+def test_after_an_upgrade_a_jobset_larger_than_the_pool_still_runs_in_turns(site):
+    with as_upgraded(site):
+        for index in range(3):
+            add_job_of_jobset(site, index, 3, pod("", 8))
+
+        running(site, 2)
+
+
+def test_a_port_that_no_agent_may_intercept_is_refused_with_the_setting(site):
+    site.live.client.apply([GRANT])
+    with as_upgraded(site):
+        apply(site, controller("Deployment", "new", model_server(), annotations=settings(port=80)))
+
+        name = until(lambda: site.kubernetes.pods(site.team))[0]["metadata"]["name"]
+        until(lambda: "agent.interceptPorts=true" in site.events(name))
 
 
 def test_a_ray_cluster_grows_and_shrinks_around_its_gang(site):

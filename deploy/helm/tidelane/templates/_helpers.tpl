@@ -13,6 +13,25 @@
 {{- end }}
 {{- end }}
 
+{{/*
+"true" or "false", from (list $ VALUE ANNOTATION), for what would change an installation of chart
+0.1.0. Where the value is not set, it is on in a new installation, and an upgrade keeps what is there.
+*/}}
+{{- define "tidelane.switch" -}}
+{{- $installed := lookup "v1" "PodTemplate" (first .).Values.workNamespace "work" }}
+{{- $kept := dig "metadata" "annotations" (last .) (empty $installed) $installed }}
+{{- $given := index . 1 }}
+{{- $value := kindIs "invalid" $given | ternary $kept $given | toString }}
+{{- if not (has $value (list "true" "false")) }}
+{{- fail (printf "controllerGangs and agent.interceptPorts: write true or false, not %q." $value) }}
+{{- end }}
+{{- $value }}
+{{- end }}
+
+{{- define "tidelane.interceptPorts" -}}
+{{ include "tidelane.switch" (list . .Values.agent.interceptPorts "tidelane.dev/intercept-ports") }}
+{{- end }}
+
 {{- define "tidelane.scheme" -}}
 {{ ternary "https" "http" .Values.tls.enabled }}
 {{- end }}

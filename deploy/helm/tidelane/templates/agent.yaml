@@ -93,7 +93,7 @@ spec:
           securityContext:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
-            capabilities: {drop: [ALL], add: [KILL, SYS_PTRACE{{ if .Values.agent.interceptPorts }}, SYS_ADMIN, NET_ADMIN{{ end }}]}
+            capabilities: {drop: [ALL], add: [KILL, SYS_PTRACE{{ if eq (include "tidelane.interceptPorts" .) "true" }}, SYS_ADMIN, NET_ADMIN{{ end }}]}
         - name: guard
           {{- include "tidelane.agentContainer" . | nindent 10 }}
           command: [tidelane, kubernetes, guard]

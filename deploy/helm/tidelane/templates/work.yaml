@@ -45,6 +45,8 @@ metadata:
   annotations:
     tidelane.dev/host-paths: {{ join "," .Values.work.hostPaths | quote }}
     tidelane.dev/gpu-delivery: {{ empty (include "tidelane.byKubelet" .) | ternary "variable" "kubelet" }}
+    tidelane.dev/intercept-ports: {{ include "tidelane.interceptPorts" . | quote }}
+    tidelane.dev/controller-gangs: {{ include "tidelane.switch" (list . .Values.controllerGangs "tidelane.dev/controller-gangs") | quote }}
     tidelane.dev/controls: {{ .Values.agent.stateFolder }}/controls
 template:
   metadata:

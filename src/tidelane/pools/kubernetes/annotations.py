@@ -14,6 +14,7 @@ from tidelane.pools.kubernetes.client.objects import Pod
 
 MAX_GANG = 2048
 NO_GANG = "none"
+JOBSET = "jobset.sigs.k8s.io/"
 _GPU, _OFFLOAD = label_keys.PREFIX + "gpu", label_keys.PREFIX + "offload"
 _FIELDS = label_keys.SPEC_FIELDS | label_keys.SERVICE_FIELDS
 
@@ -83,6 +84,12 @@ def read_gang(annotations: dict[str, str]) -> PodGang | None:
         for key in (label_keys.GANG_SIZE, label_keys.PODS_PER_NODE)
     )
     return PodGang(annotations[label_keys.GANG], size, per_node)
+
+
+def replicated_job(labels: Mapping[str, str]) -> str:
+    """The name of the gang that the webhook makes of a JobSet's pods, if it is one of those."""
+    names = [labels.get(f"{JOBSET}{part}-name", "") for part in ("jobset", "replicatedjob")]
+    return "-".join(names) if all(names) else ""
 
 
 def adopted_uids(owner: str, labels: Mapping[str, str], pool: str) -> list[str]:

@@ -58,6 +58,7 @@ MIN_NODES = PREFIX + "min-nodes"
 # What the chart writes on its pod templates.
 AGENT_ACCOUNT, GATEWAY_ACCOUNT = PREFIX + "agent-account", PREFIX + "gateway-account"
 DELIVERY = PREFIX + "gpu-delivery"
+CONTROLLER_GANGS, INTERCEPT_PORTS = PREFIX + "controller-gangs", PREFIX + "intercept-ports"
 HOST_PATHS, CONTROLS = PREFIX + "host-paths", PREFIX + "controls"
 
 

@@ -8,10 +8,16 @@ from typing import Any
 from tidelane.model.errors import Refused
 from tidelane.model.specs.workloads import WorkloadSpec
 from tidelane.pools.kubernetes import label_keys, pod_patches
-from tidelane.pools.kubernetes.annotations import MAX_GANG, NO_GANG, read_gang, read_settings
+from tidelane.pools.kubernetes.annotations import (
+    JOBSET,
+    MAX_GANG,
+    NO_GANG,
+    read_gang,
+    read_settings,
+    replicated_job,
+)
 from tidelane.pools.kubernetes.client.objects import Json, mebibytes, milli
 
-_JOBSET = "jobset.sigs.k8s.io/"
 _IGNORE_EVICTIONS = {
     "action": "Ignore",
     "onPodConditions": [{"type": "DisruptionTarget", "status": "True"}],
@@ -225,12 +231,10 @@ def _prepare_gang(kind: str, spec: Json) -> None:
 def _gang_replicated_job(spec: Json) -> None:
     """Not the whole JobSet, since one of its replicated jobs may wait for another to end."""
     labels, at_once = _metadata(spec["template"], "labels"), spec.get("parallelism", 1)
-    jobs = labels.get(_JOBSET + "replicatedjob-replicas", "")
+    jobs = labels.get(JOBSET + "replicatedjob-replicas", "")
     size = int(jobs) * at_once if jobs.isdecimal() else 0
-    if 1 < size <= MAX_GANG and (spec.get("completions") or at_once) == at_once:
-        name = "-".join(
-            labels.get(f"{_JOBSET}{part}-name", "") for part in ("jobset", "replicatedjob")
-        )
+    name = replicated_job(labels)
+    if name and 1 < size <= MAX_GANG and (spec.get("completions") or at_once) == at_once:
         own = _metadata(spec["template"], "annotations")
         gang = {label_keys.GANG: name, label_keys.GANG_SIZE: str(size)}
         spec["template"]["metadata"]["annotations"] = gang | own

@@ -92,8 +92,15 @@ class ClusterCache:
     @property
     def borrows_single_gpus(self) -> bool:
         """It takes the chart's device plug-in to know which GPU a holder has."""
-        work = self.templates.get(WORK_TEMPLATE)
-        return bool(work and work.metadata.annotations.get(label_keys.DELIVERY) == "kubelet")
+        return self._chart_setting(label_keys.DELIVERY) == "kubelet"
+
+    @property
+    def infers_gangs(self) -> bool:
+        return self._chart_setting(label_keys.CONTROLLER_GANGS) == "true"
+
+    @property
+    def intercepts_ports(self) -> bool:
+        return self._chart_setting(label_keys.INTERCEPT_PORTS) == "true"
 
     def why_closed(self, node: Node) -> str:
         if not self.is_offered(node):
@@ -141,6 +148,10 @@ class ClusterCache:
     def is_ours(self, pod: Pod) -> bool:
         """Only where the webhook guards them do a pod's labels prove anything."""
         return self.is_created(pod) or pod.metadata.namespace in self.namespaces
+
+    def _chart_setting(self, key: str) -> str:
+        work = self.templates.get(WORK_TEMPLATE)
+        return work.metadata.annotations.get(key, "") if work else ""
 
     def _has_label(self, pod: Pod, label: str) -> bool:
         metadata = pod.metadata

@@ -6,8 +6,15 @@ from collections.abc import Mapping, Sequence
 
 from tidelane.model.units import WHOLE_GPU
 from tidelane.pools.kubernetes import label_keys
-from tidelane.pools.kubernetes.annotations import PodGang, read_gang, settings_of
+from tidelane.pools.kubernetes.annotations import (
+    JOBSET,
+    PodGang,
+    read_gang,
+    replicated_job,
+    settings_of,
+)
 from tidelane.pools.kubernetes.client.objects import Node, Pod
+from tidelane.pools.kubernetes.controller.predicates import terms_of
 
 LWS = "leaderworkerset.sigs.k8s.io/"
 _TRAINING_JOB, _RAY_CLUSTER = "training.kubeflow.org/job-name", "ray.io/cluster"
@@ -17,17 +24,25 @@ def gang_of(pod: Pod) -> PodGang | None:
     """By its annotations, or else by what its controller wrote on it."""
     labels, annotations = pod.metadata.labels, pod.metadata.annotations
     gang, group = read_gang(annotations), labels.get(LWS + "group-index")
-    if gang and group:  # All the groups of a LeaderWorkerSet come from one template.
+    group_size = _size(annotations.get(LWS + "size", ""))
+    if gang and gang.name == replicated_job(labels):
+        return gang._replace(elastic=True, inferred=True)
+    if gang and group and gang.size <= group_size:  # All groups come from one template.
         return gang._replace(name=f"{gang.name}-{group}")
     if gang or label_keys.GANG in annotations:
         return gang and gang._replace(elastic=_RAY_CLUSTER in labels)
     if group:
-        name, size = f"{labels.get(LWS + 'name')}-{group}", annotations.get(LWS + "size", "")
+        name, size = f"{labels.get(LWS + 'name')}-{group}", group_size
     else:
-        name, size = labels.get(_TRAINING_JOB, ""), annotations.get(label_keys.MIN_NODES, "")
-    if name and size.isdecimal() and len(size) < 5 and int(size) > 1:
-        return PodGang(name, int(size), 0, elastic=True, inferred=True)
-    return None
+        name, size = labels.get(_TRAINING_JOB, ""), _size(annotations.get(label_keys.MIN_NODES, ""))
+    return PodGang(name, size, 0, elastic=True, inferred=True) if name and size > 1 else None
+
+
+def controller_of(pod: Pod) -> object:
+    """The same for the pods of one run of a controller, even where a JobSet has several Jobs."""
+    labels = pod.metadata.labels
+    run = labels.get(JOBSET + "jobset-uid"), labels.get(JOBSET + "restart-attempt")
+    return run if replicated_job(labels) else pod.metadata.owner_references
 
 
 def workers_of(pods: Sequence[Pod]) -> list[Pod]:
@@ -74,13 +89,19 @@ def count_nodes(pods: Sequence[Pod], per_node: int, nodes: Mapping[str, Node]) -
     first, size, gpu = workers[0], len(workers), settings_of(workers[0]).gpu
     if per_node:
         return -(-size // per_node)
-    if size == 1 or (gpu and gpu.milli % WHOLE_GPU) or "podAntiAffinity" in first.spec.affinity:
+    if size == 1 or (gpu and gpu.milli % WHOLE_GPU) or terms_of(first, "podAntiAffinity"):
         return size
     selector = first.spec.node_selector.items()
     suitable = [node for node in nodes.values() if selector <= node.metadata.labels.items()]
+    if "podAntiAffinity" in first.spec.affinity and len(suitable) >= size:  # It is only preferred.
+        return size
     options = []
     for count in {-(-size // each) for each in range(1, size + 1)}:
         needs = needs_of(pods_by_node(workers, count))
         if holding := sum(node.capacity_for(needs) > 0 for node in suitable):
             options.append((holding < count, count * needs.get(label_keys.GPU, 0), count))
     return min(options)[-1] if options else size
+
+
+def _size(text: str) -> int:
+    return int(text) if text.isdecimal() and len(text) < 5 else 0

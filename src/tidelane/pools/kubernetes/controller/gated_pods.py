@@ -9,7 +9,7 @@ from typing import NamedTuple
 import msgspec
 
 from tidelane.model.changes import Decision
-from tidelane.model.errors import Forbidden, Refused
+from tidelane.model.errors import Forbidden, Problem, Refused
 from tidelane.model.records import Declaration
 from tidelane.model.specs.governance import PolicySpec
 from tidelane.pools.hosting import SchedulerHandle
@@ -22,7 +22,7 @@ from tidelane.pools.kubernetes.controller.adoption import difference_among, iden
 from tidelane.pools.kubernetes.controller.batch_jobs import Places
 from tidelane.pools.kubernetes.controller.cache import ClusterCache
 from tidelane.pools.kubernetes.controller.events import PendingEvents
-from tidelane.pools.kubernetes.controller.gangs import gang_of
+from tidelane.pools.kubernetes.controller.gangs import controller_of, gang_of
 from tidelane.pools.kubernetes.controller.node_rules import NodeRules
 from tidelane.pools.kubernetes.controller.pod_reconciler import PodReconciler
 
@@ -34,6 +34,10 @@ INFERRED_GANG_WAIT_S = 30.0
 NOT_ONLINE = (
     "It serves, but its namespace is not granted the online tier, so work that outranks it may "
     'evict it. Ask an admin to apply "type: grant" with "to: [{}]" and "online: true".'
+)
+NOT_INTERCEPTED = (
+    "the agents may not see pods' requests. Ask an admin to set agent.interceptPorts=true in the "
+    "chart, or remove it."
 )
 
 
@@ -115,7 +119,7 @@ class GatedPods:
         pods = sorted((self._cache.pods.by_uid[uid] for uid in uids), key=lambda pod: pod.name)
         try:
             gang = gang_of(pods[0])
-            if not gang or (gang.elastic and self._has_started(forming)):
+            if not gang or self._starts_alone(forming, gang):
                 await self._submit(forming, pods[:1], None)
             elif len(pods) >= (size := self._still_to_run(forming, gang)):
                 await self._submit_gang(forming, pods[:size], gang)
@@ -130,6 +134,11 @@ class GatedPods:
             self._work_queue.add_after(forming, REQUEUE_S)
         else:
             self._work_queue.add(forming)
+
+    def _starts_alone(self, forming: FormingGang, gang: PodGang) -> bool:
+        if gang.inferred and not self._cache.infers_gangs:
+            return True
+        return gang.elastic and self._has_started(forming)
 
     def _has_started(self, forming: FormingGang) -> bool:
         """Whether a workload stands for some of its pods, and has lost none of them."""
@@ -147,9 +156,9 @@ class GatedPods:
         """A Job does not make again the pods that have succeeded."""
         pods = self._cache.pods.by_uid
         members = [pods[uid] for uid in self._members.get(forming, ())]
-        owners = {pod.metadata.owner_references for pod in members if pod.gated} - {()}
+        owners = {controller_of(pod) for pod in members if pod.gated} - {()}
         done = (pod for pod in members if pod.status.phase == "Succeeded" and not pod.terminating)
-        return gang.size - sum(pod.metadata.owner_references in owners for pod in done) % gang.size
+        return gang.size - sum(controller_of(pod) in owners for pod in done) % gang.size
 
     def _has_stalled(self, forming: FormingGang) -> bool:
         """Pods that are still leaving will be made again, however long their grace."""
@@ -172,6 +181,8 @@ class GatedPods:
         await self._events.record(pod, "NoGang", message, "Warning")
 
     async def _submit(self, forming: FormingGang, pods: list[Pod], gang: PodGang | None) -> None:
+        if label_keys.PORT in pods[0].metadata.annotations and not self._cache.intercepts_ports:
+            raise Refused(Problem(NOT_INTERCEPTED, label_keys.PORT))
         async with self._rules.submitting(pods) as excluded:
             await self._submit_excluding(forming, pods, gang, excluded)
 
