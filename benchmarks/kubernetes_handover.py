@@ -11,10 +11,10 @@ import tempfile
 import time
 from urllib.parse import urlsplit
 
-from benchmarks.figures import heading, latencies, row
+from benchmarks.figures import heading, latencies
 from harness.installation import Installation, pod
 from harness.kubernetes import BUSYBOX, Kubernetes
-from harness.live import Live
+from harness.live import Live, until
 from tidelane.agent.reflex import QUIET_S
 from tidelane.pools.kubernetes.client.api import Api
 from tidelane.pools.kubernetes.client.informer import Informer
@@ -25,7 +25,7 @@ PREEMPTIONS = int(sys.argv[1]) if sys.argv[1:] else 10
 REQUESTS = 20 * PREEMPTIONS
 SETTLE_S = 3.0
 TRAINER = "trap exit TERM; while :; do :; done"
-REPLICA = "echo ok > /tmp/health; exec httpd -f -h /tmp -p $PORT"
+REPLICA = "echo ok | tee /tmp/health > /tmp/ask; exec httpd -f -h /tmp -p $PORT"
 
 
 async def preemptions(kubernetes: Kubernetes, namespace: str, queue: str | None) -> list[float]:
@@ -64,7 +64,7 @@ def answers(live: Live, url: str) -> list[float]:
     for _ in range(REQUESTS):
         time.sleep(QUIET_S * 2)  # So that the trainer runs again, and each request must stop it.
         sent = time.monotonic()
-        connection.request("GET", f"{parts.path}/health", None, headers)
+        connection.request("GET", f"{parts.path}/ask", None, headers)
         assert connection.getresponse().read() == b"ok\n"
         times.append(time.monotonic() - sent)
     return times
@@ -85,14 +85,12 @@ def main() -> None:
         site.running("trainer")
         ours = answers(live, live.serve(run=REPLICA, image=BUSYBOX, gpu=1, gpu_memory="40GiB"))
         trainer = f"{site.team}@bench/trainer"
-        time.sleep(SETTLE_S)  # The count comes with the agent's next heartbeat.
-        pauses = live.client.describe(trainer).pauses
+        until(lambda: live.client.describe(trainer).pauses >= REQUESTS * 0.9)
 
         heading("Getting a GPU back from a training pod")
         latencies("kube-scheduler: from creating a pod to Running", stock)
         latencies("Tidelane: from creating a pod to Running", evicting)
         latencies("Tidelane, by a pause: from a request to its answer", ours)
-        row("Requests that found the trainer running", f"{pauses} of {REQUESTS}")
 
 
 if __name__ == "__main__":
