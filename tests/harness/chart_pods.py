@@ -141,8 +141,11 @@ class ChartPods:
         self.kubernetes.request("POST", "/api/v1/namespaces/team/pods", trainer)
         self.until(lambda: self.client.describe(TRAINER_NAME).state == "running")
         self.until(lambda: b"connected" in b"".join(self.client.logs(TRAINER_NAME)))
+        return self.pid_of("the-trainer")
+
+    def pid_of(self, argument):
         node = psutil.Process(self.kubernetes.processes["node"].pid)
-        (pid,) = (p.pid for p in node.children(recursive=True) if "the-trainer" in _words(p))
+        (pid,) = (p.pid for p in node.children(recursive=True) if argument in _words(p))
         return pid
 
     def chat_answers(self):

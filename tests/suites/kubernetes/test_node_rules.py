@@ -98,6 +98,16 @@ def test_affinity_to_nodes_and_to_pods_outweighs_packing(site):
     assert node_of(site, "near") == "rules-b"
 
 
+def test_a_worker_that_must_be_beside_its_gangs_master_starts_with_it(site):
+    near = {"affinity": {"podAffinity": {REQUIRED: [about("master", ZONE)]}}}
+    for name, spec in (("master", None), ("worker", near)):
+        manifest = pod(name, spec=spec, gang="pt", gang_size=2)
+        manifest["metadata"]["labels"]["app"] = name
+        site.kubernetes.request("POST", f"/api/v1/namespaces/{site.team}/pods", manifest)
+
+    assert node_of(site, "master") == node_of(site, "worker")
+
+
 def test_a_pod_waits_for_its_claim_and_goes_to_the_zone_of_its_volume(site):
     request, size = site.kubernetes.request, {"storage": "1Gi"}
     create(site, "busy", nodeSelector={ZONE: "a"})

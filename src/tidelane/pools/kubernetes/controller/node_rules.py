@@ -146,8 +146,7 @@ class NodeRules:
         """The rule that excludes each node. A launcher may go elsewhere, so it has no say."""
         workers, offered = workers_of(pods), self._cache.offered
         alike = {(_controller(pod), repr(pod.spec.volumes)): pod for pod in workers}.values()
-        own = {pod.uid for pod in pods}
-        rules = [rule for pod in alike for rule in self._rules(pod, own, workload)]
+        rules = [rule for pod in alike for rule in self._rules(pod, pods, workload)]
         excluded = {
             name: rule.name
             for rule in rules
@@ -158,17 +157,18 @@ class NodeRules:
             excluded |= dict.fromkeys(self._refused.get(key, ()), "a refusal by kube-scheduler")
         return excluded
 
-    def _rules(self, pod: Pod, gang: set[str], workload: Workload | None) -> Iterator[Rule]:
+    def _rules(self, pod: Pod, gang: Sequence[Pod], workload: Workload | None) -> Iterator[Rule]:
         cache = self._cache
         if predicates.REQUIRED in pod.spec.affinity.get("nodeAffinity", {}):
             yield Rule("node affinity", partial(predicates.selects_node, pod))
         yield from self._volumes.rules_for(pod)
         depends = predicates.depends_on_others(pod)
-        uids = (cache.pods.by_uid.keys() if depends else self._repelling) - gang
+        own = {member.uid for member in gang}
+        uids = (cache.pods.by_uid.keys() if depends else self._repelling) - own
         others = list(self._placed([cache.pods.by_uid[uid] for uid in uids], workload))
         yield from predicates.rules_against(pod, others)
         if depends:
-            yield from predicates.rules_among(pod, others, cache.offered.values())
+            yield from predicates.rules_among(pod, gang, others, cache.offered.values())
 
     def _placed(self, pods: list[Pod], asking: Workload | None) -> Iterator[Placed]:
         """Pods that are not pinned yet count where the core has put them, if they came first."""

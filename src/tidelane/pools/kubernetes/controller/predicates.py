@@ -47,13 +47,16 @@ def matches_node(selector: Json, node: Node) -> bool:
     )
 
 
-def rules_among(pod: Pod, others: Sequence[Placed], nodes: Iterable[Node]) -> Iterator[Rule]:
+def rules_among(
+    pod: Pod, gang: Sequence[Pod], others: Sequence[Placed], nodes: Iterable[Node]
+) -> Iterator[Rule]:
     """Its own rules about other pods. Only `nodes` make up the domains to spread over."""
     for term in terms_of(pod, "podAntiAffinity"):
         yield _beside("pod anti-affinity", term, _matching(term, pod, others), wanted=False)
     for term in terms_of(pod, "podAffinity"):
         # The first of a group that wants to be together may go anywhere.
-        if (peers := _matching(term, pod, others)) or not _term_selects(term, pod, pod):
+        peers = _matching(term, pod, others)
+        if peers or not any(_term_selects(term, pod, member) for member in gang):
             yield _beside("pod affinity", term, peers, wanted=True)
     for constraint in spreads_of(pod):
         yield _spread(constraint, pod, others, nodes)
