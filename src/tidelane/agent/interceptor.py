@@ -96,7 +96,8 @@ class Interceptor:
                 await self._server.accept(listener, None)
                 diverted = True
             try:
-                await race(self._watch_callers(diverted), self._announce(diverted, became_ready))
+                watching = self._watch_callers(found.listeners, diverted)
+                await race(watching, self._announce(diverted, became_ready))
             finally:
                 if diverted:  # Or the kubelet's TCP probes would pass with the server gone.
                     self._server.stop_accepting()
@@ -120,15 +121,16 @@ class Interceptor:
                     return answer.ok
         return False
 
-    async def _watch_callers(self, diverted: bool) -> None:
-        """Returns when the port closes.
+    async def _watch_callers(self, listeners: frozenset[int], diverted: bool) -> None:
+        """Returns when the port has closed, even if it was opened again since the last look.
 
         A connection from before the diversion may carry a request at any time. While there is
         one, the pod counts as busy.
         """
         earlier: frozenset[int] | None = None
         async with AsyncExitStack() as busy:
-            while found := await self._look():
+            while (found := await self._look()) and found.listeners & listeners:
+                listeners = found.listeners
                 earlier = (found.callers if earlier is None else earlier) & found.callers
                 earlier -= {0, *self._own_inodes()}
                 bypassed = bool(earlier) or not diverted

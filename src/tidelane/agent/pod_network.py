@@ -33,6 +33,8 @@ class ListeningPort(NamedTuple):
     """Where it is reached from inside that namespace, as written in a URL."""
     callers: frozenset[int]
     """The inodes of its connections from other hosts."""
+    listeners: frozenset[int]
+    """The inodes of the listening sockets, which tell a server from its restart."""
 
 
 def find_listening(pids: Iterable[int], port: int) -> ListeningPort | None:
@@ -43,10 +45,14 @@ def find_listening(pids: Iterable[int], port: int) -> ListeningPort | None:
             by_namespace.setdefault(_namespace_of(pid), pid)
     for pid in by_namespace.values():
         rows = [row for row in _tcp_sockets(pid) if row[1].endswith(f":{port:04X}")]
-        if listener := next((row for row in rows if row[3] == _LISTEN), None):
+        if listeners := [row for row in rows if row[3] == _LISTEN]:
             remote = (r for r in rows if r[3] == _ESTABLISHED and r[1][:-5] != r[2][:-5])
-            return ListeningPort(pid, _host(listener[1]), frozenset(int(r[9]) for r in remote))
+            return ListeningPort(pid, _host(listeners[0][1]), _inodes(remote), _inodes(listeners))
     return None
+
+
+def _inodes(rows: Iterable[list[str]]) -> frozenset[int]:
+    return frozenset(int(row[9]) for row in rows)
 
 
 class PodNetwork:

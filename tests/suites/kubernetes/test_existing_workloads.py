@@ -100,6 +100,11 @@ def sleepers(site):
     return sum(map(os.path.exists, files_in_servers(site, "asleep")))
 
 
+def stages(site):
+    (workload,) = site.live.client.workloads()
+    return {each.stage for each in site.live.client.describe(workload.id).allocations}
+
+
 def container_of(manifest):
     status = manifest["status"]["containerStatuses"][0]
     return status["containerID"], status["restartCount"]
@@ -193,7 +198,7 @@ def test_a_leader_and_its_worker_sleep_as_one_and_a_request_waits_for_them(site)
 
     assert ask(site) == "llm-0"
 
-    until(lambda: site.live.client.workloads()[0].ready == 0 and sleepers(site) == 1, 60)
+    until(lambda: stages(site) == {"offloaded"} and sleepers(site) == 1, 60)
     psutil.Process(*processes_with(site, "double for vLLM")).kill()
     until(lambda: not site.kubernetes.pods(site.team), 60)
 
