@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import signal
 import sys
 
 from tidelane.batch import link, remote
@@ -16,6 +17,8 @@ def main(plan: BatchPlan, server: remote.Server, words: list[str]) -> int:
         if not plan.requeue:
             print("scontrol: this job was submitted with --no-requeue.", file=sys.stderr)
             return 1
+        # The job's SIGTERM may come before the answer, and tools take that death for a failure.
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
         return _order(plan, requeue=True)
     if verb == "signal" and len(rest) == 2 and rest[0].isdecimal():  # On behalf of scancel.
         return _order(plan, signal=int(rest[0]), to=rest[1])
