@@ -57,6 +57,10 @@ class Machine(Record, frozen=True):
     note: str = ""
     last_spec: PoolSpec | None = None
     """Set when its pool is deleted, since giving it back still needs the provider."""
+    prepaid: bool = False
+    """It is part of a reservation, so giving it back saves nothing."""
+    ends_ns: int = NEVER
+    """The end of its offer, which its node may not know of."""
 
 
 class Offer(Struct, frozen=True, omit_defaults=True):
@@ -76,7 +80,17 @@ class Offer(Struct, frozen=True, omit_defaults=True):
     queues: bool = False
     """Requests wait in the provider's queue, so one that was recalled is made again at once."""
     ends_ns: int = NEVER
-    """When its nodes must go back at the latest, as for maintenance."""
+    """When its nodes must go back at the latest, as for maintenance or at the end of a block."""
+    starts_ns: int = 0
+    """No node of it can be had before then."""
+    prepaid_left: int | None = None
+    """For a capacity reservation or a block: how many of its nodes are unused, as the provider
+    counts them. They are paid for either way, so `price` shows in statements and in no decision.
+    """
+
+    @property
+    def prepaid(self) -> bool:
+        return self.prepaid_left is not None
 
 
 class InstanceState(StrEnum):

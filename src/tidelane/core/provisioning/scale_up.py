@@ -181,6 +181,8 @@ class ScaleUp:
             price_micro=pool.price_micro(offer),
             standing=offer.nodes is not None,
             together=offer.together,
+            prepaid=offer.prepaid,
+            ends_ns=offer.ends_ns,
         )
         return [replace(first, id=name, rank=rank) for rank, name in enumerate(names)]
 
