@@ -60,7 +60,12 @@ class Machine(Record, frozen=True):
     prepaid: bool = False
     """It is part of a reservation, so giving it back saves nothing."""
     ends_ns: int = NEVER
-    """The end of its offer, which its node may not know of."""
+    """The end of its reservation, which its node may not know of."""
+
+    @property
+    def rent_micro(self) -> int:
+        """What giving it back would save, per GPU-hour."""
+        return 0 if self.prepaid else self.price_micro
 
 
 class Offer(Struct, frozen=True, omit_defaults=True):

@@ -50,6 +50,8 @@ class Node(Record, frozen=True):
     """Whether the work on it is to leave as well."""
     closed_by: ClosedBy = ClosedBy.NOBODY
     reopens_ns: int = NEVER
+    rent_micro: int = 0
+    """What giving it back would save, per GPU-hour."""
 
     @property
     def silent(self) -> bool:

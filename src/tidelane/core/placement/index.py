@@ -43,7 +43,7 @@ class NodeIndex:
         self._waste = self._mix.waste()
         self.changed = dict.fromkeys(state.node_infos)
         self.free_milli = 0
-        self._kinds: dict[tuple[Hardware, int, bool], NodeKind] = {}
+        self._kinds: dict[tuple[Hardware, int, float], NodeKind] = {}
         self._kind_of: dict[str, tuple[Node, NodeKind | None]] = {}
         self._classes: dict[tuple[NodeKind, Free, int], NodeClass] = {}
         self._class_of: dict[str, NodeClass] = {}

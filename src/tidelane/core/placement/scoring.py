@@ -16,13 +16,13 @@ SHARING = 2 * WHOLE_GPU
 """A job and a replica share a card only when no card is idle: each request would pause the job."""
 CONTENTION = 4 * WHOLE_GPU
 BORROWED_NODE = 100 * WHOLE_GPU
-"""Own nodes fill first, so that those of a pool can go back."""
+"""Own nodes fill first, then prepaid and cheap ones, so that the dearest can go back."""
 
 
 class NodeKind:
     """What stays the same about a node, without what tells it from its like."""
 
-    def __init__(self, hardware: Hardware, expires_ns: int, borrowed: bool) -> None:
+    def __init__(self, hardware: Hardware, expires_ns: int, borrowed: float) -> None:
         self.hardware, self.expires_ns, self.borrowed = hardware, expires_ns, borrowed
         self.model = hardware.devices[0].model if hardware.devices else ""
         self.uniform = len(set(hardware.devices)) <= 1
@@ -81,7 +81,7 @@ class NodeClass:
         return min(scores, key=lambda score: score.price)
 
     def _priced(
-        self, shape: Shape, indexes: list[int], waste_model: WasteModel, extra: int
+        self, shape: Shape, indexes: list[int], waste_model: WasteModel, extra: float
     ) -> Score:
         total, slivers, usable, whole, before = self._sums or self._add_up(waste_model)
         free, devices, table = self.free, self.kind.hardware.devices, waste_model.cards

@@ -43,7 +43,8 @@ class NodeInfo:
         self.labels = {"node": node.id, "pool": node.pool, **dict(hardware.labels)}
         self.labels[GPUS_LABEL] = str(len(hardware.devices))
         self.labels[CPU_LABEL] = str(format_milli(hardware.cpu_milli))
-        self.borrowed = bool(node.pool)
+        self.borrowed = bool(node.pool) + node.rent_micro / 10**6
+        """0 for a node of no pool, 1 for one that costs nothing to keep, more with its rent."""
         self.model = hardware.devices[0].model if hardware.devices else ""
         self.closeness = _closeness(hardware.links, tuple(d.numa for d in hardware.devices))
         self.now = self.planned = self.empty = all_free(hardware)
