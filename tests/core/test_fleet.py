@@ -109,6 +109,36 @@ def test_neighbours_are_parted_as_they_get_busy_and_neither_stops_serving():
     assert len(cluster.allocations("x")) == len(cluster.allocations("y")) == 1
 
 
+UNPAUSABLE = [
+    job("other", 0.5, tier="online"),
+    job("other", 0.5, nodes=2),
+    service("other", 0.5, replicas=1),
+]
+
+
+@pytest.mark.parametrize("other", UNPAUSABLE)
+def test_work_that_cannot_be_paused_gets_no_time_on_a_shared_card(other):
+    cluster = Cluster(node("a", gpus=1), node("b", gpus=1))
+    cluster.run(quiet("x", replicas=2), quiet("y", replicas=2))
+
+    cluster.submit(other)
+
+    assert cluster.running == {"x", "y"}
+
+
+def test_a_sleeper_does_not_wake_beside_work_that_cannot_be_paused():
+    cluster = Cluster(node("a", gpus=1), node("b", gpus=1))
+    cluster.submit(on_demand("x", gpu_memory="20GiB", replicas="0..1"), on_demand("y"))
+    cluster.demand("x", 1)
+    cluster.demand("x", 0)
+    cluster.wait("20m")
+    cluster.run(job("gang", 0.5, nodes=2))
+
+    cluster.demand("x", 1)
+
+    assert cluster.running == {"x"}
+
+
 def test_short_bursts_do_not_part_them():
     cluster = Cluster(node("a", gpus=2))
     cluster.run(job("train"))

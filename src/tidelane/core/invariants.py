@@ -66,6 +66,7 @@ def check_limits(state: ClusterState) -> None:
 
 def _nothing_is_handed_out_twice(state: ClusterState) -> None:
     used: Counter[Hashable] = Counter()
+    colocated: dict[tuple[str, int], bool] = {}
 
     def use(a: Allocation, what: Hashable, amount: int, capacity: int) -> None:
         used[a.node, what] += amount
@@ -80,6 +81,9 @@ def _nothing_is_handed_out_twice(state: ClusterState) -> None:
             for plane in (Sharing.YIELDS, Sharing.BURSTS):
                 if a.shape.sharing in (plane, Sharing.SOLE):
                     use(a, (index, plane), milli * hold.compute, WHOLE_GPU)
+            if hold.compute and a.shape.sharing is not Sharing.YIELDS:
+                first = colocated.setdefault((a.node, index), a.shape.colocated)
+                assert first == a.shape.colocated, f"{a.node} has other work on a shared card"
         use(a, "cpu", a.shape.cpu_milli * hold.host, hardware.cpu_milli)
         use(a, "memory", a.shape.memory_mib * hold.host, hardware.memory_mib)
         for name, count in a.shape.resources:

@@ -2,6 +2,8 @@
 
 Memory is booked, but load is not, since it changes with each request. So a replica joins a card
 only while there is time to spare on it, and the rest of that time is headroom for them all.
+No other work may book it. A job that did would drive a replica off the card, be preempted to make
+room for it, and start again beside the next.
 """
 
 from collections import defaultdict
@@ -151,16 +153,8 @@ class Colocation:
     def _card(
         self, info: NodeInfo, device: int, awake: list[Allocation], loads: Mapping[str, float]
     ) -> SharedCard:
-        """Work that is not colocated counts with all the time that it has booked."""
-        card_mib = info.node.hardware.devices[device].memory_mib
-        others_milli = WHOLE_GPU - info.planned.cards[device].replica_milli
-        replicas, load = [], 0.0
-        for each in awake:
-            others_milli -= each.shape.exclusive_milli(card_mib)
-            if each.id not in self._targets[each.workload].moves:
-                replicas.append(each)
-                load += loads[each.workload]
-        return SharedCard(info, device, replicas, load + others_milli / WHOLE_GPU)
+        replicas = [each for each in awake if each.id not in self._targets[each.workload].moves]
+        return SharedCard(info, device, replicas, sum(loads[each.workload] for each in replicas))
 
 
 def _is_wanted_back(info: NodeInfo) -> bool:

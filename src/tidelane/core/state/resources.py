@@ -33,6 +33,13 @@ class Card(NamedTuple):
     """Counts what may really be there: grants, residues and foreign processes."""
     sleeper_mib: int
     """Memory for residues, so that any one sleeping replica can wake beside the others."""
+    colocated_milli: int
+    """As `replica_milli`, but counts only colocated replicas."""
+
+    @property
+    def is_mixed(self) -> bool:
+        """Whether other work has the time that colocated replicas leave free for their bursts."""
+        return self.replica_milli < self.colocated_milli < WHOLE_GPU
 
 
 class Free(NamedTuple):
@@ -50,7 +57,7 @@ class Placement(NamedTuple):
     devices: tuple[int, ...]
 
 
-UNUSABLE = Card(0, 0, 0, 0, 0)
+UNUSABLE = Card(0, 0, 0, 0, 0, 0)
 
 
 def colocates(workload: Workload) -> bool:
@@ -87,6 +94,7 @@ def all_free(hardware: Hardware) -> Free:
             device.memory_mib,
             device.memory_mib - device.foreign_mib,
             device.memory_mib * RESERVE_PERCENT // 100 + residue_mib(device.memory_mib),
+            WHOLE_GPU,
         )
         for device in hardware.devices
     )
@@ -114,6 +122,7 @@ def need(shape: Shape, card_mib: int, held: Held = EVERYTHING) -> Card:
         claim if held.gpu_memory else 0,
         grant if held.gpu_memory else residue,
         residue,
+        milli if held.compute and shape.colocated else 0,
     )
 
 
@@ -127,7 +136,10 @@ def accepts(models: tuple[str, ...], model: str) -> bool:
 @lru_cache(maxsize=65_536)
 def _card_after(card: Card, shape: Shape, card_mib: int, held: Held, times: int) -> Card:
     """Equal results are one object, which makes them quick to compare and small to keep."""
-    taken = need(shape, card_mib, held)
+    return _less(card, need(shape, card_mib, held), times)
+
+
+def _less(card: Card, taken: Card, times: int = 1) -> Card:
     return Card(*(have - part * times for have, part in zip(card, taken, strict=True)))
 
 
@@ -190,6 +202,7 @@ def usable_devices(free: Free, hardware: Hardware, shape: Shape) -> list[int]:
         if wanted
         and (card := cards[index])[2] >= wanted[2]
         and card[0] >= wanted[0] and card[1] >= wanted[1] and card[3] >= wanted[3]
+        and not (0 < wanted[1] < WHOLE_GPU and _less(card, wanted).is_mixed)
     ]  # fmt: skip
 
 
@@ -204,7 +217,9 @@ def overdraws(before: Free, after: Free) -> bool:
     if _goes_negative(before[1:3], after[1:3]):
         return True
     for was, now in zip(before.cards, after.cards, strict=True):
-        if was is not now and _goes_negative(was, now):
+        if was is now:
+            continue
+        if _goes_negative(was, now) or (now.replica_milli < was.replica_milli and now.is_mixed):
             return True
     return before.resources is not after.resources and _goes_negative(
         [0, *(n for _, n in before.resources)], [0, *(n for _, n in after.resources)]
