@@ -13,6 +13,7 @@ from typer.main import get_command
 from tidelane.cli.main import make_app
 from tidelane.model.specs.descriptions import descriptions_of
 from tidelane.model.specs.parsing import SPEC_TYPES
+from tidelane.model.specs.pool_types import POOL_TYPES
 
 FOLDER = Path(__file__).parent / "reference"
 NOTE = "<!-- Written by `python docs/generate.py`. Change the code, not this page. -->"
@@ -50,6 +51,16 @@ def _specs() -> Iterator[str]:
         yield f"## {name}"
         yield inspect.cleandoc(spec.__doc__ or "")
         yield _table(["Field", "Default", "Meaning"], list(_fields(spec, "")))
+        if name == "pool":
+            yield from _providers(list(_fields(spec, "")))
+
+
+def _providers(common: list[list[str]]) -> Iterator[str]:
+    yield "Each provider adds fields of its own, and may have other defaults."
+    for name, pool in POOL_TYPES.items():
+        own = [row for row in _fields(pool, "") if row not in common and row[0] != "`provider`"]
+        yield f"### provider: {name}"
+        yield _table(["Field", "Default", "Meaning"], own)
 
 
 def _fields(section: type[BaseModel], prefix: str) -> Iterator[list[str]]:

@@ -22,6 +22,17 @@ def test_a_pool_whose_nodes_would_always_come_too_late_is_refused():
     parse_spec(EC2 | {"lead_time": "30m", "start_timeout": "1h"}).check_runnable()
 
 
+def test_a_field_of_another_provider_is_refused_by_name():
+    with pytest.raises(Refused, match="partition: it is for slurm pools, not ec2"):
+        parse_spec(EC2 | {"partition": "gpu"})
+
+
+def test_a_provider_is_found_in_any_letter_case_and_brings_its_defaults():
+    spec = parse_spec({"type": "pool", "name": "p", "Provider": "Slurm"})
+
+    assert (spec.provider, spec.nodes.written(), spec.shared_files) == ("slurm", "0..1", True)
+
+
 def test_a_wrong_field_does_not_make_faults_of_the_defaults():
     assert faults(price=-1) == ["price"]
     assert faults(provider="gcp") == ["provider"]

@@ -3,7 +3,7 @@
 import shlex
 
 from tidelane.model.fleet import Offer
-from tidelane.model.specs.pool import PoolSpec
+from tidelane.model.specs.pool_cloud import CloudPoolSpec
 from tidelane.model.units import SECOND
 
 _SCRIPT = """\
@@ -18,7 +18,7 @@ TICKET
 """
 
 
-def boot_script(spec: PoolSpec, offer: Offer | None, ticket: str) -> str:
+def boot_script(spec: CloudPoolSpec, offer: Offer | None, ticket: str) -> str:
     devices = offer.hardware.devices if offer else ()
     flags = [f"--label={key}={value}" for key, value in (offer.hardware.labels if offer else ())]
     if spec.emulate_gpus and devices:

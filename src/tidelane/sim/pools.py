@@ -21,6 +21,7 @@ from tidelane.model.fleet import (
 )
 from tidelane.model.hardware import Hardware
 from tidelane.model.specs.pool import PoolSpec
+from tidelane.model.specs.pool_cloud import CloudPoolSpec
 from tidelane.model.units import NEVER, SECOND
 from tidelane.sim.energy import Energy
 from tidelane.sim.simulation import Simulation
@@ -43,7 +44,9 @@ class Providers:
         self._simulation, self._clock = simulation, simulation.clock
         self._specs = {spec.name: spec for spec in specs}
         self._offers = {spec.name: self._offers_of(spec) for spec in specs}
-        self._instances = {spec.name: dict.fromkeys(spec.bmc, InstanceState.HELD) for spec in specs}
+        self._instances = {
+            spec.name: dict.fromkeys(spec.switched, InstanceState.HELD) for spec in specs
+        }
         self._rented, self._cost, self._starts = Tally(), Tally(), list[int]()
         simulation.listeners.append(self._decided)
         simulation.extras.append(self._figures)
@@ -52,14 +55,21 @@ class Providers:
 
     def _offers_of(self, spec: PoolSpec) -> tuple[Offer, ...]:
         nodes = self._simulation.scenario.nodes
-        if unknown := [name for name in spec.bmc if name not in nodes]:
+        if unknown := [name for name in spec.switched if name not in nodes]:
             raise Refused(Problem(f"the scenario has no node {unknown[0]}. Declare it.", "bmc"))
         if spec.borrows and not spec.gpu:
             message = f'say what a node of the pool {spec.name} has, like "gpu: H100:8".'
             raise Refused(Problem(message, "gpu"))
         if spec.borrows:
-            return (Offer("node", price=spec.spot_price if spec.spot else None),)
-        return tuple(Offer(name, nodes[name], nodes=(name,)) for name in spec.bmc)
+            return (
+                Offer(
+                    "node",
+                    price=spec.spot_price
+                    if isinstance(spec, CloudPoolSpec) and spec.spot
+                    else None,
+                ),
+            )
+        return tuple(Offer(name, nodes[name], nodes=(name,)) for name in spec.switched)
 
     def _decided(self, _: list[Event], decision: Decision) -> None:
         for change in decision.changes:

@@ -25,7 +25,7 @@ def ended_by(state: ClusterState, spec: Spec) -> list[str]:
     machines = state.pools.machines_of(spec.name)
     before = declared_pool(state, spec.name) or next((m.last_spec for m in machines), None)
     for field, value in spec.anchors.items() if before and before.borrows and machines else ():
-        if before and value != before.anchors[field]:
+        if before and value != before.anchors.get(field):
             message = (
                 f"the pool holds {counted(len(machines), 'node')} that this change would lose. "
                 'Apply it with "nodes: 0" first, or give the new pool another name.'

@@ -48,8 +48,8 @@ def draws(state: ClusterState) -> dict[str, Draw]:
         name: _draw_when_on(state, name) for name, node in state.nodes.items() if not node.silent
     }
     for pool in pools.by_name.values():
-        on = {name for name in pool.spec.bmc if name in pools.machines or name not in pool.off}
-        for name in pool.spec.bmc.keys() - found.keys():
+        on = {name for name in pool.spec.switched if name in pools.machines or name not in pool.off}
+        for name in pool.spec.switched - found.keys():
             rating = rating_of(state, name, pool.spec.name)
             if rating is None:
                 found[name] = Draw(0, "unknown", off=name not in on)

@@ -77,7 +77,7 @@ def _follow_declarations(state: ClusterState, pools: Pools) -> None:
                 close(state, machine, "given up with its pool")
     for machine in list(pools.machines.values()):
         last = pool.spec if (pool := pools.by_name.get(machine.pool)) else machine.last_spec
-        if last and not last.borrows and not (pool and machine.id in last.bmc):
+        if last and not last.borrows and not (pool and machine.id in last.switched):
             state.drop(machine)  # An own host stays as it is when its BMC is no longer listed.
     for node in [node for node in state.nodes.values() if node.pool]:
         if node.pool in pools.by_name or node.closed_by is not ClosedBy.NOT_BORROWED:

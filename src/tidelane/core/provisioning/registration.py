@@ -23,7 +23,7 @@ def pool_of_node(state: ClusterState, name: str, claimed: str) -> str:
     """The records know better than an agent's word."""
     if machine := state.table(Machine).get(name):
         return machine.pool
-    return claimed or next((s.name for s in state.declared(PoolSpec) if name in s.bmc), "")
+    return claimed or next((s.name for s in state.declared(PoolSpec) if name in s.switched), "")
 
 
 def sync_cordon(state: ClusterState, node: Node) -> None:

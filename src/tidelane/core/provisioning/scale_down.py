@@ -132,7 +132,7 @@ def _drain(dry_run: DryRun, machine: Machine, work: list[Allocation]) -> bool:
 def _is_new(state: ClusterState, node: str) -> bool:
     """Whether the node exists only in this dry run."""
     pool = state.pools.by_name.get(state.nodes[node].pool)
-    return pool is not None and (pool.spec.borrows or node in pool.spec.bmc)
+    return pool is not None and (pool.spec.borrows or node in pool.spec.switched)
 
 
 def _may_move(dry_run: DryRun, allocation: Allocation) -> bool:

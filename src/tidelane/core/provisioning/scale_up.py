@@ -27,7 +27,7 @@ class Source(NamedTuple):
     @property
     def is_last_resort(self) -> bool:
         """A cluster is made to grow only when no node that it has will do."""
-        return self.pool.spec.autoscale and self.offer.nodes is None
+        return self.pool.spec.autoscaled and self.offer.nodes is None
 
 
 class ScaleUp:

@@ -44,7 +44,7 @@ class Pool:
         last = self.backoffs.get(key)
         if not last or last.until_ns <= now_ns:
             # A placeholder ends like this even when it succeeds, and autoscalers back off too.
-            placeholder = self.spec.autoscale and not machine.standing
+            placeholder = self.spec.autoscaled and not machine.standing
             count = last.count + 1 if last and not placeholder else 0
             wait_ns = min(FIRST_BACKOFF_NS << min(count, 16), MAX_BACKOFF_NS)
             self.backoffs[key] = Backoff(count, now_ns + wait_ns, reason)

@@ -15,6 +15,7 @@ from tidelane.model.specs.money import BudgetSpec, PriceSpec
 from tidelane.model.specs.node import NodeSpec
 from tidelane.model.specs.notify import NotifierSpec
 from tidelane.model.specs.pool import PoolSpec
+from tidelane.model.specs.pool_types import POOL_TYPES
 from tidelane.model.specs.queue import QueueSpec
 from tidelane.model.specs.simulation import SimulationSpec
 from tidelane.model.specs.workloads import JobSpec, ServiceSpec
@@ -59,15 +60,26 @@ def parse_spec(data: object, document: int | None = None) -> Spec:
         missing = 'it is missing. Add a line like "type: job".'
         raise Refused(Problem(missing if kind is None else message, "type", document))
     given["type"] = name
+    spec_type = _pool_type(given, document) if name == "pool" else SPEC_TYPES[name]
     while True:
         try:
-            return SPEC_TYPES[name].model_validate(given)
+            return spec_type.model_validate(given)
         except ValidationError as error:
             # A default that depends on a wrong field is no fault of its own.
             faults = [e for e in error.errors() if e["type"] != "default_factory_not_called"]
             details = faults[:MAX_PROBLEMS]
-        if not sum(_mend(given, detail, SPEC_TYPES[name]) for detail in details):
-            raise Refused(*(_problem(detail, SPEC_TYPES[name], document) for detail in details))
+        if not sum(_mend(given, detail, spec_type) for detail in details):
+            raise Refused(*(_problem(detail, spec_type, document) for detail in details))
+
+
+def _pool_type(given: dict[str, Any], document: int | None) -> type[Spec]:
+    key = next((key for key in given if str(key).strip().lower() == "provider"), None)
+    if key is None:
+        raise Refused(Problem(_WORDING["missing"], "provider", document))
+    if (provider := str(given[key]).strip().lower()) not in POOL_TYPES:
+        message = f"{given[key]!r:.80} is not a choice. Write one of {', '.join(POOL_TYPES)}."
+        raise Refused(Problem(message, "provider", document))
+    return POOL_TYPES[provider]
 
 
 def _mend(given: dict[str, Any], error: ErrorDetails, spec_type: type[Spec]) -> bool:
@@ -96,6 +108,11 @@ def revised(spec: Spec, **fields: Any) -> Spec:
 def _problem(error: ErrorDetails, spec_type: type[Spec], document: int | None) -> Problem:
     path = [str(part) for part in error["loc"] if part != "[key]"]
     if error["type"] == "extra_forbidden":
+        owners = [name for name, pool in POOL_TYPES.items() if path[-1] in pool.model_fields]
+        if issubclass(spec_type, PoolSpec) and owners and len(path) == 1:
+            [provider] = (name for name, pool in POOL_TYPES.items() if pool is spec_type)
+            message = f"it is for {' and '.join(owners)} pools, not {provider}. Remove it."
+            return Problem(message, path[0], document)
         hint = suggestion(path[0], spec_type.model_fields) if len(path) == 1 else "Remove it."
         return Problem(f"there is no such field. {hint}", ".".join(path), document)
     return Problem(cause_in_words(error), ".".join(path), document)

@@ -1,23 +1,27 @@
-"""The fields of a `hosts` pool."""
+"""A pool of machines that the site owns."""
 
+from collections.abc import Set
+from typing import Literal
 from urllib.parse import urlsplit
 
 from pydantic import Field, field_validator
 
 from tidelane.model.errors import Problem, Refused
-from tidelane.model.specs.fields import Name, Section, Text
+from tidelane.model.specs.fields import Name, Text
+from tidelane.model.specs.pool import PoolSpec
 
 
-class HostsFields(Section):
+class HostsPoolSpec(PoolSpec):
+    provider: Literal["hosts"]
     bmc: dict[Name, Text] = Field(default_factory=dict)
-    """hosts: for each node that may be powered off, `https://HOST` (Redfish) or `ipmi://HOST`."""
+    """For each node that may be powered off, `https://HOST` (Redfish) or `ipmi://HOST`."""
     bmc_user: Text = "admin"
     bmc_password_file: Text | None = None
-    """hosts: a file on the server that holds the password."""
+    """A file on the server that holds the password."""
     bmc_ca_file: Text | None = None
-    """hosts: a file on the server with the certificates that Redfish addresses are checked by."""
+    """A file on the server with the certificates that Redfish addresses are checked by."""
     bmc_check_hostname: bool = True
-    """hosts: if false, a certificate that `bmc_ca_file` vouches for may be for any name."""
+    """If false, a certificate that `bmc_ca_file` vouches for may be for any name."""
 
     @field_validator("bmc")
     @classmethod
@@ -33,7 +37,20 @@ class HostsFields(Section):
                 )
         return bmc
 
-    def check_bmcs(self) -> None:
+    @property
+    def borrows(self) -> bool:
+        return False
+
+    @property
+    def switched(self) -> Set[str]:
+        return self.bmc.keys()
+
+    @property
+    def required(self) -> tuple[str, ...]:
+        return ("bmc_password_file",) if self.bmc else ()
+
+    def check_runnable(self) -> None:
+        super().check_runnable()
         first: dict[str, str] = {}
         for node, address in self.bmc.items():
             if (other := first.setdefault(address.rstrip("/"), node)) != node:

@@ -1,20 +1,31 @@
-"""The fields of a `kubernetes` pool. The chart sets what its pods look like."""
+"""A pool of nodes in a Kubernetes cluster. The chart sets what its pods look like."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import Field
 
-from tidelane.model.specs.fields import Section, Text
+from tidelane.model.specs.fields import Nanoseconds, Text
+from tidelane.model.specs.pool import PoolSpec
+from tidelane.model.units import MINUTE, SECOND
 
 
-class KubernetesFields(Section):
+class KubernetesPoolSpec(PoolSpec):
+    ANCHORS = ("kubeconfig", "context", "namespace")
+
+    provider: Literal["kubernetes"]
+    lead_time: Nanoseconds = 5 * SECOND
+    start_timeout: Nanoseconds = 5 * MINUTE
     kubeconfig: Text | None = None
-    """kubernetes: a file on the server. Without one, the cluster that the server runs in."""
+    """A file on the server. Without one, the cluster that the server runs in."""
     context: Text | None = None
-    """kubernetes: a context of the kubeconfig, if not its current one."""
+    """A context of the kubeconfig, if not its current one."""
     namespace: Annotated[Text, Field(pattern=r"^[a-z0-9][a-z0-9-]{0,62}$")] = "tidelane-work"
-    """kubernetes: where holders and the pods of specs go; the chart's `workNamespace`."""
+    """Where holders and the pods of specs go; the chart's `workNamespace`."""
     node_prefix: Annotated[Text, Field(pattern=r"^(\w[\w.-]{0,31})?$")] = ""
-    """kubernetes: goes before its nodes' names, where two clusters use the same ones."""
+    """Goes before its nodes' names, where two clusters use the same ones."""
     autoscale: bool = False
-    """kubernetes: work that finds no room makes the cluster's autoscaler add nodes."""
+    """Work that finds no room makes the cluster's autoscaler add nodes."""
+
+    @property
+    def autoscaled(self) -> bool:
+        return self.autoscale

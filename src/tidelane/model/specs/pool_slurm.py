@@ -1,20 +1,31 @@
-"""The fields of a `slurm` pool."""
+"""A pool of nodes that are borrowed from Slurm."""
 
-from tidelane.model.specs.fields import Section, Text, Texts
+from typing import Literal
+
+from tidelane.model.amounts import Span
+from tidelane.model.specs.fields import Nanoseconds, Range, Text, Texts
+from tidelane.model.specs.pool import PoolSpec
+from tidelane.model.units import DAY, MINUTE
 
 
-class SlurmFields(Section):
+class SlurmPoolSpec(PoolSpec):
+    ANCHORS = ("ssh",)
+
+    provider: Literal["slurm"]
+    nodes: Range = Span(0, 1)
+    lead_time: Nanoseconds = MINUTE
+    start_timeout: Nanoseconds = DAY
     partition: Text | None = None
-    """slurm: the partition that pilots are submitted to. The default is the cluster's."""
+    """The partition that pilots are submitted to. The default is the cluster's."""
     account: Text | None = None
     qos: Text | None = None
     sbatch_options: Texts = ()
-    """slurm: more options for each pilot, such as `--constraint=ib`."""
+    """More options for each pilot, such as `--constraint=ib`."""
     ssh: Texts = ()
-    """slurm: `user@login-node`, or a list of arguments for ssh. Without it, the server's host."""
+    """`user@login-node`, or a list of arguments for ssh. Without it, the server's host."""
     setup: Text | None = None
-    """slurm: shell lines that run in the pilot before the agent starts."""
+    """Shell lines that run in the pilot before the agent starts."""
     python: Text | None = None
-    """slurm: a Python on the nodes that has Tidelane. The default is the server's, or `python3`."""
+    """A Python on the nodes that has Tidelane. The default is the server's, or `python3`."""
     topology: Text | None = None
-    """slurm: a topology.conf on the server. The default is what the controller shows."""
+    """A topology.conf on the server. The default is what the controller shows."""

@@ -7,6 +7,7 @@ from pydantic_core.core_schema import ModelSchema
 
 from tidelane.model.specs.descriptions import descriptions_of
 from tidelane.model.specs.parsing import SPEC_TYPES
+from tidelane.model.specs.pool_types import POOL_TYPES
 
 _MODE: JsonSchemaMode = "validation"
 
@@ -23,26 +24,32 @@ class _Described(GenerateJsonSchema):
 
 def json_schema() -> dict[str, Any]:
     """It picks by `type` with if and then, since editors word the errors of a oneOf badly."""
-    kinds = [(kind, _MODE) for kind in SPEC_TYPES.values()]
+    plain = {name: kind for name, kind in SPEC_TYPES.items() if name != "pool"}
+    kinds = [(kind, _MODE) for kind in (*plain.values(), *POOL_TYPES.values())]
     refs, schema = models_json_schema(kinds, schema_generator=_Described)
     for definition in schema["$defs"].values():
         for name, field in definition.get("properties", {}).items():
             field.pop("default", None)  # They are in the core's units, not as people write them.
             definition["properties"][name] = _as_read(field)
+    pool = _chosen_by("provider", {name: refs[kind, _MODE] for name, kind in POOL_TYPES.items()})
+    choices = {name: refs[kind, _MODE] for name, kind in plain.items()} | {"pool": pool}
     return {
         "$schema": "https://json-schema.org/draft/2020-12/schema",
         "title": "Tidelane spec",
         "type": "object",
-        "required": ["type"],
-        "properties": {"type": {"enum": list(SPEC_TYPES)}},
-        "allOf": [
-            {
-                "if": {"properties": {"type": {"const": name}}, "required": ["type"]},
-                "then": refs[kind, _MODE],
-            }
-            for name, kind in SPEC_TYPES.items()
-        ],
+        **_chosen_by("type", choices),
         **schema,
+    }
+
+
+def _chosen_by(key: str, choices: dict[str, Any]) -> dict[str, Any]:
+    return {
+        "required": [key],
+        "properties": {key: {"enum": list(choices)}},
+        "allOf": [
+            {"if": {"properties": {key: {"const": name}}, "required": [key]}, "then": then}
+            for name, then in choices.items()
+        ],
     }
 
 

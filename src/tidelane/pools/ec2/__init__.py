@@ -6,7 +6,7 @@ from functools import partial
 from importlib.util import find_spec
 
 from tidelane.model.fleet import Instance, InstanceState, Inventory, Machine
-from tidelane.model.specs.pool import PoolSpec
+from tidelane.model.specs.pool_ec2 import Ec2PoolSpec
 from tidelane.pools.boot import boot_script
 from tidelane.pools.ec2.client import Ec2Client, InstanceLaunch
 from tidelane.pools.provider import ProviderContext
@@ -20,7 +20,7 @@ class Ec2:
     settle_s = SETTLE_S
     list_every_s = 10.0  # A spot notice comes two minutes ahead.
 
-    def __init__(self, spec: PoolSpec, context: ProviderContext) -> None:
+    def __init__(self, spec: Ec2PoolSpec, context: ProviderContext) -> None:
         self._spec, self._context = spec, context
         self._client = SubprocessProxy(
             partial(Ec2Client, spec.written(), context.cluster, context.url)
@@ -59,7 +59,7 @@ class Ec2:
         self._client.close()
 
 
-def open_pool(spec: PoolSpec, context: ProviderContext) -> Ec2:
+def open_pool(spec: Ec2PoolSpec, context: ProviderContext) -> Ec2:
     if not find_spec("boto3"):
         raise ModuleNotFoundError(name="boto3")
     return Ec2(spec, context)

@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 
 from tidelane.model.errors import TidelaneError
 from tidelane.model.fleet import Instance, InstanceState, Inventory
-from tidelane.model.specs.pool import PoolSpec
+from tidelane.model.specs.pool_ec2 import Ec2PoolSpec
 from tidelane.model.units import GIB
 from tidelane.pools.ec2 import inventory
 from tidelane.pools.provider import Declined
@@ -45,7 +45,7 @@ class Ec2Client:
         import boto3
         from botocore.config import Config
 
-        self._spec = spec = PoolSpec.model_validate(written)
+        self._spec = spec = Ec2PoolSpec.model_validate(written)
         self._tags = {inventory.CLUSTER_TAG: cluster, inventory.POOL_TAG: spec.name}
         self._server_url = server_url
         self._types: dict[str, Mapping[str, Any] | None] = {}

@@ -6,7 +6,7 @@ from typing import Any
 
 from tidelane.model.fleet import Instance, InstanceState, Offer
 from tidelane.model.hardware import Device, Hardware, vendor_of
-from tidelane.model.specs.pool import PoolSpec
+from tidelane.model.specs.pool_ec2 import Ec2PoolSpec
 
 CLUSTER_TAG, POOL_TAG, NODE_TAG = "tidelane:cluster", "tidelane:pool", "tidelane:node"
 SPOT, ON_DEMAND = "spot", "on-demand"
@@ -18,7 +18,9 @@ _STATES = {
 }
 
 
-def offers_of(spec: PoolSpec, region: str, types: Iterable[Mapping[str, Any]]) -> Iterator[Offer]:
+def offers_of(
+    spec: Ec2PoolSpec, region: str, types: Iterable[Mapping[str, Any]]
+) -> Iterator[Offer]:
     """Spot on every type comes before on-demand on any."""
     markets = {True: [SPOT], False: [ON_DEMAND], "prefer": [SPOT, ON_DEMAND]}[spec.spot]
     type_infos = list(types)

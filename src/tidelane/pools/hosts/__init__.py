@@ -9,7 +9,7 @@ from typing import Protocol
 from tidelane.formats.text import MIB, read_text
 from tidelane.model.errors import Refused, TidelaneError
 from tidelane.model.fleet import Instance, InstanceState, Inventory, Machine, Offer
-from tidelane.model.specs.pool import PoolSpec
+from tidelane.model.specs.pool_hosts import HostsPoolSpec
 from tidelane.pools.hosts.ipmi import Ipmi
 from tidelane.pools.hosts.redfish import Redfish
 from tidelane.pools.provider import ProviderContext
@@ -33,7 +33,7 @@ class Hosts:
     settle_s = 60.0
     list_every_s = 30.0
 
-    def __init__(self, spec: PoolSpec) -> None:
+    def __init__(self, spec: HostsPoolSpec) -> None:
         self._spec = spec
         self._redfish = Redfish(spec.bmc_user, spec.bmc_ca_file, spec.bmc_check_hostname)
         self._ipmi = Ipmi(spec.bmc_user)
@@ -119,5 +119,5 @@ class Hosts:
             raise TidelaneError(f"bmc_password_file, on the server: {refusal}") from None
 
 
-def open_pool(spec: PoolSpec, _: ProviderContext) -> Hosts:
+def open_pool(spec: HostsPoolSpec, _: ProviderContext) -> Hosts:
     return Hosts(spec)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from tidelane.model.errors import TidelaneError
 from tidelane.model.hardware import Device, Hardware, known_memory_mib, model_words, vendor_of
-from tidelane.model.specs.pool import PoolSpec
+from tidelane.model.specs.pool_slurm import SlurmPoolSpec
 from tidelane.model.units import GIB
 from tidelane.pools.slurm.scontrol import records_in
 
@@ -54,7 +54,7 @@ def node_types_in(sinfo: str, partition: str | None) -> list[NodeType]:
     return sorted(kinds, key=lambda kind: (not kind.gpus, -kind.nodes))
 
 
-def type_for(spec: PoolSpec, kinds: list[NodeType]) -> NodeType:
+def type_for(spec: SlurmPoolSpec, kinds: list[NodeType]) -> NodeType:
     models = spec.gpu.models if spec.gpu else ()
     fitting = [
         kind
@@ -79,7 +79,7 @@ def without_reserved(kind: NodeType, scontrol: str) -> NodeType:
     return replace(kind, cpus=min([kind.cpus, *cpus]), memory_mib=kind.memory_mib - kept_mib)
 
 
-def request_for(spec: PoolSpec, kind: NodeType) -> PilotRequest:
+def request_for(spec: SlurmPoolSpec, kind: NodeType) -> PilotRequest:
     """Unless the spec says otherwise: all of a node's GPUs, and their share of the rest."""
     models = spec.gpu.models if spec.gpu else ()
     gpus = spec.gpu.count if spec.gpu else kind.gpus

@@ -19,7 +19,7 @@ from tidelane.formats.slurm_units import parse_time
 from tidelane.formats.text import read_text
 from tidelane.model.errors import TidelaneError
 from tidelane.model.fleet import Instance, InstanceState, Inventory, Machine, MachineStage, Offer
-from tidelane.model.specs.pool import PoolSpec
+from tidelane.model.specs.pool_slurm import SlurmPoolSpec
 from tidelane.model.units import MINUTE, NEVER
 from tidelane.pools.provider import Declined, ProviderContext
 from tidelane.pools.slurm.login import CommandFailed, Login
@@ -59,7 +59,7 @@ class SlurmPool:
     settle_s = 60.0
     list_every_s = 10.0
 
-    def __init__(self, spec: PoolSpec, context: ProviderContext) -> None:
+    def __init__(self, spec: SlurmPoolSpec, context: ProviderContext) -> None:
         self._spec, self._context, self._login = spec, context, Login(spec.ssh)
         self._job_name, self._tag = f"tidelane-{spec.name}", f"tidelane:{context.cluster}:"
         self._folder = REMOTE_FOLDER if spec.ssh else str(context.folder)

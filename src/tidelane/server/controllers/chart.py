@@ -12,7 +12,7 @@ from tidelane.host.daemon import race
 from tidelane.model.errors import Refused, Unavailable
 from tidelane.model.identity import KUBERNETES
 from tidelane.model.specs.parsing import parse_spec
-from tidelane.model.specs.pool import PoolSpec
+from tidelane.model.specs.pool_kubernetes import KubernetesPoolSpec
 from tidelane.pools.provider import import_slow_libraries
 from tidelane.server.context import Context
 from tidelane.server.submission import Submitter
@@ -45,7 +45,7 @@ def chart_release() -> Release | None:
 
 
 async def serve_release(release: Release, context: Context) -> None:
-    await import_slow_libraries(PoolSpec.model_validate(release.pool))
+    await import_slow_libraries(KubernetesPoolSpec.model_validate(release.pool))
     from tidelane.pools.kubernetes.client.api import Api
     from tidelane.pools.kubernetes.client.kubeconfig import load_rest_config
     from tidelane.pools.kubernetes.controller.leader_label import keep_leader_label

@@ -12,7 +12,7 @@ import msgspec
 from msgspec.structs import replace
 
 from tidelane.model.fleet import Instance, InstanceState, Machine, MachineStage, Offer
-from tidelane.model.specs.pool import PoolSpec
+from tidelane.model.specs.pool_kubernetes import KubernetesPoolSpec
 from tidelane.pools.hosting import SchedulerHandle
 from tidelane.pools.kubernetes import label_keys
 from tidelane.pools.kubernetes.client.api import Api
@@ -28,7 +28,7 @@ KIND_LABELS = ("node.kubernetes.io/instance-type", "topology.kubernetes.io/zone"
 
 class Placeholders:
     def __init__(
-        self, api: Api, cache: ClusterCache, scheduler: SchedulerHandle, spec: PoolSpec
+        self, api: Api, cache: ClusterCache, scheduler: SchedulerHandle, spec: KubernetesPoolSpec
     ) -> None:
         self._api, self._cache, self._scheduler, self._spec = api, cache, scheduler, spec
         self._kinds: dict[str, tuple[dict[str, str], int]] = {}

@@ -17,7 +17,7 @@ from tidelane.model.hosting import NodeDescribed, held_back, within
 from tidelane.model.identity import Identity
 from tidelane.model.protocol import Intercepted, Peers
 from tidelane.model.records import Allocation, Node
-from tidelane.model.specs.pool import PoolSpec
+from tidelane.model.specs.pool_kubernetes import KubernetesPoolSpec
 from tidelane.pools.hosting import Caller
 from tidelane.pools.kubernetes import label_keys
 from tidelane.pools.kubernetes.client.api import CALL_TIMEOUT_S, Api, ApiError
@@ -46,7 +46,7 @@ class KubernetesPool:
     settle_s = 2 * CALL_TIMEOUT_S
     list_every_s = 10.0
 
-    def __init__(self, spec: PoolSpec, context: ProviderContext) -> None:
+    def __init__(self, spec: KubernetesPoolSpec, context: ProviderContext) -> None:
         assert context.scheduler
         self._spec, self._wake, self._scheduler = spec, context.wake, context.scheduler
         self._api = api = Api(load_rest_config(spec.kubeconfig, spec.context))
