@@ -1,108 +1,89 @@
-"""Pages, scrapes and what watching costs the scheduler, at 1,000 nodes and 50,000 workloads.
+"""Every page of the dashboard, on an empty fleet, with 36 services and at 1,000 nodes.
 
-The server, its database and Chromium are real. The nodes speak the agents' protocol and send a
-heartbeat each second, but start no process. It needs `testbeds/dashboard/install`.
+At 1,000 nodes it also times a scrape, and what watching costs the scheduler. The server, its
+database and Chromium are real. It needs `testbeds/dashboard/install`.
 """
 
 import argparse
 import asyncio
-import json
 import multiprocessing
 import random
+import re
 import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from multiprocessing.synchronize import Event
+from pathlib import Path
 from statistics import mean, median
 
 import aiohttp
 import numpy as np
 
+from benchmarks import dashboard_fleets as fleets
 from benchmarks.figures import heading, latencies, row
-from harness import crowd
 from harness.browser import chromium
-from harness.live import Live, until
+from harness.live import Live
 
-DASHBOARDS = 10
-# For each node: jobs, guaranteed GPUs and replicas.
-JOBS = 50
-QUEUES = {"pretrain": 3, "research": 1.6, "vision": 0.8, "evals": 0.4}
-SERVICES = {"chat": 1.2, "code": 0.5, "embed": 0.2}
 LOADS, SCRAPES, ROUNDS, ROUND_S = 3, 20, 16, 2.5
+WINDOW = {"width": 1400, "height": 900}
+DRAWN = "main h1"
+"""A page is drawn whole, once it has its data. One that cannot be shown has no title."""
 
-# For each page: what shows once it is usable, and the seconds between its refreshes.
-PAGES = {
-    "": (".chart", 1),
-    "fleet": (".unit", 2),
-    "fleet/node-50": ("tbody tr", 1),
-    "workloads": ("tbody tr", 2),
-    "workloads?text=no-such-name": (".empty", 2),
-    "workloads/chat": (".timeline tbody tr", 1),
-    "workloads/sweep-46.50": (".why", 1),
-    "queues": ("tbody tr", 2),
-    "cost": ("tbody tr", 30),
-    "search?q=state:pending": ("tbody tr", 30),
+# The seconds between each page's refreshes.
+LISTS = {
+    "": 1,
+    "fleet": 2,
+    "workloads": 2,
+    "workloads?text=no-such-name": 2,
+    "queues": 2,
+    "cost": 30,
+    "search?q=state:pending": 30,
 }
+DETAILS = {"fleet/node-5": 1, "workloads/chat": 1, "workloads/sweep-6.5": 1}
+PAGES = LISTS | DETAILS
 
 
-def fill(live: Live, nodes: int) -> None:
-    live.start("server", "server", "--port=0")
-    crowd.join(live, nodes)
-    client = live.client
-    client.apply(
-        [
-            {"type": "price", "name": "h100", "price": 2.5},
-            *(
-                {"type": "queue", "name": q, "guarantee": round(gpus * nodes)}
-                for q, gpus in QUEUES.items()
-            ),
-        ]
-    )
-    for name, replicas in SERVICES.items():
-        spec = {
-            "type": "service",
-            "name": name,
-            "run": "serve",
-            "replicas": round(replicas * nodes),
-        }
-        client.apply([spec | {"gpu": 1, "gpu_memory": "40GiB"}])
-    sizes = [{"gpu": 1, "gpu_memory": "30GiB"}, {"gpu": 1}, {"gpu": 2}, {"gpu": 4}, {"gpu": 8}]
-    for number in range(JOBS):
-        spec = {"name": f"sweep-{number}", "run": "train", "queue": [*QUEUES][number % len(QUEUES)]}
-        client.submit(spec | sizes[number % len(sizes)] | {"array": nodes})
-    until(lambda: sum(overview(live)["workloads"].values()) > JOBS * nodes, within=120)
-    until(lambda: not {"starting", "stopping"} & overview(live)["workloads"].keys(), within=120)
+@contextmanager
+def opened(live: Live, browser, **settings) -> Iterator:
+    """A signed-in tab with an empty cache. Errors in its console fail the benchmark."""
+    with browser.new_context(viewport=WINDOW, **settings) as context:
+        context.add_init_script(f"sessionStorage['tidelane-token'] = '{live.access['token']}'")
+        page, errors = context.new_page(), []
+        page.on("pageerror", errors.append)
+        yield page
+        assert not errors, errors
 
 
-def overview(live: Live) -> dict:
-    time.sleep(0.5)
-    return json.loads(live.http(f"{live.access['url']}/api/v1/overview")[1])
-
-
-def pages(live: Live) -> dict[str, list[str]]:
+def time_pages(live: Live, browser, places: list[str]) -> dict[str, list[str]]:
     """Returns what each page asks the server for when it refreshes."""
     heading("Until a page is drawn, in a new browser with an empty cache and from another page")
+    row("the health probe, as the floor", f"new {median(_floors(live, browser)):.0f} ms")
     asked = {}
-    with chromium() as browser:
-        row("the health probe, as the floor", f"new {median(_floors(live, browser)):.0f} ms")
-        for place, (usable, _) in PAGES.items():
-            took_ms, turned_ms, urls = [], [], set()
-            for _ in range(LOADS):
-                with browser.new_context() as context:
-                    token = live.access["token"]
-                    context.add_init_script(f"sessionStorage['tidelane-token'] = '{token}'")
-                    page = context.new_page()
-                    page.on(
-                        "request", lambda r, to=urls: r.resource_type == "fetch" and to.add(r.url)
-                    )
-                    page.goto(f"{live.access['url']}/#/{place}", wait_until="commit")
-                    took_ms.append(page.evaluate(_WHEN_DRAWN, usable))
-                    asked[place] = [u for u in urls if "/whoami" not in u and "/logs" not in u]
-                    turned_ms.append(_come_back(page, place, usable))
-                    urls.clear()
-            row(f"#/{place}", f"new {median(took_ms):.0f} ms, then {median(turned_ms):.0f} ms")
+    for place in places:
+        took_ms, turned_ms = [], []
+        for _ in range(LOADS):
+            with opened(live, browser) as page:
+                urls = set()
+                page.on("request", lambda r, to=urls: r.resource_type == "fetch" and to.add(r.url))
+                page.goto(f"{live.access['url']}/#/{place}", wait_until="commit")
+                took_ms.append(page.evaluate(_WHEN_DRAWN, DRAWN))
+                asked[place] = [u for u in urls if "/whoami" not in u and "/logs" not in u]
+                turned_ms.append(_come_back(page, place))
+        row(f"#/{place}", f"new {median(took_ms):.0f} ms, then {median(turned_ms):.0f} ms")
     return asked
+
+
+def photograph(live: Live, browser, places: list[str], prefix: Path) -> None:
+    with opened(live, browser) as page:
+        for place in places:
+            page.goto(f"{live.access['url']}/healthz")  # So that the last page is gone.
+            page.goto(f"{live.access['url']}/#/{place}")
+            page.locator(DRAWN).wait_for()
+            name = re.sub(r"\W+", "-", place) or "overview"
+            for scheme in ("light", "dark"):
+                page.emulate_media(color_scheme=scheme)
+                page.screenshot(path=f"{prefix}-{name}-{scheme}.png", full_page=True)
 
 
 def _floors(live: Live, browser) -> Iterator[float]:
@@ -113,7 +94,7 @@ def _floors(live: Live, browser) -> Iterator[float]:
             yield page.evaluate(_WHEN_DRAWN, "pre")
 
 
-def _come_back(page, place: str, usable: str) -> float:
+def _come_back(page, place: str) -> float:
     page.evaluate("location.hash = '#/workloads/no-such-name'")
     page.get_by_text("This cannot be shown").wait_for()
     return page.evaluate(
@@ -123,13 +104,15 @@ def _come_back(page, place: str, usable: str) -> float:
             location.hash = hash;
             return (await ({_WHEN_DRAWN})(selector)) - began;
         }}""",
-        [f"#/{place}", usable],
+        [f"#/{place}", DRAWN],
     )
 
 
-_WHEN_DRAWN = """(selector) => new Promise(function look(done) {
+_WHEN_DRAWN = """(selector) => new Promise(function look(done, fail) {
     const found = document.querySelector(selector);
-    requestAnimationFrame(() => setTimeout(() => (found ? done(performance.now()) : look(done))));
+    const next = () => (found ? done(performance.now()) : look(done, fail));
+    if (performance.now() > 60_000) fail(new Error(`${location.hash} was never drawn`));
+    else requestAnimationFrame(() => setTimeout(next));
 })"""
 
 
@@ -147,16 +130,16 @@ def scrapes(live: Live) -> None:
 
 def _refresh_for_ever(token: str, asked: dict[str, list[str]], watching: Event) -> None:
     async def dashboard(session: aiohttp.ClientSession, place: str) -> None:
-        await asyncio.sleep(random.random() * PAGES[place][1])
+        await asyncio.sleep(random.random() * PAGES[place])
         while True:
             for url in asked[place] if watching.is_set() else ():
                 async with session.get(url, raise_for_status=True) as response:
                     await response.read()
-            await asyncio.sleep(PAGES[place][1])
+            await asyncio.sleep(PAGES[place])
 
     async def all_of_them() -> None:
         async with aiohttp.ClientSession(headers={"Authorization": f"Bearer {token}"}) as session:
-            await asyncio.gather(*(dashboard(session, p) for p in [*PAGES][:DASHBOARDS]))
+            await asyncio.gather(*(dashboard(session, p) for p in asked))
 
     asyncio.run(all_of_them())
 
@@ -194,7 +177,7 @@ def scheduling(live: Live, asked: dict[str, list[str]]) -> None:
                 client.cancel(job.id)
     heading("From submitting a job until its placement is committed, in alternating rounds")
     latencies("no dashboard", delays[False])
-    latencies(f"{DASHBOARDS} dashboards, one on each page above", delays[True])
+    latencies(f"{len(asked)} dashboards, one on each page above", delays[True])
     measures = {"p50": median, "mean": mean, "p99": lambda values: np.percentile(values, 99)}
     added = (
         f"{name} {of(delays[True]) / of(delays[False]) - 1:+.1%}" for name, of in measures.items()
@@ -204,15 +187,29 @@ def scheduling(live: Live, asked: dict[str, list[str]]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--nodes", type=int, default=1000, help="at least 100; each brings 50 jobs")
-    nodes = max(parser.parse_args().nodes, 100)
-    with tempfile.TemporaryDirectory() as folder, Live(folder) as live:
-        fill(live, nodes)
-        now = overview(live)
-        print(f"Nodes: {now['nodes']}. Workloads: {now['workloads']}.")
-        asked = pages(live)
-        scrapes(live)
-        scheduling(live, asked)
+    parser.add_argument("--fleet", action="append", choices=fleets.FLEETS, help="default: all")
+    parser.add_argument("--nodes", type=int, default=1000, help="of the large fleet; at least 10")
+    parser.add_argument("--page", action="append", help="what follows #/; default: every page")
+    parser.add_argument("--history", type=float, default=60, help="seconds of traffic beforehand")
+    parser.add_argument("--screenshots", type=Path, metavar="DIR", help="in light and in dark")
+    parser.add_argument("--untimed", action="store_true", help="only take the screenshots")
+    options = parser.parse_args()
+    for name in options.fleet or fleets.FLEETS:
+        places = options.page or [*(LISTS if name == "empty" else PAGES)]
+        with (
+            tempfile.TemporaryDirectory() as folder,
+            Live(folder) as live,
+            fleets.running(live, name, max(options.nodes, 10), options.history),
+        ):
+            now = fleets.overview(live)
+            print(f"\nFleet: {name}. Nodes: {now['nodes']}. Workloads: {now['workloads']}.")
+            with chromium() as browser:
+                if options.screenshots:
+                    photograph(live, browser, places, options.screenshots / name)
+                asked = {} if options.untimed else time_pages(live, browser, places)
+            if name == "large" and asked and not options.page:
+                scrapes(live)
+                scheduling(live, asked)
 
 
 if __name__ == "__main__":
