@@ -1,6 +1,7 @@
 from dataclasses import astuple
 
 import pytest
+from msgspec.structs import replace
 
 from harness.core import Cluster, job, node, service
 from tidelane.model import events
@@ -102,3 +103,33 @@ def test_busy_is_the_drivers_figure_where_there_is_one():
 
     [sums] = cluster.look().gpus.values()
     assert (sums.training, sums.busy) == (1, 0.2)
+
+
+def test_a_replica_is_serving_for_each_heartbeat_in_which_it_had_a_request():
+    cluster, letters = Watched(node("a", gpus=1)), ""
+    cluster.run(service("chat"))
+
+    for busy_ms in (0, 3, 3, 900):
+        cluster.beat(chat={"busy_ns": busy_ms * MILLISECOND})
+        letters += cluster.look().map[0].gpus
+
+    assert letters == "hshs"
+
+
+def test_a_job_that_requests_pause_on_one_gpu_only_holds_its_other():
+    cluster = Watched(node("a", gpus=2))
+    cluster.run(job("tune", gpus=2, gpu_memory="30GiB"), service("chat", gpu_memory="40GiB"))
+
+    cluster.beat(tune={"paused": True})
+
+    assert sorted(cluster.look().map[0].gpus) == ["b", "h"]
+
+
+def test_a_gpu_that_is_given_to_someone_else_is_not_counted_as_idle():
+    joined = node("a", gpus=2)
+    free, taken = joined.hardware.devices
+    devices = free, replace(taken, withheld="given to the pod web/a")
+
+    sample = Watched(replace(joined, hardware=replace(joined.hardware, devices=devices))).look()
+
+    assert (sample.use, sample.map[0].gpus) == (GpuUse(idle=1), "iw")

@@ -1,5 +1,7 @@
 from harness.core import Cluster, job, node
 from tidelane.model import events
+from tidelane.model.reports import Load
+from tidelane.model.units import MILLISECOND
 from tidelane.server.monitoring.workload_index import WorkloadIndex
 
 
@@ -10,6 +12,9 @@ class Counted(Cluster):
         decision = super().step(*sent)
         self.workload_index = self.workload_index or WorkloadIndex(self.state, [])
         self.workload_index.note(decision.changes)
+        for event in sent:
+            if isinstance(event, events.Measured):
+                self.workload_index.note_heartbeat(event)
         return decision
 
     @property
@@ -41,3 +46,17 @@ def test_a_silent_node_makes_its_jobs_lost_until_it_is_back():
 
     cluster.send(node("a", gpus=1))
     assert cluster.counts == {"running": 1}
+
+
+def test_a_job_counts_as_paused_while_requests_keep_it_stopped_for_most_of_the_time():
+    cluster = Counted(node("a", gpus=1))
+    cluster.run(job("train"))
+    member, seen = cluster.allocations("train")[0].id, []
+
+    for pauses, paused_ms, now in ((0, 0, False), (5, 900, False), (6, 930, True), (6, 1930, True)):
+        load = Load(member, now, pauses, paused_ms * MILLISECOND)
+        cluster.send(events.Measured("a", (load,)))
+        seen += cluster.counts
+        assert cluster.counts == {cluster.state_of("train"): 1}
+
+    assert seen == ["running", "paused", "running", "paused"]

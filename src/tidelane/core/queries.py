@@ -6,11 +6,12 @@ Beside these, they read the records themselves: `state.nodes`, `state.workloads`
 from typing import NamedTuple
 
 from tidelane.core.engine import Engine
+from tidelane.core.explain.activity import Activity, GpuStatus, gpu_statuses, is_paused_by_requests
 from tidelane.core.explain.pools import pool_views
 from tidelane.core.explain.power import draws
 from tidelane.core.explain.queues import queue_views
 from tidelane.core.explain.rollouts import revision_views, rollout_view
-from tidelane.core.explain.status import ready_replicas, status_of
+from tidelane.core.explain.status import ready_replicas, state_of, status_of
 from tidelane.core.explain.why import explain, explain_array, representative
 from tidelane.core.lifecycle.arrays import unmade_job
 from tidelane.core.lifecycle.edits import has_started, spec_as_submitted
@@ -30,13 +31,14 @@ from tidelane.core.state.resources import SMALL_JOBS, all_free, fits, grant_mib
 from tidelane.model.records import Workload
 
 __all__ = [
-    "SMALL_JOBS", "Cause", "ClusterState", "NodeInfo", "Pool", "Scaling", "all_free", "can_sleep",
-    "declared_pool", "draws", "expected", "explain", "explain_array", "fits", "grace_ns",
-    "grant_mib", "has_started", "is_active", "kinds_on_offer", "newest_named", "overlay",
-    "pool_views", "previous_version", "queue_views", "queues_below", "ready_replicas",
-    "replicas_now", "replicas_wanted", "representative", "restored_spec", "revision_views",
-    "revisions_of", "rollout_view", "scaling_of", "spec_as_submitted", "status_of",
-    "traffic_weights", "unmade_job",
+    "SMALL_JOBS", "Activity", "Cause", "ClusterState", "GpuStatus", "NodeInfo", "Pool", "Scaling",
+    "all_free", "can_sleep", "declared_pool", "draws", "expected", "explain", "explain_array",
+    "fits", "gpu_statuses", "grace_ns", "grant_mib", "has_started", "is_active",
+    "is_paused_by_requests", "kinds_on_offer", "newest_named", "overlay", "pool_views",
+    "previous_version", "queue_views", "queues_below", "ready_replicas", "replicas_now",
+    "replicas_wanted", "representative", "restored_spec", "revision_views", "revisions_of",
+    "rollout_view", "scaling_of", "spec_as_submitted", "state_of", "status_of", "traffic_weights",
+    "unmade_job",
 ]  # fmt: skip
 
 

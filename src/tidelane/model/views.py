@@ -109,13 +109,17 @@ class GpuView:
     booked_mib: int
     foreign_mib: int
     state: str
-    """idle, training, serving, shared, faulty or withheld."""
+    """Whose memory is on it: idle, training, serving or shared. Or else faulty or withheld."""
     workloads: list[str]
     utilization: float | None = None
     fault: str = ""
     withheld: str = ""
     """Why it is not Tidelane's to use."""
     uuid: str = ""
+    activity: str = ""
+    """What it does: serving, training, shared, held, idle, down or withheld."""
+    reason: str = ""
+    """Why it is held, down or withheld."""
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from functools import cache, partial
 from itertools import chain
 from typing import Any, Generic, TypeVar
 
-from tidelane.core.queries import ClusterState, status_of
+from tidelane.core.queries import Activity, ClusterState, GpuStatus, gpu_statuses, state_of
 from tidelane.formats.query import QueryTerm, Value
 from tidelane.model.errors import Refused, suggestion
 from tidelane.model.hardware import Device, model_words
@@ -25,9 +25,11 @@ Gpu = tuple[Node, int]
 _SYNONYMS = {"user": "owner", "is": "kind", "status": "state", "gpu": "model"}
 _STATES = (
     *("ready", "idle", "draining", "closed", "silent"),
-    *("serving", "training", "shared", "faulty"),
+    *Activity,
+    "faulty",
     *WorkloadState,
 )
+_GONE = GpuStatus(Activity.DOWN, "it has just left the fleet")
 _words_of = cache(model_words)
 
 
@@ -121,12 +123,21 @@ def _gpus(state: ClusterState) -> SearchKind[Gpu]:
     def device(gpu: Gpu) -> Device:
         return gpu[0].hardware.devices[gpu[1]]
 
-    def condition(gpu: Gpu) -> str:
-        uses = {"serving" if w.is_service else "training" for w in _present(state, *gpu)}
+    @cache
+    def statuses(name: str) -> dict[int, GpuStatus]:
+        info = state.node_infos.get(name)
+        return dict(enumerate(gpu_statuses(state, info))) if info else {}
+
+    def status(gpu: Gpu) -> GpuStatus:
+        return statuses(gpu[0].id).get(gpu[1], _GONE)
+
+    def states(gpu: Gpu) -> Iterator[str]:
+        """Its activity and, if it is out of use, the word for the cause."""
+        yield (activity := status(gpu).activity)
         if device(gpu).fault:
-            return "faulty"
-        unused = "idle" if node_status(gpu[0]).state == "ready" else node_status(gpu[0]).state
-        return "shared" if len(uses) > 1 else min(uses, default=unused)
+            yield "faulty"
+        elif activity in (Activity.DOWN, Activity.WITHHELD) and (gpu[0].closed or gpu[0].silent):
+            yield node_status(gpu[0]).state
 
     def utilization(gpu: Gpu) -> list[float]:
         loads = state.device_loads.get(gpu[0].id, ())
@@ -138,15 +149,15 @@ def _gpus(state: ClusterState) -> SearchKind[Gpu]:
         facts = (
             f"{card.model} {card.memory_mib / GIB:.0f}GiB{' (emulated)' * node.hardware.emulated}"
         )
-        summary = "; ".join(filter(None, (facts, users, card.fault)))
+        summary = "; ".join(filter(None, (facts, users, card.fault or status(gpu).reason)))
         labels = dict(node.hardware.labels)
-        return Hit("gpu", name, name, condition(gpu), [node.id], node.pool, summary, labels)
+        return Hit("gpu", name, name, status(gpu).activity, [node.id], node.pool, summary, labels)
 
     fields: dict[str, Field[Gpu]] = {
         "": lambda gpu: [device(gpu).model],
         "name": lambda gpu: [f"{gpu[0].id}:{gpu[1]}"],
         "node": lambda gpu: [gpu[0].id],
-        "state": lambda gpu: [condition(gpu)],
+        "state": states,
         "pool": lambda gpu: filter(None, [gpu[0].pool]),
         "model": lambda gpu: _words_of(device(gpu).model),
         "gpu_memory": lambda gpu: [device(gpu).memory_mib],
@@ -173,10 +184,6 @@ def _workloads(state: ClusterState, finished: Sequence[Workload]) -> SearchKind[
         each = workload.shape.gpus * (workload.shape.milli or WHOLE_GPU)
         return format_milli(each * (len(state.members(workload.id)) or workload.spec.nodes.min))
 
-    def condition(workload: Workload) -> str:
-        waits = not (workload.outcome or workload.is_service or state.members(workload.id))
-        return "pending" if waits else status_of(state, workload)[0]
-
     def labels(workload: Workload) -> Iterable[tuple[str, str]]:
         places = (node.hardware.labels for node in nodes(workload))
         return chain(workload.spec.labels.items(), workload.shape.selector, *places)
@@ -186,14 +193,16 @@ def _workloads(state: ClusterState, finished: Sequence[Workload]) -> SearchKind[
         pools = ", ".join(dict.fromkeys(node.pool for node in nodes(w) if node.pool))
         summary = f"{w.spec.type} in {w.spec.queue}, {counted(gpus(w), 'GPU')}"
         name = f"{w.owner}/{w.name}"
-        return Hit("workload", w.id, name, condition(w), places, pools, summary, w.spec.labels)
+        return Hit(
+            "workload", w.id, name, state_of(state, w), places, pools, summary, w.spec.labels
+        )
 
     fields: dict[str, Field[Workload]] = {
         "": lambda w: [f"{w.owner}/{w.name} {w.spec.queue} {w.id}"],
         "name": lambda w: [w.name, w.spec.name],
         "id": lambda w: [w.id],
         "node": lambda w: [node.id for node in nodes(w)],
-        "state": lambda w: [condition(w)],
+        "state": lambda w: [state_of(state, w)],
         "pool": lambda w: [node.pool for node in nodes(w) if node.pool],
         "model": models,
         "gpus": lambda w: [gpus(w)],

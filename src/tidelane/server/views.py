@@ -1,6 +1,6 @@
 """Records as users see them."""
 
-from tidelane.core.queries import ClusterState, ready_replicas, status_of
+from tidelane.core.queries import ClusterState, GpuStatus, gpu_statuses, ready_replicas, status_of
 from tidelane.model.changes import TimelineEvent
 from tidelane.model.records import Workload
 from tidelane.model.states import STAGE_RESOURCES, Stage
@@ -85,7 +85,7 @@ def node_view(state: ClusterState, name: str) -> NodeView:
         reason=reason,
         emulated=hardware.emulated,
         pool=node.pool,
-        gpus=[_gpu_view(state, name, index) for index in range(len(hardware.devices))],
+        gpus=[_gpu_view(state, name, *gpu) for gpu in enumerate(gpu_statuses(state, info))],
         cpu=hardware.cpu_milli / 1000,
         cpu_booked=(hardware.cpu_milli - info.now.cpu_milli) / 1000,
         memory_mib=hardware.memory_mib,
@@ -95,7 +95,7 @@ def node_view(state: ClusterState, name: str) -> NodeView:
     )
 
 
-def _gpu_view(state: ClusterState, node: str, index: int) -> GpuView:
+def _gpu_view(state: ClusterState, node: str, index: int, status: GpuStatus) -> GpuView:
     info = state.node_infos[node]
     device = info.node.hardware.devices[index]
     holders = [
@@ -124,6 +124,8 @@ def _gpu_view(state: ClusterState, node: str, index: int) -> GpuView:
         fault=device.fault,
         withheld=device.withheld,
         uuid=device.uuid,
+        activity=status.activity,
+        reason=status.reason,
     )
 
 

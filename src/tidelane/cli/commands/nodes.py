@@ -52,7 +52,8 @@ def undrain(node: Node) -> None:
 
 def _row(node: NodeView) -> tuple[str, ...]:
     models = ", ".join(f"{m}:{n}" for m, n in Counter(gpu.model for gpu in node.gpus).items())
-    uses = ", ".join(f"{n} {use}" for use, n in Counter(gpu.state for gpu in node.gpus).items())
+    activities = Counter(gpu.activity or gpu.state for gpu in node.gpus)
+    uses = ", ".join(f"{n} {activity}" for activity, n in activities.items())
     notes = [node.reason, *(f"{key}={value}" for key, value in node.labels.items())]
     for gpu in node.gpus:
         if gpu.fault or gpu.withheld:

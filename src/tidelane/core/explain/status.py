@@ -1,5 +1,6 @@
 """A workload's state and the reason for it, in plain words."""
 
+from tidelane.core.explain.activity import is_paused_by_requests
 from tidelane.core.explain.pending_reasons import pending_reason
 from tidelane.core.explain.pools import awaited_node
 from tidelane.core.state.cluster_state import ClusterState
@@ -29,6 +30,15 @@ def ready_replicas(state: ClusterState, service: str) -> list[Allocation]:
     return [replica for replica in running if not state.nodes[replica.node].silent]
 
 
+def state_of(state: ClusterState, workload: Workload) -> WorkloadState:
+    """The same as `status_of` gives, without the cost of working out why a job waits."""
+    array = state.arrays.get(workload.array)
+    ending = workload.outcome or (array and array.template.outcome)
+    if ending or workload.is_service or state.members(workload.id):
+        return status_of(state, workload)[0]
+    return WorkloadState.PENDING
+
+
 def status_of(state: ClusterState, workload: Workload) -> tuple[WorkloadState, str]:
     if workload.outcome and workload.finished_ns is not None:
         return workload.outcome, workload.note
@@ -51,7 +61,7 @@ def status_of(state: ClusterState, workload: Workload) -> tuple[WorkloadState, s
         return WorkloadState.PENDING, f"waiting for preempted jobs on {first.node} to exit"
     if first.stage is Stage.USER_PAUSED:
         return WorkloadState.PAUSED, "paused by its owner; it keeps its GPUs"
-    if first.stage is Stage.RUNNING and (load := state.loads.get(first.id)) and load.paused:
+    if is_paused_by_requests(state, first):
         return WorkloadState.PAUSED, "a replica on its GPU is answering requests"
     return _STATES[first.stage], first.cause
 

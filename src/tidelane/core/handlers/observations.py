@@ -37,6 +37,7 @@ def on_measured(event: Measured, state: ClusterState) -> None:
         state.device_loads[event.node] = event.devices
         for load in event.loads:
             if allocation := info.allocations.get(load.allocation):
+                state.earlier_loads[allocation.id] = state.loads.get(allocation.id, load)
                 state.loads[allocation.id] = load
                 workload = state.workloads[allocation.workload]
                 if not workload.is_service and (timeout_ns := workload.job.idle_timeout):

@@ -43,6 +43,7 @@ def released(
     """An allocation was seen to exit or, without a status, went with its node."""
     state.drop(allocation)
     state.loads.pop(allocation.id, None)
+    state.earlier_loads.pop(allocation.id, None)
     state.arrived.pop(allocation.id, None)
     state.idle_clocks.pop(allocation.id, None)
     if status and status.disk_full and not (node := state.nodes[allocation.node]).closed:

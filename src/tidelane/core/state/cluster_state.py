@@ -109,6 +109,8 @@ class ClusterState(StateStore):
 
         # These are reported, and not journaled: after a restart they are reported again.
         self.loads: dict[str, Load] = {}
+        self.earlier_loads: dict[str, Load] = {}
+        """Those of the heartbeat before."""
         self.device_loads: dict[str, tuple[DeviceLoad, ...]] = {}
         self.idle_clocks: dict[str, IdleClock] = {}
         """Of the jobs with an `idle_timeout`, by their first member."""

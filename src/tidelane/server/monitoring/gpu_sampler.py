@@ -1,4 +1,4 @@
-"""One pass over the nodes: what each GPU has done since the last pass."""
+"""One pass over the nodes: each GPU's activity, and how its time was spent since the last pass."""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping
@@ -7,13 +7,15 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from tidelane.core.queries import ClusterState, NodeInfo
+from tidelane.core.queries import Activity, ClusterState, NodeInfo, gpu_statuses
 from tidelane.model.overview import GpuUse
 from tidelane.model.records import Allocation
 from tidelane.model.reports import Load
 from tidelane.model.states import STAGE_RESOURCES, ClosedBy, Stage
 from tidelane.model.units import SECOND, WHOLE_GPU
 from tidelane.server.node_status import node_status
+
+LETTERS = {activity: activity[0] for activity in Activity} | {Activity.SHARED: "b"}
 
 
 @dataclass(slots=True)
@@ -47,7 +49,7 @@ class MapNode(Struct, array_like=True, gc=False):
     model: str
     state: str
     gpus: str
-    """A letter for each: `s`erving, `t`raining, `b`oth, `h`eld, `i`dle or `d`own."""
+    """The activity of each, as one of `LETTERS`."""
 
 
 @dataclass
@@ -116,16 +118,18 @@ class GpuSampler:
                     booked[index] += share
                     used[index] += share * working
 
-        letters, price = "", self._price_of(node.id) / 10**6
+        activities = [status.activity for status in gpu_statuses(state, info)]
+        price = self._price_of(node.id) / 10**6
         measured = state.device_loads.get(node.id, ())
-        for index, device in enumerate(hardware.devices):
+        for index, (device, activity) in enumerate(zip(hardware.devices, activities, strict=True)):
+            if activity is Activity.WITHHELD:
+                continue
             sums = sample.gpus[node.pool, device.model]
             sums.hourly_cost += price
-            booked_share = min(max(replicas[index], jobs[index]), 1)
-            if node.silent or ((device.fault or node.closed) and not booked_share):
+            if activity is Activity.DOWN:
                 sums.down += 1
-                letters += "d"
                 continue
+            booked_share = min(max(replicas[index], jobs[index]), 1)
             served = min(serving[index], 1)
             trained = min(training[index], 1 - served)
             sums.serving += served
@@ -136,10 +140,6 @@ class GpuSampler:
                 measured[index].busy_milli / 1000 if index < len(measured) else served + trained
             )
             sums.replicas += replicas[index]
-            if replicas[index] and jobs[index]:
-                letters += "b"
-            else:
-                letters += "s" if served else "t" if trained else "h" if booked_share else "i"
 
         sample.cpu_milli.capacity += hardware.cpu_milli
         sample.cpu_milli.booked += hardware.cpu_milli - info.now.cpu_milli
@@ -150,6 +150,7 @@ class GpuSampler:
         sample.nodes[node.pool, condition] += 1
         site, rack = info.labels.get("site", ""), info.labels.get("rack", "")
         model = hardware.devices[0].model if count else ""
+        letters = "".join(map(LETTERS.__getitem__, activities))
         sample.map.append(MapNode(node.id, site, rack, node.pool, model, condition, letters))
 
     def _working(self, allocation: Allocation, load: Load | None, is_replica: bool) -> float:

@@ -128,6 +128,7 @@ class Monitor:
         for event in events:
             if isinstance(event, Measured):
                 self._beats_ns[event.node] = state.now
+                self.workload_index.note_heartbeat(event)
             elif isinstance(event, DemandSeen):
                 self.counters.demand(event)
         self.workload_index.note(decision.changes)

@@ -4,10 +4,11 @@ from collections import Counter, deque
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from tidelane.core.queries import ClusterState, status_of
+from tidelane.core.queries import ClusterState, is_paused_by_requests, state_of
 from tidelane.model.changes import Change
+from tidelane.model.events import Measured
 from tidelane.model.records import Allocation, Node, Workload
-from tidelane.model.states import Stage, WorkloadState
+from tidelane.model.states import WorkloadState
 
 REMEMBERED_ENDINGS = 1000
 
@@ -50,10 +51,19 @@ class WorkloadIndex:
             elif isinstance(record, Node) and (info := self.state.node_infos.get(record.id)):
                 self._stale |= dict.fromkeys(a.workload for a in info.allocations.values())
 
+    def note_heartbeat(self, measured: Measured) -> None:
+        """Requests pause a job, and let it go on, with no change to any record."""
+        paused = self.by_state[WorkloadState.PAUSED]
+        for load in measured.loads:
+            member = self.state.allocations.get(load.allocation)
+            if member and (member.workload in paused or is_paused_by_requests(self.state, member)):
+                self._stale[member.workload] = None
+
     def catch_up(self) -> Iterator[None]:
         """Yields wherever it may be interrupted."""
         stale, self._stale = self._stale, {}
-        for id_ in stale:
+        # Whether a service has room is no record either, and services are few.
+        for id_ in stale | dict.fromkeys(self.state.services):
             self._recount(id_)
             yield
 
@@ -61,7 +71,7 @@ class WorkloadIndex:
         workload, before = self.state.workloads.get(id_), self.entries.get(id_)
         after = None
         if workload and workload.finished_ns is None:
-            after = Entry(self._state_of(workload), workload.spec.type, words_of(workload))
+            after = Entry(state_of(self.state, workload), workload.spec.type, words_of(workload))
         if before == after:
             return
         if before:
@@ -72,11 +82,3 @@ class WorkloadIndex:
             self.counts[after.type, after.state] += 1
         else:
             del self.entries[id_]
-
-    def _state_of(self, workload: Workload) -> WorkloadState:
-        members = self.state.members(workload.id)
-        if not (members or workload.is_service):
-            return WorkloadState.PENDING  # Spares working out the reason.
-        condition, _ = status_of(self.state, workload)
-        by_reflex = condition is WorkloadState.PAUSED and members[0].stage is Stage.RUNNING
-        return WorkloadState.RUNNING if by_reflex else condition

@@ -1,15 +1,12 @@
 // The tide: GPUs stacked by what they do, with demand and the forecast drawn over them.
 
+import { ACTIVITIES } from "./activity.js";
 import { h, patch } from "./dom.js";
 import { capital, clock, day, moment, number, sum } from "./format.js";
 
-export const BANDS = {
-  serving: "A replica has a request in flight",
-  training: "A job runs",
-  held: "Booked but not working: a replica between requests, or work that starts or stops",
-  idle: "Free",
-  down: "Faulty, closed or not responding",
-};
+const { serving, training, held, idle, down } = ACTIVITIES;
+/** The uses of GPU time. That of a shared GPU is split among the first three. */
+export const BANDS = { serving, training, held, idle, down };
 const SIDE = 1000;
 const DAY = 86_400;
 const TIME_STEPS = [1, 5, 10, 15, 30, 60, 120, 300, 600, 1800, 3600, 7200, 10_800, 21_600, 43_200]

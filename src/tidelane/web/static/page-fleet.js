@@ -1,15 +1,15 @@
 // The map: sites, their racks, their nodes and every GPU.
 
+import { activity, tintOf } from "./activity.js";
 import { get } from "./api.js";
-import { BANDS } from "./chart.js";
 import { h } from "./dom.js";
 import { counted, number } from "./format.js";
 import { badge, card, empty, filter, heading, noNodes, table } from "./parts.js";
 import { href, hrefWith } from "./route.js";
 
 export const EVERY_S = 2;
-const USES = { s: "serving", b: "both", t: "training", h: "held", i: "idle", d: "down" };
-const LABELS = { s: "Serving", b: "Shared", t: "Training", h: "Held", i: "Idle", d: "Down" };
+const WORDS = { s: "serving", b: "shared", t: "training", h: "held", i: "idle", d: "down", w: "withheld" };
+const USES = Object.fromEntries(Object.entries(WORDS).map(([letter, word]) => [letter, tintOf(word)]));
 const MAX_WITH_NAMES = 64;
 const UNITS_IN_A_COLUMN = 20;
 const GAP = 1 / 48;
@@ -70,16 +70,16 @@ function sorted(items, nameOf) {
 }
 
 const letters = (nodes) => nodes.map((node) => node.gpus).join("");
-const size = (nodes) => `${counted(letters(nodes).length, "GPU")} on ${counted(nodes.length, "node")}`;
+const size = (nodes) => `${counted(letters(nodes).replaceAll("w", "").length, "GPU")} on ${counted(nodes.length, "node")}`;
 const tally = (gpus) => Object.keys(USES).map((letter) => [letter, gpus.split(letter).length - 1]);
 
 function legend(nodes) {
-  const keys = tally(letters(nodes)).map(([letter, count]) => h("span.key", { class: USES[letter], title: BANDS[USES[letter]] ?? "A job has the time between a replica's requests" }, LABELS[letter], h("b", number(count))));
-  return h("div.legend", keys);
+  const shown = tally(letters(nodes)).filter(([letter, count]) => count || letter !== "w");
+  return h("div.legend", shown.map(([letter, count]) => activity(WORDS[letter], h("b", number(count)))));
 }
 
 function summary(node) {
-  const uses = tally(node.gpus).filter(([, count]) => count).map(([letter, count]) => `${count} ${LABELS[letter].toLowerCase()}`);
+  const uses = tally(node.gpus).filter(([, count]) => count).map(([letter, count]) => `${count} ${WORDS[letter]}`);
   return `${node.name}: ${[node.state, ...uses].join(", ")}`;
 }
 

@@ -3,10 +3,10 @@
 import { get, post } from "./api.js";
 import { h } from "./dom.js";
 import { capital, gibibytes, number, percent } from "./format.js";
+import { activity } from "./activity.js";
 import { badge, bar, card, empty, facts, heading, table, workloadTable } from "./parts.js";
 
 export const EVERY_S = 1;
-const TINTS = { shared: "both", faulty: "down" };
 
 export const load = ({ name }) => get(`dashboard/nodes/${encodeURIComponent(name)}`);
 
@@ -38,11 +38,12 @@ function gpus(all) {
   const columns = [
     ["GPU", (g) => g.index],
     ["Model", (g) => g.model],
-    ["State", (g) => h("span.key", { class: TINTS[g.state] ?? g.state }, g.state)],
+    ["State", (g) => activity(g.activity)],
     ["Memory booked", (g) => bar({ serving: g.booked_mib / g.memory_mib, lost: g.foreign_mib / g.memory_mib })],
     ["", (g) => `${number(g.booked_mib / 1024)} of ${gibibytes(g.memory_mib)}${foreign(g)}`],
     ["Busy", (g) => (g.utilization === null ? "–" : percent(g.utilization)), "number"],
-    ["Used by", (g) => g.fault || g.workloads.join(", "), "prose"],
+    ["Used by", (g) => g.workloads.join(", "), "prose"],
+    ["Reason", (g) => g.fault || g.reason, "prose"],
   ];
   return table(columns, all);
 }

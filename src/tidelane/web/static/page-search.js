@@ -1,5 +1,6 @@
 // Nodes, GPUs and workloads of every pool, by the same queries as `tidelane search`.
 
+import { activity } from "./activity.js";
 import { get } from "./api.js";
 import { h } from "./dom.js";
 import { counted, number } from "./format.js";
@@ -22,7 +23,7 @@ function results({ hits, total }) {
   const columns = [
     ["Name", (hit) => h("a.name", { href: place(hit) }, hit.name)],
     ["Kind", (hit) => hit.kind],
-    ["State", (hit) => badge(hit.state)],
+    ["State", (hit) => (hit.kind === "gpu" ? activity(hit.state) : badge(hit.state))],
     ["", (hit) => [hit.summary, hit.pool && `pool ${hit.pool}`].filter(Boolean).join(" · "), "prose"],
   ];
   return [table(columns, hits), total > hits.length && h("div.row.apart.soft", `And ${number(total - hits.length)} more. Add a term to narrow it.`)];
