@@ -67,6 +67,8 @@ class Hardware(Struct, frozen=True, omit_defaults=True, cache_hash=True):
     resources: Counts = ()
     labels: Pairs = ()
     emulated: bool = False
+    cache_mib: int = 0
+    """The room for copies of data sets. A node that has none fetches nothing."""
 
 
 def model_words(model: str) -> frozenset[str]:

@@ -7,6 +7,7 @@ from typing import Any, Generic, TypeVar, get_args
 import msgspec
 
 from tidelane.model.changes import Change
+from tidelane.model.data import Copy
 from tidelane.model.errors import Refused
 from tidelane.model.fleet import Machine
 from tidelane.model.records import (
@@ -35,6 +36,7 @@ Stored = (
     | Usage
     | Machine
     | Notification
+    | Copy
 )
 
 

@@ -1,6 +1,6 @@
 """Specs that describe the fleet and its rules, and are not work."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from msgspec.structs import replace
 
@@ -13,6 +13,7 @@ from tidelane.model.records import Declaration
 from tidelane.model.specs.base import Spec
 from tidelane.model.specs.node import NodeSpec
 from tidelane.model.specs.queue import QueueSpec
+from tidelane.model.specs.workloads import WorkloadSpec
 from tidelane.model.states import Entitlement
 from tidelane.model.units import counted
 
@@ -39,10 +40,12 @@ def undeclare(state: ClusterState, kind: str, name: str) -> None:
     if not (declaration := state.declarations.get(f"{kind}/{name}")):
         raise NotFound(f'there is no {kind} "{name}".')
     if kind == "queue":
-        if name != "default" and (users := _active_in(state, name)):
+        if name != "default" and (users := _active(state, lambda spec: spec.queue == name)):
             raise Refused(f"queue {name} has {counted(users, 'workload')}. Cancel them first.")
         if children := [queue.name for queue in state.declared(QueueSpec) if queue.parent == name]:
             raise Refused(f"queue {name} is the parent of {', '.join(children)}. Move them first.")
+    if kind == "dataset" and (users := _active(state, lambda spec: name in spec.data)):
+        raise Refused(f"dataset {name} is read by {counted(users, 'workload')}. Cancel them first.")
     state.drop(declaration)
     if kind == "node":
         _describe_nodes_anew(state)
@@ -66,12 +69,12 @@ def check_declarations(state: ClusterState, specs: Sequence[Spec]) -> list[Probl
     return problems
 
 
-def _active_in(state: ClusterState, queue: str) -> int:
+def _active(state: ClusterState, counts: Callable[[WorkloadSpec], bool]) -> int:
     ending = {id_ for id_, array in state.arrays.items() if array.template.outcome}
     made = (w for w in state.workloads.values() if not (w.outcome or w.array in ending))
     arrays = (array for array in state.arrays.values() if array.id not in ending)
-    return sum(w.spec.queue == queue for w in made) + sum(
-        a.size - a.made for a in arrays if a.template.spec.queue == queue
+    return sum(counts(w.spec) for w in made) + sum(
+        a.size - a.made for a in arrays if counts(a.template.spec)
     )
 
 

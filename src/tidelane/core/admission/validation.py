@@ -8,6 +8,7 @@ from tidelane.core.state.resources import accepts, all_free, fits
 from tidelane.model.errors import Problem, Refused, suggestion
 from tidelane.model.hardware import Hardware
 from tidelane.model.shape import Shape
+from tidelane.model.specs.dataset import SITE_LABEL
 from tidelane.model.specs.queue import QueueSpec
 from tidelane.model.specs.workloads import WorkloadSpec
 from tidelane.model.units import format_milli, format_size
@@ -18,10 +19,26 @@ def check_workload(state: ClusterState, spec: WorkloadSpec, shape: Shape) -> Non
         queues = {"default", *(queue.name for queue in state.declared(QueueSpec))}
         message = f'there is no queue "{spec.queue}". {suggestion(spec.queue, queues)}'
         raise Refused(Problem(message, "queue"))
+    if spec.data:
+        _check_data(state, spec)
     offered = set(kinds_on_offer(state))
     kinds = frozenset(filter(None, offered)).union(state.capacity.kinds)
     if None not in offered and (problem := _misfit(shape, kinds)):
         raise Refused(problem)
+
+
+def _check_data(state: ClusterState, spec: WorkloadSpec) -> None:
+    datasets = state.data.datasets
+    for name in spec.data:
+        if name not in datasets:
+            message = f'there is no dataset "{name}". {suggestion(name, datasets)}'
+            raise Refused(Problem(message.strip(), "data"))
+    bound = {n: sites for n in spec.data if (sites := datasets[n].usable_sites) is not None}
+    chosen = [{spec.selector[SITE_LABEL]}] if SITE_LABEL in spec.selector else []
+    if bound and not frozenset.intersection(*bound.values(), *chosen):
+        limits = (f"{n} only at {', '.join(sorted(s)) or 'no site'}" for n, s in bound.items())
+        message = f"no site that it may run at has all of it: it can use {'; '.join(limits)}."
+        raise Refused(Problem(f"{message} Add a source or a site to the dataset.", "data"))
 
 
 @lru_cache(maxsize=1024)

@@ -6,6 +6,7 @@ from typing import Any
 
 from tidelane.core.handlers import (
     applying,
+    data,
     editing,
     hosting,
     nodes,
@@ -17,6 +18,7 @@ from tidelane.core.handlers import (
 from tidelane.core.scheduling.attempt import Scheduler
 from tidelane.core.state.cluster_state import ClusterState
 from tidelane.model.changes import Answer
+from tidelane.model.data import CopiesObserved
 from tidelane.model.events import (
     Apply,
     Cancel,
@@ -50,6 +52,7 @@ Handlers = dict[type[Event], Callable[[Any, ClusterState], Answer]]
 
 _HANDLERS: Handlers = {
     Undeclare: applying.on_undeclare,
+    CopiesObserved: data.on_copies_observed,
     SetOnHold: editing.on_set_on_hold,
     Edit: editing.on_edit,
     RunReviewed: editing.on_run_reviewed,

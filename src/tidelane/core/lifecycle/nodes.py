@@ -34,6 +34,8 @@ def remove_node(state: ClusterState, name: str, cause: str) -> None:
         for allocation in _without_nominations(state, node):
             released(state, state.allocations[allocation.id], None, cause)
         state.device_loads.pop(name, None)
+        for copy in state.data.on_node(name):
+            state.drop(copy)
         state.drop(node)
 
 

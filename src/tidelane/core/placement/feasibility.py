@@ -16,6 +16,8 @@ MAX_REMEMBERED = 4096
 def selector_of(state: ClusterState, workload: Workload) -> Pairs:
     """The labels that its next nodes must have."""
     selector, within = workload.shape.selector, workload.spec.within
+    if workload.spec.data:
+        selector += state.data.site_terms(workload.spec.data)
     if workload.start_on and not workload.attempt and not state.is_placed(workload.id):
         if workload.spec.nodes.min == 1:
             return (*selector, ("node", workload.start_on))

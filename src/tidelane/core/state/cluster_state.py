@@ -8,6 +8,7 @@ from operator import attrgetter, gt
 from typing import NamedTuple
 
 from tidelane.core.state.capacity import ClusterCapacity
+from tidelane.core.state.data import DataCatalog
 from tidelane.core.state.demand import DemandTracker
 from tidelane.core.state.dependencies import Dependencies
 from tidelane.core.state.error_rates import ErrorRates
@@ -105,6 +106,7 @@ class ClusterState(StateStore):
         self.by_name.sort(key=self._number_of)
         self.queues = QueueTree(self, self.capacity)
         self.pools = Pools(self)
+        self.data = DataCatalog(self)
         self.node_groups = NodeGroups(self.node_infos, self.change_logs)
 
         # These are reported, and not journaled: after a restart they are reported again.

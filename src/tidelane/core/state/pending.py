@@ -100,6 +100,7 @@ class SchedulingKey(NamedTuple):
     offload: str
     time_limited: bool
     start_on: str
+    data: tuple[str, ...]
 
 
 def scheduling_key(workload: Workload) -> SchedulingKey:
@@ -117,6 +118,7 @@ def scheduling_key(workload: Workload) -> SchedulingKey:
         job.offload,
         job.max_duration is not None,
         "" if workload.attempt else workload.start_on,
+        job.data,
     )
 
 

@@ -29,6 +29,8 @@ class NodeSpec(PowerFields, Spec):
     """Memory per GPU. The default is known from the model."""
     cpu: Milli | None = None
     memory: Mebibytes | None = None
+    cache: Mebibytes | None = None
+    """The room for copies of data sets. The default is what its agent offers."""
     labels: dict[Text, Text] = Field(default_factory=dict)
     resources: dict[Name, Count] = Field(default_factory=dict)
     """Named resources of each node, such as `{qpu: 1}`."""

@@ -9,6 +9,7 @@ from tidelane.model.specs.fields import Name, Section, as_list
 
 MAX_NAMED_NODES = 4096
 IN, NOT_IN = "node in", "node not in"
+SITE_IN = "site in"
 """Keys of a shape's selector whose value is a list of names, with a comma around each."""
 GPUS_LABEL, CPU_LABEL = "tidelane/gpus", "tidelane/cpu"
 """Labels that every node has. They keep an exclusive job on nodes of the size that it books."""
@@ -33,10 +34,14 @@ def satisfies(labels: Mapping[str, str], key: str, value: str) -> bool:
     """Whether a node with these labels meets one term of a selector."""
     if key in (IN, NOT_IN):
         return (f",{labels.get('node')}," in value) == (key == IN)
+    if key == SITE_IN:
+        return "site" in labels and f",{labels['site']}," in value
     return labels.get(key) == value
 
 
 def describe_term(key: str, value: str) -> str:
     if key in (IN, NOT_IN):
         return f"a name {'among' if key == IN else 'other than'} {value.strip(',')[:200]}"
+    if key == SITE_IN:
+        return f"a site at which its data may be used ({value.strip(',')[:200] or 'there is none'})"
     return f"{key}={value}"

@@ -10,6 +10,7 @@ from pydantic_core import ErrorDetails
 from tidelane.model.errors import Problem, Refused, suggestion
 from tidelane.model.specs.access import GrantSpec, OidcSpec
 from tidelane.model.specs.base import Spec
+from tidelane.model.specs.dataset import DatasetSpec
 from tidelane.model.specs.governance import PolicySpec, PresetSpec, policy_of_manifest
 from tidelane.model.specs.money import BudgetSpec, PriceSpec
 from tidelane.model.specs.node import NodeSpec
@@ -26,6 +27,7 @@ SPEC_TYPES: dict[str, type[Spec]] = {
     "queue": QueueSpec,
     "node": NodeSpec,
     "pool": PoolSpec,
+    "dataset": DatasetSpec,
     "policy": PolicySpec,
     "preset": PresetSpec,
     "budget": BudgetSpec,

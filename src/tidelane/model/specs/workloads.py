@@ -11,6 +11,7 @@ from tidelane.model.specs.arrays import ArrayFields
 from tidelane.model.specs.base import Spec
 from tidelane.model.specs.batch import BatchSettings, array_indexes
 from tidelane.model.specs.container import ContainerFields
+from tidelane.model.specs.dataset import DatasetNames
 from tidelane.model.specs.fields import (
     Command,
     Count,
@@ -48,6 +49,8 @@ class WorkloadSpec(UploadFields, ContainerFields, Spec):
     env: dict[Variable, Text] = Field(default_factory=dict)
     secrets: dict[Variable, Name] = Field(default_factory=dict)
     """Variables to fill from stored secrets, as `VARIABLE: secret-name`."""
+    data: DatasetNames = ()
+    """The data sets and models that it reads. Each one's folder is in `TIDELANE_DATA_NAME`."""
     labels: dict[Text, Text] = Field(default_factory=dict)
     preset: Name | None = None
     """A named size that fills in gpu, cpu and memory."""
