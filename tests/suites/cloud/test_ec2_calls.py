@@ -11,7 +11,7 @@ from tidelane.model.errors import TidelaneError
 from tidelane.model.fleet import Machine
 from tidelane.model.specs.parsing import parse_spec
 from tidelane.pools.ec2 import open_pool
-from tidelane.pools.ec2.client import Ec2Client, InstanceLaunch
+from tidelane.pools.ec2.client import Ec2Client
 from tidelane.pools.provider import Declined, ProviderContext
 
 pytestmark = pytest.mark.timeout(600)
@@ -24,13 +24,17 @@ OFFER = "g5.xlarge/on-demand"
 @pytest.fixture
 def account(front, monkeypatch):
     monkeypatch.setattr("botocore.endpoint.time", type("", (), {"sleep": lambda _: None}))
-    return lambda url="https://head:7420", **fields: Ec2Client(
-        SPEC | fields, secrets.token_hex(4), url
-    )
+
+    def open_client(url="https://head:7420", **fields):
+        client = Ec2Client(parse_spec(SPEC | fields), secrets.token_hex(4), url)
+        client.list_instances()
+        return client
+
+    return open_client
 
 
 def launches(*names):
-    return [InstanceLaunch(name, "#!/bin/sh") for name in names]
+    return dict.fromkeys(names, "ticket")
 
 
 def test_gpu_facts_come_from_the_instance_type_and_spot_comes_first(account):

@@ -29,6 +29,12 @@ class CloudPoolSpec(PoolSpec):
     """What to count for a spot GPU-hour. The default is `price`."""
     zones: Texts = ()
     """Zones to try in order."""
+    reservations: Texts = ()
+    """Capacity that is paid for already. It is used before anything is rented."""
+    reserved_only: bool = False
+    """It rents nothing beyond its reservations."""
+    reserved_price: Price | None = None
+    """What to count for a reserved GPU-hour in statements. The default is `price`."""
     disk: Mebibytes | None = None
     """The size of the boot disk."""
     disk_type: Text | None = None
@@ -48,4 +54,4 @@ class CloudPoolSpec(PoolSpec):
 
     @property
     def required(self) -> tuple[str, ...]:
-        return "instance_type", "image"
+        return "reservations" if self.reserved_only else "instance_type", "image"

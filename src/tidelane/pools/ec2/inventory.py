@@ -1,15 +1,17 @@
-"""EC2's descriptions as offers and instances."""
+"""EC2's descriptions as hardware, reservations and instances."""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
-from tidelane.model.fleet import Instance, InstanceState, Offer
+from tidelane.model.fleet import Instance, InstanceState
 from tidelane.model.hardware import Device, Hardware, vendor_of
-from tidelane.model.specs.pool_ec2 import Ec2PoolSpec
+from tidelane.model.units import MINUTE, NEVER, SECOND
+from tidelane.pools.cloud.offers import Reservation
 
 CLUSTER_TAG, POOL_TAG, NODE_TAG = "tidelane:cluster", "tidelane:pool", "tidelane:node"
-SPOT, ON_DEMAND = "spot", "on-demand"
+BLOCK_CLEARING_NS = 30 * MINUTE
+"""EC2 begins to terminate the instances of a Capacity Block this long before its end."""
 
 _STATES = {
     "pending": InstanceState.PENDING,
@@ -18,23 +20,29 @@ _STATES = {
 }
 
 
-def offers_of(
-    spec: Ec2PoolSpec, region: str, types: Iterable[Mapping[str, Any]]
-) -> Iterator[Offer]:
-    """Spot on every type comes before on-demand on any."""
-    markets = {True: [SPOT], False: [ON_DEMAND], "prefer": [SPOT, ON_DEMAND]}[spec.spot]
-    type_infos = list(types)
-    for market in markets:
-        for info in type_infos:
-            labels = {"instance_type": info["InstanceType"], "market": market, "region": region}
-            hardware = Hardware(
-                tuple(_devices(info)),
-                info["VCpuInfo"]["DefaultVCpus"] * 1000,
-                info["MemoryInfo"]["SizeInMiB"],
-                labels=tuple(sorted(labels.items())),
-            )
-            price = spec.spot_price if market == SPOT else None
-            yield Offer(f"{info['InstanceType']}/{market}", hardware, price)
+def hardware_of(info: Mapping[str, Any]) -> Hardware:
+    cpu_milli = info["VCpuInfo"]["DefaultVCpus"] * 1000
+    return Hardware(tuple(_devices(info)), cpu_milli, info["MemoryInfo"]["SizeInMiB"])
+
+
+def reservation_of(described: Mapping[str, Any]) -> Reservation | None:
+    if described["State"] not in ("active", "scheduled"):
+        return None
+    active, ends_ns = described["State"] == "active", NEVER
+    if end := described.get("EndDate"):
+        ends_ns = int(end.timestamp()) * SECOND - BLOCK_CLEARING_NS * is_block(described)
+    return Reservation(
+        described["CapacityReservationId"],
+        described["InstanceType"],
+        described["AvailabilityZone"],
+        described["AvailableInstanceCount" if active else "TotalInstanceCount"],
+        0 if active else int(described["StartDate"].timestamp()) * SECOND,
+        ends_ns,
+    )
+
+
+def is_block(described: Mapping[str, Any]) -> bool:
+    return described.get("ReservationType") == "capacity-block"
 
 
 def node_of(described: Mapping[str, Any]) -> str:

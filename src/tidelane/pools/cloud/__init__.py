@@ -1,0 +1,1 @@
+"""What all clouds share. A cloud adds a `CloudClient` with the calls of its SDK."""
