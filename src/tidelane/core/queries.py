@@ -23,6 +23,7 @@ from tidelane.core.services.revisions import previous_version, restored_spec, re
 from tidelane.core.services.rollouts import traffic_weights
 from tidelane.core.services.targets import Target, can_sleep, replicas_now
 from tidelane.core.state.cluster_state import ClusterState
+from tidelane.core.state.data import transfer_from
 from tidelane.core.state.node_info import NodeInfo
 from tidelane.core.state.node_specs import overlay
 from tidelane.core.state.pending import Cause
@@ -38,6 +39,7 @@ __all__ = [
     "previous_version", "queue_views", "queues_below", "ready_replicas", "replicas_now",
     "replicas_wanted", "representative", "restored_spec", "revision_views", "revisions_of",
     "rollout_view", "scaling_of", "spec_as_submitted", "state_of", "status_of", "traffic_weights",
+    "transfer_from",
     "unmade_job",
 ]  # fmt: skip
 

@@ -61,6 +61,8 @@ class Machine(Record, frozen=True):
     """It is part of a reservation, so giving it back saves nothing."""
     ends_ns: int = NEVER
     """The end of its reservation, which its node may not know of."""
+    choice: str = ""
+    """Why it comes from this offer and no other, for people to read."""
 
     @property
     def rent_micro(self) -> int:

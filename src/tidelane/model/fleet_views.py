@@ -1,6 +1,6 @@
 """What the API and `--json` show of pools. These fields are public."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
@@ -15,6 +15,20 @@ class MachineView:
     price: float
     """Per GPU-hour."""
     since: float
+    prepaid: bool = False
+    choice: str = ""
+    """Why it comes from this pool and is of this kind."""
+
+
+@dataclass(frozen=True)
+class PrepaidView:
+    """A capacity reservation or a block."""
+
+    kind: str
+    held: int
+    left: int
+    starts_at: float | None
+    ends_at: float | None
 
 
 @dataclass(frozen=True)
@@ -31,6 +45,7 @@ class PoolView:
     price: float
     hourly_cost: float
     machines: list[MachineView]
+    prepaid: list[PrepaidView] = field(default_factory=list)
 
 
 @dataclass(frozen=True)

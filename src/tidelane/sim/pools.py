@@ -1,5 +1,6 @@
-"""Providers in a simulation: each node comes after its pool's lead time, and never fails."""
+"""Providers in a simulation: a node comes after its pool's lead time, except in a shortage."""
 
+from collections import Counter
 from typing import Any
 
 import numpy as np
@@ -22,8 +23,10 @@ from tidelane.model.fleet import (
 from tidelane.model.hardware import Hardware
 from tidelane.model.specs.pool import PoolSpec
 from tidelane.model.specs.pool_cloud import CloudPoolSpec
+from tidelane.model.specs.simulation import PoolSimulation
 from tidelane.model.units import NEVER, SECOND
 from tidelane.sim.energy import Energy
+from tidelane.sim.scenario import AMPLE_HOST
 from tidelane.sim.simulation import Simulation
 from tidelane.sim.tally import Tally
 
@@ -47,11 +50,17 @@ class Providers:
         self._instances = {
             spec.name: dict.fromkeys(spec.switched, InstanceState.HELD) for spec in specs
         }
-        self._rented, self._cost, self._starts = Tally(), Tally(), list[int]()
+        self._taken = Counter[tuple[str, str]]()
+        """Instances, by pool and offer."""
+        self._rented, self._prepaid, self._starts = Tally(), Tally(), list[int]()
+        self._costs = {spec.name: Tally() for spec in specs}
         simulation.listeners.append(self._decided)
         simulation.extras.append(self._figures)
         for name in self._specs:
             self._clock.at(1, self._list_instances, name)
+            for offer in self._offers[name]:
+                if offer.starts_ns:  # It keeps a run without `until` going for the block.
+                    self._clock.at(offer.starts_ns, self._list_instances, name)
 
     def _offers_of(self, spec: PoolSpec) -> tuple[Offer, ...]:
         nodes = self._simulation.scenario.nodes
@@ -61,14 +70,7 @@ class Providers:
             message = f'say what a node of the pool {spec.name} has, like "gpu: H100:8".'
             raise Refused(Problem(message, "gpu"))
         if spec.borrows:
-            return (
-                Offer(
-                    "node",
-                    price=spec.spot_price
-                    if isinstance(spec, CloudPoolSpec) and spec.spot
-                    else None,
-                ),
-            )
+            return _cloud_offers(spec)
         return tuple(Offer(name, nodes[name], nodes=(name,)) for name in spec.switched)
 
     def _decided(self, _: list[Event], decision: Decision) -> None:
@@ -82,6 +84,11 @@ class Providers:
 
     def _start(self, machine: Machine) -> None:
         """An instance costs from its start, and not from its joining."""
+        shortages, now = _facts(self._specs[machine.pool]).shortages, self._clock.now
+        if not machine.prepaid and any(s.at <= now < s.at + s.lasts for s in shortages):
+            declined = Requested(machine.pool, (machine.id,), 0, "it is short of nodes", True)
+            self._simulation.post(declined)
+            return
         self._instances[machine.pool][machine.id] = InstanceState.HELD
         self._bill(machine, 1)
         self._starts.append(self._clock.now)
@@ -91,8 +98,8 @@ class Providers:
     def _boot(self, machine: Machine) -> None:
         spec, simulation = self._specs[machine.pool], self._simulation
         if self._instances[spec.name].get(machine.id) is InstanceState.HELD:
-            hardware: Hardware = simulation.scenario.nodes.get(machine.id) or expected(
-                simulation.engine.state, Pool(spec), Offer("")
+            hardware = simulation.scenario.nodes.get(machine.id) or expected(
+                simulation.engine.state, Pool(spec), self._offers[spec.name][0]
             )
             ends_ns = self._clock.now + spec.max_duration if spec.max_duration else NEVER
             joined = NodeJoined(machine.id, hardware, pool=spec.name)
@@ -110,19 +117,55 @@ class Providers:
 
     def _list_instances(self, pool: str) -> None:
         instances = tuple(Instance(name, state) for name, state in self._instances[pool].items())
-        self._simulation.post(
-            InventoryListed(pool, Inventory(self._offers[pool], instances), self._clock.now)
+        offers = tuple(
+            replace(offer, prepaid_left=offer.prepaid_left - self._taken[pool, offer.name])
+            if offer.prepaid_left
+            else offer
+            for offer in self._offers[pool]
+            if offer.ends_ns > self._clock.now
         )
+        self._simulation.post(InventoryListed(pool, Inventory(offers, instances), self._clock.now))
 
     def _bill(self, machine: Machine, times: int) -> None:
+        self._taken[machine.pool, machine.offer] += times
         if not machine.standing:
-            self._rented.shift(self._clock.now, machine.gpus * times)
-            self._cost.shift(self._clock.now, machine.gpus * machine.price_micro * times / 10**6)
+            now, gpus = self._clock.now, machine.gpus * times
+            (self._prepaid if machine.prepaid else self._rented).shift(now, gpus)
+            self._costs[machine.pool].shift(now, gpus * machine.rent_micro / 10**6)
 
     def _figures(self, from_s: float, to_s: float) -> dict[str, Any]:
-        span = np.array([from_s, to_s])
-        return {
-            "rented_gpu_hours": round(float(self._rented.sums(span)[0]) / 3600, 2),
-            "rent": round(float(self._cost.sums(span)[0]) / 3600, 2),
+        """What is prepaid is spent whatever happens, so it is in neither rent nor rented hours."""
+
+        def hours(*tallies: Tally) -> float:
+            return round(sum(float(t.sums(np.array([from_s, to_s]))[0]) for t in tallies) / 3600, 2)
+
+        figures = {
+            "rented_gpu_hours": hours(self._rented),
+            "rent": hours(*self._costs.values()),
+            "rent_by_pool": {name: hours(cost) for name, cost in self._costs.items()},
             "node_starts": sum(at_ns >= from_s * SECOND for at_ns in self._starts),
         }
+        if any(_facts(spec).prepaid for spec in self._specs.values()):
+            figures["prepaid_gpu_hours"] = hours(self._prepaid)
+        return figures
+
+
+def _facts(spec: PoolSpec) -> PoolSimulation:
+    return spec.simulate or PoolSimulation()
+
+
+def _cloud_offers(spec: PoolSpec) -> tuple[Offer, ...]:
+    facts = _facts(spec)
+    hardware = Hardware(cache_mib=AMPLE_HOST.cache_mib if facts.cache is None else facts.cache)
+    price = spec.spot_price if isinstance(spec, CloudPoolSpec) and spec.spot else None
+    prepaid = (
+        Offer(
+            f"prepaid-{number}",
+            hardware,
+            starts_ns=each.at,
+            ends_ns=NEVER if each.lasts is None else each.at + each.lasts,
+            prepaid_left=each.nodes,
+        )
+        for number, each in enumerate(facts.prepaid, 1)
+    )
+    return Offer("node", hardware, price), *prepaid

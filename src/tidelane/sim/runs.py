@@ -12,11 +12,12 @@ from tidelane.sim.pools import join_pools
 from tidelane.sim.results import Result, result_of
 from tidelane.sim.scenario import Scenario
 from tidelane.sim.simulation import Simulation
+from tidelane.sim.transfers import join_transfers
 
 Progress = Callable[[float], None]
 """Takes the part that is done, from 0 to 1."""
 
-PARTS: Sequence[Callable[[Simulation], object]] = (join_pools, join_budgets)
+PARTS: Sequence[Callable[[Simulation], object]] = (join_pools, join_transfers, join_budgets)
 """Each joins a simulation before its first step."""
 
 

@@ -62,7 +62,7 @@ def scenario_of(documents: Sequence[Document]) -> Scenario:
                 if spec.idle_watts is not None:
                     declarations.append(spec)
                 for name in spec.node_names():
-                    nodes[name] = overlay(nodes.get(name, _AMPLE_HOST), spec)
+                    nodes[name] = overlay(nodes.get(name, AMPLE_HOST), spec)
             else:
                 declarations.append(spec)
         except Refused as refusal:
@@ -97,8 +97,8 @@ def nodes_at(site: str, nodes: dict[str, Hardware]) -> list[str]:
     return [name for name, hardware in nodes.items() if ("site", site) in hardware.labels]
 
 
-_AMPLE_HOST = Hardware(cpu_milli=10**9, memory_mib=1 << 30)
-"""What a node has where its spec leaves out cpu or memory: so much that neither is in the way."""
+AMPLE_HOST = Hardware(cpu_milli=10**9, memory_mib=1 << 30, cache_mib=1 << 40)
+"""What a node has where its spec leaves out cpu, memory or cache: so much that none matters."""
 
 
 def _arrival(spec: WorkloadSpec) -> Arrival:

@@ -1,6 +1,7 @@
 """A job's progress: the work that it does, saves and loses."""
 
 from collections import defaultdict
+from collections.abc import Callable
 from math import ceil
 
 from tidelane.model.records import Workload
@@ -27,6 +28,8 @@ class Jobs:
         self.stalled, self.idle = Tally(), Tally()
         """GPUs of tasks that run, but wait for the rest of their gang or have no more to do."""
         self.all: list[Training] = []
+        self.on_kept: list[Callable[[Workload, int, int, float], None]] = []
+        """Called with each stretch of a job's work that is kept: its times and its GPUs."""
 
 
 class Training:
@@ -36,7 +39,7 @@ class Training:
         self.start_ns, self.state_mib = facts.start, facts.state
         self.offload: str = job.spec.offload
         self.step_ns = 0 if self.offload == "driver" else facts.step
-        self.submitted_ns = job.submitted_ns
+        self.submitted_ns, self._job = job.submitted_ns, job
         self.started_ns: int | None = None
         self.finished_ns: int | None = None
         """When its work was done."""
@@ -97,6 +100,8 @@ class Training:
         self._settle()
         for from_ns, to_ns, _, gpus in self._stretches:
             self._jobs.kept[self.size].add(from_ns, to_ns, gpus)
+            for kept in self._jobs.on_kept:
+                kept(self._job, from_ns, to_ns, gpus)
         self._stretches.clear()
 
     def _settle(self) -> None:

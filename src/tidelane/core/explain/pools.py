@@ -3,10 +3,10 @@
 from tidelane.core.state.cluster_state import ClusterState
 from tidelane.core.state.pools import Pool, Pools
 from tidelane.model.amounts import MAX_SPAN
-from tidelane.model.fleet import Machine, MachineStage
-from tidelane.model.fleet_views import MachineView, PoolView
+from tidelane.model.fleet import Machine, MachineStage, Offer
+from tidelane.model.fleet_views import MachineView, PoolView, PrepaidView
 from tidelane.model.records import Workload
-from tidelane.model.units import SECOND, roughly
+from tidelane.model.units import NEVER, SECOND, roughly
 
 
 def pool_views(state: ClusterState) -> list[PoolView]:
@@ -17,8 +17,14 @@ def pool_views(state: ClusterState) -> list[PoolView]:
 
 def awaited_node(state: ClusterState, workload: Workload) -> str:
     """Why a pending workload waits, if that is for a pool's node; else empty."""
-    pool = state.pools.awaited.get(workload.id)
-    return f"waits for a node that is on its way from the pool {pool}" if pool else ""
+    machine = state.pools.awaited.get(workload.id)
+    return f"waits for a node that is on its way from the pool {machine.pool}" if machine else ""
+
+
+def choice_of_pool(state: ClusterState, workload: Workload) -> str:
+    """Why the node that it waits for comes from where it does, as the end of a sentence."""
+    machine = state.pools.awaited.get(workload.id)
+    return f"; the node was asked for as {machine.choice}" if machine and machine.choice else ""
 
 
 def _view(state: ClusterState, pools: Pools, pool: Pool) -> PoolView:
@@ -37,6 +43,7 @@ def _view(state: ClusterState, pools: Pools, pool: Pool) -> PoolView:
         price=spec.price,
         hourly_cost=sum(m.gpus * m.price_micro for m in machines if m.held) / 10**6,
         machines=[_machine_view(machine) for machine in machines],
+        prepaid=[_prepaid_view(pools, pool, offer) for offer in pool.offers or () if offer.prepaid],
     )
 
 
@@ -63,4 +70,16 @@ def _machine_view(machine: Machine) -> MachineView:
         gpus=machine.gpus,
         price=machine.price_micro / 10**6,
         since=machine.since_ns / SECOND,
+        prepaid=machine.prepaid,
+        choice=machine.choice,
+    )
+
+
+def _prepaid_view(pools: Pools, pool: Pool, offer: Offer) -> PrepaidView:
+    return PrepaidView(
+        kind=offer.name,
+        held=sum(machine.offer == offer.name for machine in pools.machines_of(pool.spec.name)),
+        left=pools.prepaid_left(pool.spec.name, offer),
+        starts_at=offer.starts_ns / SECOND or None,
+        ends_at=None if offer.ends_ns == NEVER else offer.ends_ns / SECOND,
     )

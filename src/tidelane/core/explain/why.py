@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from tidelane.core.explain.pending_reasons import pending_reason
-from tidelane.core.explain.pools import awaited_node
+from tidelane.core.explain.pools import awaited_node, choice_of_pool
 from tidelane.core.explain.status import status_of
 from tidelane.core.scheduling.backfill import earliest_nodes, earliest_quota_ns, emptiest_first
 from tidelane.core.scheduling.order import JobOrder
@@ -48,6 +48,8 @@ def explain(state: ClusterState, workload: Workload) -> Explanation:
     elif condition is WorkloadState.LOST:
         node = next(m.node for m in state.members(workload.id) if state.nodes[m.node].silent)
         remedies.append(f'If {node} is really gone, run "tidelane drain --force {node}".')
+    if alike or missing:
+        reason += choice_of_pool(state, workload)
     start_at = None if start_ns == NEVER else start_ns / SECOND
     return Explanation(workload.name, condition, reason, remedies, start_at)
 

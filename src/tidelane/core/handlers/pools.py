@@ -92,9 +92,12 @@ def _update_machine(
         return
     held = machine.held or instance.state is InstanceState.HELD
     note = instance.note if machine.stage is MachineStage.STARTING else machine.note
+    offer = next((o for o in (pool and pool.offers) or () if o.name == machine.offer), None)
+    if offer and machine.prepaid:
+        machine = replace(machine, ends_ns=offer.ends_ns)
     machine = state.put(replace(machine, seen=True, held=held, handle=instance.handle, note=note))
     if instance.state is InstanceState.ENDING:
-        queues = pool and any(o.queues for o in pool.offers or () if o.name == machine.offer)
+        queues = offer and offer.queues
         joined = machine.stage is MachineStage.JOINED
         if pool and (machine.stage is MachineStage.STARTING or (joined and not queues)):
             pool.back_off(machine, state.now, f"{machine.id} was {instance.note or 'recalled'}")

@@ -36,7 +36,8 @@ class DryRun:
         if node and not node.silent:
             state.put(node.uncordoned())
         elif not (node and state.node_infos[node.id].allocations):
-            state.put(Node(machine.id, hardware, hardware, Contact(), machine.pool, expires_ns))
+            node = Node(machine.id, hardware, hardware, Contact(), machine.pool, expires_ns)
+            state.put(replace(node, rent_micro=machine.rent_micro))
 
     def add_upcoming_nodes(self) -> None:
         for pool in self.pools.by_name.values():

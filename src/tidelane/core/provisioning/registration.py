@@ -45,6 +45,8 @@ def sync_cordon(state: ClusterState, node: Node) -> None:
         if pool := pools.by_name.get(machine.pool):
             pool.found[machine.offer] = node.found
             pool.backoffs.pop(machine.id if machine.standing else machine.offer, None)
+    if machine:
+        node = state.put(_on_the_terms_of(machine, node, spec))
     if machine and machine.stage in (MachineStage.CLOSING, MachineStage.RETURNING):
         state.put(node if node.closed else node.cordoned(ClosedBy.RETURNING))
     elif borrows and not (machine and machine.stage is MachineStage.JOINED):
@@ -52,6 +54,15 @@ def sync_cordon(state: ClusterState, node: Node) -> None:
             state.put(node.uncordoned().cordoned(ClosedBy.NOT_BORROWED))
     elif node.closed_by in CLOSED_BY_POOL:
         state.put(node.uncordoned())
+
+
+def _on_the_terms_of(machine: Machine, node: Node, spec: PoolSpec | None) -> Node:
+    """An agent knows neither its rent nor when its reservation ends, which may be put off."""
+    expires_ns = node.expires_ns
+    if machine.prepaid:
+        capped = spec and spec.max_duration
+        expires_ns = min(expires_ns, machine.ends_ns) if capped else machine.ends_ns
+    return replace(node, rent_micro=machine.rent_micro, expires_ns=expires_ns)
 
 
 def reopen(state: ClusterState, node: Node) -> None:

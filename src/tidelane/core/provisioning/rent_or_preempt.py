@@ -1,5 +1,6 @@
 """Whether offline work should wait for a pool's node and not evict others."""
 
+from tidelane.core.placement.feasibility import selector_of
 from tidelane.core.provisioning.offers import expected
 from tidelane.core.provisioning.unschedulable import may_rent
 from tidelane.core.state.cluster_state import ClusterState
@@ -41,10 +42,13 @@ def _could_provide(state: ClusterState, pools: Pools, pool: Pool, job: Workload)
         idle = [
             n for n in offer.nodes or () if not (n in state.node_infos and state.node_infos[n].open)
         ]
-        if (offer.nodes is None or idle) and pool.may_ask_for(offer, state.now):
+        used_up = (
+            offer.prepaid and pools.prepaid_left(spec.name, offer) + coming < job.job.nodes.min
+        )
+        if (offer.nodes is None or idle) and not used_up and pool.may_ask_for(offer, state.now):
             hardware = expected(state, pool, offer, idle[0] if idle else "")
             labels = {"pool": spec.name, **dict(hardware.labels)}
-            suits = all(satisfies(labels, key, value) for key, value in job.shape.selector)
+            suits = all(satisfies(labels, key, value) for key, value in selector_of(state, job))
             if suits and fits(all_free(hardware), hardware, job.shape):
                 return True
     return False

@@ -1,17 +1,17 @@
-"""Scaling up: choosing machines for unschedulable work, by price and by lead time."""
+"""Scaling up: choosing machines for unschedulable work, from the best source that will do."""
 
 from collections import Counter
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
 
 from msgspec.structs import replace
 
 from tidelane.core.provisioning.dry_run import UPCOMING, DryRun
 from tidelane.core.provisioning.offers import expected
+from tidelane.core.provisioning.quotes import Quote, Source, best_first, quote, reason_for
 from tidelane.core.provisioning.unschedulable import Need, may_rent
 from tidelane.core.scheduling.backfill import earliest_nodes, emptiest_first
 from tidelane.core.state.pools import Pool
-from tidelane.core.state.resources import all_free, fits
-from tidelane.model.fleet import Machine, Offer
+from tidelane.model.fleet import Machine
 from tidelane.model.records import Workload
 from tidelane.model.specs.node_choice import IN, NOT_IN, satisfies
 from tidelane.model.states import ClosedBy
@@ -19,142 +19,127 @@ from tidelane.model.units import NEVER
 
 MAX_TRIES = 8192
 
-
-class Source(NamedTuple):
-    pool: Pool
-    offer: Offer
-
-    @property
-    def is_last_resort(self) -> bool:
-        """A cluster is made to grow only when no node that it has will do."""
-        return self.pool.spec.autoscaled and self.offer.nodes is None
+Request = tuple[Source, list[Machine]]
 
 
 class ScaleUp:
     def __init__(self, dry_run: DryRun) -> None:
         self._dry_run, self._state, self._pools = dry_run, dry_run.state, dry_run.pools
         self.wanted: dict[str, Machine] = {}
-        self.awaited: dict[str, str] = {}
-        self.again_ns = NEVER
-        """When some work's patience ends."""
+        self.awaited: dict[str, Machine] = {}
+        offered = [Source(p, o) for p in self._pools.by_name.values() for o in p.offers or ()]
+        starts = (s.offer.starts_ns for s in offered if s.offer.starts_ns > self._state.now)
+        self.again_ns = min(starts, default=NEVER)
+        """When a block starts, or some work's patience ends."""
         self._held = Counter(machine.pool for machine in self._pools.machines.values())
-        self._sources = [
-            Source(pool, offer)
-            for pool in self._pools.by_name.values()
-            for offer in pool.offers or ()
-            if pool.may_ask_for(offer, self._state.now)
-        ]
+        self._sources = [s for s in offered if s.pool.may_ask_for(s.offer, self._state.now)]
+        self._prepaid_left = {
+            (pool.spec.name, offer.name): self._pools.prepaid_left(pool.spec.name, offer)
+            for pool, offer in self._sources
+            if offer.prepaid
+        }
 
     def can_add_nodes(self) -> bool:
-        return any(self._headroom(source.pool) > 0 for source in self._sources)
+        return any(self._headroom(source) > 0 for source in self._sources)
 
     def provide(self, need: Need) -> None:
-        ranked: list[Source] | None = None
+        quotes: list[Quote] | None = None
         for workload in need.workloads:
             if self._dry_run.tries > MAX_TRIES:
                 return
             nodes = self._dry_run.schedule(workload)
             if not nodes and self.can_add_nodes():
-                ranked = self._ranked(workload) if ranked is None else ranked
-                usual = [source for source in ranked if not source.is_last_resort]
-                nodes = (
-                    self._add_from_first(usual, workload)
-                    or self._add_mixed_nodes(usual, workload)
-                    or self._add_from_first([s for s in ranked if s.is_last_resort], workload)
-                )
+                quotes = self._quotes(workload) if quotes is None else quotes
+                nodes = self._add_best([q for q in quotes if self._headroom(q.source)], workload)
             if not nodes:
                 return
             for node in nodes:
                 machine = self.wanted.get(node) or self._pools.machines.get(node)
                 if machine and machine.stage in UPCOMING:
-                    self.awaited[workload.id] = machine.pool
+                    self.awaited[workload.id] = machine
 
     def top_up(self, pool: Pool, missing: int) -> None:
         """Add nodes that no work has asked for: a pool's minimum and its reserve."""
-        for source in sorted(self._sources, key=lambda s: s.pool.price_micro(s.offer)):
+        for source in sorted(self._sources, key=lambda source: source.rent_micro):
             while source.pool is pool and missing > 0 and (more := self._machines(source, 1)):
-                self._keep(more)
+                self._keep(more, "part of its pool's minimum or reserve")
                 missing -= 1
 
-    def _ranked(self, workload: Workload) -> list[Source]:
-        """Online work takes the quickest source; offline work has time for the cheapest."""
-        online, ranked = workload.spec.tier == "online", []
-        size = workload.spec.nodes.min
-        for place, source in enumerate(self._sources):
-            pool, offer = source
-            hardware = expected(self._state, pool, offer, offer.nodes[0] if offer.nodes else "")
-            if not fits(all_free(hardware), hardware, workload.shape):
-                continue
-            price = pool.price_micro(offer)
-            if price and pool.spec.borrows and not may_rent(self._state, workload):
-                continue
-            if online or self._is_worth_it(pool, price, workload):
-                bill = price * max(len(hardware.devices), 1) * size
-                terms = (pool.spec.lead_time, bill) if online else (bill, pool.spec.lead_time)
-                ranked.append((terms, len(hardware.devices), place))
-        return [self._sources[place] for *_, place in sorted(ranked)]
+    def _quotes(self, workload: Workload) -> list[Quote]:
+        state = self._state
+        quotes = filter(None, (quote(state, source, workload) for source in self._sources))
+        return best_first([each for each in quotes if self._is_worth_it(each, workload)], workload)
 
-    def _is_worth_it(self, pool: Pool, price: int, workload: Workload) -> bool:
-        """Whether offline work should have a node from here, and not wait."""
+    def _is_worth_it(self, quote: Quote, workload: Workload) -> bool:
+        """Whether the work should have a node from here, and not wait."""
+        (pool, offer), rents = quote.source, quote.source.rent_micro > 0
+        if rents and pool.spec.borrows and not may_rent(self._state, workload):
+            return False
+        if workload.spec.tier == "online":
+            return True
         if pool.spec.online_only:
             return False
-        if (until_ns := workload.submitted_ns + pool.spec.patience) > self._state.now:
+        until_ns = workload.submitted_ns + pool.spec.patience
+        if until_ns > self._state.now and not offer.prepaid:
             self.again_ns = min(self.again_ns, until_ns)
             return False
-        if workload.is_service or not price:
+        if workload.is_service or not (rents or quote.transfer.price_micro):
             return True
         opening = earliest_nodes(self._state, workload, emptiest_first(self._state))
-        return opening is None or opening.start_ns > self._state.now + pool.spec.lead_time
+        ready_ns = self._state.now + pool.spec.lead_time + quote.transfer.duration_ns
+        return opening is None or opening.start_ns > ready_ns
 
-    def _add_from_first(self, sources: list[Source], workload: Workload) -> list[str]:
-        return next(filter(None, (self._add_nodes(source, workload) for source in sources)), [])
+    def _add_best(self, quotes: list[Quote], workload: Workload) -> list[str]:
+        for sources in self._options([each.source for each in quotes], workload.spec.nodes.min):
+            nodes, requests = self._try(sources, workload)
+            for source, machines in requests:
+                self._keep(machines, reason_for(source, quotes, workload))
+            if nodes:
+                return nodes
+        return []
 
-    def _add_nodes(self, source: Source, workload: Workload) -> list[str]:
-        size = workload.spec.nodes.min
-        machines = self._machines(source, min(size, self._headroom(source.pool)), workload)
+    def _options(self, ranked: list[Source], size: int) -> Iterator[Sequence[Source]]:
+        """The sets of sources to try for a gang of this size, best first."""
+        usual = [source for source in ranked if not source.is_last_resort]
+        prepaid = list[Source]()
+        for source in usual:
+            if few := [other for other in prepaid if other.pool is source.pool]:
+                yield [*few, source]
+            yield [source]
+            if source.offer.prepaid and self._headroom(source) < size:
+                prepaid.append(source)
+        # One label is enough to make named nodes differ in kind.
+        named = [s for s in usual if s.offer.nodes and not s.offer.together]
+        if size > 1 and len(named) > 1:
+            yield named
+        yield from ([source] for source in ranked if source.is_last_resort)
+
+    def _try(self, sources: Sequence[Source], work: Workload) -> tuple[list[str], list[Request]]:
+        """Returns the work's nodes, and the machines among them that are to be asked for."""
+        size, requests = work.spec.nodes.min, list[Request]()
+        for source in sources:
+            if machines := self._machines(source, min(size, self._headroom(source)), work):
+                requests.append((source, machines))
+                size -= len(machines) if source.offer.prepaid else 0
         # A gang may need fewer new nodes than it has members. The second pass asks for just those.
-        while machines:
+        while requests:
             mark = self._state.mark()
-            for machine in machines:
-                self._dry_run.add_node(*source, machine)
-            nodes = self._dry_run.schedule(workload)
-            used = [machine for machine in machines if machine.id in nodes]
-            if used == machines:
-                self._keep(machines)
-                return nodes
+            for source, machines in requests:
+                for machine in machines:
+                    self._dry_run.add_node(*source, machine)
+            nodes = self._dry_run.schedule(work)
+            used = [(s, some) for s, machines in requests if (some := _among(machines, nodes))]
+            counts = Counter(machine.pool for _, machines in used for machine in machines)
+            within_limits = all(counts[s.pool.spec.name] <= self._room(s.pool) for s, _ in used)
+            if used == requests and within_limits:
+                return nodes, requests
             self._state.roll_back(mark)
-            machines = [replace(machine, rank=rank) for rank, machine in enumerate(used)]
-        return []
-
-    def _add_mixed_nodes(self, ranked: list[Source], workload: Workload) -> list[str]:
-        """A gang on named nodes of several kinds. One label is enough to make two kinds differ."""
-        size = workload.spec.nodes.min
-        named = [s for s in ranked if s.offer.nodes and not s.offer.together] if size > 1 else []
-        if len(named) < 2:
-            return []
-        offered = [
-            (source, machine)
-            for source in named
-            for machine in self._machines(source, min(size, self._headroom(source.pool)), workload)
-        ]
-        while offered:
-            mark = self._state.mark()
-            for source, machine in offered:
-                self._dry_run.add_node(*source, machine)
-            nodes = self._dry_run.schedule(workload)
-            used = [(source, machine) for source, machine in offered if machine.id in nodes]
-            counts = Counter(machine.pool for _, machine in used)
-            if used == offered and all(counts[m.pool] <= self._headroom(s.pool) for s, m in used):
-                for _, machine in used:
-                    self._keep([machine])
-                return nodes
-            self._state.roll_back(mark)
-            offered = used if used != offered else []
-        return []
+            requests = used if used != requests else []
+        return [], []
 
     def _machines(self, source: Source, count: int, work: Workload | None = None) -> list[Machine]:
         pool, offer = source
-        if not 0 < count <= self._headroom(pool):
+        if not 0 < count <= self._headroom(source):
             return []
         request = self._pools.new_request()
         if offer.nodes is None:
@@ -182,7 +167,7 @@ class ScaleUp:
             standing=offer.nodes is not None,
             together=offer.together,
             prepaid=offer.prepaid,
-            ends_ns=offer.ends_ns,
+            ends_ns=offer.ends_ns if offer.prepaid else NEVER,
         )
         return [replace(first, id=name, rank=rank) for rank, name in enumerate(names)]
 
@@ -197,9 +182,21 @@ class ScaleUp:
         )
         return unused and not pool.backing_off(name, self._state.now)
 
-    def _keep(self, machines: list[Machine]) -> None:
-        self.wanted |= {machine.id: machine for machine in machines}
-        self._held[machines[0].pool] += len(machines)
+    def _keep(self, machines: list[Machine], choice: str) -> None:
+        self.wanted |= {machine.id: replace(machine, choice=choice) for machine in machines}
+        first = machines[0]
+        self._held[first.pool] += len(machines)
+        if first.prepaid:
+            self._prepaid_left[first.pool, first.offer] -= len(machines)
 
-    def _headroom(self, pool: Pool) -> int:
-        return pool.spec.nodes.max - self._held[pool.spec.name]
+    def _room(self, pool: Pool) -> int:
+        return max(pool.spec.nodes.max - self._held[pool.spec.name], 0)
+
+    def _headroom(self, source: Source) -> int:
+        room = self._room(source.pool)
+        return min(room, self._prepaid_left.get((source.pool.spec.name, source.offer.name), room))
+
+
+def _among(machines: list[Machine], nodes: list[str]) -> list[Machine]:
+    used = (machine for machine in machines if machine.id in nodes)
+    return [replace(machine, rank=rank) for rank, machine in enumerate(used)]

@@ -12,6 +12,10 @@ from tidelane.model.units import MILLISECOND, MINUTE, SECOND
 
 FIRST_BACKOFF_NS = 30 * SECOND
 MAX_BACKOFF_NS = 15 * MINUTE
+SHORTAGE_HALF_LIFE_NS = 30 * MINUTE
+FORGOTTEN_BELOW = 0.1
+MIN_PREPAID_STAY_NS = 15 * MINUTE
+"""A block that ends sooner than this after a node could join is not begun."""
 
 
 @dataclass
@@ -33,6 +37,10 @@ class Pool:
     """Named nodes that its provider last showed as gone."""
     backoffs: dict[str, Backoff] = field(default_factory=dict)
     """By the offer or the named node that failed to come."""
+    shortages: dict[int, tuple[float, int]] = field(default_factory=dict)
+    """How often nodes failed to come or were recalled, as of a time. It is kept by their rent, so
+    that offers of one price stay in the order that the spec gives them.
+    """
     found: dict[str, Hardware] = field(default_factory=dict)
     """By offer: what the last of its nodes turned out to be."""
 
@@ -48,13 +56,24 @@ class Pool:
             count = last.count + 1 if last and not placeholder else 0
             wait_ns = min(FIRST_BACKOFF_NS << min(count, 16), MAX_BACKOFF_NS)
             self.backoffs[key] = Backoff(count, now_ns + wait_ns, reason)
+            if not (machine.standing or placeholder):
+                rent = machine.rent_micro
+                self.shortages[rent] = self.shortages_at(rent, now_ns) + 1, now_ns
+
+    def shortages_at(self, rent_micro: int, now_ns: int) -> float:
+        """Each counts less as it ages. Unlike a backoff, they outlast the next success."""
+        count, at_ns = self.shortages.get(rent_micro, (0.0, now_ns))
+        count *= 0.5 ** ((now_ns - at_ns) / SHORTAGE_HALF_LIFE_NS)
+        return count if count >= FORGOTTEN_BELOW else 0.0
 
     def backing_off(self, key: str, now_ns: int) -> bool:
         return key in self.backoffs and self.backoffs[key].until_ns > now_ns
 
     def may_ask_for(self, offer: Offer, now_ns: int) -> bool:
         """An offer also backs off while the same hardware with fewer constraints does."""
-        if self.failure or self.backing_off(offer.name, now_ns):
+        if self.failure or self.backing_off(offer.name, now_ns) or now_ns < offer.starts_ns:
+            return False
+        if offer.prepaid and offer.ends_ns < now_ns + self.spec.lead_time + MIN_PREPAID_STAY_NS:
             return False
         return not offer.alike or not any(
             self.backing_off(other.name, now_ns)
@@ -69,8 +88,8 @@ class Pools:
         self.by_name = {spec.name: Pool(spec) for spec in state.declared(PoolSpec)}
         self.machines = state.table(Machine)
         self.by_pool: Grouping[str] = Grouping()
-        self.awaited: dict[str, str] = {}
-        """The pool from which a node is on its way, by the workload that waits for it."""
+        self.awaited: dict[str, Machine] = {}
+        """A machine that is on its way, by the workload that waits for it."""
         self.stale = True
         """Whether something has happened that the last sizing did not see."""
         self.redeclared = True
@@ -84,6 +103,11 @@ class Pools:
 
     def machines_of(self, pool: str) -> list[Machine]:
         return [self.machines[id_] for id_ in sorted(self.by_pool[pool])]
+
+    def prepaid_left(self, pool: str, offer: Offer) -> int:
+        """Its provider's count, less the machines that the provider has yet to show."""
+        unseen = sum(m.offer == offer.name and not m.seen for m in self.machines_of(pool))
+        return max((offer.prepaid_left or 0) - unseen, 0)
 
     def new_request(self) -> str:
         """An id that a restarted server will not make again, since its clock has moved on."""

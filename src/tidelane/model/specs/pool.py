@@ -18,6 +18,7 @@ from tidelane.model.specs.fields import (
     Text,
 )
 from tidelane.model.specs.node import PowerFields
+from tidelane.model.specs.simulation import PoolSimulation
 from tidelane.model.units import MINUTE, SECOND, roughly
 
 Price = Annotated[float, Field(ge=0, le=10**6, allow_inf_nan=False)]
@@ -59,6 +60,8 @@ class PoolSpec(PowerFields, Spec):
     """False if its nodes lack users' folders, so that workdirs are uploaded."""
     emulate_gpus: bool = False
     """Its agents emulate their GPUs, for test beds that have none."""
+    simulate: PoolSimulation | None = None
+    """What its provider does in a simulation. A live pool ignores it."""
 
     @field_validator("lease")
     @classmethod

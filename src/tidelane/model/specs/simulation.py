@@ -56,6 +56,29 @@ class ServiceSimulation(WorkloadSimulation):
     """How long one request takes. With it they arrive at random; without it demand is smooth."""
 
 
+class Prepaid(Section):
+    """A capacity reservation or, with an end, a block."""
+
+    nodes: Annotated[int, Field(gt=0, le=100_000)]
+    at: Nanoseconds = 0
+    """When it starts."""
+    lasts: Nanoseconds | None = None
+
+
+class Shortage(Section):
+    """A time in which the cloud declines every request but those for prepaid nodes."""
+
+    at: Nanoseconds
+    lasts: Nanoseconds
+
+
+class PoolSimulation(Section):
+    prepaid: tuple[Prepaid, ...] = ()
+    shortages: tuple[Shortage, ...] = ()
+    cache: Mebibytes | None = None
+    """The room for data sets on each of its nodes. The default is as much as they need."""
+
+
 class Costs(Section):
     """How long each hand-over takes. Most defaults were measured on an H100."""
 
