@@ -16,6 +16,7 @@ def advice_for(request, *phases):
     use = Use(
         "id", "a", "ada", "default", shape_of(spec), spec.type == "service", 80 * GIB, 4_000_000
     )
+    use.cpu_price, use.memory_price = 50_000, 10_000
     loads = [Load("", **BUSY | facts) for minutes, facts in phases for _ in range(minutes)]
     for minute, load in enumerate(loads, 1000):
         use.add(load, minute * MINUTE, MINUTE)
@@ -71,3 +72,9 @@ def test_gpus_that_stopped_working_are_flagged_as_idle():
 
 def test_nothing_is_said_of_a_job_that_is_warming_up():
     assert advice_for({}, (5, {"gpu_milli": 0, "cpu_milli": 0})) == []
+
+
+def test_spare_cores_and_memory_are_worth_their_prices():
+    advice = advice_for({}, (20, {"cpu_milli": 1500, "memory_mib": 8 * GIB}))
+
+    assert {a.finding: a.saving_per_hour for a in advice} == {"cpu": 0.3, "memory": 0.54}

@@ -22,6 +22,15 @@ def test_a_budget_warns_and_then_stops_the_job_that_spends_it(tmp_path):
     assert run.result.extras["budgets"][0]["spent"] == pytest.approx(100, abs=0.01)
 
 
+def test_work_without_gpus_spends_a_budget(tmp_path):
+    price = {"type": "price", "name": "hosts", "cpu": 0.5, "memory": 0.125}
+    prepare = job("prepare", "40h", gpus=0, cpu=16, memory="16GiB")
+
+    run = Run(tmp_path, nodes(cpu=64, memory="1TiB"), price, budget("stop", amount=100), prepare)
+
+    assert run.times("prepare", "finished") == pytest.approx([10 * HOUR], abs=1)
+
+
 def test_a_held_job_starts_when_the_period_begins_anew(tmp_path):
     first = job("first", "30h", gpus=4, simulate=AT_ONCE)
     late = job("late", "1h", simulate={"submit": "26h"})

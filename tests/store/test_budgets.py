@@ -74,3 +74,18 @@ def test_a_period_begins_at_midnight_in_the_budgets_time_zone(fleet):
     [standing] = fleet.reckon()
 
     assert (standing.view.spent, standing.view.exhausted_by) == (2, None)
+    assert (standing.view.period, standing.view.timezone) == ("day", "America/New_York")
+    assert standing.view.period_end == "2026-03-02T00:00:00-05:00"
+
+
+@pytest.mark.parametrize(
+    ("limit", "spent", "left"),
+    [({"amount": 10}, 2 * (1 + 4), {"free"}), ({"gpu_hours": 2}, 2, {"free", "prepare"})],
+)
+def test_a_budget_stops_only_the_work_that_spends_it(fleet, limit, spent, left):
+    fleet.submit(price(1, cpu=0.5), budget("stop", **limit))
+    fleet.run(job("train"), job("prepare", gpus=0, cpu=8), job("free", gpus=0, memory="1GiB"))
+    fleet.skip("2h")
+
+    assert fleet.reckon()[0].view.spent == spent
+    assert fleet.running == left

@@ -12,7 +12,9 @@ from harness.core import job, node, service
 from tidelane.accounting.exports import FOCUS_DIMENSIONS, focus_csv, plain_csv
 from tidelane.model import events
 from tidelane.model.calendar import zone_of
+from tidelane.model.errors import Refused
 from tidelane.model.fleet import Machine, MachineStage
+from tidelane.model.specs.parsing import parse_spec
 from tidelane.model.units import HOUR
 from tidelane.store import ledger
 from tidelane.store.schema import metadata
@@ -86,7 +88,8 @@ def test_the_nearest_price_holds_and_a_tiers_difference_has_its_own_line(databas
     fleet.skip("1h")
 
     assert fleet.costs() == {"big": 3, "small": 1, "idle": 4, "tier": 1}
-    assert fleet.statement("model").total == 4 + 4 + 1
+    whole = fleet.statement("model")
+    assert (whole.billed, whole.idle, whole.tier_difference, whole.total) == (4, 4, 1, 4 + 4 + 1)
 
 
 def test_a_rented_machine_costs_before_it_joins_and_until_it_is_seen_gone(fleet):
@@ -100,6 +103,69 @@ def test_a_rented_machine_costs_before_it_joins_and_until_it_is_seen_gone(fleet)
     fleet.now += HOUR
 
     assert fleet.costs("pool") == {"burst": 8 * 2 * 7, "idle": 2 * 4 * 3}
+
+
+def test_work_pays_for_the_cpu_and_memory_that_it_books(database):
+    fleet = Billed(database, node("a", gpus=1, cpu=8, memory="64GiB"))
+    fleet.submit(price(3, cpu=0.5, memory=0.25))
+    fleet.run(job("train", cpu=2, memory="8GiB"), job("prepare", gpus=0, cpu=4, memory="512MiB"))
+    fleet.skip("1h")
+    fleet.restart()
+    fleet.skip("1h")
+
+    assert fleet.costs() == {"train": 6 + 2 + 4, "prepare": 4 + 0.25, "idle": 2 + 27.75}
+    lines = fleet.statement("resource").lines
+    used = {
+        n.group["resource"]: (n.gpu_hours, n.cpu_hours, n.memory_gib_hours, n.cost)
+        for n in lines
+        if n.kind == "usage"
+    }
+    assert used == {"gpu": (2, 0, 0, 6), "cpu": (0, 12, 0, 6), "memory": (0, 0, 17, 4.25)}
+    row, _ = csv.DictReader(plain_csv(fleet.statement("queue")).splitlines())
+    assert (row["gpu_hours"], row["cpu_hours"], row["memory_gib_hours"]) == ("2.0", "12.0", "17.0")
+
+
+def test_cpu_shows_only_while_it_has_a_price_which_may_reach_back(fleet):
+    fleet.run(job("prepare", gpus=0, cpu=4))
+    fleet.skip("2h")
+    assert fleet.costs() == {"idle": 12}
+
+    fleet.submit(price(None, "cores", cpu=1, since="2026-03-01T01:00Z"))
+
+    assert fleet.costs() == {"prepare": 4, "idle": 12 + 124}
+    assert fleet.statement("queue").unpriced_gpu_hours == 0
+
+
+def test_a_job_that_gives_way_pays_for_no_cpu_meanwhile(database):
+    fleet = Billed(database, node("a", gpus=1, cpu=4))
+    fleet.submit(price(None, cpu=1))
+    fleet.run(service("chat", gpu_memory="30GiB"), job("train", gpu_memory="30GiB", cpu=4))
+    fleet.skip("1h")
+    fleet.reflex_paused("train", "15m")
+
+    assert fleet.costs() == {"train": 3, "chat": 0, "idle": 1}
+
+
+def test_the_rent_of_a_machine_covers_its_cpu_unless_its_pool_has_a_price_for_that(fleet):
+    machine = Machine("r", "burst", stage=MachineStage.JOINED, held=True, gpus=1, price_micro=10**7)
+    fleet.send(node("r", gpus=1, cpu=8))
+    fleet.state.put(replace(fleet.state.nodes["r"], pool="burst"))
+    fleet.state.put(machine)
+    fleet.ledger.settle(fleet.state, fleet.now, everything=True)
+    declared = [parse_spec(price(None, "all", cpu=1))]
+    for specs in (declared, [*declared, parse_spec(price(None, "own", cpu=2, pool="burst"))]):
+        fleet.ledger.prices = fleet.ledger.prices.following(specs, fleet.now)
+        fleet.now += HOUR
+
+    assert fleet.costs("pool") == {"burst": 10 + (10 + 16), "idle": 2 * 128}
+
+
+@pytest.mark.parametrize(
+    ("fields", "cause"), [({}, "it has no amount"), ({"gpu": "L4", "cpu": 1}, "not by GPU model")]
+)
+def test_a_price_that_cannot_apply_is_refused(fields, cause):
+    with pytest.raises(Refused, match=cause):
+        parse_spec(price(None, **fields))
 
 
 def test_days_are_as_long_as_their_time_zone_makes_them(database):
@@ -167,14 +233,18 @@ class Scene:
         live = [w for w in fleet.state.workloads.values() if not w.outcome]
         chosen = live[int(value) % len(live)] if live else None
         if step == "skip":
-            self.cost += Fraction(self.gpus * self.micros * value, HOUR)
+            hosts = (1 if self.gpus == 2 else 2) * (128 * 41_003 + 2048 * 5_017)
+            self.cost += Fraction((self.gpus * self.micros + hosts) * value, HOUR)
             fleet.now += value
             fleet.send()
         elif step == "price":
             self.micros = value
-            fleet.submit(price(f"{value // 10**6}.{value % 10**6:06}"))
+            fleet.submit(
+                price(f"{value // 10**6}.{value % 10**6:06}", cpu=0.041003, memory=0.005017)
+            )
         elif step in ("job", "service"):
             fields = {"gpu_memory": "20GiB", "priority": len(self.names) % 3, "labels": {"n": name}}
+            fields |= {"cpu": 1.3, "memory": "777MiB"}
             fleet.submit({"type": step, "name": name, "gpu": value, **fields}, owner=name[-1])
             fleet.report(name, can_offload=step == "job", state_mib=1024)
             self.names.append(name)
@@ -211,7 +281,7 @@ def test_billed_plus_idle_is_exactly_the_fleets_cost(database, monkeypatch, step
         lines = scene.fleet.statement(by, every=every, zone=zone_of(zone)).lines
         assert {line.kind for line in lines} == {"usage", "idle"}
         assert sum(line.cost_micros for line in lines) == int(scene.cost + Fraction(1, 2))
-        assert min(min(line.gpu_hours, line.cost) for line in lines) >= 0
+        assert min(min(line.gpu_hours, line.cpu_hours, line.cost) for line in lines) >= 0
 
 
 def test_a_year_of_a_large_node_overflows_nothing(database):

@@ -1,15 +1,17 @@
 """Who pays for which part of a node just now."""
 
 from collections import Counter, defaultdict
+from itertools import starmap
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from tidelane.accounting.timesheet import Account
+from tidelane.accounting.timesheet import MAX_AMOUNT, Account
 from tidelane.core.queries import ClusterState, declared_pool
 from tidelane.model.fleet import Machine
+from tidelane.model.hardware import Hardware
 from tidelane.model.records import Allocation
-from tidelane.model.shape import Sharing
+from tidelane.model.shape import Shape, Sharing
 from tidelane.model.specs.money import MICRO
 from tidelane.model.states import STAGE_RESOURCES, ClosedBy, Stage
 from tidelane.model.units import WHOLE_GPU
@@ -54,17 +56,14 @@ def charges_of(state: ClusterState, name: str, quoted: int | None) -> NodeCharge
         return NodeCharges(
             (Holding(Account(machine.pool, model, quoted), machine.gpus * WHOLE_GPU),)
         )
-    paying = [
-        a
-        for a in state.node_infos[name].allocations.values()
-        if STAGE_RESOURCES[a.stage].now.compute
-    ]
+    there = sorted(state.node_infos[name].allocations.items())
+    paying = [a for _, a in there if STAGE_RESOURCES[a.stage].now.compute]
     if node.closed_by is ClosedBy.NOT_BORROWED and not (held or paying):
         return NodeCharges()
 
     devices = node.hardware.devices
     on_card: dict[int, list[Allocation]] = defaultdict(list)
-    for allocation in sorted(paying, key=lambda allocation: allocation.id):
+    for allocation in paying:
         for index in allocation.devices:
             on_card[index].append(allocation)
     shares: Counter[tuple[str, str]] = Counter()
@@ -79,12 +78,34 @@ def charges_of(state: ClusterState, name: str, quoted: int | None) -> NodeCharge
             if milli
         )
 
+    def booked(id_: str, sign: int = 1) -> tuple[Holding, ...]:
+        amounts = cpu_and_memory(state, name, state.allocations[id_].shape)
+        return tuple(_holding(state, id_, account, sign * amount) for account, amount in amounts)
+
     models = Counter(device.model for device in devices)
-    fleet = (Holding(Account(node.pool, m, quoted), n * WHOLE_GPU) for m, n in models.items())
+    fleet = [(Account(node.pool, model, quoted), n * WHOLE_GPU) for model, n in models.items()]
+    fleet += cpu_and_memory(state, name, node.hardware)
     return NodeCharges(
-        (*fleet, *holdings(shares)),
-        tuple(Refund(job, holdings(r)) for job, r in sorted(refunds.items())),
+        (
+            *starmap(Holding, fleet),
+            *holdings(shares),
+            *(holding for allocation in paying for holding in booked(allocation.id)),
+        ),
+        tuple(Refund(job, holdings(r) + booked(job, -1)) for job, r in sorted(refunds.items())),
     )
+
+
+def cpu_and_memory(
+    state: ClusterState, node: str, amounts: Hardware | Shape
+) -> list[tuple[Account, int]]:
+    """What a node has of them, or what work books there."""
+    machine, pool = state.table(Machine).get(node), state.nodes[node].pool
+    rent = machine.price_micro if machine and machine.gpus and not machine.standing else 0
+    both = (
+        (Account(pool, "", rent or None, resource="cpu"), amounts.cpu_milli),
+        (Account(pool, "", rent or None, resource="memory"), amounts.memory_mib),
+    )
+    return [(account, min(amount, MAX_AMOUNT)) for account, amount in both if amount]
 
 
 def _split_card(
@@ -121,8 +142,8 @@ def _split_card(
             refund[replica, model] += lent
 
 
-def _holding(state: ClusterState, allocation: str, gpus: Account, milli: int) -> Holding:
+def _holding(state: ClusterState, allocation: str, held: Account, milli: int) -> Holding:
     workload = state.workloads[state.allocations[allocation].workload]
     spec, labels = workload.spec, tuple(sorted(workload.spec.labels.items()))
-    account = replace(gpus, user=workload.owner, queue=spec.queue, tier=spec.tier, labels=labels)
+    account = replace(held, user=workload.owner, queue=spec.queue, tier=spec.tier, labels=labels)
     return Holding(account, milli, allocation, f"{workload.owner}/{spec.name}")

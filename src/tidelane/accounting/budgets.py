@@ -4,13 +4,14 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
+from tidelane.accounting.attribution import cpu_and_memory
 from tidelane.accounting.prices import Prices
-from tidelane.accounting.statements import GPU_HOUR, Amounts, CostQuery, tally
+from tidelane.accounting.statements import UNIT_HOUR, Amounts, CostQuery, tally
 from tidelane.accounting.timesheet import Timesheet
 from tidelane.core.queries import ClusterState
 from tidelane.model.calendar import format_moment, period_around, zone_of
 from tidelane.model.events import Cancel, Event, SetAdmissionHolds
-from tidelane.model.records import AdmissionHold
+from tidelane.model.records import AdmissionHold, Allocation
 from tidelane.model.specs.money import MICRO, BudgetSpec
 from tidelane.model.specs.queue import QueueSpec
 from tidelane.model.states import STAGE_RESOURCES
@@ -42,7 +43,7 @@ class Budget:
     @property
     def limit(self) -> int:
         """In the exact unit of a cost. GPU-hours count as costing 1 each."""
-        return (self.spec.amount or self.spec.gpu_hours or 0) * GPU_HOUR
+        return (self.spec.amount or self.spec.gpu_hours or 0) * UNIT_HOUR
 
     def covers(self, queue: str, user: str) -> bool:
         return (self.queues is None or queue in self.queues) and self.spec.user in (None, user)
@@ -50,7 +51,7 @@ class Budget:
     def share_of(self, spending: Spending) -> int:
         own = [amounts for group, amounts in spending.items() if self.covers(*group)]
         in_money = self.spec.amount is not None
-        return sum(amounts.cost if in_money else amounts.time * MICRO for amounts in own)
+        return sum(amounts.cost if in_money else amounts.time["gpu"] * MICRO for amounts in own)
 
 
 class Pace(NamedTuple):
@@ -66,7 +67,7 @@ class BudgetStatus:
     spent: int
     now_ns: int
     pace: Pace
-    currency: str
+    prices: Prices
 
     @property
     def runs_out_ns(self) -> int:
@@ -106,14 +107,16 @@ class BudgetStatus:
             name=spec.name,
             queue=spec.queue,
             user=spec.user,
-            unit="GPU-hours" if spec.amount is None else self.currency,
-            limit=self.budget.limit // GPU_HOUR / MICRO,
-            spent=self.spent // GPU_HOUR / MICRO,
+            unit="GPU-hours" if spec.amount is None else self.prices.currency,
+            limit=self.budget.limit // UNIT_HOUR / MICRO,
+            spent=self.spent // UNIT_HOUR / MICRO,
             state="exhausted" if self.exhausted else "warning" if self.percent_passed else "ok",
             action=spec.action,
             period_start=format_moment(self.start_ns, zone),
             period_end=format_moment(self.end_ns, zone),
             exhausted_by=format_moment(self.runs_out_ns, zone) if runs_out else None,
+            period=spec.period,
+            timezone=str(zone),
         )
 
 
@@ -163,8 +166,8 @@ class BudgetCalculator:
             # The pace is that of what runs now or, if nothing does, that of the period so far.
             running = budget.share_of(next_second)
             pace = Pace(running, SECOND) if running else Pace(spent, now_ns - start_ns)
-            currency = books.prices.currency
-            statuses.append(BudgetStatus(budget, start_ns, end_ns, spent, now_ns, pace, currency))
+            status = BudgetStatus(budget, start_ns, end_ns, spent, now_ns, pace, books.prices)
+            statuses.append(status)
         return statuses
 
 
@@ -178,7 +181,7 @@ def consequences(statuses: Sequence[BudgetStatus], state: ClusterState) -> list[
         using = {
             a.workload
             for a in state.allocations.values()
-            if a.devices and STAGE_RESOURCES[a.stage].goal
+            if STAGE_RESOURCES[a.stage].goal and _spends(a, status, state)
         }
         events += (
             Cancel(workload.id, _reason(status))
@@ -186,6 +189,15 @@ def consequences(statuses: Sequence[BudgetStatus], state: ClusterState) -> list[
             if not workload.outcome and status.budget.covers(workload.spec.queue, workload.owner)
         )
     return events
+
+
+def _spends(allocation: Allocation, status: BudgetStatus, state: ClusterState) -> bool:
+    """Work without GPUs spends only money, and only where what it books has a price."""
+    if allocation.devices or status.budget.spec.amount is None:
+        return bool(allocation.devices)
+    tier = state.workloads[allocation.workload].spec.tier
+    booked = cpu_and_memory(state, allocation.node, allocation.shape)
+    return any(status.prices.at(status.now_ns, account, tier) for account, _ in booked)
 
 
 def _holds(status: BudgetStatus) -> Iterator[AdmissionHold]:

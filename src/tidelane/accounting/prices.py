@@ -1,4 +1,4 @@
-"""Every price that has been in force, and which one holds for a GPU at a moment."""
+"""Every price that has been in force, and which one holds for a resource at a moment."""
 
 from collections.abc import Iterable
 from datetime import UTC
@@ -6,7 +6,7 @@ from datetime import UTC
 from msgspec import Struct
 from msgspec.structs import replace
 
-from tidelane.accounting.timesheet import Account
+from tidelane.accounting.timesheet import Account, Resource
 from tidelane.model.calendar import parse_moment
 from tidelane.model.hardware import model_words
 from tidelane.model.specs.base import Spec
@@ -18,13 +18,20 @@ from tidelane.model.units import NEVER
 class PriceRule(Struct, frozen=True, omit_defaults=True):
     source: str
     """The declaration that set it: `price/NAME` or `pool/NAME`."""
-    micros: int
+    micros: int | None
     """Per GPU-hour."""
     pool: str | None = None
     model: str | None = None
     tier: str | None = None
     since_ns: int = 0
     until_ns: int = NEVER
+    cpu: int | None = None
+    """Per core-hour."""
+    memory: int | None = None
+    """Per GiB-hour."""
+
+    def of(self, resource: Resource) -> int | None:
+        return {"gpu": self.micros, "cpu": self.cpu, "memory": self.memory}[resource]
 
     @property
     def declared(self) -> bool:
@@ -39,19 +46,24 @@ class Prices(Struct, frozen=True):
     history: tuple[PriceRule, ...] = ()
     currency: str = "USD"
 
-    def at(self, at_ns: int, gpus: Account, tier: str | None = None) -> int | None:
-        """What work of a tier pays or, without one, what the GPUs cost. None if nothing says."""
+    def at(self, at_ns: int, held: Account, tier: str | None = None) -> int | None:
+        """What work of a tier pays or, without one, the fleet's cost. None if nothing says."""
         matching = (
             price
             for price in self.history
-            if price.since_ns <= at_ns < price.until_ns
-            if price.pool in (None, gpus.pool) and price.tier in (None, tier)
-            if price.model is None or price.model.upper() in model_words(gpus.model)
+            if price.since_ns <= at_ns < price.until_ns and price.of(held.resource) is not None
+            if price.pool in (None, held.pool) and price.tier in (None, tier)
+            if price.model is None or price.model.upper() in model_words(held.model)
         )
         best = max(matching, key=lambda price: price.rank, default=None)
-        if gpus.quoted and not (best and best.pool and best.declared):
-            return gpus.quoted
-        return best.micros if best else None
+        if held.quoted and not (best and best.pool and best.declared):
+            return held.quoted if held.resource == "gpu" else None
+        return best.of(held.resource) if best else None
+
+    def counts(self, at_ns: int, held: Account) -> bool:
+        """Statements show all GPU time, but CPU and memory only while they have a price."""
+        prices = (self.at(at_ns, held, tier) for tier in ("online", "offline"))
+        return held.resource == "gpu" or any(price is not None for price in prices)
 
     def changes(self, start_ns: int, end_ns: int) -> set[int]:
         moments = {at_ns for price in self.history for at_ns in (price.since_ns, price.until_ns)}
@@ -67,6 +79,7 @@ class Prices(Struct, frozen=True):
             source, since_ns = f"{spec.type}/{spec.name}", None
             if isinstance(spec, PriceSpec):
                 price = PriceRule(source, spec.price, spec.pool, spec.gpu, spec.tier)
+                price = replace(price, cpu=spec.cpu, memory=spec.memory)
                 since_ns = parse_moment(spec.since, UTC) if spec.since else None
                 currency = spec.currency or currency
             elif isinstance(spec, PoolSpec):

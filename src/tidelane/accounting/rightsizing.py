@@ -25,6 +25,8 @@ class _Finding(NamedTuple):
     saving: str
     gpu_milli: int = 0
     """Freed on each node."""
+    host_micros: float = 0
+    """What the CPU or memory that is freed on each node costs in an hour."""
 
 
 def advise(use: Use, min_ns: int) -> list[Advice]:
@@ -44,11 +46,15 @@ def advise(use: Use, min_ns: int) -> list[Advice]:
             evidence=f"{finding.evidence}; measured for {roughly(use.measured_ns)}",
             saving=finding.saving,
             saving_gpus=finding.gpu_milli * use.members / WHOLE_GPU,
-            saving_per_hour=finding.gpu_milli * use.members * use.price / WHOLE_GPU / MICRO,
+            saving_per_hour=_per_hour(use, finding),
             measured_seconds=round(use.measured_ns / SECOND, 1),
         )
         for finding in findings
     ]
+
+
+def _per_hour(use: Use, finding: _Finding) -> float:
+    return (finding.gpu_milli * use.price / WHOLE_GPU + finding.host_micros) * use.members / MICRO
 
 
 def _gpus(use: Use, min_ns: int) -> Iterator[_Finding]:
@@ -97,7 +103,8 @@ def _cpu(use: Use) -> Iterator[_Finding]:
         evidence = f"CPU use was at most {format_milli(busy)} cores in 95% of samples"
         saving = f"{format_milli((asked - enough) * use.members)} cores"
         requested, advised = f"cpu: {format_milli(asked)}", f"cpu: {format_milli(enough)}"
-        yield _Finding("cpu", requested, advised, evidence, saving)
+        micros = (asked - enough) * use.cpu_price / 1000
+        yield _Finding("cpu", requested, advised, evidence, saving, host_micros=micros)
 
 
 def _memory(use: Use) -> Iterator[_Finding]:
@@ -112,7 +119,9 @@ def _memory(use: Use) -> Iterator[_Finding]:
     else:
         return
     requested, advised = f"memory: {format_size(asked)}", f"memory: {format_size(enough)}"
-    yield _Finding("memory", requested, advised, f"memory peaked at {format_size(peak)}", saving)
+    evidence = f"memory peaked at {format_size(peak)}"
+    micros = max(asked - enough, 0) * use.memory_price / GIB
+    yield _Finding("memory", requested, advised, evidence, saving, host_micros=micros)
 
 
 def _with_headroom(amount: int, step: int) -> int:

@@ -1,9 +1,9 @@
-"""Intervals of GPU time, one by one and as columns."""
+"""Intervals in which GPUs, CPU and memory were held, one by one and as columns."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import msgspec
 import numpy as np
@@ -12,28 +12,41 @@ from numpy.typing import NDArray
 from tidelane.model.hardware import Pairs
 
 Integers = NDArray[np.int64]
+Resource = Literal["gpu", "cpu", "memory"]
+
+MAX_AMOUNT = 2**31 - 1
+"""The most that one row holds: two million cores, or 2 PiB."""
 
 _ROW = np.dtype([("account", "<u4"), ("milli", "<i4"), ("start_ns", "<i8"), ("end_ns", "<i8")])
 
 
 class Account(msgspec.Struct, frozen=True, omit_defaults=True, cache_hash=True):
-    """What GPUs were held, and by whom. Without a user, it is the fleet's having them."""
+    """What was held, and by whom. Without a user, it is the fleet's having it."""
 
     pool: str
     model: str
+    """Empty for CPU and memory."""
     quoted: int | None = None
-    """Their machine's own price, where that is not its pool's."""
+    """Its machine's price per GPU-hour, where that is not its pool's.
+
+    CPU and memory have it wherever the machine is rented, since the rent pays for them too.
+    """
     user: str = ""
     queue: str = ""
     tier: str = ""
     labels: Pairs = ()
+    resource: Resource = "gpu"
+
+    @property
+    def of_fleet(self) -> "Account":
+        return Account(self.pool, self.model, self.quoted, resource=self.resource)
 
 
 class Interval(NamedTuple):
     account: Account
     workload: str
     milli: int
-    """Negative where it takes back part of another interval."""
+    """Thousandths of a GPU or a core, or MiB. Negative where it takes back part of another."""
     start_ns: int
     end_ns: int
 
@@ -81,7 +94,7 @@ class Timesheet:
         return list(codes), places
 
     def sums(self, classes: Integers, edges: Sequence[int]) -> "SpanTotals":
-        """The milli-GPU-nanoseconds of each class of rows, between each edge and the next."""
+        """Amount times nanoseconds for each class of rows, between each edge and the next."""
         bounds, spans = np.array(edges, np.int64), len(edges) - 1
         start = np.maximum(self.rows["start_ns"], edges[0])
         end = np.minimum(self.rows["end_ns"], edges[-1])

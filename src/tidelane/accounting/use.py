@@ -35,6 +35,10 @@ class Use(Struct, omit_defaults=True):
     peak_gpu_memory_mib: int | None = None
     ended: bool = False
     succeeded: bool = False
+    cpu_price: int = 0
+    """Per core-hour."""
+    memory_price: int = 0
+    """Per GiB-hour."""
 
     def add(self, load: Load, now_ns: int, max_gap_ns: int) -> None:
         passed_ns = now_ns - self.last_ns if 0 < now_ns - self.last_ns <= max_gap_ns else 0

@@ -80,6 +80,9 @@ class CostLine:
     cost: float
     cost_micros: int
     """The cost in millionths of the currency. These add up exactly."""
+    cpu_hours: float = 0
+    """Core-hours. Like memory, they count only while they have a price."""
+    memory_gib_hours: float = 0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -115,6 +118,8 @@ class Statement:
     unpriced_gpu_hours: float
     tokens: list[TokenLine] = field(default_factory=list)
     """What callers used of the services in the statement, by service and key."""
+    tier_difference: float = 0
+    """The cost that the prices of tiers leave unbilled. With billed and idle it makes the total."""
 
 
 @dataclass(frozen=True)
@@ -139,9 +144,14 @@ class PriceView:
     pool: str | None
     gpu: str | None
     tier: str | None
-    price: float
+    price: float | None
+    """Per GPU-hour. None where only CPU or memory is priced."""
     since: float
     until: float | None
+    cpu: float | None = None
+    """Per core-hour."""
+    memory: float | None = None
+    """Per GiB-hour."""
 
 
 @dataclass(frozen=True)
@@ -158,8 +168,12 @@ class BudgetView:
     action: str
     period_start: str
     period_end: str
+    """When it resets."""
     exhausted_by: str | None
     """When it will run out at the present pace, if that is within the period."""
+    period: str = ""
+    """day, week, month, quarter or year."""
+    timezone: str = ""
 
 
 @dataclass(frozen=True)

@@ -199,8 +199,9 @@ class SpecAdmission:
                 raise Refused(Problem(message, "currency"))
         # Editing only the amount in a file that has a `since` is the easy way to rewrite history.
         before = applied.get(spec.name, spec)
-        edited = before.price != spec.price and before.since == spec.since
-        if edited and spec.since and parse_moment(spec.since, UTC) < time.time_ns():
+        edited = (before.price, before.cpu, before.memory) != (spec.price, spec.cpu, spec.memory)
+        same_since = before.since == spec.since
+        if edited and same_since and spec.since and parse_moment(spec.since, UTC) < time.time_ns():
             return [
                 f"it changes statements back to {spec.since}. To keep them, apply the old price "
                 'again, and then this one with a later "since".'

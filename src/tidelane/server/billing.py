@@ -7,6 +7,7 @@ import time
 from sqlalchemy import Connection, Engine
 from sqlalchemy.exc import SQLAlchemyError
 
+from tidelane.accounting.timesheet import Resource
 from tidelane.model.changes import Decision
 from tidelane.model.events import Event, Measured
 from tidelane.model.units import MINUTE, SECOND
@@ -33,13 +34,13 @@ class Billing:
     def snapshot(self) -> Snapshot:
         return self._ledger.snapshot(max(time.time_ns(), self._cluster.state.now))
 
-    def price_of(self, node: str, tier: str | None = None) -> int:
-        """Micros per GPU-hour on a node just now: their cost or, with a tier, what that pays."""
+    def price_of(self, node: str, tier: str | None = None, resource: Resource = "gpu") -> int:
+        """Micros per hour of one unit on a node: its cost or, with a tier, what that pays."""
         meter = self._ledger.meters.get(node)
-        if not (meter and meter.picture.holdings):
-            return 0
-        gpus = meter.picture.holdings[0].account
-        return self._ledger.prices.at(time.time_ns(), gpus, tier) or 0
+        for holding in meter.picture.holdings if meter else ():
+            if holding.account.resource == resource:
+                return self._ledger.prices.at(time.time_ns(), holding.account, tier) or 0
+        return 0
 
     async def run(self) -> None:
         while True:

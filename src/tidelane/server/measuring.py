@@ -98,6 +98,8 @@ class UsageRecorder:
             workload.is_service,
             card_mib=min((devices[index].memory_mib for index in member.devices), default=0),
             price=self._billing.price_of(member.node, workload.spec.tier),
+            cpu_price=self._billing.price_of(member.node, workload.spec.tier, "cpu"),
+            memory_price=self._billing.price_of(member.node, workload.spec.tier, "memory"),
         )
 
     def _end(self, workload: Workload) -> None:

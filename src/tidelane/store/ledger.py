@@ -1,4 +1,4 @@
-"""Who held which GPUs when, and at what prices, written in the journal's own transactions."""
+"""Who held what when, and at what prices, written in the journal's own transactions."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass

@@ -79,7 +79,8 @@ def _price(scenario: Scenario) -> tuple[float, str] | None:
     """Per GPU-hour, with its currency. Of several the lowest, so as not to flatter."""
     prices = [s for s in scenario.declarations if isinstance(s, PriceSpec) and s.tier is None]
     currency = next((spec.currency for spec in prices if spec.currency), "USD")
-    return (min(spec.price for spec in prices) / 10**6, currency) if prices else None
+    amounts = [spec.price for spec in prices if spec.price is not None]
+    return (min(amounts) / 10**6, currency) if amounts else None
 
 
 def _percent(share: float) -> str:

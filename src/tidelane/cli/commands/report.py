@@ -18,6 +18,7 @@ commands.add_typer(report, name="report", rich_help_panel=PANEL)
 
 AsCsv = Annotated[bool, typer.Option("--csv", help="Print CSV.")]
 _REMAINDERS = {"idle": "(idle)", "tier": "(tier prices)"}
+_HOURS = {"gpu_hours": "GPU-HOURS", "cpu_hours": "CORE-HOURS", "memory_gib_hours": "GIB-HOURS"}
 
 
 def _option(help_: str) -> Any:
@@ -27,7 +28,8 @@ def _option(help_: str) -> Any:
 @report.command()
 def cost(
     by: Annotated[
-        list[str] | None, _option("queue (default), user, pool, model, tier, workload, label:KEY.")
+        list[str] | None,
+        _option("queue (default), user, pool, model, tier, resource, workload, label:KEY."),
     ] = None,
     period: Annotated[
         str | None, _option("2026-03, 2026-Q1, today, week, month (default), last-month, ...")
@@ -42,7 +44,7 @@ def cost(
     focus: Annotated[bool, typer.Option("--focus", help="Print CSV in FOCUS columns.")] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Show what GPU time cost, and who used it."""
+    """Show what GPUs, CPU and memory cost, and who used them."""
     from tidelane.model.team_views import Statement
 
     if as_json and (as_csv or focus):
@@ -118,23 +120,27 @@ def budgets(as_csv: AsCsv = False, as_json: AsJson = False) -> None:
             b.state,
             b.action,
             _minute(b.exhausted_by or ""),
-            b.period_end[:10],
+            b.period,
+            f"{_minute(b.period_end)} {b.timezone}",
         )
         for b in found
     )
-    head = ("NAME", "FOR", "SPENT", "STATE", "ACTION", "RUNS OUT", "RESETS")
+    head = ("NAME", "FOR", "SPENT", "STATE", "ACTION", "RUNS OUT", "PERIOD", "RESETS")
     nothing = 'There is no budget. Apply a spec with "type: budget".'
     _print(BudgetView, found, as_csv, as_json, head, rows, nothing)
 
 
 @report.command()
 def prices(as_csv: AsCsv = False, as_json: AsJson = False) -> None:
-    """Show every price per GPU-hour that is or has been in force."""
+    """Show every price that is or has been in force."""
     from tidelane.model.team_views import PriceView
 
     found = transport().call("GET", "/prices", list[PriceView])
-    rows = ((p.name, p.pool, p.gpu, p.tier, p.price, clock(p.since), clock(p.until)) for p in found)
-    head = ("SET BY", "POOL", "GPU", "TIER", "PRICE", "SINCE", "UNTIL")
+    rows = (
+        (p.name, p.pool, p.gpu, p.tier, p.price, p.cpu, p.memory, clock(p.since), clock(p.until))
+        for p in found
+    )
+    head = ("SET BY", "POOL", "GPU", "TIER", "GPU-HOUR", "CORE-HOUR", "GIB-HOUR", "SINCE", "UNTIL")
     nothing = 'There is no price. Apply a spec with "type: price".'
     _print(PriceView, found, as_csv, as_json, head, rows, nothing)
 
@@ -151,18 +157,28 @@ def _print(kind: type, views: list[Any], as_csv: bool, as_json: bool, *table: An
 
 
 def _show(statement: "Statement", dated: bool) -> None:
+    sums = {key: sum(getattr(line, key) for line in statement.lines) for key in _HOURS}
+    shown = [key for key, hours in sums.items() if hours or key == "gpu_hours"]
+
     def row(line: "CostLine") -> list[str]:
         group = list(line.group.values())
         if remainder := _REMAINDERS.get(line.kind):
             place = group.index("") if "" in group else len(group) - 1
             group[place] = f"{group[place]} {remainder}".strip()
-        return [line.start[:10]] * dated + [*group, f"{line.gpu_hours:,.2f}", f"{line.cost:,.2f}"]
+        amounts = (f"{getattr(line, key):,.2f}" for key in (*shown, "cost"))
+        return [line.start[:10]] * dated + [*group, *amounts]
 
     print(f"From {_minute(statement.start)} to {_minute(statement.end)}, {statement.timezone}\n")
     head = ["FROM"] * dated + [plain(name).upper() for name in statement.by]
-    hours = sum(line.gpu_hours for line in statement.lines)
-    total = ["total", *[" "] * (len(head) - 1), f"{hours:,.2f}", f"{statement.total:,.2f}"]
-    print_table([*head, "GPU-HOURS", statement.currency], [*map(row, statement.lines), total])
+    totals = (f"{amount:,.2f}" for amount in (*(sums[key] for key in shown), statement.total))
+    total = ["total", *[" "] * (len(head) - 1), *totals]
+    head += [*(_HOURS[key] for key in shown), statement.currency]
+    print_table(head, [*map(row, statement.lines), total])
+    if difference := statement.tier_difference:
+        print(
+            f"\n(tier prices): at the prices of their tiers, workloads paid {abs(difference):,.2f} "
+            f"{statement.currency} {'less' if difference > 0 else 'more'} than their use cost."
+        )
     if statement.unpriced_gpu_hours:
         print(f'\n{statement.unpriced_gpu_hours:,.2f} GPU-hours have no price. See "type: price".')
     if statement.tokens:

@@ -1,4 +1,4 @@
-"""What GPUs cost, and how much of them a team may spend."""
+"""What GPUs, CPU and memory cost, and how much a team may spend."""
 
 import re
 from decimal import Decimal
@@ -55,17 +55,35 @@ class PriceSpec(Spec):
     """Of the prices that match, one for a pool wins, then one for a model, then one for a tier."""
 
     type: Literal["price"] = "price"
-    price: Micros
+    price: Micros | None = None
     """Per GPU-hour."""
+    cpu: Micros | None = None
+    """Per core-hour."""
+    memory: Micros | None = None
+    """Per GiB-hour of host memory."""
     pool: Name | None = None
     gpu: Text | None = None
     """A GPU model."""
     tier: Literal["online", "offline"] | None = None
-    """What work of this tier pays. A price without a tier is also what the GPU costs the fleet."""
+    """What work of this tier pays. A price without a tier is also the cost to the fleet."""
     since: Annotated[Text, AfterValidator(_check_moment)] | None = None
     """A date, or a time with its offset from UTC. The default is when it is applied."""
     currency: Annotated[Text, Field(pattern=r"^[A-Z]{3}$")] | None = None
     """The one currency of the fleet. The default is USD."""
+
+    @model_validator(mode="after")
+    def _prices_something(self) -> Self:
+        of_hosts = self.cpu is not None or self.memory is not None
+        if self.price is None and not of_hosts:
+            raise ValueError(
+                'it has no amount. Write "price: 2.50", "cpu: 0.04" or "memory: 0.005".'
+            )
+        if self.gpu and of_hosts:
+            raise ValueError(
+                "CPU and memory are priced by pool and tier, not by GPU model. "
+                'Put "cpu" and "memory" in a price of their own.'
+            )
+        return self
 
 
 class BudgetSpec(Spec):

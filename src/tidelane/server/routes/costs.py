@@ -45,11 +45,11 @@ async def cost(
     user: str | None = None,
     format: Literal["json", "csv", "focus"] = "json",
 ) -> Response:
-    """What GPU time cost. The default is this month so far, by queue.
+    """What GPUs, CPU and memory cost. The default is this month so far, by queue.
 
-    `by` takes queue, user, pool, model, tier, workload, labels and label:KEY. `period` is a year,
-    a month or a day such as 2026-03, a quarter such as 2026-Q1, or today, yesterday, month,
-    last-month and so on. `queue` takes in the queues below it.
+    `by` takes queue, user, pool, model, tier, resource, workload, labels and label:KEY. `period`
+    is a year, a month or a day such as 2026-03, a quarter such as 2026-Q1, or today, yesterday,
+    month, last-month and so on. `queue` takes in the queues below it.
     """
     books = server.billing.snapshot()
     try:
@@ -114,7 +114,7 @@ async def tokens_used(
 
 @router.get("/prices")
 async def prices(server: Server, _: Viewer) -> list[PriceView]:
-    """Every price that is or has been in force, per GPU-hour, oldest first."""
+    """Every price that is or has been in force, oldest first."""
     history = sorted(server.billing.snapshot().prices.history, key=lambda p: p.since_ns)
     return [
         PriceView(
@@ -122,9 +122,11 @@ async def prices(server: Server, _: Viewer) -> list[PriceView]:
             price.pool,
             price.model,
             price.tier,
-            price.micros / MICRO,
+            _amount(price.micros),
             price.since_ns / SECOND,
             None if price.until_ns == NEVER else price.until_ns / SECOND,
+            _amount(price.cpu),
+            _amount(price.memory),
         )
         for price in history
     ]
@@ -133,6 +135,10 @@ async def prices(server: Server, _: Viewer) -> list[PriceView]:
 @router.get("/budgets")
 async def budgets(server: Server, _: Viewer) -> list[BudgetView]:
     return await server.budgets.current_views()
+
+
+def _amount(micros: int | None) -> float | None:
+    return None if micros is None else micros / MICRO
 
 
 def _span(
