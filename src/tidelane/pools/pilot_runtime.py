@@ -1,6 +1,6 @@
-"""Running work on a node that Slurm may take back at any moment.
+"""Running work on a node that Slurm or Mesos may take back at any moment.
 
-Slurm ends a job by signalling its processes, so work may die just before the agent hears of it.
+Both end a pilot by signalling its processes, so work may die just before the agent hears of it.
 Reported as it is, that would fail the job, or pass it: a shell whose child is killed may exit
 with 0. Left unsaid, the node goes and the job is queued again.
 """
@@ -33,7 +33,7 @@ class PilotRuntime:
         self._cancel_expected_until_s = time.monotonic() + CANCEL_WINDOW_S
 
     async def await_certainty(self, at_least_s: float) -> None:
-        """Return once it is known whether Slurm is taking the node back."""
+        """Return once it is known whether the node is being taken back."""
         until_s = time.monotonic() + at_least_s
         while (left_s := max(until_s, self._cancel_expected_until_s) - time.monotonic()) > 0:
             if self.recalled.is_set():
