@@ -94,6 +94,7 @@ RULES = {
     "POST /api/v1/workloads/{name}/history": MEMBERS,
     "GET /api/v1/workloads/{name}/link": MEMBERS,
     "GET /api/v1/workloads/{name}/logs": VIEWERS,
+    "GET /api/v1/workloads/{name}/logs/pieces": VIEWERS,
     "GET /api/v1/workloads/{name}/outputs": MEMBERS,
     "POST /api/v1/workloads/{name}/pause": MEMBERS,
     "POST /api/v1/workloads/{name}/rerun": MEMBERS,

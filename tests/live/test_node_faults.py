@@ -46,7 +46,7 @@ def test_a_failed_launch_shows_its_paths_only_in_its_log(box):
 
     reason = until(lambda: as_member(box).describe(job.id).reason)
 
-    assert "train: No such file" in reason
+    assert "its program: No such file" in reason
     assert "acme" not in reason + str(as_member(box).describe(job.id).events)
     assert "/srv/merger-with-acme/train" in box.log(job.id)
 

@@ -3,6 +3,7 @@ import os
 import pytest
 
 from tidelane.agent import output
+from tidelane.model.log_pieces import LogReader
 from tidelane.server.controllers.retention import sweep
 from tidelane.store import log_files
 from tidelane.store.log_files import LogFile
@@ -19,7 +20,7 @@ def test_a_long_log_keeps_its_head_and_its_tail(tmp_path):
     for number in range(10):
         LogFile(tmp_path / "a.log").append(number * 10, b"%d" % number * 10, False)
 
-    text = b"".join(LogFile(tmp_path / "a.log").news()).decode()
+    text = b"".join(map(LogReader().news, LogFile(tmp_path / "a.log").news())).decode()
 
     gap = "\n[tidelane: 60 bytes are left out here]\n"
     assert text == "0" * 10 + gap + "7" * 10 + "8" * 10 + "9" * 10
@@ -33,7 +34,7 @@ def test_a_chunk_that_comes_twice_or_early_does_no_harm(tmp_path):
     ]
 
     assert wanted == [None, None, 3, 3]
-    assert b"".join(file.news()) == b"abc"
+    assert b"".join(piece.data for piece in file.news()) == b"abc"
 
 
 def test_a_node_that_is_far_behind_skips_to_the_tail_and_frees_the_rest(tmp_path):

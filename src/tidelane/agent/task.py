@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import math
-import os
 import re
 import signal
 import time
@@ -36,7 +35,7 @@ from tidelane.host.home import write_private
 from tidelane.host.listening import free_port
 from tidelane.model.hardware import Hardware
 from tidelane.model.protocol import Assignment, Barrier, Launch
-from tidelane.model.reports import Status
+from tidelane.model.reports import PROGRAM, Status
 from tidelane.model.states import Goal, Phase
 from tidelane.model.units import SECOND
 
@@ -228,7 +227,10 @@ class Task:
     def _without_paths(self, fault: str) -> str:
         """Every user sees a fault, so the spec's paths go to the log, which only its owner sees."""
         launch, public = self.assignment.launch, fault
-        names = {path: os.path.basename(path) for path in launch.command[:1]}
+        for program in launch.command[:1]:
+            if fault.startswith(named := f"{program[-faults.MAX_LENGTH :]}: "):
+                public = f"{PROGRAM}: {fault.removeprefix(named)}"
+        names = dict.fromkeys(launch.command[:1], PROGRAM)
         names |= {launch.workdir or "": "its workdir"}
         names |= {volume.partition(":")[0]: "such volume" for volume in launch.spec.volumes}
         for path in sorted(names, key=len, reverse=True):

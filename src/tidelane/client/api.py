@@ -2,13 +2,16 @@
 
 import secrets
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self
 from urllib.parse import quote
+
+import msgspec
 
 from tidelane.client.transport import Transport
 from tidelane.host.home import Clusters, find_access
 from tidelane.model.errors import NotFound, Unavailable
+from tidelane.model.log_pieces import LogPiece, LogReader
 from tidelane.model.views import Applied, Explanation, NodeView, WorkloadDetail, WorkloadView
 
 _LONG_POLL_S = 20.0
@@ -129,14 +132,18 @@ class Client:
 
     def logs(self, name: str, *, follow: bool = False, rank: int | None = None) -> Iterator[bytes]:
         """Its output so far or, with `follow`, until it ends. `rank` picks a member or replica."""
-        offset, heard = 0, time.monotonic()
+        reader, heard = LogReader(), time.monotonic()
         while True:
-            query = {"follow": follow, "rank": rank, "skip": offset}
+            query = {"follow": follow, "rank": rank, "after": reader.positions()}
             began = time.monotonic()
             try:
-                for chunk in self._http.stream(f"{_workload(name)}/logs", query):
-                    offset += len(chunk)
-                    yield chunk
+                for line in _lines(self._http.stream(f"{_workload(name)}/logs/pieces", query)):
+                    if news := reader.news(msgspec.json.decode(line, type=LogPiece)):
+                        yield news
+            except NotFound:  # Either the name is unknown, or an older server has only this route.
+                query = {"follow": follow, "rank": rank}
+                yield from self._http.stream(f"{_workload(name)}/logs", query)
+                return
             except Unavailable:
                 heard = time.monotonic() if time.monotonic() - began > 1 else heard
                 if not (follow and self._bears_outage(heard)):
@@ -170,3 +177,10 @@ def _path(part: str) -> str:
 def _workload(name: str) -> str:
     # A slash cannot be part of a path segment, so the API spells owner/name as owner:name.
     return f"/workloads/{_path(name.replace('/', ':'))}"
+
+
+def _lines(chunks: Iterable[bytes]) -> Iterator[bytes]:
+    rest = b""
+    for chunk in chunks:
+        *whole, rest = (rest + chunk).split(b"\n")
+        yield from whole

@@ -6,6 +6,8 @@ from tidelane.model.states import Phase
 
 BUSY_GPU_MILLI = 10
 BUSY_CPU_MILLI = 100
+PROGRAM = "its program"
+"""What a fault says in place of the command's first word, since every user sees faults."""
 
 
 class Contact(Struct, frozen=True, omit_defaults=True):

@@ -8,11 +8,11 @@ import gc
 import logging
 import socket
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 
 import uvicorn
-from starlette.types import ASGIApp
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from tidelane.host.daemon import race
 from tidelane.host.home import (
@@ -39,11 +39,32 @@ from tidelane.store.migrations import bring_up_to_date
 
 log = logging.getLogger(__name__)
 
+SHUTDOWN_GRACE_S = 1
+
 
 class _Http(uvicorn.Server):
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
         yield  # The process has handlers of its own.
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        """A followed log never ends. Its reader takes a hang-up for an outage, and comes back."""
+        closing = asyncio.create_task(super().shutdown(sockets))
+        await asyncio.wait([closing], timeout=SHUTDOWN_GRACE_S)
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()
+        await asyncio.sleep(0)  # Requests learn that nobody awaits their answers.
+        for request in self.server_state.tasks:
+            request.cancel()
+        await closing
+
+
+def _quiet_when_cancelled(app: ASGIApp) -> ASGIApp:
+    async def quiet(scope: Scope, receive: Receive, send: Send) -> None:
+        with suppress(asyncio.CancelledError):
+            await app(scope, receive, send)
+
+    return quiet
 
 
 async def serve(listening: Listening, database_url: str | None) -> None:
@@ -106,7 +127,7 @@ class _Server:
 
     async def _answer_requests(self, app: ASGIApp, ready: Callable[[], None]) -> None:
         config = uvicorn.Config(
-            app,
+            _quiet_when_cancelled(app),
             lifespan="off",
             log_config=None,
             access_log=False,
@@ -115,7 +136,6 @@ class _Server:
             ws_per_message_deflate=False,
             ws_ping_interval=None,
             timeout_keep_alive=75,
-            timeout_graceful_shutdown=1,
         )
         config.load()
         config.ssl = self._tls

@@ -1,8 +1,11 @@
 """Records as users see them."""
 
+from dataclasses import replace
+
 from tidelane.core.queries import ClusterState, GpuStatus, gpu_statuses, ready_replicas, status_of
 from tidelane.model.changes import TimelineEvent
 from tidelane.model.records import Workload
+from tidelane.model.reports import PROGRAM
 from tidelane.model.states import STAGE_RESOURCES, Stage
 from tidelane.model.units import MILLISECOND, SECOND
 from tidelane.model.views import (
@@ -59,8 +62,11 @@ def workload_view(server: Context, workload: Workload) -> WorkloadView:
 
 
 def workload_detail(server: Context, workload: Workload, with_spec: bool) -> WorkloadDetail:
+    view = workload_view(server, workload)
+    if with_spec and (run := workload.spec.run) and not isinstance(run, str):
+        view = replace(view, reason=view.reason.replace(f"{PROGRAM}:", f"{run[0]}:"))
     return WorkloadDetail(
-        **vars(workload_view(server, workload)),
+        **vars(view),
         spec=workload.spec.written() if with_spec else {},
         allocations=[
             AllocationView(m.id, m.node, m.rank, list(m.devices), m.stage, m.cause, m.member)

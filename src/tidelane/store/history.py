@@ -1,6 +1,6 @@
 """What the fleet did, summed over periods. Each length of period keeps a fixed number of them."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import msgspec
 from sqlalchemy import (
@@ -10,7 +10,11 @@ from sqlalchemy import (
     select,
 )
 
+from tidelane.model.overview import HandOver
 from tidelane.store.schema import history
+
+_HANDOVERS_STEP_S = 0
+"""No period has this length. Its one row lists the latest of the hand-overs that they count."""
 
 
 class Period(msgspec.Struct, omit_defaults=True, gc=False):
@@ -57,9 +61,24 @@ def load_periods(database: Engine, step_s: int) -> list[Period]:
         return [msgspec.json.decode(row, type=Period) for row in connection.scalars(query)]
 
 
-def save_periods(database: Engine, tails: Iterable[tuple[int, int, list[Period]]]) -> None:
+def load_handovers(database: Engine) -> list[HandOver]:
+    query = select(history.c.period).where(history.c.step_s == _HANDOVERS_STEP_S)
+    with database.connect() as connection:
+        return msgspec.json.decode(connection.scalar(query) or b"[]", type=list[HandOver])
+
+
+def save_periods(
+    database: Engine,
+    tails: Iterable[tuple[int, int, list[Period]]],
+    handovers: Sequence[HandOver] = (),
+) -> None:
     """For each step: drop what began before a time, and write its latest periods anew."""
     with database.begin() as connection:
+        connection.execute(delete(history).where(history.c.step_s == _HANDOVERS_STEP_S))
+        if handovers:
+            listed = msgspec.json.encode(handovers)
+            row = {"step_s": _HANDOVERS_STEP_S, "start_s": 0, "period": listed}
+            connection.execute(insert(history), row)
         for step_s, oldest_s, periods in tails:
             start = history.c.start_s
             outdated = (start < oldest_s) | (start >= periods[0].start_s)

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from tidelane.model.log_pieces import LogPiece
 from tidelane.model.protocol import LOG_TAIL_BYTES
 
 PIECE_BYTES = LOG_TAIL_BYTES // 4
@@ -27,16 +28,16 @@ def logs_in(folder: Path) -> dict[str, list[int]]:
 
 
 class LogFile:
-    def __init__(self, first: Path) -> None:
+    def __init__(self, first: Path, read_from: int = 0) -> None:
         self._first = first
-        self._read = 0
+        self._read = read_from
 
     def append(self, offset: int, data: bytes, after_gap: bool) -> int | None:
         """Returns where the copy ends, if the data does not go on from there."""
         self._first.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         self._first.touch()
         starts = self._starts()
-        end = starts[-1] + self._piece(starts[-1]).stat().st_size
+        end = self.end(starts)
         if (offset > end and not after_gap) or offset + len(data) < end:
             return end
         if offset > end or end - starts[-1] >= PIECE_BYTES:
@@ -49,17 +50,18 @@ class LogFile:
             file.write(data[end - offset :])
         return None
 
-    def news(self, starts: Sequence[int] = ()) -> Iterator[bytes]:
+    def end(self, starts: Sequence[int]) -> int:
+        return starts[-1] + self._piece(starts[-1]).stat().st_size
+
+    def news(self, starts: Sequence[int] = ()) -> Iterator[LogPiece]:
         """What has been added since the last call. `starts`, from `logs_in`, spares a listing."""
         for start in starts or self._starts():
             with suppress(FileNotFoundError), self._piece(start).open("rb") as file:
-                if start > self._read:
-                    yield b"\n[tidelane: %d bytes are left out here]\n" % (start - self._read)
-                    self._read = start
+                self._read = max(self._read, start)
                 file.seek(self._read - start)
                 while data := file.read(CHUNK_BYTES):
-                    self._read += len(data)
-                    yield data
+                    offset, self._read = self._read, self._read + len(data)
+                    yield LogPiece(self._first.stem, offset, data)
 
     def _piece(self, start: int) -> Path:
         return Path(f"{self._first}.{start}") if start else self._first

@@ -8,22 +8,9 @@ from contextlib import contextmanager
 import pytest
 
 from harness.live import until
+from harness.visiting import go, row, visit
 
 expect = pytest.importorskip("playwright.sync_api").expect
-
-
-def visit(page, live, place="", token=None):
-    page.goto(f"{live.access['url']}/#token={token or live.access['token']}")
-    expect(page.get_by_role("heading", name="Overview")).to_be_visible()
-    go(page, live, place)
-
-
-def go(page, live, place):
-    page.goto(f"{live.access['url']}/#/{place}")
-
-
-def row(page, text):
-    return page.get_by_role("row").filter(has_text=text)
 
 
 def fetch(live, path):
@@ -98,3 +85,57 @@ def test_the_gpus_of_a_drained_node_are_down(page, box):
         assert json.loads(fetch(box, "/api/v1/search?q=state:draining"))["total"] == 3
     finally:
         box.client.undrain("a")
+
+
+def test_a_double_click_on_pause_leaves_the_job_paused(page, box):
+    box.sleeper("train", gpu=1)
+    visit(page, box, "workloads/train")
+    page.get_by_role("button", name="Pause").click()
+    expect(page.get_by_role("button", name="Resume")).to_be_visible()
+
+    with page.expect_request(re.compile("/(pause|resume|workloads/train)$")) as next_call:
+        page.get_by_role("button", name="Resume").dispatch_event("click", {"detail": 2})
+
+    assert next_call.value.method == "GET"
+    assert box.client.describe("train").state == "paused"
+
+
+def test_a_service_that_exits_at_once_says_when_it_is_tried_again(page, box):
+    box.client.apply([{"type": "service", "name": "broken", "run": "exit 3", "gpu": 1}])
+    visit(page, box, "workloads/broken")
+
+    expect(page.locator(".reason")).to_have_text(
+        re.compile(r"^Replica \d exited with code 3; retrying in \ds$")
+    )
+
+
+def test_only_its_owner_sees_the_program_of_a_job_that_could_not_launch(page, box):
+    job = box.submit("quiet", ["/srv/merger/buy-acme", "--now"])
+    visit(page, box, f"workloads/{job.id}", box.token("bob"))
+
+    expect(row(page, "failed").first).to_contain_text("could not launch: its program: No such file")
+    assert not re.search("merger|acme", page.locator("main").inner_text())
+    assert "/srv/merger/buy-acme: No such file" in box.client.describe(job.id).reason
+
+
+def test_enter_on_the_same_search_asks_again(page, box):
+    visit(page, box)
+    search = page.get_by_label("Search", exact=True)
+    search.fill("latecomer")
+    search.press("Enter")
+    expect(page.get_by_text("Nothing matches")).to_be_visible()
+    box.submit("latecomer", "sleep 600")
+
+    search.press("Enter")
+
+    expect(row(page, "latecomer")).to_be_visible(timeout=20_000)  # By itself it asks after 30 s.
+
+
+def test_the_next_page_of_workloads_opens_at_its_top(page, box):
+    box.submit("sweep", "true", array=101, after=[box.submit("first", "sleep 600").id])
+    visit(page, box, "workloads")
+
+    page.get_by_role("link", name="Older").click()
+
+    expect(page.get_by_text("Page 2")).to_be_attached()
+    expect(page.get_by_role("heading", name="Workloads")).to_be_in_viewport()

@@ -6,7 +6,7 @@ from tidelane.core.explain.pools import awaited_node
 from tidelane.core.state.cluster_state import ClusterState
 from tidelane.model.records import Allocation, Workload, template_of
 from tidelane.model.states import LEAVING, Stage, WorkloadState
-from tidelane.model.units import counted, roughly
+from tidelane.model.units import SECOND, counted, roughly
 
 _STATES = {
     Stage.NOMINATED: WorkloadState.PENDING,
@@ -78,6 +78,9 @@ def _service_status(
     state: ClusterState, service: Workload, replicas: list[Allocation]
 ) -> tuple[WorkloadState, str]:
     trouble = service.note
+    if service.not_before_ns > state.now:
+        retry = f"retrying in {roughly(max(service.not_before_ns - state.now, SECOND))}"
+        trouble = f"{trouble}; {retry}" if trouble else retry
     if not trouble and (missing := state.missing_replicas.get(service.id)):
         trouble = f"no room for {counted(missing.replicas, 'more replica')}"
     sleepless = (f"replica {r.rank} cannot sleep: {r.obstacle}" for r in replicas if r.obstacle)

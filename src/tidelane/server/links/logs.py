@@ -2,11 +2,13 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Mapping
+from contextlib import suppress
 from pathlib import Path
 
 from tidelane.model.changes import Decision
 from tidelane.model.events import Event
+from tidelane.model.log_pieces import LogPiece
 from tidelane.model.protocol import LogChunk, LogStored, LogsWanted
 from tidelane.model.records import Allocation, Record
 from tidelane.model.states import NOMINATED
@@ -56,18 +58,35 @@ class Logs:
             return LogSource(id_, allocation.workload, allocation.node)
         return self._sources.find(id_)
 
-    async def read(self, workload: str, follow: bool, rank: int | None) -> AsyncIterator[bytes]:
-        """Attempt after attempt, and within one, member after member."""
+    def last_bytes(self, workload: str, total: int) -> dict[str, int]:
+        """Where to start in each log for so many bytes in all, shared evenly among the logs."""
+        folder, ends = self.folder / workload, dict[str, int]()
+        for name, starts in logs_in(folder).items():
+            with suppress(FileNotFoundError):
+                ends[name.removesuffix(".log")] = LogFile(folder / name).end(starts)
+        offsets: dict[str, int] = {}
+        for id_ in sorted(ends, key=ends.__getitem__):
+            taken = min(ends[id_], total // (len(ends) - len(offsets)))
+            offsets[id_], total = ends[id_] - taken, total - taken
+        return offsets
+
+    async def read(
+        self, workload: str, follow: bool, rank: int | None, offsets: Mapping[str, int]
+    ) -> AsyncIterator[LogPiece]:
+        """Attempt after attempt, and within one, member after member, each from its offset."""
         folder, files = self.folder / workload, dict[str, LogFile]()
         while True:
             record = self._cluster.state.workloads.get(workload)
             last_pass = not follow or record is None or record.finished_ns is not None
             starts = logs_in(folder)
             for (_, _, its_rank, *_), name in sorted((_numbers(workload, n), n) for n in starts):
-                if rank in (None, its_rank):
-                    for data in files.setdefault(name, LogFile(folder / name)).news(starts[name]):
-                        yield data
-                        await asyncio.sleep(0)  # The scheduler shares this thread.
+                if rank not in (None, its_rank):
+                    continue
+                if name not in files:
+                    files[name] = LogFile(folder / name, offsets.get(name.removesuffix(".log"), 0))
+                for piece in files[name].news(starts[name]):
+                    yield piece
+                    await asyncio.sleep(0)  # The scheduler shares this thread.
             if last_pass:
                 return
             await asyncio.sleep(max(POLL_S, len(files) * POLL_S_PER_FILE))

@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from collections import defaultdict, deque
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from tidelane.core.queries import ClusterState
@@ -82,14 +82,14 @@ class TrafficCounters:
 
 
 class Counters:
-    def __init__(self) -> None:
+    def __init__(self, earlier: Iterable[HandOver] = ()) -> None:
         self.steps = Distribution(STEP_BOUNDS)
         self.handovers = {rung: Distribution(HANDOVER_BOUNDS) for rung in RUNGS}
         self.waits: dict[str, Distribution] = defaultdict(lambda: Distribution(WAIT_BOUNDS))
         """From submission to the first start, by queue."""
         self.traffic: dict[str, TrafficCounters] = defaultdict(TrafficCounters)
         """By the id of the service."""
-        self.latest: dict[tuple[str, str], HandOver] = {}
+        self.latest = {(each.workload, each.rung): each for each in earlier}
         self.total = Period()
         self.busy_s = self.kept_training_s = 0.0
         self._open = Period()

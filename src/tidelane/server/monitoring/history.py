@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 
 from sqlalchemy import Engine
 
-from tidelane.model.overview import RUNGS, GpuUse, RungTotal, Tide
+from tidelane.model.overview import RUNGS, GpuUse, HandOver, RungTotal, Tide
 from tidelane.store.history import Period, load_periods, save_periods
 
 Window = Literal["5m", "1h", "24h", "7d", "30d", "1y"]
@@ -52,13 +52,13 @@ class History:
             periods[-1].add(sample)
         self._unsaved_since_s = min(self._unsaved_since_s or now_s, now_s)
 
-    def save(self) -> None:
+    def save(self, handovers: Sequence[HandOver] = ()) -> None:
         if (since_s := self._unsaved_since_s) is not None:
             tails = [
                 (step_s, periods[0].start_s, [p for p in periods if p.start_s + step_s > since_s])
                 for (step_s, _), periods in zip(RINGS.values(), self._periods.values(), strict=True)
             ]
-            save_periods(self._database, tails)
+            save_periods(self._database, tails, handovers)
             self._unsaved_since_s = None
 
     def fitting_window(self, now_s: float) -> Window:

@@ -24,7 +24,7 @@ from tidelane.server.monitoring.history import History
 from tidelane.server.monitoring.workload_index import REMEMBERED_ENDINGS, WorkloadIndex
 from tidelane.store.archive import Archive
 from tidelane.store.database import cause_of
-from tidelane.store.history import Period
+from tidelane.store.history import Period, load_handovers
 
 log = logging.getLogger(__name__)
 
@@ -50,7 +50,7 @@ class Monitor:
     ) -> None:
         self._cluster = cluster
         self.history = History(database)
-        self.counters = Counters()
+        self.counters = Counters(load_handovers(database))
         self.workload_index = WorkloadIndex(cluster.state, archive.recent(REMEMBERED_ENDINGS)[::-1])
         self.outlook = DemandOutlook(forecasts.of)
         self.sample = GpuSample()
@@ -118,7 +118,7 @@ class Monitor:
 
     def _save(self) -> None:
         try:
-            self.history.save()
+            self.history.save(list(self.counters.latest.values()))
         except SQLAlchemyError as error:
             log.warning("cannot save the fleet's history: %s", cause_of(error))
 

@@ -105,7 +105,6 @@ async def page_of_workloads(
 async def one_workload(server: Server, caller: Viewer, name: str) -> Response:
     workload = resolve_one(server, caller, name)
     own = owns(caller, workload)
-    logs = (server.logs.folder / workload.id).glob("*.log*") if own else ()
     return _json(
         {
             "workload": workload_view(server, workload),
@@ -114,7 +113,6 @@ async def one_workload(server: Server, caller: Viewer, name: str) -> Response:
             "why": explain(server.state, workload),
             "held": workload.held,
             "may_act": own and caller.role is not Role.VIEWER,
-            "log_bytes": sum(file.stat().st_size for file in logs),
         }
     )
 

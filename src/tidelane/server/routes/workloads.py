@@ -1,25 +1,32 @@
 """Looking at workloads and acting on them. In a path, `owner/name` is spelled `owner:name`."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterable
 from contextlib import suppress
 from typing import Annotated
 
+import msgspec
 from fastapi import APIRouter, Query
 from fastapi.responses import StreamingResponse
+from pydantic import StringConstraints
 
 from tidelane.core.queries import explain, explain_array, representative
 from tidelane.model.events import Cancel, SetHeld
-from tidelane.model.records import JobArray, template_of
+from tidelane.model.identity import Identity
+from tidelane.model.log_pieces import MAX_POSITIONS, LogPiece, LogReader
+from tidelane.model.records import JobArray, Workload, template_of
 from tidelane.model.views import Explanation, WorkloadDetail, WorkloadView
 from tidelane.server.acting import act
 from tidelane.server.auth.roles import Member, Viewer, check_owns, owns
-from tidelane.server.context import Server
+from tidelane.server.context import Context, Server
 from tidelane.server.listing import listing
 from tidelane.server.names import resolve, resolve_one
 from tidelane.server.views import workload_detail, workload_view
 
 router = APIRouter(prefix="/api/v1/workloads", tags=["workloads"])
+
+LogPosition = Annotated[str, StringConstraints(pattern=r"^[^:]+:[0-9]{1,12}$")]
+_NO_SNIFFING = {"X-Content-Type-Options": "nosniff"}
 
 
 @router.get("", response_model=list[WorkloadView])
@@ -72,20 +79,60 @@ async def logs(
     skip: Annotated[int, Query(ge=0)] = 0,
 ) -> StreamingResponse:
     """Its standard output and error, less the first `skip` bytes."""
-    found = resolve(server, caller, name)
-    check_owns(caller, template_of(found))
-    jobs = map(found.job_at, range(found.size)) if isinstance(found, JobArray) else [found]
+    jobs, reader = _jobs_to_read(server, caller, name), LogReader()
 
     async def chunks(unwanted: int) -> AsyncIterator[bytes]:
-        for workload in jobs:
-            await asyncio.sleep(0)  # The scheduler shares this thread.
-            async for chunk in server.logs.read(workload.id, follow, rank):
-                if unwanted < len(chunk):
-                    yield chunk[unwanted:]
-                unwanted = max(unwanted - len(chunk), 0)
+        async for piece in _pieces(server, jobs, follow, rank, {}):
+            chunk = reader.news(piece)
+            if unwanted < len(chunk):
+                yield chunk[unwanted:]
+            unwanted = max(unwanted - len(chunk), 0)
 
-    headers = {"X-Content-Type-Options": "nosniff"}
-    return StreamingResponse(chunks(skip), media_type="text/plain", headers=headers)
+    return StreamingResponse(chunks(skip), media_type="text/plain", headers=_NO_SNIFFING)
+
+
+@router.get("/{name}/logs/pieces", response_class=StreamingResponse)
+async def log_pieces(
+    server: Server,
+    caller: Viewer,
+    name: str,
+    after: Annotated[list[LogPosition], Query(default_factory=list, max_length=MAX_POSITIONS)],
+    follow: bool = False,
+    rank: int | None = None,
+    tail: Annotated[int | None, Query(ge=0)] = None,
+) -> StreamingResponse:
+    """The same as JSON Lines of `log`, `offset` and `data` in base64, to go on from after a cut.
+
+    Each `after`, written `LOG:OFFSET`, leaves out the start of one log. `tail` leaves out all but
+    so many of the bytes that a job has written until now.
+    """
+    jobs = _jobs_to_read(server, caller, name)
+    offsets = {log: int(offset) for log, offset in (each.split(":") for each in after)}
+    pieces = _pieces(server, jobs, follow, rank, offsets, tail)
+    lines = (msgspec.json.encode(piece) + b"\n" async for piece in pieces)
+    return StreamingResponse(lines, media_type="application/jsonl", headers=_NO_SNIFFING)
+
+
+def _jobs_to_read(server: Context, caller: Identity, name: str) -> Iterable[Workload]:
+    found = resolve(server, caller, name)
+    check_owns(caller, template_of(found))
+    return map(found.job_at, range(found.size)) if isinstance(found, JobArray) else [found]
+
+
+async def _pieces(
+    server: Context,
+    jobs: Iterable[Workload],
+    follow: bool,
+    rank: int | None,
+    offsets: dict[str, int],
+    tail: int | None = None,
+) -> AsyncIterator[LogPiece]:
+    for job in jobs:
+        await asyncio.sleep(0)  # The scheduler shares this thread.
+        last = {} if tail is None else server.logs.last_bytes(job.id, tail)
+        starts = offsets | {log: max(start, offsets.get(log, 0)) for log, start in last.items()}
+        async for piece in server.logs.read(job.id, follow, rank, starts):
+            yield piece
 
 
 @router.post("/{name}/cancel")

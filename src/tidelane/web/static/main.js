@@ -20,6 +20,7 @@ const SECTIONS = { "": "Overview", fleet: "Fleet", workloads: "Workloads", queue
 const LISTS = { "": overview, fleet, workloads, queues, cost, search };
 const DETAILS = { fleet: node, workloads: workload };
 const THEME = "tidelane-theme";
+const NO_ANSWER = "The server did not answer, so that may not have been done.";
 const root = document.getElementById("app");
 
 let me = null;
@@ -55,17 +56,19 @@ async function refresh() {
   }
   if (own !== turn) return;
   if (!document.hidden) timer = setTimeout(refresh, (outage ? 2 : page.EVERY_S) * 1000);
+  if (last?.outage && !outage) complaint = "";
   const arrived = last?.place !== place;
-  last = { place, content: content?.() ?? (arrived ? null : last.content) };
+  const turned = last?.number !== route.query.page;
+  last = { place, number: route.query.page, outage, content: content?.() ?? (arrived ? null : last.content) };
   draw(route, outage);
-  if (arrived && !document.activeElement.matches("input")) {
+  if ((arrived || turned) && !document.activeElement.matches("input")) {
     scrollTo(0, 0);
     root.querySelector("main").focus({ preventScroll: true });
   }
 }
 
 async function act(action) {
-  complaint = await action().then(() => "", (error) => capital(error.message));
+  complaint = await action().then(() => "", (error) => (error instanceof Refusal ? capital(error.message) : NO_ANSWER));
   refresh();
 }
 
@@ -87,7 +90,10 @@ function topBar({ page, query }) {
     h("a", { href: href(name), title: `Key ${index + 1}`, "aria-current": name === page && "page" }, title),
   );
   const onkeydown = ({ key, target }) => {
-    if (key === "Enter") location.hash = href("search", "", { q: target.value });
+    if (key !== "Enter") return;
+    const before = location.href;
+    location.hash = href("search", "", { q: target.value });
+    if (location.href === before) arrive();
   };
   return [
     h("a.brand", { href: href("") }, h("img", { src: "assets/icon.svg", alt: "" }), "Tidelane"),
@@ -148,6 +154,11 @@ function shortcut(event) {
   }
 }
 
+/** By the second click of a double click, Pause may have become Resume. */
+function ignoreSecondClick(event) {
+  if (event.detail > 1 && event.target.closest("main button")) event.stopPropagation();
+}
+
 /** A signed-in link has its token in the fragment, which browsers send to no server. */
 function arrive() {
   if (login.isBack()) return login.finish().then(tryToken, (error) => showSignIn(error.message));
@@ -165,5 +176,6 @@ function arrive() {
 if (localStorage.getItem(THEME)) document.documentElement.dataset.theme = localStorage.getItem(THEME);
 addEventListener("hashchange", arrive);
 addEventListener("keydown", shortcut);
+addEventListener("click", ignoreSecondClick, { capture: true });
 document.addEventListener("visibilitychange", () => document.hidden || !token() || refresh());
 arrive();

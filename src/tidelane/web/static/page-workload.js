@@ -11,9 +11,9 @@ const MAX_NODES = 12;
 
 export const load = ({ name }) => get(`dashboard/workloads/${encodeURIComponent(name)}`);
 
-export function view({ workload: w, spec, events, why, held, may_act, log_bytes }, { act }) {
+export function view({ workload: w, spec, events, why, held, may_act }, { act }) {
   const log = spec
-    ? h("pre.log", { key: w.id, tabindex: 0, "aria-label": "Log", mount: (element) => followLog(element, w.id, log_bytes) })
+    ? h("pre.log", { key: w.id, tabindex: 0, "aria-label": "Log", mount: (element) => followLog(element, w.id) })
     : h("p.soft", `Only ${w.owner} and admins can read it.`);
   // Requests pause a job many times a minute, and a card that came and went would shake the page.
   const stuck = ["pending", "offloaded", "lost", "failed"].includes(w.state) || why.remedies.length > 0;

@@ -1,0 +1,91 @@
+"""What an open page makes of a server or a node that goes away and comes back."""
+
+import signal
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+import pytest
+
+from harness.live import Live, until
+from harness.visiting import MARKUP, go, row, visit
+from tidelane.host.listening import free_port
+
+expect = pytest.importorskip("playwright.sync_api").expect
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    """Two nodes of one GPU, and a server that comes back at the same address."""
+    with Live(tmp_path_factory.mktemp("cluster")) as live:
+        live.start("server", "server", f"--port={free_port()}")
+        for name in "ab":
+            live.start(name, "agent", f"--name={name}", "--emulate-gpus=H100:1")
+        yield live
+
+
+@contextmanager
+def server_stopped(live, page):
+    live.signal("server", signal.SIGTERM)
+    live.processes["server"].wait()
+    live.kill("server")
+    try:
+        expect(page.get_by_role("alert")).to_contain_text("does not answer")
+        yield
+    finally:
+        live.start("server")
+    expect(page.get_by_text("does not answer")).to_have_count(0)
+    page.errors[:] = [error for error in page.errors if "net::ERR_" not in error]
+
+
+def test_a_gangs_log_has_each_line_once_after_a_cut_and_the_server_stops_quietly(page, box):
+    script = f"""for step in 1 2 3 4; do
+        until [ -e step-$step ]; do sleep 0.05; done; echo "rank $NODE_RANK step $step {MARKUP}"
+    done"""
+    lines = [f"rank {rank} step {step} {MARKUP}" for rank in "01" for step in "1234"]
+    box.submit("gang", script, gpu=1, nodes=2)
+    visit(page, box, "workloads/gang")
+    log = page.get_by_label("Log")
+
+    def step(number):
+        (box.folder / f"step-{number}").touch()
+        for rank in "01":
+            expect(log).to_contain_text(f"rank {rank} step {number}")
+
+    with ThreadPoolExecutor() as pool:
+        client = box.client
+        followed = pool.submit(lambda: b"".join(client.logs("gang", follow=True)))
+        waited = pool.submit(client.wait, "gang")
+        try:
+            step(1)
+            step(2)
+            with server_stopped(box, page):
+                (box.folder / "step-3").touch()
+            step(4)
+        finally:
+            for number in "1234":
+                (box.folder / f"step-{number}").touch()
+
+    assert sorted(log.inner_text().splitlines()) == lines
+    assert sorted(followed.result().decode().splitlines()) == lines
+    assert waited.result().state == "succeeded"
+    assert "Traceback" not in box.output("server")
+    assert "ERROR" not in box.output("server").upper()
+
+
+def test_a_restart_keeps_the_hand_overs_and_takes_away_the_complaint_of_a_click(page, box):
+    box.sleeper("modest", gpu=1, nodes=2)
+    box.sleeper("urgent", gpu=1, nodes=2, priority=1)
+    visit(page, box)
+    expect(row(page, "modest")).to_contain_text("evict")
+    go(page, box, "workloads/urgent")
+    pause = page.get_by_role("button", name="Pause")
+    pause.wait_for()
+
+    with server_stopped(box, page):
+        pause.click()
+        expect(page.get_by_role("alert")).to_have_count(2)
+
+    expect(page.get_by_role("alert")).to_have_count(0)
+    go(page, box, "")
+    expect(row(page, "modest")).to_contain_text("evict")
+    until(lambda: all(node.state == "ready" for node in box.client.nodes()))
