@@ -6,6 +6,7 @@ from functools import partial
 from tidelane.core.handlers.table import handlers_with
 from tidelane.core.lifecycle.backlog import work_off_backlog
 from tidelane.core.lifecycle.binding import bind_nominated
+from tidelane.core.lifecycle.copies import tend_caches
 from tidelane.core.lifecycle.notifications import queue_notifications
 from tidelane.core.lifecycle.timeouts import expire
 from tidelane.core.provisioning.autoscaler import PoolAutoscaler
@@ -17,7 +18,9 @@ from tidelane.core.scheduling.cycle import SchedulingCycle
 from tidelane.core.scheduling.descheduler import Descheduler
 from tidelane.core.scheduling.leftover_memory import LeftoverMemory
 from tidelane.core.scheduling.migration import Migrations
+from tidelane.core.scheduling.staging import Staging
 from tidelane.core.services.autoscaler import ReplicaAutoscaler
+from tidelane.core.services.prefetch import Prefetcher
 from tidelane.core.state.cluster_state import ClusterState
 from tidelane.model.changes import Answer, Decision
 from tidelane.model.errors import TidelaneError
@@ -34,7 +37,9 @@ class Engine:
         self.services = ReplicaAutoscaler(scheduler)
         self._descheduler = Descheduler(state, scheduler.placer, migrations)
         self._leftover_memory = LeftoverMemory(state)
-        self._jobs = SchedulingCycle(scheduler, migrations)
+        staging = Staging(scheduler)
+        self._prefetcher = Prefetcher(state, staging, self.services.targets)
+        self._jobs = SchedulingCycle(scheduler, migrations, staging)
         self._pools = PoolAutoscaler(scheduler, migrations, self.services)
 
     def step(self, now_ns: int, events: Iterable[Event] = ()) -> Decision:
@@ -47,10 +52,12 @@ class Engine:
         expire(state, reopen)
         reconcile_machines(state)
         work_off_backlog(state)
+        tend_caches(state)
         # 2. Start the gangs whose victims have left since the last step.
         bind_nominated(state)
         # 3. Services go before jobs, since they outrank them.
         self.services.run()
+        self._prefetcher.run()
         # 4. Clear GPUs that are bad or blocked, and then give each job its turn.
         self._descheduler.run()
         self._leftover_memory.free_up()

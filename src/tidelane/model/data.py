@@ -30,7 +30,7 @@ class Copy(Record, frozen=True):
     since_ns: int
     """When it entered this stage."""
     used_ns: int = 0
-    """When work last ended on it."""
+    """When work last ended on it, or else when it was ordered."""
     attempt: int = 0
     """Counts the orders to try again, so that a stale report can be told."""
     fault: str = ""

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable
 from typing import NamedTuple
 
+from tidelane.core.explain.data import wait_for_data
 from tidelane.core.placement.feasibility import needed_until_ns, selector_of
 from tidelane.core.quota.limits import admission_hold_on, unit_of
 from tidelane.core.state.cluster_state import ClusterState
@@ -147,6 +148,8 @@ def _nodes_reserved(state: ClusterState, _: Workload, outcome: Outcome) -> Pendi
 def _no_room(state: ClusterState, workload: Workload, outcome: Outcome) -> PendingReason | None:
     if never := _unschedulable(state, workload, outcome):
         return never
+    if for_data := wait_for_data(state, workload, outcome.blocked):
+        return PendingReason(*for_data)
     if not workload.is_service and workload.job.exclusive:
         nodes = counted(workload.spec.nodes.min, "node")
         return PendingReason(
@@ -263,5 +266,6 @@ _WORDS: dict[Cause, Callable[[ClusterState, Workload, Outcome], PendingReason | 
     Cause.CANNOT_BORROW: _cannot_borrow,
     Cause.QUOTA_RESERVED: _quota_reserved,
     Cause.NO_ROOM: _no_room,
+    Cause.DATA: _no_room,
     Cause.NODES_RESERVED: _nodes_reserved,
 }

@@ -4,6 +4,7 @@ from tidelane.core.explain.activity import is_paused_by_requests
 from tidelane.core.explain.pending_reasons import pending_reason
 from tidelane.core.explain.pools import awaited_node
 from tidelane.core.state.cluster_state import ClusterState
+from tidelane.core.state.pending import Cause
 from tidelane.model.records import Allocation, Workload, template_of
 from tidelane.model.states import LEAVING, Stage, WorkloadState
 from tidelane.model.units import SECOND, counted, roughly
@@ -83,6 +84,8 @@ def _service_status(
         trouble = f"{trouble}; {retry}" if trouble else retry
     if not trouble and (missing := state.missing_replicas.get(service.id)):
         trouble = f"no room for {counted(missing.replicas, 'more replica')}"
+        if missing.outcome.blocked is Cause.DATA:
+            trouble = f"{counted(missing.replicas, 'more replica')} cannot start yet"
     sleepless = (f"replica {r.rank} cannot sleep: {r.obstacle}" for r in replicas if r.obstacle)
     trouble = trouble or next(sleepless, "")
     if ready_replicas(state, service.id):

@@ -4,6 +4,7 @@ from msgspec.structs import replace
 
 from tidelane.core.state.cluster_state import ClusterState
 from tidelane.model.data import CopiesObserved, CopyStage
+from tidelane.model.specs.dataset import SITE_LABEL
 
 
 def on_copies_observed(event: CopiesObserved, state: ClusterState) -> None:
@@ -11,7 +12,14 @@ def on_copies_observed(event: CopiesObserved, state: ClusterState) -> None:
         copy = state.data.copies.get(f"{event.node}/{status.key}")
         if copy is None or copy.attempt != status.attempt:
             continue
-        state.data.done_mib[copy.id] = status.done_mib
-        if status.stage is not copy.stage:
-            fault = copy.fault if status.stage is CopyStage.FETCHING else status.fault
-            state.put(replace(copy, stage=status.stage, since_ns=state.now, fault=fault))
+        if status.stage is CopyStage.FETCHING:
+            state.data.done_mib[copy.id] = status.done_mib
+        if status.stage is copy.stage:
+            continue
+        copy = state.put(replace(copy, stage=status.stage, since_ns=state.now, fault=status.fault))
+        site = state.node_infos[copy.node].labels.get(SITE_LABEL)
+        if copy.stage is CopyStage.READY:
+            state.data.worked(copy, site)
+        elif copy.stage is CopyStage.FAILED:
+            retry_ns = state.data.failed(copy, site, state.now)
+            state.set_alarm(f"fetch {copy.key} at {site}", retry_ns, schedules=True)

@@ -34,7 +34,25 @@ def needed_until_ns(state: ClusterState, workload: Workload) -> int:
 def suits(state: ClusterState, info: NodeInfo, workload: Workload) -> bool:
     if not info.open or needed_until_ns(state, workload) >= info.node.expires_ns:
         return False
-    return info.matches(selector_of(state, workload))
+    if not info.matches(selector_of(state, workload)):
+        return False
+    return not workload.spec.data or state.data.admits(workload, info)
+
+
+def waits_for_data(state: ClusterState, workload: Workload) -> bool:
+    """Whether free GPUs would not help. A service counts on the fetches that are under way."""
+    if state.data.is_assumed(workload):
+        return False
+    if workload.is_service and state.data.fetching_nodes(workload):
+        return True
+    holders = (info for info in state.node_infos.values() if suits(state, info, workload))
+    able = (info for info in holders if fits(info.empty, info.node.hardware, workload.shape))
+    needed, within, by_domain = workload.spec.nodes.min, workload.spec.within, Counter[object]()
+    for info in able:
+        by_domain[domain := within and info.labels.get(within)] += 1
+        if by_domain[domain] >= needed:
+            return False
+    return True
 
 
 class Feasibility:

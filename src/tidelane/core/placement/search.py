@@ -47,6 +47,17 @@ class Placer:
         self, workload: Workload, excluded: Container[str] = (), headroom: Headroom | None = None
     ) -> Iterator[Candidate]:
         """Nodes on which one member could start now, best first."""
+        found, data = self._with_room(workload, excluded, headroom), self._state.data
+        if not workload.spec.data:
+            return found
+        found = (each for each in found if data.admits(workload, each[0]))
+        if data.is_assumed(workload):
+            return iter(sorted(found, key=lambda each: data.distance(workload, each[0])))
+        return found
+
+    def _with_room(
+        self, workload: Workload, excluded: Container[str], headroom: Headroom | None
+    ) -> Iterator[Candidate]:
         state = self._state
         until_ns = needed_until_ns(state, workload)
         # Classes do not tell apart nodes with a few small jobs from those with none.

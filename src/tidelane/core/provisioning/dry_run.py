@@ -3,12 +3,15 @@
 So quota, selectors and topology decide what is rented exactly as they decide what runs.
 """
 
+from functools import partial
+
 from msgspec.structs import replace
 
 from tidelane.core.preemption.claim import USUAL, Claim, Grounds
 from tidelane.core.provisioning.offers import expected
 from tidelane.core.scheduling.attempt import Scheduler
 from tidelane.core.scheduling.migration import Migrations
+from tidelane.core.scheduling.staging import place_as_if_fetched
 from tidelane.core.state.pools import Pool
 from tidelane.model.fleet import Machine, MachineStage, Offer
 from tidelane.model.records import Node, Workload
@@ -53,7 +56,10 @@ class DryRun:
         before = {member.id for member in state.members(workload.id)}
         workload, grounds = state.workloads[workload.id], USUAL if preempting else Grounds.NONE
         claim = Claim(workload, workload.spec.nodes.min, grounds, dry_run=True)
-        if self._scheduler.try_schedule(claim).blocked:
+        if workload.spec.data:
+            may_fetch = partial(state.data.is_worth_a_node, workload, state.now)
+            place_as_if_fetched(self._scheduler, claim, may_fetch)
+        elif self._scheduler.try_schedule(claim).blocked:
             return []
         placed = [member for member in state.members(workload.id) if member.id not in before]
         if not preempting and any(member.stage is Stage.NOMINATED for member in placed):

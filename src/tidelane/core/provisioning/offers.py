@@ -42,6 +42,7 @@ def expected(state: ClusterState, pool: Pool, offer: Offer, node: str = "") -> H
         hardware,
         cpu_milli=hardware.cpu_milli or UNLIMITED,
         memory_mib=hardware.memory_mib or UNLIMITED,
+        cache_mib=hardware.cache_mib or (0 if found else UNLIMITED),
     )
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from msgspec.structs import replace
 
 from tidelane.core.lifecycle.transitions import allocate, transition
-from tidelane.core.placement.feasibility import Feasibility, suits
+from tidelane.core.placement.feasibility import Feasibility, suits, waits_for_data
 from tidelane.core.placement.search import Placer
 from tidelane.core.preemption.claim import Claim
 from tidelane.core.preemption.cost import price_of
@@ -49,6 +49,8 @@ class Scheduler:
             return SCHEDULED
         if not self.feasibility.has_nodes_for(workload):
             return Outcome(Cause.UNSCHEDULABLE)
+        if workload.spec.data and not over_quota and waits_for_data(state, workload):
+            return Outcome(Cause.DATA)
         return over_quota or (self._why_not_in_free_room(claim) if has_room else _NO_ROOM)
 
     def without_evicting(self, attempt: Callable[[Claim], Outcome], claim: Claim) -> Outcome:

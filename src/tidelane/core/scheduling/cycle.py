@@ -6,6 +6,7 @@ from tidelane.core.scheduling.attempt import Scheduler
 from tidelane.core.scheduling.migration import Migrations
 from tidelane.core.scheduling.order import JobOrder, Kind, yields_to_gpu_jobs
 from tidelane.core.scheduling.reservations import PATIENCE_NS
+from tidelane.core.scheduling.staging import MAX_PLACED, Staging
 from tidelane.core.scheduling.suspended import SuspendedJobs, is_long_suspended, suspended_gang
 from tidelane.core.state.pending import SCHEDULED, Cause, PendingClass, Reservation
 from tidelane.model.records import Workload
@@ -21,7 +22,8 @@ EVICT_AFTER_NS = 6 * HOUR
 
 
 class SchedulingCycle:
-    def __init__(self, scheduler: Scheduler, migrations: Migrations) -> None:
+    def __init__(self, scheduler: Scheduler, migrations: Migrations, staging: Staging) -> None:
+        self._staging = staging
         self._state, self._scheduler, self._migrations = scheduler.state, scheduler, migrations
         self._reservations, self._suspended = scheduler.reservations, SuspendedJobs(self._state)
         self._next_search_ns, self._wake_ns = 0, NEVER
@@ -66,6 +68,8 @@ class SchedulingCycle:
         if not state.needs_scheduling:
             # Nothing has come free, so only newcomers can start. Holders keep their place.
             classes = list(dict.fromkeys((*self._reservations.holders(), *pending.untried)))
+        else:
+            self._staging.begin_cycle()
         self._reservations.begin_cycle()
         self._wake_ns = NEVER
         heads = [alike.head for alike in classes if alike.jobs] + self._suspended.that_would_move()
@@ -88,7 +92,11 @@ class SchedulingCycle:
         max_members = span.max if len(self._state.pending) == 1 else 0
         extras = self._state.elastic and self._is_due(job.submitted_ns + SEARCH_AFTER_NS)
         grounds = USUAL | Grounds.EXTRAS if extras else USUAL
-        outcome = self._scheduler.try_schedule(Claim(job, span.min, grounds, max_members))
+        claim = Claim(job, span.min, grounds, max_members)
+        if alike.key.data:
+            outcome = self._staging.try_schedule(claim, alike.jobs[1:MAX_PLACED])
+        else:
+            outcome = self._scheduler.try_schedule(claim)
         if outcome.blocked:
             alike.outcome = outcome
             if outcome.reservation and not yields_to_gpu_jobs(self._state, job):
@@ -151,6 +159,6 @@ class SchedulingCycle:
         while members and (lacking := job.spec.nodes.max - len(members)):
             job, used = state.workloads[job.id], {member.node for member in members}
             claim = Claim(job, 1, Grounds.GUARANTEE, lacking, used, essential=False)
-            if self._scheduler.try_schedule(claim).blocked:
+            if (self._staging if job.spec.data else self._scheduler).try_schedule(claim).blocked:
                 return
             members = state.members(job.id)

@@ -23,7 +23,7 @@ from tidelane.model.units import NEVER, roughly
 MAX_FAILED_REPLICAS = 3
 MIN_ERRORS = 5
 """Fewer failed requests than this say nothing of a revision."""
-NOT_FOR_WANT_OF_GPUS = (Cause.UNSCHEDULABLE, Cause.ADMISSION_HOLD)
+NOT_FOR_WANT_OF_GPUS = (Cause.UNSCHEDULABLE, Cause.ADMISSION_HOLD, Cause.DATA)
 """Stopping an old replica would not let a new one start."""
 
 
@@ -133,12 +133,14 @@ def _with_progress(
         rollout = replace(rollout, paused_until_ns=state.now + strategy.pause)
     elif not ready and rollout.paused_until_ns <= state.now and target.awake:
         rollout = replace(rollout, paused_until_ns=NEVER, progressed_ns=state.now)
-    # The deadline stands still while no replica is wanted, or an old one finishes its requests.
+    # The deadline stands still while no replica is wanted, its data is being fetched, or an old one
+    # finishes its requests.
     members = state.members(service.id)
     draining = any(each.stage in LEAVING and each.version != service.version for each in members)
     starting = any(replica.stage is Stage.STARTING for replica in new)
     idle = not (target.awake or new or service.note)
-    if idle or (draining and not starting and not rollout.failures):
+    waiting = draining or any(map(state.data.is_moving, state.data.fetching(service)))
+    if idle or (waiting and not starting and not rollout.failures):
         rollout = replace(rollout, progressed_ns=NEVER)
     elif progress > rollout.progress or rollout.progressed_ns == NEVER:
         rollout = replace(rollout, progressed_ns=state.now)
@@ -164,7 +166,12 @@ def _failure(state: ClusterState, service: Workload, rollout: Rollout, target: T
     if rollout.paused_until_ns == NEVER and state.now >= _deadline_ns(service, rollout):
         waited = roughly(_deadline_ns(service, rollout) - rollout.progressed_ns)
         cause = "there is no place for a new replica" if not target.index.size else ""
-        cause = service.note or cause or "its replicas are not all ready"
+        cause = (
+            service.note
+            or state.data.failure_of(service.spec.data)
+            or cause
+            or "its replicas are not all ready"
+        )
         return f"it made no progress for {waited}; {cause}"
     new = state.error_rates.compared(service.id, service.version)
     before = max(rollout.stable_error_rate, state.error_rates.of(service.id, rollout.stable).rate)

@@ -1,19 +1,24 @@
 """The data sets, which nodes hold them, and what it takes to bring them to a site."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 from tidelane.core.state.node_info import NodeInfo
 from tidelane.core.state.store import StateStore
 from tidelane.model.data import Copy, CopyStage
 from tidelane.model.hardware import Pairs
-from tidelane.model.records import Declaration
+from tidelane.model.records import Declaration, Workload
 from tidelane.model.specs.dataset import SITE_LABEL, DatasetSpec, Source
 from tidelane.model.specs.node_choice import SITE_IN
-from tidelane.model.units import GIB, SECOND
+from tidelane.model.units import GIB, HOUR, MINUTE, NEVER, SECOND
 
 NEARBY_MIB_PER_S = 1000
 """The speed that is expected of a source at the node's own site."""
+FIRST_RETRY_NS, LAST_RETRY_NS = 5 * SECOND, 5 * MINUTE
+STRIKES = 3
+"""After so many failures other nodes are tried first, and no node is rented at that site."""
+DISTRUST_NS = HOUR
 
 
 class Transfer(NamedTuple):
@@ -22,6 +27,30 @@ class Transfer(NamedTuple):
     price_micro: int = 0
     duration_ns: int = 0
     mib: int = 0
+
+
+class Distance(NamedTuple):
+    """How far a node is from a workload's data. The nearer one sorts first."""
+
+    struck_out: int
+    transfer: Transfer
+    from_scratch: bool
+    """It has no failed attempt to go on from."""
+
+    @property
+    def is_free(self) -> bool:
+        return not (self.struck_out or self.transfer.price_micro)
+
+
+class Failure(NamedTuple):
+    """Of one source at one site, since it last worked there."""
+
+    times: int
+    retry_ns: int
+    reason: str
+
+
+_OUT_OF_REACH = Transfer(NEVER, NEVER, NEVER)
 
 
 def transfer_from(source: Source, mib: int, site: str | None) -> Transfer:
@@ -44,6 +73,12 @@ class DataCatalog:
         self._by_dataset: dict[str, dict[str, Copy]] = {}
         self.done_mib: dict[str, int] = {}
         """How far each fetch has come. It is reported, and not journaled."""
+        self.unsettled: dict[str, Copy] = {}
+        """The copies that are not ready, or are of an earlier version."""
+        self.changes = 0
+        self._failures: dict[str, dict[str | None, Failure]] = {}
+        """By key and site. After a restart every source is tried at once."""
+        self._assumed: tuple[str, Callable[[NodeInfo], bool]] | None = None
         for copy in self.copies.values():
             self._index_copy(None, copy)
         store.watch(Declaration, self._index_dataset)
@@ -77,6 +112,87 @@ class DataCatalog:
             )
         ]
 
+    def admits(self, workload: Workload, info: NodeInfo) -> bool:
+        if self._assumed and self._assumed[0] == workload.id:
+            return self._assumed[1](info)
+        return not self.lacking(workload.spec.data, info)
+
+    @contextmanager
+    def assuming(self, workload: Workload, has_it: Callable[[NodeInfo], bool]) -> Iterator[None]:
+        """For dry runs: these nodes, and no others, count as having the workload's data."""
+        outer, self._assumed = self._assumed, (workload.id, has_it)
+        try:
+            yield
+        finally:
+            self._assumed = outer
+
+    def is_assumed(self, workload: Workload) -> bool:
+        return self._assumed is not None and self._assumed[0] == workload.id
+
+    def fetching(self, workload: Workload) -> list[Copy]:
+        copies = (copy for copy in self.unsettled.values() if copy.stage is CopyStage.FETCHING)
+        return [c for c in copies if c.dataset in workload.spec.data and self.is_current(c)]
+
+    def fetching_nodes(self, workload: Workload) -> set[str]:
+        return {copy.node for copy in self.fetching(workload)}
+
+    def is_moving(self, copy: Copy) -> bool:
+        """After a failure, a fetch is trusted only once it has got somewhere."""
+        return not self._failures.get(copy.key) or bool(self.done_mib.get(copy.id))
+
+    def cached_mib(self, names: Iterable[str], info: NodeInfo) -> int:
+        """The room that these take in a node's cache."""
+        site, named = info.labels.get(SITE_LABEL), filter(None, map(self.datasets.get, names))
+        return sum(dataset.size for dataset in named if not dataset.folder_at(site))
+
+    def fits_in_cache(self, names: Iterable[str], info: NodeInfo) -> bool:
+        return self.cached_mib(names, info) <= info.node.hardware.cache_mib
+
+    def distance(self, workload: Workload, info: NodeInfo) -> Distance:
+        names, node = workload.spec.data, info.node.id
+        transfer = self.transfer(names, info.labels.get(SITE_LABEL), node) or _OUT_OF_REACH
+        copies = self.on_node(node) if self.unsettled and transfer.mib else ()
+        failed = (c for c in copies if c.stage is CopyStage.FAILED and c.dataset in names)
+        strikes = sum(copy.attempt + 1 for copy in failed)
+        return Distance(strikes // STRIKES, transfer, not strikes)
+
+    def failed(self, copy: Copy, site: str | None, now_ns: int) -> int:
+        """Returns when its source may be tried again at that site."""
+        self.done_mib.pop(copy.id, None)
+        by_site = self._failures.setdefault(copy.key, {})
+        times, retry_ns, _ = by_site.get(site, (0, 0, ""))
+        if now_ns >= retry_ns:  # Nodes that fail together count once.
+            times, retry_ns = times + 1, now_ns + min(FIRST_RETRY_NS << times, LAST_RETRY_NS)
+        reason = f"{copy.dataset} cannot be fetched to {copy.node}: {copy.fault}"
+        by_site[site] = Failure(times, retry_ns, reason)
+        return retry_ns
+
+    def worked(self, copy: Copy, site: str | None) -> None:
+        self._failures.get(copy.key, {}).pop(site, None)
+
+    def retry_ns(self, key: str, site: str | None) -> int:
+        failure = self._failures.get(key, {}).get(site)
+        return failure.retry_ns if failure else 0
+
+    def failure_of(self, names: Iterable[str]) -> str:
+        """The latest among the sources of these, in words."""
+        keys = (key for it in filter(None, map(self.datasets.get, names)) for key in it.by_key)
+        failures = [each for key in keys for each in self._failures.get(key, {}).values()]
+        return max(failures, key=lambda each: each.retry_ns).reason if failures else ""
+
+    def is_worth_a_node(self, workload: Workload, now_ns: int, info: NodeInfo) -> bool:
+        """Whether its data fits the node's cache, and has not kept failing to reach that site."""
+
+        def keeps_failing(key: str) -> bool:
+            times, at_ns, _ = self._failures.get(key, {}).get(
+                info.labels.get(SITE_LABEL), (0, 0, "")
+            )
+            return times >= STRIKES and now_ns < at_ns + DISTRUST_NS
+
+        lacking = (self.datasets[name] for name in self.lacking(workload.spec.data, info))
+        is_cut_off = any(all(map(keeps_failing, dataset.by_key)) for dataset in lacking)
+        return not is_cut_off and self.fits_in_cache(workload.spec.data, info)
+
     def site_terms(self, names: Iterable[str]) -> Pairs:
         """The terms of a selector that keep work at the sites where it can use these."""
         bound = [
@@ -102,13 +218,22 @@ class DataCatalog:
         return Transfer(*map(sum, zip(*parts, strict=True)))
 
     def _index_dataset(self, before: Declaration | None, after: Declaration | None) -> None:
+        name = None
+        if before and isinstance(before.spec, DatasetSpec):
+            for key in self.datasets.pop(name := before.spec.name).by_key:
+                self._failures.pop(key, None)
         if after and isinstance(after.spec, DatasetSpec):
-            self.datasets[after.spec.name] = after.spec
-        elif before and isinstance(before.spec, DatasetSpec):
-            del self.datasets[before.spec.name]
+            self.datasets[name := after.spec.name] = after.spec
+        for copy in self.of_dataset(name) if name else ():
+            self._index_copy(copy, copy)
 
     def _index_copy(self, before: Copy | None, after: Copy | None) -> None:
+        self.changes += 1
+        if before:
+            self.unsettled.pop(before.id, None)
         if after:
+            if after.stage is not CopyStage.READY or not self.is_current(after):
+                self.unsettled[after.id] = after
             self._by_node.setdefault(after.node, {})[after.key] = after
             self._by_dataset.setdefault(after.dataset, {})[after.id] = after
         elif before:

@@ -70,6 +70,8 @@ class Cause(Enum):
     QUOTA_RESERVED = auto()
     NO_ROOM = auto()
     NODES_RESERVED = auto()
+    DATA = auto()
+    """Too few nodes hold its data yet."""
 
 
 class Outcome(NamedTuple):

@@ -42,6 +42,7 @@ _CAUSES = {
     Cause.CANNOT_BORROW: "AssocGrpGRES",
     Cause.QUOTA_RESERVED: "Priority",
     Cause.NODES_RESERVED: "Priority",
+    Cause.DATA: "BurstBufferStageIn",
     Cause.NO_ROOM: "Resources",
 }
 _PLAIN = BatchSettings()
