@@ -8,6 +8,9 @@ pytest.register_assert_rewrite("harness")
 
 from harness.live import Live  # noqa: E402
 
+# Azure's chain of credentials would otherwise go on to the metadata address.
+os.environ["AZURE_TOKEN_CREDENTIALS"] = "EnvironmentCredential"
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
 

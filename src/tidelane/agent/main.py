@@ -12,6 +12,7 @@ from urllib.parse import urlsplit
 import aiohttp
 import msgspec
 
+from tidelane.agent import spot_notices
 from tidelane.agent.devices import visibility
 from tidelane.agent.discovery import find_devices
 from tidelane.agent.processes import Processes
@@ -50,6 +51,7 @@ class AgentOptions:
     expires_ns: int = NEVER
     ticket: Ticket | None = field(default=None, repr=False)
     amend_hardware: Callable[[Hardware], Hardware] | None = None
+    read_notice: spot_notices.Reader | None = None
 
 
 async def serve(options: AgentOptions, runtime: Runtime | None = None) -> None:
@@ -102,7 +104,10 @@ async def serve(options: AgentOptions, runtime: Runtime | None = None) -> None:
         tasks.adopt()
         async with serving(Proxy(tasks, contact.proxy_key).handle, listener, tls):
             gc.freeze()
-            await race(stay_linked(AGENT_PATH, ToAgent, talk, membership), keep_to_lease(tasks))
+            duties = [stay_linked(AGENT_PATH, ToAgent, talk, membership), keep_to_lease(tasks)]
+            if options.read_notice:
+                duties.append(spot_notices.watch(options.read_notice, tasks.sampler.note_notice))
+            await race(*duties)
 
 
 def _replica_session() -> aiohttp.ClientSession:

@@ -17,6 +17,7 @@ from tidelane.model.hardware import Hardware
 from tidelane.model.protocol import HEARTBEAT_S, Heartbeat, Hello
 from tidelane.model.reports import Load
 from tidelane.model.states import Phase
+from tidelane.model.units import NEVER
 
 log = logging.getLogger(__name__)
 
@@ -44,13 +45,19 @@ class Sampler:
         self._ready = asyncio.Event()
         self.amend: Callable[[Hardware], Hardware] | None = None
         """Adds what the node's host knows of the devices."""
+        self._notice_ns = NEVER
 
     def hardware(self) -> Hardware:
         return self._hardware
 
+    def note_notice(self, ends_ns: int) -> None:
+        """The node's cloud will take it away then."""
+        self._notice_ns = ends_ns
+
     async def renewed(self, hello: Hello) -> Hello:
-        """With the devices' present faults and foreign use."""
+        """With the devices' present faults and foreign use, and the cloud's notice."""
         await self._ready.wait()
+        hello = replace(hello, expires_ns=min(hello.expires_ns, self._notice_ns))
         if not (self._devices.measured or self.amend):
             return hello
         hardware = replace(hello.hardware, devices=self._hardware.devices)

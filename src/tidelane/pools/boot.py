@@ -2,6 +2,7 @@
 
 import shlex
 
+from tidelane.agent import spot_notices
 from tidelane.model.fleet import Offer
 from tidelane.model.specs.pool_cloud import CloudPoolSpec
 from tidelane.model.units import SECOND
@@ -28,6 +29,8 @@ def boot_script(spec: CloudPoolSpec, offer: Offer | None, ticket: str) -> str:
         flags.append(f"--emulate-gpus={spec.gpu.written()}")
     elif not devices and not spec.gpu:
         flags.append("--no-gpus")
+    if spec.provider in spot_notices.READERS and not spec.emulate_gpus:
+        flags.append(f"--spot-notices={spec.provider}")
     # `max_duration` counts from the join, as the core assumed when it chose to rent. Less the boot,
     # it could be too short for the job that it is for, and so could every node after it.
     duration_s = (spec.max_duration or 0) // SECOND

@@ -149,6 +149,12 @@ def agent(
     expires_at: Annotated[
         float | None, typer.Option(help="When this node is taken back, in seconds since 1970.")
     ] = None,
+    spot_notices: Annotated[
+        str | None,
+        typer.Option(
+            metavar="CLOUD", help="Drain this node when that cloud's metadata service gives notice."
+        ),
+    ] = None,
     ticket_file: Annotated[
         Path | None,
         typer.Option(help="A file with a ticket to join by. TIDELANE_TICKET may hold one instead."),
@@ -168,6 +174,7 @@ def agent(
     """Run this machine's jobs and replicas. Gateways reach the replicas at its port."""
     from tidelane.agent.main import AgentOptions, serve
     from tidelane.agent.registration import address_toward
+    from tidelane.agent.spot_notices import reader_for
     from tidelane.formats.text import read_text
     from tidelane.host.daemon import run_daemon
     from tidelane.model.tickets import Ticket
@@ -187,6 +194,7 @@ def agent(
         labels=tuple(sorted(dict(pair.split("=", 1) for pair in label or ()).items())),
         pool=pool or (ticket.pool if ticket else ""),
         expires_ns=NEVER if expires_at is None else int(expires_at * SECOND),
+        read_notice=reader_for(spot_notices) if spot_notices else None,
     )
     run_daemon(serve(options))
 
