@@ -168,9 +168,15 @@ class QueueView:
     limit: float | None
     by_model: list[QuotaView]
     waiting: int
+    """Jobs that are in line for room."""
     fair_share: float
     """Present and past use over its weight. Of sibling queues, the lowest goes first."""
     by_resource: list[ResourceQuotaView] = field(default_factory=list)
+    held: int = 0
+    """The waiting jobs that may not start even where there is room, as when a budget is spent."""
+    held_by: str = ""
+    pending: int = 0
+    """All pending workloads, with those that wait for another or for a time. Up to 5 s old."""
 
 
 @dataclass(frozen=True)

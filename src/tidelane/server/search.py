@@ -67,7 +67,9 @@ def tests_of(
     for kind in kinds:
         checks: list[tuple[QueryTerm, Field[Any]]] = []
         for name, term in named:
-            if name not in known:
+            if not name and term.text.lower() in _STATES:
+                checks.append((term, partial(_name_or_state, kind, term.text.lower())))
+            elif name not in known:
                 checks.append((term, partial(kind.labelled, term.field.removeprefix("label."))))
             elif name in kind.fields:
                 checks.append((term, kind.fields[name]))
@@ -83,6 +85,11 @@ def _field_of(term: QueryTerm) -> str:
     if name == "gpu" and (term.compares or re.fullmatch(r"\d{1,2}(\.\d+)?", term.text)):
         return "gpus"
     return _SYNONYMS.get(name, name)
+
+
+def _name_or_state(kind: SearchKind[T], word: str, item: T) -> list[Value]:
+    """A bare `idle` finds what is idle, as well as what has that in its name."""
+    return [*kind.fields[""](item), *[word] * (word in kind.fields["state"](item))]
 
 
 def _passes(checks: Sequence[tuple[QueryTerm, Field[T]]], item: T) -> bool:

@@ -139,3 +139,42 @@ def test_the_next_page_of_workloads_opens_at_its_top(page, box):
 
     expect(page.get_by_text("Page 2")).to_be_attached()
     expect(page.get_by_role("heading", name="Workloads")).to_be_in_viewport()
+
+
+def test_a_bare_word_finds_a_state_and_a_job_that_has_ended(page, box):
+    box.client.wait(box.submit("bygone", "true").id)
+
+    visit(page, box, "search?q=idle")
+    expect(page.locator("td .key")).to_have_text(["Idle"] * 2)
+    go(page, box, "search?q=bygone")
+    expect(row(page, "bygone")).to_contain_text("succeeded")
+
+
+def test_a_queue_says_that_its_budget_holds_it_and_counts_all_that_waits(page, box):
+    queue = {"type": "queue", "name": "lab", "guarantee": 2}
+    budget = {"type": "budget", "name": "grant", "queue": "lab", "gpu_hours": 0, "action": "hold"}
+    box.client.apply([queue, budget])
+    until(lambda: "exhausted" in fetch(box, "/api/v1/budgets"))
+    first = box.submit("first", "sleep 600", gpu=2, queue="lab")
+    box.submit("second", "true", queue="lab", after=[first.id])
+    visit(page, box, "queues")
+
+    expect(row(page, "lab")).to_contain_text("Held: budget grant is spent until")
+    row(page, "lab").get_by_role("link", name="2", exact=True).click()
+    expect(page.locator("tbody .name")).to_have_count(2)
+
+    go(page, box, "cost")
+    resets = json.loads(fetch(box, "/api/v1/budgets"))[0]["period_end"][:10]
+    expect(row(page, "grant")).to_contain_text(f"month{resets} UTC")
+
+
+def test_cost_gives_its_dates_and_zone_and_can_count_days_as_the_command_does(page, box):
+    far_away = {"timezoneId": "Pacific/Kiritimati"}
+    page.context.new_cdp_session(page).send("Emulation.setTimezoneOverride", far_away)
+    visit(page, box, "cost?period=today")
+
+    expect(
+        page.get_by_text(re.compile(r"From \S+ 00:00 to .*, Pacific/Kiritimati"))
+    ).to_be_visible()
+    page.get_by_role("link", name="UTC").click()
+    expect(page.get_by_text(re.compile(r"From \S+ 00:00 to .*, UTC"))).to_be_visible()

@@ -16,6 +16,7 @@ REMEMBERED_ENDINGS = 1000
 class Entry(NamedTuple):
     state: WorkloadState
     type: str
+    queue: str
     words: str
     """What a filter looks in."""
 
@@ -34,10 +35,18 @@ class WorkloadIndex:
         self.by_state: dict[WorkloadState, dict[str, Entry]] = {s: {} for s in WorkloadState}
         """Each in the order in which they came to that state."""
         self.counts: Counter[tuple[str, WorkloadState]] = Counter()
+        self._pending: Counter[str] = Counter()
         self.ended = deque(ended, REMEMBERED_ENDINGS)
         self._stale = dict.fromkeys(
             sorted(state.workloads, key=lambda w: state.workloads[w].number)
         )
+
+    def pending_by_queue(self) -> Counter[str]:
+        """A queue counts those of the queues below it."""
+        totals: Counter[str] = Counter()
+        for queue in self.state.queues.all():
+            totals.update({above.name: self._pending[queue.name] for above in queue.path})
+        return totals
 
     def note(self, changes: list[Change]) -> None:
         for change in changes:
@@ -71,14 +80,17 @@ class WorkloadIndex:
         workload, before = self.state.workloads.get(id_), self.entries.get(id_)
         after = None
         if workload and workload.finished_ns is None:
-            after = Entry(state_of(self.state, workload), workload.spec.type, words_of(workload))
+            spec = workload.spec
+            after = Entry(state_of(self.state, workload), spec.type, spec.queue, words_of(workload))
         if before == after:
             return
         if before:
             del self.by_state[before.state][id_]
             self.counts[before.type, before.state] -= 1
+            self._pending[before.queue] -= before.state is WorkloadState.PENDING
         if after:
             self.entries[id_] = self.by_state[after.state][id_] = after
             self.counts[after.type, after.state] += 1
+            self._pending[after.queue] += after.state is WorkloadState.PENDING
         else:
             del self.entries[id_]

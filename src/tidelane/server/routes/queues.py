@@ -1,5 +1,7 @@
 """Queues and what they hold."""
 
+from dataclasses import replace
+
 from fastapi import APIRouter
 
 from tidelane.core.queries import queue_views
@@ -12,4 +14,5 @@ router = APIRouter(prefix="/api/v1/queues", tags=["queues"])
 
 @router.get("")
 async def queues(server: Server, _: Viewer) -> list[QueueView]:
-    return queue_views(server.state)
+    pending = server.monitor.workload_index.pending_by_queue()
+    return [replace(queue, pending=pending[queue.name]) for queue in queue_views(server.state)]

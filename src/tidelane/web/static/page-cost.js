@@ -2,16 +2,24 @@
 
 import { get, queryString, request } from "./api.js";
 import { h } from "./dom.js";
-import { capital, day, gpuTime, money, number, percent, sum } from "./format.js";
+import { gpuTime, money, number, percent, sum } from "./format.js";
 import { badge, bar, card, empty, figure, heading, table, tabs, workloadLink } from "./parts.js";
 
 export const EVERY_S = 30;
 const PERIODS = { today: "Today", week: "This week", month: "This month", "last-month": "Last month" };
-const GROUPINGS = { queue: "Queue", user: "User", pool: "Pool", model: "Model" };
+const GROUPINGS = { queue: "Queue", user: "User", pool: "Pool", model: "Model", resource: "Resource" };
+const REMAINDERS = { idle: "Idle", tier: "Tier prices" };
+const RESOURCES = { gpu: "GPU", cpu: "CPU", memory: "Memory" };
+const HOURS = { gpu_hours: "GPU-hours", cpu_hours: "Core-hours", memory_gib_hours: "GiB-hours" };
 const MAX_ROWS = 15;
 
-function asked({ period = "month", by = "queue" }) {
-  return { period, by, timezone: Intl.DateTimeFormat().resolvedOptions().timeZone };
+const ownZone = () => Intl.DateTimeFormat().resolvedOptions().timeZone;
+
+/** The server gives each time in the zone that it counts in, which need not be the reader's. */
+const wallClock = (time) => time.slice(0, 16).replace("T", " ");
+
+function asked({ period = "month", by = "queue", zone }) {
+  return { period, by, timezone: zone === "utc" ? "UTC" : ownZone() };
 }
 
 export function load({ query }) {
@@ -26,14 +34,18 @@ export function view([statement, energy, budgets, advice], { query, act }) {
   const hours = sum(statement.lines.map((line) => line.gpu_hours));
   const priced = statement.total !== 0;
   const download = h("button", { onclick: () => act(() => saveAsCsv(query)) }, "Download CSV");
+  const span = `From ${wallClock(statement.start)} to ${wallClock(statement.end)}, ${statement.timezone}`;
+  const zones = ownZone() !== "UTC" && tabs("zone", { local: "Local time", utc: "UTC" }, query.zone ?? "local");
   return [
-    heading(h("h1", "Cost"), tabs("period", PERIODS, period), download),
+    heading([h("h1", "Cost"), h("span.soft", span)], zones, tabs("period", PERIODS, period), download),
     statement.unpriced_gpu_hours > hours / 100 &&
       h("p.note.warn", `${gpuTime(statement.unpriced_gpu_hours).join(" ")} have no price. Apply a spec with `, h("code", "type: price"), " to see them as money."),
     h("div.figures",
       figure("Total", priced ? amount(statement.total) : "–", null, gpuTime(hours).join(" ")),
       figure("Billed to work", priced ? amount(statement.billed) : "–", null, "Jobs that yield pay nothing meanwhile"),
       figure("Idle", priced ? amount(statement.idle) : "–", null, `${percent(sum(idle(statement).map((line) => line.gpu_hours)) / (hours || 1))} of GPU time`),
+      statement.tier_difference !== 0 &&
+        figure("Tier prices", amount(statement.tier_difference), null, `At its tier's price, work paid ${statement.tier_difference > 0 ? "less" : "more"} than its use cost`),
       energyFigure(energy.filter((node) => node.kwh !== null)),
     ),
     card("Where it went", tabs("by", GROUPINGS, by), lines(statement, by, amount)),
@@ -67,12 +79,16 @@ function lines(statement, by, amount) {
   const weight = (line) => (statement.total ? line.cost : line.gpu_hours);
   const ranked = statement.lines.toSorted((a, b) => weight(b) - weight(a));
   const whole = sum(ranked.map(weight)) || 1;
-  const name = (line) => (line.kind === "usage" ? line.group[by] || "(none)" : h("span.soft", [capital(line.kind), line.group[by]].filter(Boolean).join(": ")));
+  const group = (line) => (by === "resource" ? RESOURCES[line.group[by]] : line.group[by]);
+  const unnamed = (line) => (by === "model" && !line.gpu_hours ? "CPU and memory" : "(none)");
+  const name = (line) =>
+    line.kind === "usage" ? h("span.name", group(line) || unnamed(line)) : h("span.soft", [REMAINDERS[line.kind], group(line)].filter(Boolean).join(": "));
+  const counted = Object.entries(HOURS).filter(([field]) => field === "gpu_hours" || ranked.some((line) => line[field]));
   const columns = [
     [GROUPINGS[by], name],
-    ["Share", (line) => bar({ [line.kind === "usage" ? "serving" : "held"]: weight(line) / whole }), "wide"],
+    ["Share", (line) => bar({ [line.kind === "usage" ? "serving" : "held"]: Math.max(weight(line) / whole, 0) }), "wide"],
     ["", (line) => percent(weight(line) / whole), "number"],
-    ["GPU-hours", (line) => number(line.gpu_hours), "number"],
+    ...counted.map(([field, title]) => [title, (line) => (line[field] ? number(line[field]) : "–"), "number"]),
     ["Cost", (line) => amount(line.cost), "number"],
   ];
   return [table(columns, ranked.slice(0, MAX_ROWS)), more(ranked, "The CSV file has them all.")];
@@ -90,7 +106,9 @@ function budgetTable(budgets) {
     ["For", (b) => [b.queue, b.user].filter(Boolean).join(", ") || "everyone"],
     ["Spent", (b) => bar({ [tints[b.state]]: b.spent / b.limit }), "wide"],
     ["", (b) => `${amount(b, b.spent)} of ${amount(b, b.limit)}${b.unit === "GPU-hours" ? " GPU-hours" : ""}`, "number"],
-    ["Runs out", (b) => (b.exhausted_by ? day(Date.parse(b.exhausted_by) / 1000) : "–")],
+    ["Each", (b) => b.period],
+    ["Resets", (b) => [wallClock(b.period_end).replace(" 00:00", ""), h("span.soft", ` ${b.timezone}`)]],
+    ["Runs out", (b) => (b.exhausted_by ? wallClock(b.exhausted_by) : "–")],
     ["Then", (b) => b.action],
   ];
   return table(columns, budgets);

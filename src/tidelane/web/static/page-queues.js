@@ -42,8 +42,8 @@ function shares(queues) {
     ["Guarantee", (row) => (row.guarantee ? number(row.guarantee) : "–"), "number"],
     ["Limit", (row) => (row.limit === null ? "–" : number(row.limit)), "number"],
     ["Weight", (row) => row.weight, "number"],
-    ["Waiting", (row) => (row.waiting ? link(row, "waiting", number(row.waiting)) : row.waiting), "number"],
-    ["", standing],
+    ["Waiting", (row) => (row.pending ? link(row, "waiting", number(row.pending)) : row.pending), "number"],
+    ["", standing, "prose"],
   ];
   return table(columns, rows);
 }
@@ -67,7 +67,8 @@ function resources(quotas) {
   return table(columns, quotas);
 }
 
-function standing({ used, guarantee, limit, waiting }) {
+function standing({ used, guarantee, limit, waiting, held, held_by }) {
+  if (held && held === waiting) return h("span.warn", `Held: ${held_by}`);
   if (limit !== null && used >= limit) return h("span.warn", "At its limit");
   if (used > guarantee) return h("span.soft", `Borrows ${counted(used - guarantee, "GPU")}`);
   if (used === guarantee) return "";

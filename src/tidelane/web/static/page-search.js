@@ -32,5 +32,6 @@ function results({ hits, total }) {
 function advice(found) {
   const links = EXAMPLES.map((q) => h("a.button", { href: href("search", "", { q }) }, h("code", q)));
   const title = found ? "Nothing matches" : "Search nodes, GPUs and workloads";
-  return empty(title, "Write part of a name, or terms that must all hold. Press / from any page.", h("div.row", links));
+  const help = "Write part of a name, a state, or terms that must all hold. Work that has ended is found by its name, or by a state such as failed.";
+  return empty(title, help, h("div.row", links));
 }
