@@ -13,7 +13,7 @@ from tidelane.core.state.pending import Cause
 from tidelane.core.state.resources import Free, book, usable_devices
 from tidelane.model.records import Allocation, Workload
 from tidelane.model.states import ON_HOST, Stage
-from tidelane.model.units import MINUTE, NEVER
+from tidelane.model.units import MINUTE
 
 LOOK_EVERY_NS = MINUTE
 
@@ -36,8 +36,9 @@ class LeftoverMemory:
                 if (info := state.node_infos.get(name)) and _is_crowded(info):
                     self._weigh(info, since.get(name, state.now))
             self._changed.clear()
-        is_wanted = self._changed or self._idle_since_ns
-        state.set_alarm("leftover memory", self._look_ns if is_wanted else NEVER)
+        # Attempts that were rolled back mark nodes too. An alarm for them would bring on more.
+        if self._idle_since_ns or (self._changed and state.changes):
+            state.set_alarm("leftover memory", self._look_ns)
 
     def _weigh(self, info: NodeInfo, since_ns: int) -> None:
         """It waits until the idle GPUs have cost as much as the eviction would."""
