@@ -1,6 +1,7 @@
 from harness.core import Cluster, job, node, service
+from tidelane.core.preemption.cost import eviction_cost_ns
 from tidelane.model.states import Phase
-from tidelane.model.units import GIB, SECOND
+from tidelane.model.units import GIB, MINUTE, SECOND
 
 
 def training(**facts):
@@ -75,3 +76,19 @@ def test_the_drivers_offload_on_several_gpus_is_applied_with_a_warning():
     results = cluster.submit(*(job(n, offload="driver", **size) for n, size in sizes.items()))
 
     assert [result.name for result in results if result.warnings] == ["two", "gang"]
+
+
+def test_time_spent_offloaded_is_not_counted_as_work_that_an_eviction_loses():
+    cluster = Cluster(node("a", gpus=2))
+    cluster.run(job("waited", offload="torch"))
+    cluster.wait("1m")
+    cluster.run(job("worked", priority=1))
+    cluster.run(job("urgent", priority=2))
+    cluster.wait("10m")
+    cluster.finish("urgent")
+    costs = {
+        name: eviction_cost_ns(cluster.state, cluster.allocations(name)[0], 1)
+        for name in cluster.running
+    }
+
+    assert costs["worked"] - costs["waited"] == 9 * MINUTE

@@ -15,7 +15,7 @@ from tidelane.model.reports import Contact
 from tidelane.model.shape import Shape
 from tidelane.model.specs.base import Spec
 from tidelane.model.specs.workloads import JobSpec, ServiceSpec, WorkloadSpec
-from tidelane.model.states import ClosedBy, Entitlement, Stage, WorkloadState
+from tidelane.model.states import STAGE_RESOURCES, ClosedBy, Entitlement, Stage, WorkloadState
 from tidelane.model.units import NEVER, WHOLE_GPU
 
 ID_LENGTH = 12
@@ -324,6 +324,13 @@ class Allocation(Record, frozen=True):
     """Its place in a replica that spans nodes. Member 0 takes the requests."""
     kill_after_ns: int | None = None
     """Set when it must stop in less time than its spec asks for."""
+    suspended_ns: int = 0
+    """How long it has been paused or offloaded between `saved_ns` and `since_ns`."""
+
+    def unsaved_ns(self, now_ns: int) -> int:
+        """The time for which it has computed since its last checkpoint."""
+        until_ns = now_ns if STAGE_RESOURCES[self.stage].now.compute else self.since_ns
+        return max(until_ns - self.saved_ns - self.suspended_ns, 0)
 
 
 class Declaration(Record, frozen=True):

@@ -61,7 +61,8 @@ def on_warning_delivered(event: WarningDelivered, state: ClusterState) -> None:
 
 def _take_in(state: ClusterState, allocation: Allocation, status: Status) -> None:
     if status.saved_ns > allocation.saved_ns:
-        allocation = state.put(replace(allocation, saved_ns=min(status.saved_ns, state.now)))
+        saved_ns = min(status.saved_ns, state.now)
+        allocation = state.put(replace(allocation, saved_ns=saved_ns, suspended_ns=0))
     if status.phase is Phase.EXITED:
         released(state, allocation, status)
         return

@@ -138,7 +138,7 @@ def _member_gone(
         _finish(state, replace(job, started_ns=gone.started_ns), gone)
     elif gone.stage is not Stage.NOMINATED:
         state.put(replace(job, attempt=job.attempt + 1, finishing=False))
-        lost_ns = 0 if _saved_on_the_way_out(gone) else state.now - gone.saved_ns
+        lost_ns = 0 if _saved_on_the_way_out(gone) else gone.unsaved_ns(state.now)
         gpus = gone.size * len(gone.devices) * (gone.shape.milli or 1000)
         event = EventReason.FAILED if job.not_before_ns else EventReason.EVICTED
         record_event(

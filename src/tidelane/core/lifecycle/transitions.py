@@ -90,6 +90,9 @@ def transition(
         allocation = replace(allocation, started_ns=now_ns, saved_ns=now_ns, ends_ns=ends_ns)
     elif STAGE_RESOURCES[allocation.stage].goal != STAGE_RESOURCES[stage].goal:
         allocation = replace(allocation, order=allocation.order + 1)
+    if not STAGE_RESOURCES[allocation.stage].now.compute:
+        waited_ns = now_ns - max(allocation.since_ns, allocation.saved_ns)
+        allocation = replace(allocation, suspended_ns=allocation.suspended_ns + waited_ns)
     # The time limit counts only while the job may compute.
     if stage not in _COMPUTING:
         if allocation.ends_ns != NEVER:

@@ -15,7 +15,7 @@ from tidelane.core.lifecycle.transitions import (
 from tidelane.core.state.cluster_state import ClusterState
 from tidelane.core.state.pending import Priority, priority_of
 from tidelane.model.records import Allocation, Workload
-from tidelane.model.states import LEAVING, NOTHING, ON_HOST, RESIDENT, STAGE_RESOURCES, Stage
+from tidelane.model.states import LEAVING, NOTHING, ON_HOST, RESIDENT, Stage
 from tidelane.model.units import MINUTE, SECOND, WHOLE_GPU
 
 COLD_START_NS = MINUTE
@@ -76,9 +76,7 @@ def eviction_cost_ns(state: ClusterState, allocation: Allocation, members: int) 
         return _cost_ns(allocation, members, 0)
     if allocation.workload in state.services:
         return _cost_ns(allocation, members, COLD_START_NS)
-    works = STAGE_RESOURCES[allocation.stage].now.compute
-    unsaved_ns = max((state.now if works else allocation.since_ns) - allocation.saved_ns, 0)
-    return _cost_ns(allocation, members, COLD_START_NS + unsaved_ns)
+    return _cost_ns(allocation, members, COLD_START_NS + allocation.unsaved_ns(state.now))
 
 
 def loses_work(allocation: Allocation) -> bool:

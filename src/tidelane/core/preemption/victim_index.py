@@ -187,7 +187,7 @@ class VictimIndex:
         )
         number = self._classes.setdefault(alike, len(self._classes))
         milli *= STAGE_RESOURCES[allocation.stage].planned.compute
-        saved_ns = NEVER if alike.offloads else allocation.saved_ns
+        saved_ns = NEVER if alike.offloads else allocation.saved_ns + allocation.suspended_ns
         return self._place_of[allocation.node], number, milli, alike.gang_milli, saved_ns
 
     def _node_changed(self, before: Node | None, after: Node | None) -> None:

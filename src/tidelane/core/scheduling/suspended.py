@@ -93,6 +93,6 @@ def is_long_suspended(state: ClusterState, job: Workload) -> bool:
     if not members:
         return False
     # A move loses its unsaved work, and gains nothing if another job would use the room.
-    unsaved_ns = max(members[0].since_ns - members[0].saved_ns, 0) if state.pending else 0
+    unsaved_ns = members[0].unsaved_ns(members[0].since_ns) if state.pending else 0
     patience_ns = min(LONG_NS + PATIENCE_PER_LOSS * unsaved_ns, MAX_PATIENCE_NS)
     return state.now >= members[0].since_ns + patience_ns
