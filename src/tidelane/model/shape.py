@@ -1,6 +1,7 @@
 """What a workload needs of one node. Equal shapes are scheduled as one class."""
 
 from enum import StrEnum
+from functools import lru_cache
 
 from msgspec import Struct
 
@@ -56,7 +57,7 @@ def shape_of(spec: WorkloadSpec) -> Shape:
     else:
         gpus, milli = (1, 0) if spec.gpu_memory else (0, WHOLE_GPU)
     named_nodes = spec.node_terms() if isinstance(spec, JobSpec) else {}
-    return Shape(
+    shape = Shape(
         gpus=gpus,
         milli=milli,
         gpu_memory_mib=spec.gpu_memory or 0,
@@ -67,6 +68,13 @@ def shape_of(spec: WorkloadSpec) -> Shape:
         selector=tuple(sorted((spec.selector | named_nodes).items())),
         sharing=_sharing(spec),
     )
+    return _interned(shape)
+
+
+@lru_cache(maxsize=4096)
+def _interned(shape: Shape) -> Shape:
+    """Shapes key many tables, and a key that is the very same object needs no comparing."""
+    return shape
 
 
 def _sharing(spec: WorkloadSpec) -> Sharing:

@@ -70,13 +70,13 @@ def batch_of(latest: dict[Key, Any]) -> Batch:
     )
 
 
-def _spec_out(value: object) -> object:
+def _json_of(value: object) -> bytes:
     if isinstance(value, Spec):
-        return msgspec.Raw(value.as_json)
+        return value.as_json
     raise TypeError(f"cannot store a {type(value).__name__}")
 
 
-encode = msgspec.json.Encoder(enc_hook=_spec_out).encode
+encode = msgspec.json.Encoder(enc_hook=lambda spec: msgspec.Raw(_json_of(spec))).encode
 
 
 def batch_encoder() -> Callable[[object], bytes]:
@@ -84,11 +84,11 @@ def batch_encoder() -> Callable[[object], bytes]:
     numbers: dict[bytes, int] = {}
 
     def spec_out(value: object) -> object:
-        if isinstance(value, Spec):
-            if value.as_json in numbers:
-                return numbers[value.as_json]
-            numbers[value.as_json] = len(numbers)
-        return _spec_out(value)
+        text = _json_of(value)
+        if (number := numbers.get(text)) is not None:
+            return number
+        numbers[text] = len(numbers)
+        return msgspec.Raw(text)
 
     return msgspec.json.Encoder(enc_hook=spec_out).encode
 

@@ -10,11 +10,13 @@ from tidelane.model.specs.notify import Notify
 
 MAX_WAITING_PER_OWNER = 1000
 _ENDINGS = (EventReason.FINISHED, EventReason.FAILED)
+_NOTABLE = frozenset({*_ENDINGS, EventReason.STARTED, EventReason.EVICTED})
 
 
 def queue_notifications(state: ClusterState) -> None:
     """For what this step has put on the timelines."""
-    new = {each.id: each for news in state.timeline for each in _notifications(state, news)}
+    notable = (news for news in state.timeline if news.event in _NOTABLE)
+    new = {each.id: each for news in notable for each in _notifications(state, news)}
     waiting = (
         Counter(each.owner for each in state.table(Notification).values()) if new else Counter()
     )
@@ -45,7 +47,7 @@ def _notifications(state: ClusterState, news: TimelineEvent) -> Iterator[Notific
             return
         job = array.result
         reason = ", ".join(f"{count} {outcome}" for outcome, count in array.outcomes.items())
-    if not has_ended and news.event not in (EventReason.STARTED, EventReason.EVICTED):
+    if news.event in _ENDINGS and not has_ended:
         return
     if (event := str(job.outcome if has_ended else news.event)) in notify.when:
         yield from _for_each_channel(state.now, job, array, notify, event, reason)
