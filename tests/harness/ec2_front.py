@@ -3,6 +3,8 @@
 import http.client
 import re
 import threading
+from dataclasses import dataclass
+from datetime import UTC, datetime
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qsl, urlencode
 
@@ -10,6 +12,38 @@ _ERROR = "<Response><Errors><Error><Code>{}</Code><Message>{}</Message></Error><
 _NOTICES = """<DescribeSpotInstanceRequestsResponse><spotInstanceRequestSet>{}
 </spotInstanceRequestSet></DescribeSpotInstanceRequestsResponse>"""
 _NOTHING = "<DescribeInstancesResponse><reservationSet/></DescribeInstancesResponse>"
+_TARGET = "CapacityReservationSpecification.CapacityReservationTarget.CapacityReservationId"
+
+
+@dataclass
+class Reservation:
+    instance_type: str
+    zone: str
+    count: int
+    window: tuple[datetime, datetime] | None
+    """That of a Capacity Block."""
+    used: int = 0
+
+    @property
+    def state(self):
+        now = datetime.now(UTC)
+        start, end = self.window or (now, None)
+        return "scheduled" if now < start else "expired" if end and end <= now else "active"
+
+    def described(self, id_):
+        fields = {
+            "capacityReservationId": id_,
+            "instanceType": self.instance_type,
+            "availabilityZone": self.zone,
+            "state": self.state,
+            "totalInstanceCount": self.count,
+            "availableInstanceCount": self.count - self.used if self.state == "active" else 0,
+            "reservationType": "capacity-block" if self.window else "default",
+        }
+        if self.window:
+            fields["startDate"], fields["endDate"] = (each.isoformat() for each in self.window)
+        item = "".join(f"<{name}>{value}</{name}>" for name, value in fields.items())
+        return f"<R><capacityReservationSet><item>{item}</item></capacityReservationSet></R>"
 
 
 class Front(ThreadingHTTPServer):
@@ -22,13 +56,14 @@ class Front(ThreadingHTTPServer):
         self.full = set()
         """Pairs of instance type and zone that have no capacity."""
         self.under_notice = set()
+        self.reservations = {}
         self.stale = False
         """Whether reads miss every instance."""
         self.page_size = None
         self.after_launch = lambda: None
         """Called between a launch and its answer. What it returns replaces the answer."""
-        self._tokens = {}
-        threading.Thread(target=self.serve_forever, args=(0.05,), daemon=True).start()
+        self.tokens = {}
+        threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
     def handle_error(self, *_):
         """Tests kill servers in mid-call."""
@@ -47,13 +82,24 @@ class Front(ThreadingHTTPServer):
             call = call | {"MaxResults": self.page_size}
         if action == "DescribeInstanceTypes" and not re.match(r"[a-z]\d", call["InstanceType.1"]):
             return refusal(400, "InvalidInstanceType")
+        if action == "DescribeCapacityReservations":
+            if held := self.reservations.get(id_ := call["CapacityReservationId.1"]):
+                return 200, held.described(id_).encode()
+            return refusal(400, "InvalidCapacityReservationId.NotFound")
         if action != "RunInstances":
             return self._forward(call, headers)
-        if (call["InstanceType"], call.get("Placement.AvailabilityZone")) in self.full:
-            return refusal(500, "InsufficientInstanceCapacity")
-        if call["ClientToken"] not in self._tokens:
-            self._tokens[call["ClientToken"]] = self._forward(call, headers)
-        return self.after_launch() or self._tokens[call["ClientToken"]]
+        if call["ClientToken"] not in self.tokens:
+            if (call["InstanceType"], call.get("Placement.AvailabilityZone")) in self.full:
+                return refusal(500, "InsufficientInstanceCapacity")
+            if held := self.reservations.get(call.get(_TARGET)):
+                block = call.get("InstanceMarketOptions.MarketType") == "capacity-block"
+                if held.state != "active" or block != bool(held.window):
+                    return refusal(400, "InvalidParameterValue")
+                if held.used == held.count:
+                    return refusal(400, "ReservationCapacityExceeded")
+                held.used += 1
+            self.tokens[call["ClientToken"]] = self._forward(call, headers)
+        return self.after_launch() or self.tokens[call["ClientToken"]]
 
     def _forward(self, call, headers):
         moto = http.client.HTTPConnection("127.0.0.1", self.moto_port, timeout=120)

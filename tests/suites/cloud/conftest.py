@@ -4,13 +4,11 @@ import subprocess
 import sys
 from pathlib import Path
 
-import boto3
 import pytest
-from botocore.config import Config
 
-from harness.ec2_front import Front
+from harness.accounts import open_account
+from harness.accounts.ec2 import moto
 from harness.live import until
-from tidelane.host.listening import free_port
 
 
 @pytest.fixture(scope="session")
@@ -41,41 +39,21 @@ def _listens(port):
         return probe.connect_ex(("127.0.0.1", port)) == 0
 
 
-@pytest.fixture(scope="session")
-def _moto(emulate):
-    emulate("moto.server", "-H", "127.0.0.1", "-p", port := free_port(), port=port)
-    keys = {"aws_access_key_id": "x", "aws_secret_access_key": "x"}
-    url, patient = f"http://127.0.0.1:{port}", Config(read_timeout=300)
-    ec2 = boto3.client("ec2", "us-east-1", endpoint_url=url, config=patient, **keys)
-    # Moto loads its data at the first calls, which can outlast the provider's time-out.
-    ec2.describe_instance_types(InstanceTypes=["g5.xlarge"])
-    ec2.run_instances(ImageId="ami-12c6146b", MinCount=1, MaxCount=1)
-    return port, ec2
-
-
 @pytest.fixture
-def ec2(_moto):
+def ec2():
     """A client that goes straight to moto."""
-    return _moto[1]
+    return moto()[1]
 
 
 @pytest.fixture
-def front(_moto, monkeypatch, tmp_path):
+def front(tmp_path):
     """EC2 as Tidelane reaches it. Name it before `live`, which copies the environment."""
-    front = Front(_moto[0])
-    for name in [name for name in os.environ if name.startswith("AWS_")]:
-        monkeypatch.delenv(name)
-    settings = {
-        "AWS_ENDPOINT_URL": front.url,
-        "AWS_ACCESS_KEY_ID": "AKIATESTING",
-        "AWS_SECRET_ACCESS_KEY": "aws-s3cret",
-        "AWS_EC2_METADATA_DISABLED": "true",
-        "AWS_CONFIG_FILE": str(tmp_path / "aws-config"),
-        "AWS_SHARED_CREDENTIALS_FILE": str(tmp_path / "aws-credentials"),
-        "NO_PROXY": "127.0.0.1",
-    }
-    for name, value in settings.items():
-        monkeypatch.setenv(name, value)
-    yield front
-    front.shutdown()
-    front.server_close()
+    with open_account("ec2", tmp_path) as account:
+        yield account
+
+
+@pytest.fixture
+def gce(tmp_path):
+    """As `front`, for Compute Engine."""
+    with open_account("gce", tmp_path) as account:
+        yield account

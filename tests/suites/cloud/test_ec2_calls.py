@@ -1,15 +1,15 @@
-"""The calls to EC2, where it differs from moto."""
+"""The calls to EC2, beyond what `test_contract` asks of every cloud."""
 
 import asyncio
 import secrets
+from datetime import UTC, datetime, timedelta
 
 import boto3
 import pytest
 
-from harness.ec2_front import refusal
-from tidelane.model.errors import TidelaneError
 from tidelane.model.fleet import Machine
 from tidelane.model.specs.parsing import parse_spec
+from tidelane.model.units import MINUTE, SECOND
 from tidelane.pools.ec2 import open_pool
 from tidelane.pools.ec2.client import Ec2Client
 from tidelane.pools.provider import Declined, ProviderContext
@@ -47,50 +47,6 @@ def test_gpu_facts_come_from_the_instance_type_and_spot_comes_first(account):
     assert (len(devices), devices[0].model, devices[0].memory_mib) == (8, "A100", 40960)
 
 
-def test_every_page_is_read_through_throttling(account, front):
-    aws = account()
-    aws.launch(OFFER, launches(*"abcdefg"))
-    front.page_size = 5
-    front.failures["DescribeInstances"] = [(503, "RequestLimitExceeded")] * 2
-
-    assert {instance.machine for instance in aws.list_instances().instances} == set("abcdefg")
-    assert any("NextToken" in call for call in front.calls)
-
-
-def test_a_gang_falls_back_to_the_next_zone_together(account, front):
-    front.full = {("g5.xlarge", "us-east-1a")}
-
-    account(zones=["us-east-1a", "us-east-1b"], disk="100GiB").launch(OFFER, launches("a", "b"))
-
-    assert [call["Placement.AvailabilityZone"] for call in front.calls[-2:]] == ["us-east-1b"] * 2
-
-
-def test_a_shortage_in_every_zone_is_declined(account, front):
-    front.full = {("g5.xlarge", None)}
-
-    with pytest.raises(Declined, match="no capacity"):
-        account().launch(OFFER, launches("a"))
-
-
-def test_a_launch_that_is_repeated_after_an_error_makes_one_instance(account, front, ec2):
-    errors = [refusal(500, "InternalError")]
-    front.after_launch = lambda: errors and errors.pop()
-
-    account().launch(OFFER, launches(name := secrets.token_hex(4)))
-
-    found = ec2.describe_instances(Filters=[{"Name": "tag:Name", "Values": [name]}])
-    assert len(found["Reservations"]) == 1
-
-
-def test_a_launch_that_may_have_worked_is_not_called_declined(account, front):
-    front.after_launch = lambda: refusal(500, "InternalError")
-
-    with pytest.raises(TidelaneError) as raised:
-        account().launch(OFFER, launches("a"))
-
-    assert not isinstance(raised.value, Declined)
-
-
 def test_a_server_without_tls_gets_no_instance(account):
     inventory = account(url="http://head:7420").list_instances()
 
@@ -114,18 +70,6 @@ def test_an_instance_that_a_stale_read_misses_is_not_taken_for_gone(front, tmp_p
     ]
 
 
-def test_a_gang_that_a_zone_can_only_begin_moves_to_the_next(account, front):
-    aws = account(zones=["us-east-1a", "us-east-1b"])
-    front.after_launch = lambda: front.full.add(("g5.xlarge", "us-east-1a"))
-
-    aws.launch(OFFER, launches("a", "b"))
-
-    assert "TerminateInstances" in [call["Action"] for call in front.calls]
-    assert [call["Placement.AvailabilityZone"] for call in front.calls[-2:]] == ["us-east-1b"] * 2
-    found = aws.list_instances().instances
-    assert sorted(each.machine for each in found if each.state != "gone") == ["a", "b"]
-
-
 def test_the_root_volume_is_set_for_an_image_that_a_parameter_names(account, front, monkeypatch):
     monkeypatch.setenv("AWS_ENDPOINT_URL_SSM", f"http://127.0.0.1:{front.moto_port}")
     ssm = boto3.client("ssm", "us-east-1")
@@ -139,3 +83,62 @@ def test_the_root_volume_is_set_for_an_image_that_a_parameter_names(account, fro
     assert (call["ImageId"], volume) == (SPEC["image"], ["gp3", "1000", "4000"])
     with pytest.raises(Declined, match="no parameter /lab/absent"):
         account(image="resolve:ssm:/lab/absent", **disk).launch(OFFER, launches("b"))
+
+
+@pytest.fixture
+def subnets(ec2):
+    found = {
+        each["AvailabilityZone"]: each["SubnetId"] for each in ec2.describe_subnets()["Subnets"]
+    }
+    return [found["us-east-1a"], found["us-east-1b"]]
+
+
+def test_a_training_node_gets_every_efa_its_group_and_the_subnet_of_its_block(
+    account, front, subnets
+):
+    front.fields = front.fields | {"instance_type": "p5.48xlarge"}
+    now = datetime.now(UTC).replace(microsecond=0)
+    block = front.reserve(2, (now - timedelta(hours=1), end := now + timedelta(days=1)))
+    fields = {"efa": True, "placement_group": "tight", "subnets": subnets, "reservations": block}
+    aws = account(instance_type=["p5.48xlarge", "g5.xlarge"], **fields)
+    inventory = aws.list_instances()
+
+    aws.launch(inventory.offers[0].name, launches("a"))
+
+    call = front.calls[-1]
+    nics = [
+        [
+            call[f"NetworkInterface.{n}.{key}"]
+            for key in ("NetworkCardIndex", "InterfaceType", "SubnetId")
+        ]
+        for n in range(1, 33)
+    ]
+    assert nics == [[str(n), "efa-only" if n else "efa", subnets[1]] for n in range(32)]
+    assert call["Placement.GroupName"] == "tight"
+    assert "SubnetId" not in call
+    assert "--label=zone=us-east-1b" in front.held("burst")[0].boot_script
+    assert inventory.offers[0].ends_ns == int(end.timestamp()) * SECOND - 30 * MINUTE
+    assert inventory.trouble == "g5.xlarge has no EFA. Remove efa, or choose another type."
+
+
+def test_a_reservation_in_a_zone_without_a_subnet_is_one_reason(account, front, subnets):
+    inventory = account(subnets=subnets[:1], reservations=front.reserve(1)).list_instances()
+
+    assert inventory.trouble.endswith("is in us-east-1b, and no subnet is. Add one to subnets.")
+
+
+def test_a_launch_template_brings_the_image_and_the_pool_can_resize_its_disk(account, front, ec2):
+    data = {"ImageId": SPEC["image"]}
+    ec2.create_launch_template(LaunchTemplateName="gpu-node", LaunchTemplateData=data)
+    aws = account(launch_template="gpu-node:1", image=None, disk="200GiB")
+
+    aws.launch(OFFER, launches("a"))
+
+    call = front.calls[-1]
+    assert [call[f"LaunchTemplate.{key}"] for key in ("LaunchTemplateName", "Version")] == [
+        "gpu-node",
+        "1",
+    ]
+    assert (call["ImageId"], call["BlockDeviceMapping.1.Ebs.VolumeSize"]) == (SPEC["image"], "200")
+    with pytest.raises(Declined, match="InvalidLaunchTemplateName"):
+        account(launch_template="absent", image=None, disk="200GiB").launch(OFFER, launches("b"))
