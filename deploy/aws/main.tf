@@ -18,6 +18,12 @@ variable "zones" {
   default     = ["a", "b"]
 }
 
+variable "efa" {
+  description = "Add what a pool with EFA needs, in the first zone. Its NAT gateway costs by the hour"
+  type        = bool
+  default     = false
+}
+
 provider "aws" {
   region = var.region
 }
@@ -46,6 +52,48 @@ resource "aws_route" "out" {
   gateway_id             = aws_internet_gateway.out.id
 }
 
+# An instance with several interfaces gets no public address, so it goes out through NAT.
+resource "aws_subnet" "efa" {
+  count             = var.efa ? 1 : 0
+  vpc_id            = aws_vpc.fleet.id
+  availability_zone = aws_subnet.zone[0].availability_zone
+  cidr_block        = cidrsubnet(aws_vpc.fleet.cidr_block, 4, 15)
+}
+
+resource "aws_eip" "efa" {
+  count  = length(aws_subnet.efa)
+  domain = "vpc"
+}
+
+resource "aws_nat_gateway" "efa" {
+  count         = length(aws_subnet.efa)
+  subnet_id     = aws_subnet.zone[0].id
+  allocation_id = aws_eip.efa[0].id
+  depends_on    = [aws_internet_gateway.out]
+}
+
+resource "aws_route_table" "efa" {
+  count  = length(aws_subnet.efa)
+  vpc_id = aws_vpc.fleet.id
+
+  route {
+    cidr_block     = "0.0.0.0/0"
+    nat_gateway_id = aws_nat_gateway.efa[0].id
+  }
+}
+
+resource "aws_route_table_association" "efa" {
+  count          = length(aws_subnet.efa)
+  subnet_id      = aws_subnet.efa[0].id
+  route_table_id = aws_route_table.efa[0].id
+}
+
+resource "aws_placement_group" "efa" {
+  count    = length(aws_subnet.efa)
+  name     = "tidelane"
+  strategy = "cluster"
+}
+
 resource "aws_security_group" "fleet" {
   name   = "tidelane"
   vpc_id = aws_vpc.fleet.id
@@ -63,6 +111,14 @@ resource "aws_security_group" "fleet" {
     from_port   = 0
     to_port     = 0
     cidr_blocks = ["0.0.0.0/0"]
+  }
+
+  egress {
+    description = "EFA traffic has no IP address, so the rule above does not cover it"
+    protocol    = "-1"
+    from_port   = 0
+    to_port     = 0
+    self        = true
   }
 }
 
@@ -95,10 +151,13 @@ resource "aws_iam_role_policy" "server" {
       {
         Effect = "Allow"
         Action = [
+          "ec2:DescribeCapacityReservations",
           "ec2:DescribeImages",
           "ec2:DescribeInstances",
           "ec2:DescribeInstanceTypes",
+          "ec2:DescribeLaunchTemplateVersions",
           "ec2:DescribeSpotInstanceRequests",
+          "ec2:DescribeSubnets",
           "ec2:RunInstances",
         ]
         Resource = "*"
@@ -138,7 +197,9 @@ resource "aws_iam_role_policy" "server" {
 output "pool_fields" {
   value = yamlencode({
     region           = var.region
-    subnets          = aws_subnet.zone[*].id
+    subnets          = var.efa ? aws_subnet.efa[*].id : aws_subnet.zone[*].id
+    efa              = var.efa
+    placement_group  = one(aws_placement_group.efa[*].name)
     security_groups  = [aws_security_group.fleet.id]
     instance_profile = aws_iam_instance_profile.role["node"].name
   })

@@ -33,7 +33,7 @@ class GcePoolSpec(CloudPoolSpec):
     project: Annotated[Text, _like(_PROJECT, "my-project")] | None = None
     """The project's id. The default is that of the server's credentials."""
     credentials_file: Text | None = None
-    """A file on the server. The default is its Application Default Credentials."""
+    """A service account's key on the server. The default is its Application Default Credentials."""
     image: Text | None = None
     """Such as `projects/P/global/images/family/F`. It needs the GPU driver, and Tidelane or a
     `setup` line."""

@@ -2,6 +2,7 @@
 
 from tidelane.model.specs.pool import PoolSpec
 from tidelane.model.specs.pool_ec2 import Ec2PoolSpec
+from tidelane.model.specs.pool_gce import GcePoolSpec
 from tidelane.model.specs.pool_hosts import HostsPoolSpec
 from tidelane.model.specs.pool_kubernetes import KubernetesPoolSpec
 from tidelane.model.specs.pool_mesos import MesosPoolSpec
@@ -13,4 +14,5 @@ POOL_TYPES: dict[str, type[PoolSpec]] = {
     "slurm": SlurmPoolSpec,
     "mesos": MesosPoolSpec,
     "ec2": Ec2PoolSpec,
+    "gce": GcePoolSpec,
 }

@@ -86,16 +86,18 @@ def _refusal(method: str, code: str, message: str, certain: bool) -> CloudError:
 def _credentials(path: str | None) -> tuple[Any, str | None]:
     import google.auth
     from google.auth.exceptions import GoogleAuthError
+    from google.oauth2.service_account import Credentials
 
     # The SDK's messages can quote the file, so none of them is passed on.
     try:
         if path:
-            credentials, project = google.auth.load_credentials_from_file(path, _SCOPES)
+            credentials = Credentials.from_service_account_file(path, scopes=_SCOPES)
+            project = credentials.project_id
         else:
             credentials, project = google.auth.default(_SCOPES)
-    except (GoogleAuthError, OSError, ValueError):
+    except (GoogleAuthError, OSError, ValueError, AttributeError):
         raise CloudError(
-            f"the server cannot read Google credentials from {path}. Correct credentials_file."
+            f"the server cannot read a service account's key from {path}. Correct credentials_file."
             if path
             else "the server has no Google Cloud credentials. Give it a service account, or set "
             "GOOGLE_APPLICATION_CREDENTIALS, or name a credentials_file."
