@@ -151,9 +151,11 @@ class NodeGone(Event, frozen=True):
 
 class Drain(Event, frozen=True):
     node: str
-    reason: str = "drained"
+    reason: str = ""
     force: bool = False
     """Take a node that is not responding for dead."""
+    within_ns: int = 0
+    """How long its work may go on. With 0 it is told to stop at once."""
 
 
 class Undrain(Event, frozen=True):

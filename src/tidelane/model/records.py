@@ -21,6 +21,7 @@ from tidelane.model.units import NEVER, WHOLE_GPU
 ID_LENGTH = 12
 CLOSED_TEXTS = {
     ClosedBy.DRAIN: "",
+    ClosedBy.MAINTENANCE: "",
     ClosedBy.NOT_BORROWED: "not borrowed from its pool",
     ClosedBy.RETURNING: "going back to its pool",
     ClosedBy.PROVIDER: "held back by its pool: ",
@@ -50,6 +51,10 @@ class Node(Record, frozen=True):
     """Whether the work on it is to leave as well."""
     closed_by: ClosedBy = ClosedBy.NOBODY
     reopens_ns: int = NEVER
+    drained_ns: int = 0
+    """When an admin drained it."""
+    drain_by_ns: int = NEVER
+    """The deadline of that drain. Without one it is the same as `drained_ns`."""
     rent_micro: int = 0
     """What giving it back would save, per GPU-hour."""
 
@@ -61,7 +66,8 @@ class Node(Record, frozen=True):
         return replace(self, closed_by=by, closed=CLOSED_TEXTS[by] + detail, reopens_ns=until_ns)
 
     def uncordoned(self) -> "Node":
-        return replace(self, closed_by=ClosedBy.NOBODY, closed="", draining=False, reopens_ns=NEVER)
+        undrained = replace(self, draining=False, drained_ns=0, drain_by_ns=NEVER)
+        return replace(undrained, closed_by=ClosedBy.NOBODY, closed="", reopens_ns=NEVER)
 
 
 class Dependency(Struct, frozen=True, gc=False):
@@ -324,6 +330,8 @@ class Allocation(Record, frozen=True):
     """Its place in a replica that spans nodes. Member 0 takes the requests."""
     kill_after_ns: int | None = None
     """Set when it must stop in less time than its spec asks for."""
+    displaced: bool = False
+    """A replica whose node must be empty by a deadline. It serves until another is ready."""
     suspended_ns: int = 0
     """How long it has been paused or offloaded between `saved_ns` and `since_ns`."""
 

@@ -61,6 +61,7 @@ class ClosedBy(StrEnum):
     PROVIDER = "provider"
     """The system that lends it can start nothing there."""
     DISK_PRESSURE = "disk pressure"
+    MAINTENANCE = "maintenance"
 
 
 class Entitlement(IntEnum):

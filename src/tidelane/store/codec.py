@@ -21,6 +21,7 @@ from tidelane.model.records import (
     Usage,
     Workload,
 )
+from tidelane.model.reservations import AdvanceReservation
 from tidelane.model.specs.base import Spec
 from tidelane.model.specs.parsing import parse_spec
 from tidelane.store.database import Damaged
@@ -36,6 +37,7 @@ Stored = (
     | Usage
     | Machine
     | Notification
+    | AdvanceReservation
     | Copy
 )
 

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Hashable
 
+from tidelane.core.placement.lending import is_lent_to
 from tidelane.core.state.capacity import kind_of
 from tidelane.core.state.cluster_state import ClusterState
 from tidelane.core.state.node_info import NodeInfo
@@ -33,6 +34,9 @@ def needed_until_ns(state: ClusterState, workload: Workload) -> int:
 
 def suits(state: ClusterState, info: NodeInfo, workload: Workload) -> bool:
     if not info.open or needed_until_ns(state, workload) >= info.node.expires_ns:
+        return False
+    reserved = state.advance_reservations.on_node
+    if reserved and not is_lent_to(state, info.node.id, workload, state.now):
         return False
     if not info.matches(selector_of(state, workload)):
         return False

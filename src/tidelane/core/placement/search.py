@@ -7,6 +7,7 @@ from tidelane.core.placement.devices import placement_on
 from tidelane.core.placement.domains import levels_for, tightest
 from tidelane.core.placement.feasibility import needed_until_ns, selector_of
 from tidelane.core.placement.index import NodeIndexes
+from tidelane.core.placement.lending import barred_nodes, interrupting_nodes, own_nodes
 from tidelane.core.placement.scoring import Score, shares_with
 from tidelane.core.quota.limits import Headroom
 from tidelane.core.state.cluster_state import ClusterState
@@ -60,6 +61,7 @@ class Placer:
     ) -> Iterator[Candidate]:
         state = self._state
         until_ns = needed_until_ns(state, workload)
+        barred = barred_nodes(state, workload) if state.advance_reservations.on_node else ()
         # Classes do not tell apart nodes with a few small jobs from those with none.
         counts_small_jobs = SMALL_JOBS in dict(workload.shape.resources)
         for alike, score in self._indexes[selector_of(state, workload)].scores(workload.shape):
@@ -68,7 +70,9 @@ class Placer:
             if headroom and headroom.obstacle_on(alike.kind.model, score.milli):
                 continue
             for name, info in alike.infos.items():
-                if name not in excluded and (not counts_small_jobs or info.holds(workload.shape)):
+                if name in excluded or name in barred:
+                    continue
+                if not counts_small_jobs or info.holds(workload.shape):
                     yield info, score
 
     def find(
@@ -80,6 +84,27 @@ class Placer:
         headroom: Headroom | None = None,
     ) -> list[Placement]:
         """As many placements as the range allows, on distinct nodes, or else none."""
+        state = self._state
+        if state.advance_reservations.on_node:
+            own, interrupting = own_nodes(state, workload), interrupting_nodes(state, workload)
+            others = state.node_infos.keys() - own if own else set[str]()
+            for avoided in (others, interrupting):
+                if avoided and (
+                    found := self._find(
+                        workload, min_nodes, max_nodes, {*avoided, *excluded}, headroom
+                    )
+                ):
+                    return found
+        return self._find(workload, min_nodes, max_nodes, excluded, headroom)
+
+    def _find(
+        self,
+        workload: Workload,
+        min_nodes: int,
+        max_nodes: int,
+        excluded: Collection[str],
+        headroom: Headroom | None,
+    ) -> list[Placement]:
         candidates = self.candidates(workload, excluded, headroom)
         if workload.spec.nodes.max == 1:
             return self._on_one_node(workload, candidates)
@@ -98,7 +123,7 @@ class Placer:
             return []
         # The domain was chosen for its room. Another may be of a model that the quota covers.
         others = {n for n, info in self._state.node_infos.items() if info.model in over_quota}
-        return self.find(workload, min_nodes, max_nodes, others.union(excluded), headroom)
+        return self._find(workload, min_nodes, max_nodes, others.union(excluded), headroom)
 
     def _on_one_node(self, workload: Workload, candidates: Iterator[Candidate]) -> list[Placement]:
         shape, within = workload.shape, workload.spec.within

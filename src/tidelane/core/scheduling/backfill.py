@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from tidelane.core.placement.domains import by_domain
 from tidelane.core.placement.feasibility import suits
+from tidelane.core.placement.lending import is_lent_to
 from tidelane.core.preemption.policy import is_backfill_for
 from tidelane.core.quota.limits import Amounts
 from tidelane.core.state.cluster_state import ClusterState
@@ -60,6 +61,7 @@ def earliest_nodes(
         (info, at_ns)
         for info in infos
         if suits(state, info, job) and (at_ns := _node_opens_ns(state, info, job)) is not None
+        if at_ns == NEVER or is_lent_to(state, info.node.id, job, at_ns)
     )
     if not within:
         openings = islice(openings, count + (NODES_COMPARED if state.time_limited else 0))

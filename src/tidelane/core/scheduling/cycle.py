@@ -134,10 +134,10 @@ class SchedulingCycle:
     def _backfill(self, alike: PendingClass) -> bool:
         """The jobs of a class differ in their time limits, and a shorter one may end in time.
 
-        That is before a reservation begins, or before a borrowed node goes back.
+        That is before a reservation of either kind begins, or before a borrowed node goes back.
         """
         reserved = alike.outcome.blocked in (Cause.NODES_RESERVED, Cause.QUOTA_RESERVED)
-        if not (reserved or self._state.pools.machines):
+        if not (reserved or self._state.pools.machines or self._state.advance_reservations.on_node):
             return False
         shortest_ns = alike.head.time_limit_ns or NEVER
         for job in alike.jobs[1:BACKFILL_DEPTH]:

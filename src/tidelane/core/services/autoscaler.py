@@ -254,7 +254,9 @@ class ReplicaAutoscaler:
         changing = len(awake) > ready or any(m.stage in LEAVING for m in state.members(service.id))
         if blocked and not changing and serving and len(serving) == len(outgoing):
             in_vain = service.rollout and blocked in NOT_FOR_WANT_OF_GPUS
-            if not in_vain or is_draining(state, serving[-1]):
+            if serving[-1].displaced:  # It has until its deadline, unless it holds the quota.
+                serving = serving[:-1] if blocked is Cause.QUOTA else serving
+            elif not in_vain or is_draining(state, serving[-1]):
                 serving.pop()
         for replica in outgoing:
             if replica not in serving:

@@ -48,7 +48,7 @@ class ReplicaIndex:
         """Ready or on their way. Those count as supply, or each report would start more."""
         self.going_to_sleep, self.asleep = ReplicaSet(), ReplicaSet()
         self.outgoing = ReplicaSet()
-        """Of an older version, or on a node that is being drained."""
+        """Of an older version, or on a node that is being drained or is reserved."""
         self.set_of: dict[str, ReplicaSet] = {}
         self.ordered_ns: dict[str, int] = {}
         self.wakes_ns: deque[int] = deque(maxlen=LEADS_REMEMBERED)
@@ -145,6 +145,7 @@ class ReplicaIndexes:
         gang = self._state.gang(replica) if replica.size > 1 else (replica,)
         if (
             any(self._state.nodes[each.node].draining for each in gang)
+            or replica.displaced
             or replica.version != service.version
         ):
             return index.outgoing

@@ -7,6 +7,7 @@ from itertools import permutations
 from operator import attrgetter, gt
 from typing import NamedTuple
 
+from tidelane.core.state.advance_reservations import AdvanceReservations
 from tidelane.core.state.capacity import ClusterCapacity
 from tidelane.core.state.data import DataCatalog
 from tidelane.core.state.demand import DemandTracker
@@ -106,6 +107,7 @@ class ClusterState(StateStore):
         self.by_name.sort(key=self._number_of)
         self.queues = QueueTree(self, self.capacity)
         self.pools = Pools(self)
+        self.advance_reservations = AdvanceReservations(self)
         self.data = DataCatalog(self)
         self.node_groups = NodeGroups(self.node_infos, self.change_logs)
 

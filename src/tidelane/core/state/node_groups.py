@@ -4,7 +4,7 @@ The scheduler has indexes of its own. It never reads this one, so no question ca
 """
 
 from collections import Counter
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from typing import Any, NamedTuple
 
 from tidelane.core.state.capacity import kind_of
@@ -63,3 +63,9 @@ class NodeGroups:
                 sizes[group] += 1
         changed.clear()
         return sizes
+
+    def among(self, names: Iterable[str], selector: Pairs, label: str | None) -> Counter[NodeGroup]:
+        """The part of `matching` that these nodes are."""
+        self.matching(selector, label)
+        group_of = self._views[selector, label].group_of
+        return Counter(group_of[name] for name in names if name in group_of)

@@ -15,5 +15,5 @@ def descriptions_of(section: type) -> dict[str, str]:
             for pair in pairwise(ast.iter_child_nodes(definition)):
                 match pair:
                     case ast.AnnAssign(ast.Name(name)), ast.Expr(ast.Constant(str(text))):
-                        found[name] = inspect.cleandoc(text)
+                        found[each.model_fields[name].alias or name] = inspect.cleandoc(text)
     return found

@@ -24,14 +24,18 @@ def _checked_zone(name: str) -> str:
     return name
 
 
+Begin = Annotated[Text, AfterValidator(_checked_begin)]
+Zone = Annotated[Text, AfterValidator(_checked_zone)]
+
+
 class TimingFields(Section):
     hold: bool = False
     """Submit it on hold. It starts only after `tidelane release`."""
-    begin: Annotated[Text, AfterValidator(_checked_begin)] | None = None
+    begin: Begin | None = None
     """Its earliest start: a delay such as `2h`, or a time such as `2027-03-29T22:00`."""
     cron: Annotated[Text, AfterValidator(_checked_cron)] | None = None
     """Run it at these times until it is cancelled, as in a crontab: `0 2 * * *` or `@daily`."""
-    timezone: Annotated[Text, AfterValidator(_checked_zone)] = "UTC"
+    timezone: Zone = "UTC"
     """Where the times in `begin` and `cron` are read."""
 
     def begin_ns(self, now_ns: int) -> int:
