@@ -66,7 +66,7 @@ def on_drain(event: Drain, state: ClusterState) -> None:
     if event.force and node.silent:
         remove_node(state, node.id, f"its node {node.id} was declared dead")
     else:
-        drain_node(state, node, event.reason)
+        drain_node(state, node, event.reason or "drained")
 
 
 def on_undrain(event: Undrain, state: ClusterState) -> None:
