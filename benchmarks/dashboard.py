@@ -38,9 +38,18 @@ LISTS = {
     "workloads?text=no-such-name": 2,
     "queues": 2,
     "cost": 30,
+    "services": 2,
+    "timeline": 2,
+    "idle": 5,
     "search?q=state:pending": 30,
 }
-DETAILS = {"fleet/node-5": 1, "workloads/chat": 1, "workloads/sweep-6.5": 1}
+DETAILS = {
+    "fleet/node-5": 1,
+    "services/chat": 2,
+    "timeline?text=chat": 2,
+    "workloads/chat": 1,
+    "workloads/sweep-6.5": 1,
+}
 PAGES = LISTS | DETAILS
 
 

@@ -17,11 +17,11 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from benchmarks.figures import heading, row
+from tidelane.accounting.loss import CAUSES
 from tidelane.formats.job_traces import read_job_trace
 from tidelane.formats.spec_files import to_yaml
 from tidelane.formats.traffic import Series
 from tidelane.model.specs.parsing import revised
-from tidelane.sim.loss import CAUSES
 from tidelane.sim.modes import Mode
 from tidelane.sim.runs import simulate
 from tidelane.sim.scenario import read_scenario
@@ -159,7 +159,7 @@ def many(*modes):
                 cells(jobs if mode is Mode.TIDAL else "Any", f"`{mode}`", *figures(result))
     table("Loss", *(f"`{mode}`" for mode in plain))
     for name, words in CAUSES.items():
-        cells(words.capitalize(), *(f"{getattr(r.loss, name):.1%}" for r in plain.values()))
+        cells(words.title.capitalize(), *(f"{getattr(r.loss, name):.1%}" for r in plain.values()))
 
 
 def single(*modes):

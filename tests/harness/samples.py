@@ -12,8 +12,10 @@ from tidelane.store.alerts import Alerts
 from tidelane.store.api_keys import ApiKeys
 from tidelane.store.batch_keys import batch_secret
 from tidelane.store.cluster_id import cluster_id
+from tidelane.store.gpu_spans import spans_since
 from tidelane.store.ledger import Ledger
 from tidelane.store.secrets import Secrets
+from tidelane.store.service_history import load_service_periods
 from tidelane.store.token_usage import usage_between
 from tidelane.store.tokens import Tokens
 from tidelane.store.uploads import Uploads
@@ -56,6 +58,9 @@ def what_is_stored(database, key_file):
     if keys := ApiKeys(database).by_digest:  # Format 1 had none.
         stored["keys"] = keys
         stored["token usage"] = usage_between(database, 0, NEVER, ["key", "service", "model"])
+    if services := load_service_periods(database, 60):  # Nor had format 2 these.
+        stored["services"] = services
+        stored["GPU spans"] = spans_since(database, ["a"], 0, 100)
     return json.loads(msgspec.json.encode(stored))
 
 

@@ -9,15 +9,16 @@ import msgspec
 from rich.console import Console
 from rich.progress import Progress as Bar
 
+from tidelane.accounting.loss import CAUSES
 from tidelane.cli.connecting import transport
 from tidelane.cli.output import plain, print_facts, print_json, print_table
 from tidelane.formats.pod_lists import read_nodes, read_pods
 from tidelane.formats.spec_files import to_yaml
 from tidelane.model.errors import Problem, Refused, TidelaneError
 from tidelane.model.forecasts import Snapshot
+from tidelane.model.idle_report import NOTABLE_SHARE
 from tidelane.model.units import SECOND, roughly
 from tidelane.sim.event_log import EventLog
-from tidelane.sim.loss import CAUSES
 from tidelane.sim.modes import Mode
 from tidelane.sim.outages import Outage
 from tidelane.sim.packing import pack
@@ -87,6 +88,7 @@ def show(results: Sequence[Result], as_json: bool) -> None:
     columns = [_column(result, results) for result in results]
     rows = ([name, *(column.get(name) for column in columns)] for name in columns[-1])
     print_table(["", *(result.mode.upper() for result in results)], rows)
+    _print_remedies(last)
     for result in results:
         for outage in result.outages:
             print(f"\n{_verdict(result, outage)}")
@@ -96,6 +98,14 @@ def show(results: Sequence[Result], as_json: bool) -> None:
     if last.request_waits:
         print("\nHow long requests waited for a replica:\n")
         _print_request_waits(results)
+
+
+def _print_remedies(result: Result) -> None:
+    shares = msgspec.structs.asdict(result.loss)
+    for name in sorted(shares, key=shares.__getitem__, reverse=True):
+        if shares[name] >= NOTABLE_SHARE:
+            cause = CAUSES[name]
+            print(f"\n{cause.title.capitalize()} ({shares[name]:.1%}): {cause.remedy}")
 
 
 def _figures(result: Result, results: Sequence[Result]) -> dict[str, Any]:
@@ -113,7 +123,7 @@ def _column(result: Result, results: Sequence[Result]) -> dict[str, object]:
         "  serving": f"{result.serving:.1%}",
         "  training": f"{result.training:.1%}",
         "Not goodput": f"{1 - result.goodput:z.1%}",
-        **{f"  {words}": f"{getattr(result.loss, name):.1%}" for name, words in CAUSES.items()},
+        **{f"  {each.title}": f"{getattr(result.loss, name):.1%}" for name, each in CAUSES.items()},
         "Allocated": f"{result.allocation:.1%}",
         "Demand unserved": f"{result.unserved:.3%}",
         "Work lost, GPU-hours": f"{result.lost_gpu_hours:.1f}",

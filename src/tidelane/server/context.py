@@ -30,6 +30,7 @@ from tidelane.server.links.logs import Logs
 from tidelane.server.links.outputs import Outputs
 from tidelane.server.links.usage import CallerUsage
 from tidelane.server.measuring import UsageRecorder
+from tidelane.server.monitoring.gpu_timeline import GpuTimeline
 from tidelane.server.monitoring.metrics import Metrics
 from tidelane.server.monitoring.monitor import Monitor
 from tidelane.server.submission import Submitter
@@ -80,6 +81,7 @@ class Context:
 
     forecasts: Forecasts
     monitor: Monitor
+    gpu_timeline: GpuTimeline
     metrics: Metrics
 
     @property

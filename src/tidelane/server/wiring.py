@@ -46,6 +46,7 @@ from tidelane.server.links.logs import Logs
 from tidelane.server.links.outputs import Outputs
 from tidelane.server.links.usage import CallerUsage
 from tidelane.server.measuring import UsageRecorder
+from tidelane.server.monitoring.gpu_timeline import GpuTimeline
 from tidelane.server.monitoring.metrics import Metrics
 from tidelane.server.monitoring.monitor import Monitor
 from tidelane.server.notifications.delivery import Notifications
@@ -108,11 +109,12 @@ def wire(leader: Leader, home: Path, url: str, release: Release | None) -> Wired
     energy = EnergyMeter(cluster, database)
     demand_queries = DemandQueries(cluster)
     forecasts = Forecasts(cluster, database, demand_queries.errors)
-    monitor = Monitor(cluster, database, archive, forecasts, billing)
+    monitor = Monitor(cluster, database, archive, forecasts, billing, caller_usage)
+    gpu_timeline = GpuTimeline(cluster, database)
     metrics = Metrics(cluster, monitor, billing, budgets, caller_usage)
 
     # 5. Inside the transaction of each commit.
-    cluster.journal.projections += [billing.project, audit.project]
+    cluster.journal.projections += [billing.project, audit.project, gpu_timeline.project]
 
     # 6. After each commit. Those that wake a link come first, so its task is the next to run.
     cluster.listeners += [
@@ -158,6 +160,7 @@ def wire(leader: Leader, home: Path, url: str, release: Release | None) -> Wired
         demand_queries.run,
         forecasts.run,
         monitor.run,
+        gpu_timeline.run,
     ]
     context = Context(
         url=url,
@@ -191,6 +194,7 @@ def wire(leader: Leader, home: Path, url: str, release: Release | None) -> Wired
         energy=energy,
         forecasts=forecasts,
         monitor=monitor,
+        gpu_timeline=gpu_timeline,
         metrics=metrics,
     )
     if release:

@@ -1,6 +1,7 @@
 """Why the GPUs that nobody holds are free."""
 
-from tidelane.core.queries import Cause, ClusterState
+from tidelane.accounting.loss import wanted_and_reserved
+from tidelane.core.queries import ClusterState
 from tidelane.model.units import WHOLE_GPU
 from tidelane.sim.agents import Agents
 from tidelane.sim.machines import Machines
@@ -15,7 +16,7 @@ class FreeGpus:
     def count(self, state: ClusterState) -> None:
         up, held_milli = self._machines.up, self._agents.held_milli
         free_milli = self._machines.gpus.level * WHOLE_GPU - self._agents.allocated.level
-        wanted, nodes = _wanted_and_reserved(state)
+        wanted, nodes = wanted_and_reserved(state)
         reserved_milli = sum(
             len(up[node].hardware.devices) * WHOLE_GPU - held_milli[node]
             for node in nodes
@@ -23,16 +24,3 @@ class FreeGpus:
         )
         self.reserved.set(state.now, reserved_milli / WHOLE_GPU)
         self.unwanted.set(state.now, 0 if wanted else (free_milli - reserved_milli) / WHOLE_GPU)
-
-
-def _wanted_and_reserved(state: ClusterState) -> tuple[bool, set[str]]:
-    """Whether any job waits for GPUs, and the nodes that are kept for somebody."""
-    wanted = not state.suspended.groups.keys() <= state.services.keys()
-    groups = state.nominated.groups.values()
-    nodes = {state.allocations[id_].node for group in groups for id_ in group}
-    for alike in state.pending.classes.values():
-        if alike.outcome.blocked in (Cause.NO_ROOM, Cause.NODES_RESERVED):
-            wanted |= alike.key.shape.gpus > 0
-            if alike.outcome.reservation:
-                nodes |= alike.outcome.reservation.nodes
-    return wanted, nodes

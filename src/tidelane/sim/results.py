@@ -5,8 +5,9 @@ from typing import Any
 import numpy as np
 from msgspec import Struct
 
+from tidelane.accounting.loss import Loss, loss_of
 from tidelane.model.units import SECOND, WHOLE_GPU
-from tidelane.sim.loss import Loss, loss_of
+from tidelane.sim.loss import gpu_time_of
 from tidelane.sim.outages import Outage, outages_of
 from tidelane.sim.serving import Serving
 from tidelane.sim.simulation import Simulation
@@ -133,7 +134,7 @@ def result_of(simulation: Simulation, mode: str) -> Result:
         request_waits={
             s.service.name: _request_waits(s, from_s, end_s) for s in services if s.requests
         },
-        loss=loss_of(simulation, window, served + trained),
+        loss=loss_of(gpu_time_of(simulation, window, served, trained)),
         outages=outages_of(simulation),
         extras={k: v for extra in simulation.extras for k, v in extra(from_s, end_s).items()},
         timeline=_timeline(simulation, np.linspace(0, end_s or 1, POINTS + 1)),

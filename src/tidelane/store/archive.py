@@ -13,6 +13,7 @@ from tidelane.model.specs.base import Spec
 from tidelane.model.specs.parsing import parse_spec
 from tidelane.model.units import NEVER
 from tidelane.store.codec import Decoder, encode
+from tidelane.store.database import insert_rows
 from tidelane.store.schema import archive, notices
 from tidelane.store.upgrades import array_of
 
@@ -46,9 +47,9 @@ def archive_finished(connection: Connection, now_ns: int, decision: Decision) ->
     shared = {w.spec.as_json for w in finished if isinstance(w, Workload) and w.array}
     digests = {spec: sha256(spec).hexdigest() for spec in shared}
     specs: list[tuple[object, ...]] = [(d, "", "", d, 0, 0, spec) for spec, d in digests.items()]
-    _insert(connection, _COLUMNS, specs, "ON CONFLICT DO NOTHING")
-    _insert(connection, _COLUMNS, [_row(each, digests) for each in finished])
-    _insert(
+    insert_rows(connection, _COLUMNS, specs, "ON CONFLICT DO NOTHING")
+    insert_rows(connection, _COLUMNS, [_row(each, digests) for each in finished])
+    insert_rows(
         connection,
         "notices (workload, time_ns, notice)",
         [(event.workload, now_ns, encode(event)) for event in decision.timeline],
@@ -61,15 +62,6 @@ def _row(finished: Submitted, digests: dict[bytes, str]) -> tuple[object, ...]:
     if isinstance(finished, Workload) and array:
         finished = msgspec.structs.replace(finished, spec=digests[w.spec.as_json])
     return w.id, w.owner, w.spec.name, array, w.submitted_ns, finished.finished_ns, encode(finished)
-
-
-def _insert(
-    connection: Connection, into: str, rows: list[tuple[object, ...]], clause: str = ""
-) -> None:
-    """Straight to the driver, since SQLAlchemy takes longer over a row than the database does."""
-    if rows:
-        marks = ["?" if connection.dialect.name == "sqlite" else "%s"] * len(rows[0])
-        connection.exec_driver_sql(f"INSERT INTO {into} VALUES ({', '.join(marks)}) {clause}", rows)
 
 
 class Archive:

@@ -5,7 +5,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from sqlalchemy import URL, Engine, create_engine, event, make_url
+from sqlalchemy import URL, Connection, Engine, create_engine, event, make_url
 from sqlalchemy.exc import ArgumentError, SQLAlchemyError
 
 from tidelane.host.home import close_to_others
@@ -86,6 +86,15 @@ def explained(doing: str) -> Iterator[None]:
 def cause_of(error: SQLAlchemyError) -> str:
     """The driver's own words, without the statement and its values."""
     return (str(getattr(error, "orig", None) or error) or "no answer").splitlines()[0]
+
+
+def insert_rows(
+    connection: Connection, into: str, rows: list[tuple[object, ...]], clause: str = ""
+) -> None:
+    """Straight to the driver, since SQLAlchemy takes longer over a row than the database does."""
+    if rows:
+        marks = ["?" if connection.dialect.name == "sqlite" else "%s"] * len(rows[0])
+        connection.exec_driver_sql(f"INSERT INTO {into} VALUES ({', '.join(marks)}) {clause}", rows)
 
 
 def _parsed(url: str) -> URL:

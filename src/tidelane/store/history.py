@@ -10,6 +10,7 @@ from sqlalchemy import (
     select,
 )
 
+from tidelane.accounting.loss import GpuTime
 from tidelane.model.overview import HandOver
 from tidelane.store.schema import history
 
@@ -45,6 +46,8 @@ class Period(msgspec.Struct, omit_defaults=True, gc=False):
     offload_s: float = 0
     evict: int = 0
     evict_s: float = 0
+    time: GpuTime = GpuTime()
+    """The same GPU-seconds, as the causes of loss need them."""
 
     def add(self, other: "Period") -> None:
         self.peak = max(self.peak, other.peak)

@@ -8,8 +8,10 @@ from sqlalchemy import Connection, func, insert, inspect, select, update
 from tidelane.model.errors import TidelaneError
 from tidelane.store.schema import (
     api_keys,
+    gpu_spans,
     leader,
     metadata,
+    service_history,
     stored_format,
     token_usage,
     usage_sources,
@@ -23,7 +25,14 @@ def _add_keys_and_token_counts(operations: "Operations") -> None:
     metadata.create_all(operations.get_bind(), [api_keys, token_usage, usage_sources])
 
 
-UPGRADES: list[Callable[["Operations"], None]] = [_add_keys_and_token_counts]
+def _add_histories_of_services_and_gpus(operations: "Operations") -> None:
+    metadata.create_all(operations.get_bind(), [service_history, gpu_spans])
+
+
+UPGRADES: list[Callable[["Operations"], None]] = [
+    _add_keys_and_token_counts,
+    _add_histories_of_services_and_gpus,
+]
 """The first leads from format 1 to 2, and so on. An empty database skips them all."""
 
 _SCHEMA_LOCK = 0x7469_6465

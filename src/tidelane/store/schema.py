@@ -234,3 +234,21 @@ history = Table(
     Column("start_s", BigInteger, primary_key=True, autoincrement=False),
     Column("period", LargeBinary, nullable=False),
 )
+
+service_history = Table(
+    "service_history",
+    metadata,
+    Column("step_s", Integer, primary_key=True, autoincrement=False),
+    Column("start_s", BigInteger, primary_key=True, autoincrement=False),
+    Column("services", LargeBinary, nullable=False),
+)
+
+gpu_spans = Table(
+    "gpu_spans",
+    metadata,
+    Column("position", Serial, primary_key=True),
+    Column("node", String, nullable=False),
+    Column("end_ns", BigInteger, nullable=False),
+    Column("span", LargeBinary, nullable=False),
+    Index("gpu_spans_by_node", "node", "end_ns"),
+)

@@ -7,10 +7,10 @@ from pathlib import Path
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 import tidelane
+from tidelane.accounting.loss import CAUSES
 from tidelane.model.specs.money import PriceSpec
 from tidelane.model.specs.workloads import JobSpec, ServiceSpec
 from tidelane.model.units import DAY, HOUR, MILLISECOND, MINUTE, SECOND, format_size
-from tidelane.sim.loss import CAUSES
 from tidelane.sim.results import Result, gpus_saved
 from tidelane.sim.scenario import Scenario
 from tidelane.web import STATIC

@@ -22,6 +22,7 @@ from tidelane.store import demand, energy, history, ledger, uses
 from tidelane.store.alerts import Alerts
 from tidelane.store.database import open_database
 from tidelane.store.migrations import newest_format
+from tidelane.store.service_history import ServicePeriod, save_service_periods
 from tidelane.store.token_usage import add_usage
 from tidelane.store.uploads import Uploads
 
@@ -66,6 +67,8 @@ def write_what_takes_time(database):
     demand.save_chunks(database, chunks, 0)
     energy.add_use(database, 0, {("a", "model"): energy.Use(3.6e6, 1e3, 3000, 600)})
     history.save_periods(database, [(60, 0, [history.Period(0, 60, serving=120, requests=7)])])
+    chat = ServicePeriod(60, requests=7, first_tokens={120: 7}, awake=60, peak=1)
+    save_service_periods(database, [(60, 0, {0: {"ada/chat": chat}})])
     use = Use("first", "first", "ada", "lab", Shape(1), False, 81_920, 5, cpu={250: 3}, ended=True)
     uses.save_uses(database, [use], 0)
     Alerts(database).add("lab/80", 0, {"budget": {"name": "lab"}, "percent": 80})

@@ -52,6 +52,22 @@ class MapNode(Struct, array_like=True, gc=False):
     """The activity of each, as one of `LETTERS`."""
 
 
+class NodeUse(NamedTuple):
+    """The lists have a share of each GPU."""
+
+    replicas: list[float]
+    jobs: list[float]
+    serving: list[float]
+    training: list[float]
+    idle: float
+
+    def booked(self, index: int) -> float:
+        return min(max(self.replicas[index], self.jobs[index]), 1)
+
+    def trained(self, index: int) -> float:
+        return max(min(self.training[index], 1 - self.serving[index]), 0)
+
+
 @dataclass
 class GpuSample:
     gpus: dict[tuple[str, str], Sums] = field(default_factory=lambda: defaultdict(Sums))
@@ -61,6 +77,8 @@ class GpuSample:
     cpu_milli: Host = field(default_factory=Host)
     memory_mib: Host = field(default_factory=Host)
     map: list[MapNode] = field(default_factory=list)
+    by_node: dict[str, NodeUse] = field(default_factory=dict)
+    """Those that respond."""
     emulated: bool = False
 
     @property
@@ -100,6 +118,10 @@ class GpuSampler:
                 self._visit(state, info, sample)
                 yield
 
+    def working(self, allocation: Allocation) -> float:
+        """The share of the time in which it served or ran, as the last pass measured it."""
+        return pace.working if (pace := self._paces.get(allocation.id)) else 0
+
     def _visit(self, state: ClusterState, info: NodeInfo, sample: GpuSample) -> None:
         node, hardware = info.node, info.node.hardware
         count = len(hardware.devices)
@@ -120,7 +142,7 @@ class GpuSampler:
 
         activities = [status.activity for status in gpu_statuses(state, info)]
         price = self._price_of(node.id) / 10**6
-        measured = state.device_loads.get(node.id, ())
+        measured, idle = state.device_loads.get(node.id, ()), 0.0
         for index, (device, activity) in enumerate(zip(hardware.devices, activities, strict=True)):
             if activity is Activity.WITHHELD:
                 continue
@@ -135,12 +157,15 @@ class GpuSampler:
             sums.serving += served
             sums.training += trained
             sums.held += max(booked_share - served - trained, 0)
-            sums.idle += 1 - max(booked_share, served + trained)
+            sums.idle += (free := 1 - max(booked_share, served + trained))
+            idle += free
             sums.busy += (
                 measured[index].busy_milli / 1000 if index < len(measured) else served + trained
             )
             sums.replicas += replicas[index]
 
+        if not node.silent:
+            sample.by_node[node.id] = NodeUse(replicas, jobs, serving, training, idle)
         sample.cpu_milli.capacity += hardware.cpu_milli
         sample.cpu_milli.booked += hardware.cpu_milli - info.now.cpu_milli
         sample.memory_mib.capacity += hardware.memory_mib

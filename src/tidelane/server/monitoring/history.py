@@ -1,16 +1,18 @@
 """The tide: every sample goes into six rings of periods, from seconds to days."""
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import dropwhile
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, TypeVar
 
 from sqlalchemy import Engine
 
 from tidelane.model.overview import RUNGS, GpuUse, HandOver, RungTotal, Tide
 from tidelane.store.history import Period, load_periods, save_periods
+from tidelane.store.service_history import ServicePeriod
 
 Window = Literal["5m", "1h", "24h", "7d", "30d", "1y"]
+P = TypeVar("P", Period, ServicePeriod)
 USES = tuple(GpuUse.__dataclass_fields__)
 
 
@@ -71,12 +73,12 @@ class History:
     def tide(
         self, window: Window, now_s: float, currency: str, ahead: Sequence[tuple[float, float]]
     ) -> Tide:
-        periods = self._within(window, now_s)
+        periods = self.within(window, now_s)
         total = Period()
         for period in periods:
             total.add(period)
         # A quiet hour does not make a reservation smaller, so look back at least a week.
-        reserved = max(p.peak for p in (total, *self._within("7d", now_s)))
+        reserved = max(p.peak for p in (total, *self.within("7d", now_s)))
         reclaimed_s = max(sum(_lent_s(period, reserved) for period in periods) - total.lost, 0)
         fleet_s = sum(getattr(total, use) for use in USES)
         times, series = _series(periods, RINGS[window].step_s, now_s)
@@ -97,7 +99,7 @@ class History:
             ahead=list(ahead),
         )
 
-    def _within(self, window: Window, now_s: float) -> list[Period]:
+    def within(self, window: Window, now_s: float) -> list[Period]:
         return [p for p in self._periods[window] if p.start_s > now_s - RINGS[window].span_s]
 
 
@@ -112,18 +114,27 @@ def _rung_total(total: Period, rung: str) -> RungTotal:
     return RungTotal(count, getattr(total, f"{rung}_s") / count if count else None)
 
 
+def with_gaps(
+    periods: Mapping[int, P], step_s: int, now_s: float
+) -> tuple[list[float], list[P | None]]:
+    """The points of a chart, from periods by their start. None is where no server ran."""
+    times: list[float] = []
+    points: list[P | None] = []
+    for start_s, period in periods.items():
+        # A large fleet is sampled less often than the shortest step, which is no gap.
+        if times and start_s - times[-1] > 2 * max(step_s, period.seconds):
+            times.append(times[-1] + step_s)
+            points.append(None)
+        times.append(min(start_s + step_s / 2, now_s))
+        points.append(period)
+    return times, points
+
+
 def _series(
     periods: list[Period], step_s: int, now_s: float
 ) -> tuple[list[float], dict[str, list[float | None]]]:
-    times: list[float] = []
-    points: list[Period | None] = []
-    for period in dropwhile(lambda p: not any(getattr(p, use) for use in USES), periods):
-        # A large fleet is sampled less often than the shortest step, which is no gap.
-        if times and period.start_s - times[-1] > 2 * max(step_s, period.seconds):
-            times.append(times[-1] + step_s)
-            points.append(None)
-        times.append(min(period.start_s + step_s / 2, now_s))
-        points.append(period)
+    with_gpus = dropwhile(lambda p: not any(getattr(p, use) for use in USES), periods)
+    times, points = with_gaps({p.start_s: p for p in with_gpus}, step_s, now_s)
     return times, {
         name: [round(getattr(p, name) / p.seconds, 2) if p else None for p in points]
         for name in (*USES, "demand", "forecast")

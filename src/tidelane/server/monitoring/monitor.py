@@ -17,10 +17,13 @@ from tidelane.model.records import Allocation
 from tidelane.server.billing import Billing
 from tidelane.server.cluster import Cluster
 from tidelane.server.forecasts import Forecasts
+from tidelane.server.links.usage import CallerUsage
 from tidelane.server.monitoring.counters import Counters
 from tidelane.server.monitoring.demand_outlook import DemandOutlook, demand_gpus
 from tidelane.server.monitoring.gpu_sampler import GpuSample, GpuSampler
 from tidelane.server.monitoring.history import History
+from tidelane.server.monitoring.idle_time import IdleTime
+from tidelane.server.monitoring.service_history import ServiceHistory
 from tidelane.server.monitoring.workload_index import REMEMBERED_ENDINGS, WorkloadIndex
 from tidelane.store.archive import Archive
 from tidelane.store.database import cause_of
@@ -47,9 +50,11 @@ class Monitor:
         archive: Archive,
         forecasts: Forecasts,
         billing: Billing,
+        callers: CallerUsage,
     ) -> None:
         self._cluster = cluster
         self.history = History(database)
+        self.services = ServiceHistory(database, callers.tokens)
         self.counters = Counters(load_handovers(database))
         self.workload_index = WorkloadIndex(cluster.state, archive.recent(REMEMBERED_ENDINGS)[::-1])
         self.outlook = DemandOutlook(forecasts.of)
@@ -86,22 +91,25 @@ class Monitor:
         state, sample = self._cluster.state, GpuSample()
         if self.workload_index.state is not state:
             self.workload_index = WorkloadIndex(state, self.workload_index.ended)
+        idle_time = IdleTime(sample, self._sampler.working)
         work = chain(
             self.workload_index.catch_up(),
             self.outlook.renew(state, time.time_ns()),
             self._sampler.walk(state, sample),
+            idle_time.walk(state),
         )
         worked_s = await _in_slices(work)
         self.sample, self._answers = sample, {}
         for node in self._beats_ns.keys() - state.nodes.keys():
             del self._beats_ns[node]
-        self._sample()
-        return worked_s
-
-    def _sample(self) -> None:
-        state, gpus = self._cluster.state, self.sample.gpus.values()
         before_s, self._sampled_s = self._sampled_s, time.monotonic()
         seconds = min(self._sampled_s - before_s, MAX_SAMPLE_S)
+        self._sample(seconds, idle_time)
+        services = self.services.add(self._cluster.engine, time.time(), seconds, idle_time.services)
+        return worked_s + await _in_slices(services)
+
+    def _sample(self, seconds: float, idle_time: IdleTime) -> None:
+        state, gpus = self._cluster.state, self.sample.gpus.values()
         ahead = self.outlook.ahead(state, time.time_ns())
         rates: dict[str, Any] = vars(self.sample.use) | {
             "cost": sum(sums.hourly_cost for sums in gpus) / 3600,
@@ -110,6 +118,7 @@ class Monitor:
         }
         sample = Period(
             seconds=seconds,
+            time=idle_time.over(seconds),
             peak=sum(sums.replicas for sums in gpus),
             **{name: rate * seconds for name, rate in rates.items()},
         )
@@ -119,6 +128,7 @@ class Monitor:
     def _save(self) -> None:
         try:
             self.history.save(list(self.counters.latest.values()))
+            self.services.save()
         except SQLAlchemyError as error:
             log.warning("cannot save the fleet's history: %s", cause_of(error))
 
@@ -131,6 +141,7 @@ class Monitor:
                 self.workload_index.note_heartbeat(event)
             elif isinstance(event, DemandSeen):
                 self.counters.demand(event)
+                self.services.note(state, event)
         self.workload_index.note(decision.changes)
         for entry in decision.timeline:
             self.counters.count(state, entry)

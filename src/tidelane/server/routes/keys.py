@@ -58,8 +58,7 @@ async def create_key(server: Server, caller: Member, body: KeyRequest) -> NewKey
 @router.get("/keys")
 async def list_keys(server: Server, caller: Member) -> list[KeyView]:
     """The caller's own or, for an admin, everyone's."""
-    found = sorted(server.caller_usage.keys.by_digest.values(), key=lambda key: key.created_ns)
-    return [KeyView(**_view_fields(k)) for k in found if caller.admin or k.owner == caller.user]
+    return keys_seen_by(server, caller)
 
 
 @router.delete("/keys/{name}")
@@ -74,6 +73,16 @@ async def revoke_key(server: Server, caller: Member, name: str) -> KeyView:
     key = keys.revoke(found, _noting(caller, "revoke key", keys.by_digest[found], "revoked"))
     _tell_gateways(server)
     return KeyView(**_view_fields(key))
+
+
+def keys_seen_by(server: Context, caller: Identity, service: str | None = None) -> list[KeyView]:
+    """Oldest first. With a service's `owner/name`, only those that open it."""
+    found = [
+        key
+        for key in server.caller_usage.keys.by_digest.values()
+        if (caller.admin or key.owner == caller.user) and service in (None, *key.services)
+    ]
+    return [KeyView(**_view_fields(key)) for key in sorted(found, key=lambda key: key.created_ns)]
 
 
 def _own_service(server: Context, caller: Identity, name: str) -> str:

@@ -26,13 +26,13 @@ router = APIRouter(prefix="/api/v1/workloads/{name}/rollout", tags=["rollouts"])
 
 @router.get("")
 async def rollout_status(server: Server, caller: Viewer, name: str) -> RolloutView:
-    return rollout_view(server.state, _service(server, caller, name))
+    return rollout_view(server.state, running_service(server, caller, name))
 
 
 @router.get("/history")
 async def rollout_history(server: Server, caller: Viewer, name: str) -> list[RevisionView]:
     """Oldest first. Only its owner and admins see the specs."""
-    service = _service(server, caller, name)
+    service = running_service(server, caller, name)
     return revision_views(service, with_specs=owns(caller, service))
 
 
@@ -45,7 +45,7 @@ async def rollout_undo(
 ) -> Applied:
     """Go back to a revision: by default, the last one before this that worked."""
     with server.audit.request(caller, "undo", f"service/{name}"):
-        service = _service(server, caller, name)
+        service = running_service(server, caller, name)
         check_owns(caller, service)
         version = to_revision - 1 if to_revision else previous_version(service)
         if version is None or version not in revisions_of(service):
@@ -61,7 +61,7 @@ async def rollout_undo(
         return applied
 
 
-def _service(server: Context, caller: Identity, name: str) -> Workload:
+def running_service(server: Context, caller: Identity, name: str) -> Workload:
     workload = resolve_one(server, caller, name)
     if not workload.is_service:
         raise Refused(f"{workload.name} is a job. Only services have revisions.")

@@ -7,6 +7,12 @@ export function number(value) {
   return String(Number(Number(value).toFixed(size >= 1 ? 1 : size >= 0.1 ? 2 : 3)));
 }
 
+/** For counts that run into millions. */
+export function large(value) {
+  const [size, unit] = [[1e12, "T"], [1e9, "B"], [1e6, "M"], [1e3, "k"]].find(([least]) => value >= least) ?? [1, ""];
+  return number(value / size) + unit;
+}
+
 export const percent = (share) => `${Math.round(share * 100)}%`;
 export const counted = (count, noun) => `${number(count)} ${noun}${number(count) === "1" ? "" : "s"}`;
 export const gibibytes = (mib) => `${number(mib / 1024)} GiB`;

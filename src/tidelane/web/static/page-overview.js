@@ -4,11 +4,10 @@ import { get } from "./api.js";
 import { BANDS, tideChart } from "./chart.js";
 import { h } from "./dom.js";
 import { age, capital, counted, duration, gpuTime, money, number, percent, sum } from "./format.js";
-import { badge, card, empty, figure, heading, noNodes, table, tabs, workloadLink } from "./parts.js";
+import { badge, card, empty, figure, heading, noNodes, serviceLink, table, tabs, WINDOWS, workloadLink } from "./parts.js";
 import { href } from "./route.js";
 
 export const EVERY_S = 1;
-const WINDOWS = { "5m": "5 min", "1h": "Hour", "24h": "Day", "7d": "Week", "30d": "Month", "1y": "Year" };
 const MAX_ROWS = 6;
 
 export function load({ query }) {
@@ -45,7 +44,7 @@ function troublesOf({ nodes, workloads }) {
 
 function working({ gpu_hours: hours }) {
   const share = (part) => percent(part / (sum(Object.values(hours)) || 1));
-  const note = `${share(hours.serving)} serving, ${share(hours.training)} training`;
+  const note = [`${share(hours.serving)} serving, ${share(hours.training)} training. `, h("a", { href: href("idle") }, "The rest")];
   return figure("GPU time at work", share(hours.serving + hours.training), null, note);
 }
 
@@ -90,7 +89,7 @@ function services({ services: all }) {
     return empty("No service yet", "A service gets GPUs as its traffic rises, and lends them to jobs as it falls.", "tidelane apply -f examples/tide.yaml");
   }
   const columns = [
-    ["Name", (s) => workloadLink(s.id, s.name)],
+    ["Name", (s) => serviceLink(s.id, s.name)],
     ["Replicas ready", (s) => number(s.ready), "number"],
     ["Needed", (s) => h("span", { class: s.demand > s.ready && "warn" }, number(s.demand)), "number"],
     ["Requests/s", (s) => number(s.requests_per_second), "number"],

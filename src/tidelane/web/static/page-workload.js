@@ -5,6 +5,7 @@ import { h } from "./dom.js";
 import { capital, counted, duration, moment, number, places } from "./format.js";
 import { followLog } from "./log.js";
 import { badge, card, facts, heading, nodeLink, table } from "./parts.js";
+import { href } from "./route.js";
 
 export const EVERY_S = 1;
 const MAX_NODES = 12;
@@ -19,7 +20,7 @@ export function view({ workload: w, spec, events, why, held, may_act }, { act })
   const stuck = ["pending", "offloaded", "lost", "failed"].includes(w.state) || why.remedies.length > 0;
   const title = [h("h1", w.name), w.emulated && badge("emulated GPUs"), badge(w.state), !stuck && h("span.soft", why.reason)];
   return [
-    heading(title, may_act && !w.finished_at && actions(w, held, act)),
+    heading(title, w.type === "service" && !w.finished_at && h("a.button", { href: href("services", w.id) }, "Traffic and rollout"), may_act && !w.finished_at && actions(w, held, act)),
     stuck && explanation(why),
     h("div.columns", card(capital(w.type), null, summary(w)), card("Timeline", null, timeline(w, events))),
     card("Log", null, log),

@@ -3,7 +3,7 @@
 import { get } from "./api.js";
 import { h } from "./dom.js";
 import { capital, number } from "./format.js";
-import { empty, filter, heading, tabs, workloadTable } from "./parts.js";
+import { empty, filter, heading, pager, tabs, workloadTable } from "./parts.js";
 import { hrefWith } from "./route.js";
 
 export const EVERY_S = 2;
@@ -23,15 +23,13 @@ export function view({ rows, more, counts }, { query }) {
   const page = Number(query.page ?? 0);
   const offered = Object.keys(NOTHING).filter((name) => name !== "lost" || counts.lost || name === show);
   const labels = offered.map((name) => [name, name in counts && !queue ? `${capital(name)} ${number(counts[name])}` : capital(name)]);
-  const turn = (label, to) => h("a.button", { href: hrefWith({ page: to }) }, label);
   const nothing = text || queue ? ["No workload matches", "The filter looks at names, owners, queues and ids."] : NOTHING[show];
   const narrowed = queue && h("a.button", { href: hrefWith({ queue: null, page: null }) }, `Queue ${queue} ✕`);
   return [
     heading([h("h1", "Workloads"), narrowed], tabs("show", Object.fromEntries(labels), show), filter(text, "Filter by name, owner or queue")),
     h("section.card",
       rows.length ? workloadTable(rows) : empty(...nothing),
-      (page > 0 || more) &&
-        h("div.row.apart", h("span.soft", `Page ${page + 1}`), h("div.row", page > 0 && turn("Newer", page - 1), more && turn("Older", page + 1))),
+      pager(page, more, ["Newer", "Older"]),
     ),
   ];
 }

@@ -4,11 +4,13 @@ import { h } from "./dom.js";
 import { age, places } from "./format.js";
 import { href, hrefWith } from "./route.js";
 
+export const WEEK_WINDOWS = { "5m": "5 min", "1h": "Hour", "24h": "Day", "7d": "Week" };
+export const WINDOWS = { ...WEEK_WINDOWS, "30d": "Month", "1y": "Year" };
 const TONES = {
-  good: ["running", "succeeded", "ready", "started", "resumed", "pause", "ok"],
-  warn: ["pending", "starting", "stopping", "draining", "closed", "evicted", "evict", "warning", "connecting"],
-  info: ["paused", "offloaded", "offload", "resized"],
-  bad: ["failed", "lost", "silent", "faulty", "exhausted", "troubled"],
+  good: ["complete", "current", "running", "succeeded", "ready", "started", "resumed", "pause", "ok"],
+  warn: ["rolled back", "rollout rolled back", "pending", "starting", "stopping", "draining", "closed", "evicted", "evict", "warning", "connecting"],
+  info: ["progressing", "watching", "rollout progressing", "rollout watching", "paused", "offloaded", "offload", "resized"],
+  bad: ["rollout failed", "failed", "lost", "silent", "faulty", "exhausted", "troubled"],
 };
 
 export function badge(word) {
@@ -48,6 +50,11 @@ export function tabs(setting, choices, chosen) {
   return h("nav.tabs", { "aria-label": setting }, links);
 }
 
+export function pager(page, more, [back, onward] = ["Previous", "Next"]) {
+  const turn = (label, to) => h("a.button", { href: hrefWith({ page: to }) }, label);
+  return (page > 0 || more) && h("div.row.apart", h("span.soft", `Page ${page + 1}`), h("div.row", page > 0 && turn(back, page - 1), more && turn(onward, page + 1)));
+}
+
 export function filter(value, placeholder) {
   const oninput = (event) => location.replace(hrefWith({ text: event.target.value, page: null }));
   return h("input", { type: "search", value, placeholder, "aria-label": placeholder, maxlength: 200, size: 30, oninput });
@@ -61,6 +68,7 @@ export function bar(parts, mark) {
 }
 
 export const workloadLink = (id, name) => h("a.name", { href: href("workloads", id), title: name }, name);
+export const serviceLink = (id, name) => h("a.name", { href: href("services", id), title: name }, name);
 export const nodeLink = (name) => h("a.name", { href: href("fleet", name) }, name);
 
 export function workloadTable(rows) {

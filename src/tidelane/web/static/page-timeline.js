@@ -1,0 +1,127 @@
+// A row for each GPU: who has had it, each hand-over, and the reservations ahead.
+
+import { activity } from "./activity.js";
+import { get } from "./api.js";
+import { timeTicks } from "./chart.js";
+import { h } from "./dom.js";
+import { capital, counted, duration, moment, number } from "./format.js";
+import { badge, card, empty, filter, heading, nodeLink, noNodes, pager, table, tabs, WEEK_WINDOWS, workloadLink } from "./parts.js";
+import { href } from "./route.js";
+
+export const EVERY_S = 2;
+const AHEAD = 1 / 3; // Of the past that is shown.
+const SLIVER = 1 / 500; // Of the width. Several spans within one are drawn as the first.
+const MAX_LABELLED_LANES = 2;
+const MAX_HAND_OVERS = 20;
+const KEYS = { "by-replica": "Replica", "by-job": "Job", "in-transit": "Starting, paused, moving or stopping", "hand-over": "Hand-over" };
+const DOING = {
+  running: "",
+  starting: "starting",
+  restoring: "being restored",
+  offloading: "being offloaded",
+  pausing: "being paused",
+  paused: "paused",
+  unpause_pending: "paused",
+  user_paused: "paused by its owner",
+};
+
+export const load = ({ query: { window, text, page } }) => get("dashboard/timeline", { window, text, page });
+
+export function view({ nodes, count, first, window, from, now }, { query }) {
+  if (!count && !query.text) return [heading(h("h1", "Timeline")), h("section.card", noNodes())];
+  const shown = count > nodes.length && nodes.length ? `Nodes ${number(first + 1)} to ${number(first + nodes.length)} of ${number(count)}` : counted(count, "node");
+  const top = heading([h("h1", "Timeline"), h("span.soft", shown)], tabs("window", WEEK_WINDOWS, window), filter(query.text, "Node, rack, pool or workload"));
+  const turn = pager(Number(query.page ?? 0), first + nodes.length < count);
+  if (!nodes.length) return [top, h("section.card", empty("No node matches", "The filter looks at names, sites, racks, pools, GPU models and what runs there now."), turn)];
+  const reserved = nodes.some((node) => node.reservations?.length);
+  const until = reserved ? now + (now - from) * AHEAD : now;
+  const scale = { from, now, until, x: (time) => Math.min(Math.max((time - from) / (until - from), 0), 1) };
+  const keys = Object.entries({ ...KEYS, ...(reserved && { reserved: "Reserved" }) });
+  return [
+    top,
+    card("Who had each GPU", h("div.legend", keys.map(([name, title]) => h("span.key", { class: name }, title))),
+      h("div.lanes", nodes.map((node) => nodeRows(node, scale))),
+      h("p.footnote", "Where a replica and a job share a GPU, each request pauses the job. Those pauses are too many to mark, and the Overview counts them."),
+      turn,
+    ),
+    card("Latest hand-overs on these nodes", null, handOvers(nodes)),
+  ];
+}
+
+const at = (share) => `${(share * 100).toFixed(3)}%`;
+
+function nodeRows(node, scale) {
+  const ticks = timeTicks(scale.from, scale.until).filter(([time]) => scale.x(time) > 0.02 && scale.x(time) < 0.98);
+  const count = Math.max(node.gpus.length, ...node.spans.flatMap((span) => span.gpus.map((gpu) => gpu + 1)));
+  const rows = Array.from({ length: count }, (_, gpu) => [
+    h("span.soft", { style: "grid-column:1" }, `GPU ${gpu}`),
+    track(node, gpu, scale),
+    node.gpus[gpu] ? activity(node.gpus[gpu]) : h("span"),
+  ]);
+  return [
+    h("h3.row", node.state === "gone" ? node.name : nodeLink(node.name), h("span.soft", node.model), node.state !== "ready" && badge(node.state)),
+    h("div.axis", ticks.map(([time, label]) => h("span", { style: `left:${at(scale.x(time))}` }, label))),
+    h("span.soft", "Now"),
+    rows,
+  ];
+}
+
+function track(node, gpu, { x, now, until }) {
+  const spans = node.spans.filter((span) => span.gpus.includes(gpu));
+  const between = (start, end) => `left:${at(x(start))};width:${at(x(end) - x(start))}`;
+  const box = ({ span, lane, lanes }) =>
+    h("a.span",
+      { class: tintOf(span), href: href("workloads", span.workload), title: story(span), tabindex: -1, style: `${between(span.start, span.end)};top:${at(lane / lanes)};height:${at(1 / lanes)}` },
+      lanes <= MAX_LABELLED_LANES && x(span.end) - x(span.start) > 0.03 && span.name,
+    );
+  const mark = (span) => h("span.hand-over", { title: story(span), style: `left:${at(x(span.start))}` });
+  return h("div.track", { role: "group", "aria-label": `${node.name} GPU ${gpu}` },
+    node.cut_at && h("span.unknown", { title: "Too much happened to show it all. Choose a shorter span.", style: `width:${at(x(node.cut_at))}` }),
+    until > now && h("span.ahead", { style: `left:${at(x(now))}` }),
+    inLanes(thinned(spans, x)).map(box),
+    thinned(spans.filter((span) => span.rung), x).map(mark),
+  );
+}
+
+const tintOf = ({ stage, replica }) => (stage !== "running" ? "in-transit" : replica ? "by-replica" : "by-job");
+
+function story({ name, stage, start, end, cause }) {
+  const what = [name, DOING[stage] ?? "stopping"].filter(Boolean).join(", ");
+  return [what, `${moment(start)}, for ${duration(end - start)}`, capital(cause)].filter(Boolean).join("\n");
+}
+
+function thinned(spans, x) {
+  let taken = -1;
+  return spans.filter((span) => {
+    if (x(span.end) - x(span.start) >= SLIVER) return true;
+    return x(span.start) - taken >= SLIVER && (taken = x(span.start)) >= 0;
+  });
+}
+
+/** Spans that overlap divide the row's height among them. They come in the order of their start. */
+function inLanes(spans) {
+  const groups = [];
+  for (const span of spans) {
+    if (!groups.at(-1)?.ends.some((end) => end > span.start)) groups.push({ ends: [], placed: [] });
+    const { ends, placed } = groups.at(-1);
+    const free = ends.findIndex((end) => end <= span.start);
+    const lane = free < 0 ? ends.length : free;
+    ends[lane] = span.end;
+    placed.push({ span, lane });
+  }
+  return groups.flatMap(({ ends, placed }) => placed.map((each) => ({ ...each, lanes: ends.length })));
+}
+
+function handOvers(nodes) {
+  const all = nodes.flatMap((node) => node.spans.filter((span) => span.rung).map((span) => ({ ...span, node: node.name })));
+  if (!all.length) return h("p.soft", "None in this span.");
+  const columns = [
+    ["When", (s) => moment(s.start)],
+    ["GPUs", (s) => `${s.node}:${s.gpus.join(",")}`],
+    ["Gave way", (s) => workloadLink(s.workload, s.name)],
+    ["Rung", (s) => badge(s.rung)],
+    ["Took", (s) => duration(s.end - s.start), "number"],
+    ["Reason", (s) => s.cause, "prose"],
+  ];
+  return table(columns, all.sort((a, b) => b.start - a.start).slice(0, MAX_HAND_OVERS));
+}
