@@ -20,7 +20,6 @@ from tidelane.model.idle_report import NOTABLE_SHARE
 from tidelane.model.units import SECOND, roughly
 from tidelane.sim.event_log import EventLog
 from tidelane.sim.modes import Mode
-from tidelane.sim.outages import Outage
 from tidelane.sim.packing import pack
 from tidelane.sim.results import Result, gpus_saved
 from tidelane.sim.runs import Progress, simulate
@@ -83,18 +82,19 @@ def show(results: Sequence[Result], as_json: bool) -> None:
         return
     last = results[-1]
     left_out = f", the first {_duration(last.warm_up_s)} left out" if last.warm_up_s else ""
-    gpus = f"{last.gpus:.0f} GPUs{' on average' if last.outages else ''}"
-    print(f"Simulated {_duration(last.seconds)} on {gpus}{left_out}.\n")
+    print(f"Simulated {_duration(last.seconds)} on {last.fleet}{left_out}.\n")
     columns = [_column(result, results) for result in results]
     rows = ([name, *(column.get(name) for column in columns)] for name in columns[-1])
     print_table(["", *(result.mode.upper() for result in results)], rows)
     _print_remedies(last)
     for result in results:
         for outage in result.outages:
-            print(f"\n{_verdict(result, outage)}")
+            print(f"\n{result.mode}: {plain(outage.verdict)}")
     if last.jobs:
         print()
         _print_jobs(results)
+        if any(jobs.started < jobs.submitted for result in results for jobs in result.jobs):
+            print("\nThese waits are of the jobs that started. Those at the top include the rest.")
     if last.request_waits:
         print("\nHow long requests waited for a replica:\n")
         _print_request_waits(results)
@@ -130,6 +130,7 @@ def _column(result: Result, results: Sequence[Result]) -> dict[str, object]:
         "Wait, median": _duration(result.wait_median_s),
         "Wait, 95th percentile": _duration(result.wait_p95_s),
     }
+    column["Jobs never started"] = sum(jobs.submitted - jobs.started for jobs in result.jobs)
     for event in ("finished", "offloaded", "evicted", "rejected"):
         column[f"Jobs {event}"] = result.events.get(event, 0)
     if len(results) > 1:
@@ -140,21 +141,6 @@ def _column(result: Result, results: Sequence[Result]) -> dict[str, object]:
     return column
 
 
-def _verdict(result: Result, outage: Outage) -> str:
-    if outage.survived is None:
-        return (
-            f"{result.mode}: the run ends too soon after losing {plain(outage.lost)} at "
-            f'{_duration(outage.at_s)} to tell if the services survive. Set a later "until".'
-        )
-    after_s, survives = outage.recovered_after_s, "survive" if outage.survived else "do NOT survive"
-    met = "is not met again" if after_s is None else f"is met again after {_duration(after_s)}"
-    return (
-        f"{result.mode}: the services {survives} losing {plain(outage.lost)} at "
-        f"{_duration(outage.at_s)}. In the hour that follows, demand {met}, and "
-        f"{outage.unserved:.2%} goes unserved."
-    )
-
-
 def _print_jobs(results: Sequence[Result]) -> None:
     print_table(
         ["MODE", "JOB GPUS", "JOBS", "STARTED", "FINISHED", "TRAINING", "MEDIAN WAIT", "P95 WAIT"],
@@ -163,7 +149,10 @@ def _print_jobs(results: Sequence[Result]) -> None:
                 result.mode,
                 f"{jobs.gpus:g}{' (gang)' if jobs.gang else ''}",
                 *(jobs.submitted, jobs.started, jobs.finished, f"{jobs.training_share:.1%}"),
-                *(_duration(jobs.wait_median_s), _duration(jobs.wait_p95_s)),
+                *(
+                    _duration(wait_s) if jobs.started else ""
+                    for wait_s in (jobs.started_wait_median_s, jobs.started_wait_p95_s)
+                ),
             ]
             for result in results
             for jobs in result.jobs

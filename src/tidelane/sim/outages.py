@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from msgspec import Struct
 
-from tidelane.model.units import HOUR, SECOND
+from tidelane.model.units import HOUR, SECOND, roughly
 from tidelane.sim.serving import Serving
 from tidelane.sim.simulation import Simulation
 from tidelane.sim.tally import Floats
@@ -26,6 +26,22 @@ class Outage(Struct):
     """Until every service met its demand again; None if one had not in an hour, or by the end."""
     unserved: float
     """In that hour."""
+
+    @property
+    def verdict(self) -> str:
+        loss = f"losing {self.lost} at {roughly(int(self.at_s * SECOND))}"
+        if self.survived is None:
+            return (
+                f"the run ends too soon after {loss} to tell if the services survive. "
+                'Set a later "until".'
+            )
+        met = "is not met again"
+        if self.recovered_after_s is not None:
+            met = f"is met again after {roughly(int(self.recovered_after_s * SECOND))}"
+        return (
+            f"the services {'survive' if self.survived else 'do NOT survive'} {loss}. In the hour "
+            f"that follows, demand {met}, and {self.unserved:.2%} goes unserved."
+        )
 
 
 class _Fate(NamedTuple):

@@ -44,6 +44,9 @@ class JobClass(Struct):
     wait_median_s: float
     """Until the first start. A job that never started counts with its wait so far."""
     wait_p95_s: float
+    started_wait_median_s: float
+    """The same, of only the jobs that started."""
+    started_wait_p95_s: float
 
 
 class RequestWaits(Struct):
@@ -86,6 +89,13 @@ class Result(Struct):
     extras: dict[str, Any]
     timeline: Timeline | None = None
 
+    @property
+    def fleet(self) -> str:
+        """Its size in words, since nodes may be lost or rented during the run."""
+        most = round(max(self.timeline.capacity) if self.timeline else self.gpus)
+        mean = f", of which {self.gpus:,.0f} were up on average" * (round(self.gpus) < most)
+        return f"{most:,} GPU{'s' * (most != 1)}{mean}"
+
 
 def result_of(simulation: Simulation, mode: str) -> Result:
     services = simulation.gateway.services
@@ -127,6 +137,7 @@ def result_of(simulation: Simulation, mode: str) -> Result:
                 sum(job.finished_ns is not None for job in jobs),
                 _share(kept.get(size, 0), trained),
                 *_waits_s(jobs, from_s, end_s),
+                *_waits_s([job for job in jobs if job.started_ns is not None], from_s, end_s),
             )
             for size, jobs in sorted(by_size.items())
         ],

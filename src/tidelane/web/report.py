@@ -40,6 +40,7 @@ def render(scenario: Scenario, results: Sequence[Result], sources: Sequence[str]
         "size": format_size,
         "name": lambda path: Path(path).name,
         "whole": "{:z,.0f}".format,
+        "tenths": lambda amount: f"{amount:z,.1f}".removesuffix(".0"),
     }
     return pages.get_template("report.html").render(
         **by_mode,

@@ -178,3 +178,38 @@ def test_cost_gives_its_dates_and_zone_and_can_count_days_as_the_command_does(pa
     ).to_be_visible()
     page.get_by_role("link", name="UTC").click()
     expect(page.get_by_text(re.compile(r"From \S+ 00:00 to .*, UTC"))).to_be_visible()
+
+
+def test_the_figures_of_cost_add_up_to_the_cent_with_tiers_and_cpu(page, box):
+    prices = {"base": {"price": 9e6, "cpu": 1e6}, "cheap": {"price": 4e6, "tier": "offline"}}
+    box.client.apply([{"type": "price", "name": name, **price} for name, price in prices.items()])
+    box.sleeper("train", gpu=1, cpu=0.5)
+    until(lambda: json.loads(fetch(box, "/api/v1/reports/cost"))["billed"] > 1000)
+    visit(page, box, "cost?by=resource")
+
+    def amount(title):
+        figure = page.locator(".figure", has=page.get_by_role("heading", name=title))
+        text = figure.locator("strong").inner_text()
+        assert re.fullmatch(r"\$[\d,]+\.\d\d", text)
+        return float(re.sub("[$,]", "", text))
+
+    expect(page.get_by_text("work paid less than its use cost")).to_be_visible()
+    parts = amount("Billed to work") + amount("Idle") + amount("Tier prices")
+    assert amount("Total") == pytest.approx(parts, abs=0.021)
+    expect(page.get_by_role("columnheader", name="Core-hours")).to_be_visible()
+    expect(page.get_by_role("cell", name="CPU", exact=True)).to_be_visible()
+
+
+def test_a_job_without_gpus_has_its_node_under_runs_on_and_jobs_are_listed_apart(page, box):
+    box.sleeper("prepare")
+    box.client.apply([{"type": "service", "name": "dormant", "run": "true", "replicas": "0..1"}])
+    visit(page, box, "workloads")
+    expect(page.locator("tbody .name")).to_have_text(["dormant", "prepare"])
+
+    page.get_by_role("link", name="Jobs").click()
+
+    expect(page.locator("tbody .name")).to_have_text(["prepare"])
+    cells = zip(
+        page.locator("th").all_inner_texts(), page.locator("td").all_inner_texts(), strict=True
+    )
+    assert [head for head, cell in cells if cell == "a"] == ["Runs on"]

@@ -94,9 +94,10 @@ async def page_of_workloads(
     show: Shown = "active",
     text: Annotated[str, Query(max_length=200)] = "",
     queue: Annotated[str, Query(max_length=200)] = "",
+    type: Literal["", "job", "service"] = "",
     page: Annotated[int, Query(ge=0, le=10**6)] = 0,
 ) -> Response:
-    asked = show, text, queue, page
+    asked = show, text, queue, type, page
     body = server.monitor.answer(asked, lambda: _page(server, *asked))
     return Response(body, media_type="application/json")
 
@@ -117,7 +118,7 @@ async def one_workload(server: Server, caller: Viewer, name: str) -> Response:
     )
 
 
-def _page(server: Context, show: Shown, text: str, queue: str, page: int) -> object:
+def _page(server: Context, show: Shown, text: str, queue: str, type_: str, page: int) -> object:
     state, workload_index, needle = (
         server.state,
         server.monitor.workload_index,
@@ -147,6 +148,8 @@ def _page(server: Context, show: Shown, text: str, queue: str, page: int) -> obj
     if queue:
         below = queues_below(state, queue)
         found = (workload for workload in found if workload.spec.queue in below)
+    if type_:
+        found = (workload for workload in found if workload.spec.type == type_)
     rows = list(islice(found, page * PAGE, (page + 1) * PAGE + 1))
     counts = {
         name: sum(len(workload_index.by_state[s]) for s in states)

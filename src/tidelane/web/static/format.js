@@ -20,9 +20,8 @@ export const sum = (values) => values.reduce((total, value) => total + value, 0)
 export const capital = (text) => text.charAt(0).toUpperCase() + text.slice(1);
 
 export function money(amount, currency) {
-  const digits = Math.abs(amount) >= 1000 ? 0 : 2;
   const style = /^[A-Z]{3}$/.test(currency) ? { style: "currency", currency } : {};
-  return amount.toLocaleString("en", { ...style, minimumFractionDigits: digits, maximumFractionDigits: digits });
+  return amount.toLocaleString("en", { ...style, minimumFractionDigits: 2, maximumFractionDigits: 2 });
 }
 
 export function duration(seconds) {

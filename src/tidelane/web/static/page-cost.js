@@ -39,7 +39,7 @@ export function view([statement, energy, budgets, advice], { query, act }) {
   return [
     heading([h("h1", "Cost"), h("span.soft", span)], zones, tabs("period", PERIODS, period), download),
     statement.unpriced_gpu_hours > hours / 100 &&
-      h("p.note.warn", `${gpuTime(statement.unpriced_gpu_hours).join(" ")} have no price. Apply a spec with `, h("code", "type: price"), " to see them as money."),
+      h("p.note.warn", `${gpuTime(statement.unpriced_gpu_hours).join(" ")} had no price. A spec with `, h("code", "type: price"), " sets one, and its ", h("code", "since"), " reaches back."),
     h("div.figures",
       figure("Total", priced ? amount(statement.total) : "–", null, gpuTime(hours).join(" ")),
       figure("Billed to work", priced ? amount(statement.billed) : "–", null, "Jobs that yield pay nothing meanwhile"),

@@ -42,8 +42,7 @@ function gpus(all) {
     ["Memory booked", (g) => bar({ serving: g.booked_mib / g.memory_mib, lost: g.foreign_mib / g.memory_mib })],
     ["", (g) => `${number(g.booked_mib / 1024)} of ${gibibytes(g.memory_mib)}${foreign(g)}`],
     ["Busy", (g) => (g.utilization === null ? "–" : percent(g.utilization)), "number"],
-    ["Used by", (g) => g.workloads.join(", "), "prose"],
-    ["Reason", (g) => g.fault || g.reason, "prose"],
+    ["Used by", (g) => [g.workloads.join(", "), g.fault || g.reason].filter(Boolean).join(" · "), "prose"],
   ];
   return table(columns, all);
 }

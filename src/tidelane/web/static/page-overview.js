@@ -31,7 +31,7 @@ export function view([now, tide]) {
     card("The tide, in GPUs", legend(now, tide),
       tide.times.length > 1 ? tideChart(tide) : empty("Too early to draw", "This span needs more history. Choose a shorter one."),
     ),
-    h("div.columns", card("Services", requests(tide), services(now)), card("Latest hand-overs", null, latest(now))),
+    h("div.columns", card("Services", requests(tide), services(now)), card("Latest hand-overs", null, latest(now, tide))),
   ];
 }
 
@@ -60,8 +60,8 @@ function handOvers({ handovers, lost_gpu_hours: lost }) {
   const used = Object.entries(handovers).filter(([, rung]) => rung.count);
   const times = used.map(([name, rung]) => `${name} ${duration(rung.mean_seconds)}`).join(", ");
   const total = number(sum(used.map(([, rung]) => rung.count)));
-  const unit = used.length > 0 && (lost ? `${gpuTime(lost).join(" ")} lost` : "no work lost");
-  return figure("Hand-overs", total, unit, capital(times) || "No job has had to give way");
+  const cost = lost ? `${gpuTime(lost).join(" ")} of work lost` : "No work lost";
+  return figure("Hand-overs", total, null, times ? `${capital(times)}. ${cost}` : "No job has had to give way");
 }
 
 function jobs({ workloads }) {
@@ -95,10 +95,13 @@ function services({ services: all }) {
     ["Requests/s", (s) => number(s.requests_per_second), "number"],
     ["p99", (s) => (s.latency_p99_ms === null ? "–" : duration(s.latency_p99_ms / 1000)), "number"],
   ];
-  return table(columns, all.slice(0, MAX_ROWS));
+  return [table(columns, all.slice(0, MAX_ROWS)), all.length > MAX_ROWS && h("div.row.apart", h("a", { href: href("services") }, "All services"))];
 }
 
-function latest({ handovers }) {
+function latest({ handovers }, tide) {
+  if (!handovers.length && Object.values(tide.handovers).some((rung) => rung.count)) {
+    return empty("None on record", "An earlier version of Tidelane counted those above, and kept no list of them.");
+  }
   if (!handovers.length) {
     return empty("None yet", "When other work needs a job's GPUs, the job is paused, offloaded or evicted. Each shows here.");
   }

@@ -21,7 +21,7 @@ export function view(queues) {
       queues.length > 0 && shares(queues),
       !divided && empty("All work is in one queue", "Give each team a queue. Its guarantee is lent while it is idle, and comes back on demand.", example),
     ),
-    quotas.length > 0 && card("CPU, memory and named resources", null, resources(quotas)),
+    quotas.length > 0 && card("CPU, memory and named resources", legend, resources(quotas)),
   ];
 }
 
@@ -50,19 +50,24 @@ function shares(queues) {
 
 /** Each bar has its own scale, since the rows are in different units. */
 function resources(quotas) {
-  const amount = (row, value) => (row.resource === "memory" ? gibibytes(value) : number(value));
+  const amount = (row, value) => (row.resource === "memory" ? gibibytes(value) : row.resource === "cpu" ? counted(value, "core") : number(value));
+  const remark = (row) => {
+    if (row.limit !== null && row.used >= row.limit) return h("span.warn", "At its limit");
+    if (!row.guarantee || row.used === row.guarantee) return "";
+    return `${row.used > row.guarantee ? "Borrows" : "Can lend"} ${amount(row, Math.abs(row.used - row.guarantee))}`;
+  };
   const usage = ({ used, guarantee, limit }) => {
     const max = Math.max(used, guarantee, limit ?? 0) || 1;
     return bar({ serving: Math.min(used, guarantee) / max, training: Math.max(used - guarantee, 0) / max }, guarantee / max);
   };
   const columns = [
-    ["Queue", (row) => h("span.name", row.name)],
+    ["Queue", (row) => h("a.name", { href: href("workloads", "", { queue: row.name }) }, row.name)],
     ["Resource", (row) => row.resource],
     ["", usage, "wide"],
     ["Used", (row) => amount(row, row.used), "number"],
     ["Guarantee", (row) => (row.guarantee ? amount(row, row.guarantee) : "–"), "number"],
     ["Limit", (row) => (row.limit === null ? "–" : amount(row, row.limit)), "number"],
-    ["", (row) => row.limit !== null && row.used >= row.limit && h("span.warn", "At its limit")],
+    ["", remark, "prose"],
   ];
   return table(columns, quotas);
 }

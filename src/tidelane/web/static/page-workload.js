@@ -48,12 +48,12 @@ function explanation({ state, reason, remedies, expected_start_at: expected }) {
 }
 
 function summary(w) {
-  const nodes = Object.entries(w.gpus);
+  const nodes = Object.entries(w.gpus).sort(([a], [b]) => (a > b) - (a < b));
   const where = nodes.slice(0, MAX_NODES).map(([node, ids]) => h("span", nodeLink(node), places({ "": ids })));
   return facts({
     Owner: w.owner,
     Queue: `${w.queue}, priority ${w.priority}`,
-    GPUs: nodes.length > 0 && h("div.row", where, nodes.length > MAX_NODES && `+${counted(nodes.length - MAX_NODES, "node")}`),
+    "Runs on": nodes.length > 0 && h("div.row", where, nodes.length > MAX_NODES && `+${counted(nodes.length - MAX_NODES, "node")}`),
     URL: w.url && h("code", w.url),
     "Replicas ready": w.ready && number(w.ready),
     Submitted: moment(w.submitted_at),

@@ -79,7 +79,7 @@ export function workloadTable(rows) {
       ["Type", (w) => w.type],
       ["Owner", (w) => w.owner],
       ["Queue", (w) => w.queue],
-      ["GPUs", (w) => places(w.gpus)],
+      ["Runs on", (w) => places(w.gpus)],
       ["Age", (w) => age(w.submitted_at), "number"],
       ["Reason", (w) => w.reason, "prose"],
     ],
