@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
 # The longest first, so that those that run at once end together.
-SUITES := stacks kubernetes torch bundle slurm-tools slurm faults chaos upgrade cloud dashboard laptop identity envoy focus
+SUITES := stacks kubernetes torch bundle slurm-tools slurm faults chaos upgrade cloud dashboard laptop identity envoy data focus
 BUNDLE_PYTHON ?= 3.12
 
 # Tests start thousands of processes, and each would compile the package anew.

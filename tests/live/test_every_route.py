@@ -65,6 +65,7 @@ RULES = {
     "GET /api/v1/presets": VIEWERS,
     "GET /api/v1/prices": VIEWERS,
     "GET /api/v1/queues": VIEWERS,
+    "GET /api/v1/datasets": VIEWERS,
     "GET /api/v1/reports/cost": VIEWERS,
     "GET /api/v1/reports/energy": VIEWERS,
     "GET /api/v1/reports/idle": VIEWERS,

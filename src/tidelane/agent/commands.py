@@ -37,7 +37,7 @@ async def command_for(
             home = account.home
         env = {"HOME": home, "USER": account.name, "LOGNAME": account.name, **env}
     workdir = launch.workdir
-    user = account and {"uid": account.uid, "gid": account.gid, "groups": account.groups}
+    user = _user_of(account)
     if launch.spec.snapshot and (launch.spec.upload or not os.path.isdir(workdir or "")):
         folders.append(workdir := await asyncio.to_thread(_fetch, folder, own, launch, account))
     # What it offloads to host memory is booked apart, but counts against its limit.
@@ -46,9 +46,7 @@ async def command_for(
     command: dict[str, Any] = {"grace_s": launch.grace_ns / SECOND}
     kept = None
     if not (launch.is_service or checkpoints.VARIABLE in env):
-        places = _checkpoint_places(launch, account)
-        writable = (path for path in places if checkpoints.make(path, user))
-        if kept := await asyncio.to_thread(next, writable, None):
+        if kept := await asyncio.to_thread(checkpoint_folder, launch):
             env[checkpoints.VARIABLE] = kept
             if env.get("NODE_RANK", "0") == "0":
                 shared = env.get("NNODES", "1") != "1"
@@ -80,6 +78,17 @@ async def command_for(
     if os.geteuid() == 0:
         command["cgroups"] = cgroups.plan(f"tidelane-{folder.name}", launch.cpu_milli, memory_mib)
     return command | {"argv": launch.command, "env": {**base_env, **env}, "cwd": workdir or home}
+
+
+def checkpoint_folder(launch: Launch) -> str | None:
+    """The one that the job names, or else the first that its owner can write. It is made."""
+    account, chosen = account_of(launch.owner), launch.env.get(checkpoints.VARIABLE)
+    places = filter(os.path.isabs, [chosen]) if chosen else _checkpoint_places(launch, account)
+    return next((path for path in places if checkpoints.make(path, _user_of(account))), None)
+
+
+def _user_of(account: UnixAccount | None) -> dict[str, Any] | None:
+    return account and {"uid": account.uid, "gid": account.gid, "groups": account.groups}
 
 
 def _checkpoint_places(launch: Launch, account: UnixAccount | None) -> list[str]:

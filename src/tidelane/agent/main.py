@@ -13,6 +13,7 @@ import aiohttp
 import msgspec
 
 from tidelane.agent import spot_notices
+from tidelane.agent.data import cache
 from tidelane.agent.devices import visibility
 from tidelane.agent.discovery import find_devices
 from tidelane.agent.processes import Processes
@@ -50,6 +51,11 @@ class AgentOptions:
     pool: str = ""
     expires_ns: int = NEVER
     ticket: Ticket | None = field(default=None, repr=False)
+    cache_dir: Path | None = None
+    cache_mib: int | None = None
+    """None for half of the cache's disk, and 0 for no cache."""
+    runs_pods: bool = False
+    """The kubelet mounts their data."""
     amend_hardware: Callable[[Hardware], Hardware] | None = None
     read_notice: spot_notices.Reader | None = None
 
@@ -64,12 +70,13 @@ async def serve(options: AgentOptions, runtime: Runtime | None = None) -> None:
         await redeem(options.ticket, folder)
     tls = options.listening.tls()
     listener, contact = _bind_proxy(folder / "contact.json", options.listening)
-    machine = devices.hardware()
+    machine, cache_folder = devices.hardware(), cache.folder_for(folder, options.cache_dir)
     found = scheduled = msgspec.structs.replace(
         machine,
         cpu_milli=options.cpu_milli or machine.cpu_milli,
         memory_mib=options.memory_mib or machine.memory_mib,
         labels=options.labels,
+        cache_mib=cache.size_mib(cache_folder, options.cache_mib),
     )
     greeted = False
 
@@ -99,6 +106,7 @@ async def serve(options: AgentOptions, runtime: Runtime | None = None) -> None:
             session,
             lambda launch: visibility(devices, scheduled, launch.devices),
             devices,
+            None if options.runs_pods else cache_folder,
         )
         tasks.sampler.amend = options.amend_hardware
         tasks.adopt()

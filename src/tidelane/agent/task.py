@@ -18,6 +18,8 @@ from msgspec.structs import asdict, replace
 
 from tidelane.agent import faults, results
 from tidelane.agent.control import FOLDER, Control
+from tidelane.agent.data.cache import Cache
+from tidelane.agent.data.checkpoint_sync import CheckpointSync
 from tidelane.agent.interceptor import Interceptor
 from tidelane.agent.ladder import Ladder
 from tidelane.agent.memory_limits import framework_env
@@ -33,6 +35,7 @@ from tidelane.agent.shim import LOG_FILE
 from tidelane.host.daemon import race, woken
 from tidelane.host.home import write_private
 from tidelane.host.listening import free_port
+from tidelane.model.errors import TidelaneError
 from tidelane.model.hardware import Hardware
 from tidelane.model.protocol import Assignment, Barrier, Launch
 from tidelane.model.reports import PROGRAM, Status
@@ -87,6 +90,8 @@ class NodeContext:
     may_launch: asyncio.Event
     awaited: asyncio.Event
     """Set when a request begins to wait for a pod that sleeps."""
+    cache: Cache | None = None
+    """None on a node that runs pods."""
 
 
 class Task:
@@ -105,6 +110,8 @@ class Task:
         self._ending: Ending | None = None
         self._fault = ""
         self._kill_at_s, self._hurried = math.inf, asyncio.Event()
+        self._checkpoints = CheckpointSync(folder, record.assignment.launch)
+        self._grace_ends_s = 0.0
         self._prepared, self._barrier_moved = 0, asyncio.Event()
 
     @property
@@ -185,6 +192,7 @@ class Task:
             begun = await self._begin()
         except Exception as error:
             begun = Ending(launched=False, fault=self._describe(error))
+        self._checkpoints.hand_over()
         if isinstance(begun, Ending):
             self._ending = begun
         else:
@@ -203,6 +211,8 @@ class Task:
             log.exception("cannot read the last report of %s", self.id)
         ending = replace(self._ending, fault=self._without_paths(fault))
         disk_full = not ending.launched and fault.startswith(faults.DISK_FULL)
+        if self.assignment.launch.spec.checkpoints:
+            await race(self._checkpoints.sent(OUTPUTS_HOLD_S), self._await_end_of_grace())
         delivery = None
         if results.are_owed(self.folder):
             delivery = asyncio.create_task(results.deliver(self.folder))
@@ -217,8 +227,12 @@ class Task:
         while self.assignment.goal is Goal.RUN:
             await woken(self._barrier_moved)
 
+    async def _await_end_of_grace(self) -> None:
+        await self._await_stop()
+        await race(asyncio.sleep(self._grace_ends_s - time.monotonic()), self._await_kill_time())
+
     def _describe(self, error: Exception) -> str:
-        if isinstance(error, Failed):
+        if isinstance(error, Failed | TidelaneError):
             return str(error)
         if not isinstance(error, OSError):
             log.error("the task %s failed", self.id, exc_info=error)
@@ -247,6 +261,8 @@ class Task:
         self._barrier_moved.set()
         if self.replica and assignment.goal is not Goal.RUN:
             self.replica.accepting = False
+        if assignment.goal is Goal.STOP and not self._grace_ends_s:
+            self._grace_ends_s = time.monotonic() + assignment.launch.grace_ns / SECOND
         if self.interceptor and assignment.goal is Goal.STOP:
             self.interceptor.stop()
         (self._told_to_stop if assignment.goal is Goal.STOP else self._ordered).set()
@@ -269,6 +285,11 @@ class Task:
             return Ending(stopped=True)
         self.folder.mkdir(mode=0o700, exist_ok=True)
         node.runtime.prepare(self.folder, launch)
+        if node.cache and (launch.data or launch.spec.checkpoints):
+            await race(self._await_data(node.cache), self._await_stop())
+            if self._told_to_stop.is_set():
+                return Ending(stopped=True)
+            launch = self.assignment.launch
         env = {**launch.env, **node.device_env(launch)}
         env |= self._control.furnish(launch, node.hardware().emulated)
         env |= self._plugin.install(launch, env)
@@ -282,6 +303,12 @@ class Task:
         await self._control.open()
         self._write_record()  # Work that the next agent could not find must not start.
         return await node.runtime.start(self.folder, launch, env)
+
+    async def _await_data(self, cache: Cache) -> None:
+        launch = await cache.furnish(self.assignment.launch)
+        self._record.assignment = replace(self.assignment, launch=launch)
+        if launch.spec.checkpoints:
+            await self._checkpoints.restore()
 
     async def _await_turn(self) -> None:
         await self._node.may_launch.wait()

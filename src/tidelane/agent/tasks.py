@@ -9,6 +9,7 @@ import aiohttp
 import msgspec
 
 from tidelane.agent import output, results, scratch
+from tidelane.agent.data.cache import Cache
 from tidelane.agent.devices import Devices
 from tidelane.agent.guard import Guard
 from tidelane.agent.profiling import Profiling
@@ -32,6 +33,7 @@ class Tasks:
         session: aiohttp.ClientSession,
         device_env: Callable[[Launch], Mapping[str, str]],
         devices: Devices,
+        cache_folder: Path | None = None,
     ) -> None:
         self.folder = folder
         self.reflex = Reflex()
@@ -44,6 +46,7 @@ class Tasks:
         self._may_launch, self._launches_held = asyncio.Event(), False
         self._unknown: set[str] = set()
         """Tasks that are leaving, and for which the server has booked nothing."""
+        self.cache = Cache(cache_folder, self._launches) if cache_folder else None
         self._node = NodeContext(
             runtime,
             self.reflex,
@@ -55,11 +58,14 @@ class Tasks:
             self._profiling,
             self._may_launch,
             self.awaited,
+            self.cache,
         )
         self._wanted: set[str] | None = None
         self._running = set(
             map(asyncio.create_task, (self.sampler.run(), guard.run(), self._trim()))
         )
+        if self.cache:
+            self._running.add(asyncio.create_task(self.cache.run()))
         folder.mkdir(exist_ok=True)
 
     def adopt(self) -> None:
@@ -73,6 +79,8 @@ class Tasks:
 
     def follow(self, orders: Orders) -> None:
         self._profiling.hardware = orders.hardware or self._profiling.hardware
+        if self.cache:
+            self.cache.follow(orders.copies)
         self._wanted = {assignment.allocation for assignment in orders.assignments}
         for assignment in orders.assignments:
             if task := self.by_id.get(assignment.allocation):
@@ -97,6 +105,10 @@ class Tasks:
     async def forget(self, task: Task) -> None:
         del self.by_id[task.id]
         await asyncio.to_thread(scratch.remove, str(task.folder))
+
+    def _launches(self) -> list[Launch]:
+        tasks = self.by_id.values()
+        return [task.assignment.launch for task in tasks if task.status.phase is not Phase.EXITED]
 
     async def _trim(self) -> None:
         """With or without a server."""

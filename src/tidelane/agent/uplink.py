@@ -14,6 +14,7 @@ from tidelane.client.link import ServerLink
 from tidelane.host.daemon import race, woken
 from tidelane.model.protocol import (
     HEARTBEAT_S,
+    CopiesReport,
     Hello,
     Intercepted,
     LogChunk,
@@ -47,7 +48,12 @@ class Uplink:
         await self._link.send(hello := await self._tasks.sampler.renewed(hello))
         self._tasks.unreported.update(self._tasks.by_id)
         await race(
-            self._listen(), self._report(), self._beat(hello), self._ship_logs(), self._tell_calls()
+            self._listen(),
+            self._report(),
+            self._beat(hello),
+            self._ship_logs(),
+            self._tell_calls(),
+            self._report_copies(),
         )
 
     async def _listen(self) -> None:
@@ -91,6 +97,14 @@ class Uplink:
                 if task.status.stopped:
                     await self._ship(task)
             await woken(self._tasks.news)
+
+    async def _report_copies(self) -> None:
+        """One that is lost with the link is made up for, since the next orders disagree."""
+        while cache := self._tasks.cache:
+            await woken(cache.news)
+            statuses, cache.unreported = tuple(cache.unreported.values()), {}
+            await self._link.send(CopiesReport(statuses))
+        await asyncio.Event().wait()
 
     async def _beat(self, hello: Hello) -> None:
         while True:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from tidelane.core.engine import Engine
 from tidelane.core.explain.activity import Activity, GpuStatus, gpu_statuses, is_paused_by_requests
+from tidelane.core.explain.data import dataset_views
 from tidelane.core.explain.pools import pool_views
 from tidelane.core.explain.power import draws
 from tidelane.core.explain.queues import queue_views
@@ -33,7 +34,8 @@ from tidelane.model.records import Workload
 
 __all__ = [
     "SMALL_JOBS", "Activity", "Cause", "ClusterState", "GpuStatus", "NodeInfo", "Pool", "Scaling",
-    "all_free", "can_sleep", "declared_pool", "draws", "expected", "explain", "explain_array",
+    "all_free", "can_sleep", "dataset_views",
+    "declared_pool", "draws", "expected", "explain", "explain_array",
     "fits", "gpu_statuses", "grace_ns", "grant_mib", "has_started", "is_active",
     "is_paused_by_requests", "kinds_on_offer", "newest_named", "overlay", "pool_views",
     "previous_version", "queue_views", "queues_below", "ready_replicas", "replicas_now",

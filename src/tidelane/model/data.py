@@ -1,17 +1,10 @@
 """Copies of data sets in nodes' caches: what the core records, orders and is told."""
 
-from enum import StrEnum
-
-from msgspec import Struct
-
+from tidelane.model.data_orders import CopyStage, CopyStatus
 from tidelane.model.events import Event
 from tidelane.model.records import Record
 
-
-class CopyStage(StrEnum):
-    FETCHING = "fetching"
-    READY = "ready"
-    FAILED = "failed"
+__all__ = ["CopiesObserved", "Copy", "CopyStage", "CopyStatus"]
 
 
 class Copy(Record, frozen=True):
@@ -35,16 +28,6 @@ class Copy(Record, frozen=True):
     """Counts the orders to try again, so that a stale report can be told."""
     fault: str = ""
     """Why the last attempt failed."""
-
-
-class CopyStatus(Struct, frozen=True, omit_defaults=True):
-    """The whole truth about one copy, so that repeating it does no harm."""
-
-    key: str
-    stage: CopyStage
-    attempt: int = 0
-    done_mib: int = 0
-    fault: str = ""
 
 
 class CopiesObserved(Event, frozen=True):

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from tidelane.model.data import CopyStage
+from tidelane.model.data_orders import CopyStage
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from typing import Any
 from msgspec import Struct, ValidationError
 from msgspec.msgpack import Decoder
 
+from tidelane.model.data_orders import CopyOrder, CopyStatus, DataMount
 from tidelane.model.hardware import Hardware
 from tidelane.model.reports import Contact, Demand, DeviceLoad, Load, Status
 from tidelane.model.states import Goal
@@ -65,6 +66,7 @@ class LaunchSpec(Struct, frozen=True, omit_defaults=True):
     port: int | None = None
     labels: dict[str, str] = {}
     slurm: dict[str, Any] | None = None
+    checkpoints: str | None = None
 
 
 class Launch(Struct, frozen=True, omit_defaults=True):
@@ -91,6 +93,7 @@ class Launch(Struct, frozen=True, omit_defaults=True):
     """Of a job's checkpoint folder: the same at each restart, and that of no other job."""
     leader: Serving | None = None
     """Set for the other members of a replica, its followers: how their leader serves."""
+    data: tuple[DataMount, ...] = ()
 
     @property
     def is_service(self) -> bool:
@@ -135,6 +138,8 @@ class Orders(Message, frozen=True):
     """Nothing new may start yet, since an earlier copy of it may still run on another node."""
     confirms_logs: bool = False
     """The server answers a log's last chunk with `LogStored`. Earlier releases do not."""
+    copies: tuple[CopyOrder, ...] | None = None
+    """All that its cache is to hold. None from a server that knows nothing of caches."""
 
 
 class LogsWanted(Message, frozen=True):
@@ -192,6 +197,10 @@ class Hello(Message, frozen=True):
 
 class Report(Message, frozen=True):
     statuses: tuple[Status, ...]
+
+
+class CopiesReport(Message, frozen=True):
+    statuses: tuple[CopyStatus, ...]
 
 
 class Heartbeat(Message, frozen=True):
@@ -351,6 +360,6 @@ def decode_known(decoder: Decoder[Any], data: bytes) -> Message | None:
 
 
 ToAgent = Orders | LogsWanted | LogStored | Peers | Rejected
-FromAgent = Hello | Report | Heartbeat | Intercepted | LogChunk
+FromAgent = Hello | Report | CopiesReport | Heartbeat | Intercepted | LogChunk
 ToGateway = Routes | Spent | UsageStored | Rejected
 FromGateway = GatewayHello | Spent | Usage | Traffic

@@ -13,6 +13,7 @@ from tidelane.model.identity import Identity, Role
 from tidelane.model.records import Workload
 from tidelane.model.specs.access import GrantSpec, OidcSpec
 from tidelane.model.specs.base import Spec
+from tidelane.model.specs.dataset import DatasetSpec
 from tidelane.model.specs.governance import PolicySpec, PresetSpec
 from tidelane.model.specs.money import BudgetSpec, PriceSpec
 from tidelane.model.specs.notify import NotifierSpec
@@ -179,6 +180,14 @@ class SpecAdmission:
                 raise Refused(*missing)
         elif isinstance(spec, OidcSpec) and spec.login and spec.login.client_secret:
             named = {"login.client_secret": spec.login.client_secret}
+            if missing := self._vault.missing(caller.user, named):
+                raise Refused(*missing)
+        elif isinstance(spec, DatasetSpec):
+            named = {
+                f"sources.{place}.secrets.{variable}": name
+                for place, source in enumerate(spec.sources)
+                for variable, name in source.secrets.items()
+            }
             if missing := self._vault.missing(caller.user, named):
                 raise Refused(*missing)
         elif isinstance(spec, BudgetSpec):

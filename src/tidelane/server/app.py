@@ -21,6 +21,7 @@ from tidelane.server.context import Context
 from tidelane.server.routes import (
     costs,
     dashboard,
+    datasets,
     editing,
     energy,
     forecasts,
@@ -68,6 +69,7 @@ ROUTERS = (
     policies.router,
     pools.router,
     queues.router,
+    datasets.router,
     rightsizing.router,
     rollouts.router,
     search.router,

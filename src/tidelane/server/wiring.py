@@ -36,6 +36,7 @@ from tidelane.server.controllers.schedules import ScheduleReviews
 from tidelane.server.forecasts import Forecasts
 from tidelane.server.ha.leader import Leader
 from tidelane.server.hosting import Hosting
+from tidelane.server.launch.data import CopyOrders, with_data
 from tidelane.server.launch.launcher import Launcher, LaunchStep
 from tidelane.server.launch.ports import with_port
 from tidelane.server.launch.secrets import Vault
@@ -93,7 +94,7 @@ def wire(leader: Leader, home: Path, url: str, release: Release | None) -> Wired
     logs = Logs(cluster, Path(os.environ.get("TIDELANE_LOGS") or home / "logs"), vault.redact)
     retention = LogRetention(cluster, logs.folder)
     outputs = Outputs(cluster, logs, retention.max_outputs_mib)
-    agents = Agents(cluster, logs, launcher, hosting)
+    agents = Agents(cluster, logs, launcher, hosting, CopyOrders(vault.secrets))
     caller_usage = CallerUsage(cluster, database)
     gateways = Gateways(cluster, tokens, caller_usage)
     oidc = OidcAuthenticator(cluster, tokens, gateways)
@@ -206,6 +207,7 @@ def _launch_steps(secret: bytes, leader: Leader, url: str, vault: Vault) -> list
     return [
         partial(with_slurm_runner, secret, lambda: [*dict.fromkeys((url, *leader.servers()))]),
         with_port,
+        with_data,
         # Last: it replaces the command if a secret is missing, and no later step may undo that.
         vault.with_secrets,
     ]

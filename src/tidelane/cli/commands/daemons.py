@@ -159,6 +159,18 @@ def agent(
         Path | None,
         typer.Option(help="A file with a ticket to join by. TIDELANE_TICKET may hold one instead."),
     ] = None,
+    cache_dir: Annotated[
+        Path | None,
+        typer.Option(envvar="TIDELANE_CACHE_DIR", help="Where copies of data sets are kept."),
+    ] = None,
+    cache_size: Annotated[
+        str | None,
+        typer.Option(
+            envvar="TIDELANE_CACHE_SIZE",
+            metavar="SIZE",
+            help="The room for those copies. The default is half of their disk.",
+        ),
+    ] = None,
     port: Port = 0,
     listen: Annotated[
         str | None,
@@ -178,10 +190,14 @@ def agent(
     from tidelane.formats.text import read_text
     from tidelane.host.daemon import run_daemon
     from tidelane.model.tickets import Ticket
-    from tidelane.model.units import NEVER, SECOND
+    from tidelane.model.units import NEVER, SECOND, parse_size
 
     if bare := [pair for pair in label or () if "=" not in pair]:
         raise Refused(f'--label: "{bare[0]}" has no value. Write it like site=lab.')
+    try:
+        cache_mib = None if cache_size is None else parse_size(cache_size)
+    except ValueError as error:
+        raise Refused(f"--cache-size: {error}") from None
     written = read_text(ticket_file, 1 << 16) if ticket_file else os.environ.get("TIDELANE_TICKET")
     ticket = Ticket.parse(written) if written else None
     listen = listen or (address_toward(ticket.url) if ticket else LOOPBACK)
@@ -191,6 +207,8 @@ def agent(
         listening=Listening(port, listen, advertise_url, tls_cert, tls_key),
         emulate_gpus=emulate_gpus,
         without_gpus=no_gpus,
+        cache_dir=cache_dir,
+        cache_mib=cache_mib,
         labels=tuple(sorted(dict(pair.split("=", 1) for pair in label or ()).items())),
         pool=pool or (ticket.pool if ticket else ""),
         expires_ns=NEVER if expires_at is None else int(expires_at * SECOND),

@@ -1,6 +1,7 @@
 """A named data set or model: where it lives, how large it is, and what moving it costs."""
 
 import hashlib
+import json
 import re
 from functools import cached_property
 from typing import Annotated, Literal
@@ -26,7 +27,13 @@ _CREDENTIALS: dict[SourceKind, tuple[str, ...]] = {
     "s3": ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN"),
     "hf": ("HF_TOKEN",),
 }
-_ONLY_FOR = {"endpoint": ("s3", "hf"), "region": ("s3",), "revision": ("hf",)}
+_ONLY_FOR = {
+    "endpoint": ("s3", "hf"),
+    "include": ("s3", "hf"),
+    "checksums": ("s3",),
+    "region": ("s3",),
+    "revision": ("hf",),
+}
 
 
 def kind_of(location: str) -> SourceKind:
@@ -68,6 +75,10 @@ class Source(Section):
     """Of the bucket."""
     revision: Text | None = None
     """A branch, tag or commit of the repository. The default is `main`."""
+    include: Texts = ()
+    """Patterns of the files to fetch, such as `*.safetensors`. The default is every file."""
+    checksums: bool = True
+    """False checks only sizes, for an S3 server whose ETags look like MD5s and are not."""
     secrets: dict[Text, Name] = Field(default_factory=dict)
     """Credentials from the secrets of whoever applies it, as `AWS_ACCESS_KEY_ID: secret-name`."""
 
@@ -77,7 +88,7 @@ class Source(Section):
 
     @field_validator(*_ONLY_FOR)
     @classmethod
-    def _is_for_this_kind(cls, value: str, info: ValidationInfo) -> str:
+    def _is_for_this_kind(cls, value: object, info: ValidationInfo) -> object:
         location = info.data.get("location")
         if location and kind_of(location) not in _ONLY_FOR[str(info.field_name)]:
             raise ValueError(f"it means nothing for {location[:80]}. Remove it.")
@@ -135,9 +146,18 @@ class DatasetSpec(Spec):
         return min(folders, key=lambda s: s.site is None).location if folders else None
 
     def _key(self, source: Source) -> str:
-        identity = (self.name, self.version, source.location, source.endpoint, source.revision)
-        digest = hashlib.sha256(repr(identity).encode()).hexdigest()
+        place = source.location, source.endpoint, source.revision, source.include
+        digest = hashlib.sha256(json.dumps([self.name, self.version, *place]).encode()).hexdigest()
         return f"{re.sub(r'[^A-Za-z0-9]', '-', self.name)[:40]}-{digest[:16]}"
+
+
+def _check_bucket(location: str) -> str:
+    if not re.fullmatch(_LOCATIONS["s3"], location):
+        raise ValueError("it is not a place in a bucket. Write it like s3://bucket/prefix.")
+    return location
+
+
+BucketLocation = Annotated[Text, AfterValidator(_check_bucket)]
 
 
 def _check_variables_differ(names: tuple[str, ...]) -> tuple[str, ...]:

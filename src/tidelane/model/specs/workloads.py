@@ -11,7 +11,7 @@ from tidelane.model.specs.arrays import ArrayFields
 from tidelane.model.specs.base import Spec
 from tidelane.model.specs.batch import BatchSettings, array_indexes
 from tidelane.model.specs.container import ContainerFields
-from tidelane.model.specs.dataset import DatasetNames
+from tidelane.model.specs.dataset import BucketLocation, DatasetNames
 from tidelane.model.specs.fields import (
     Command,
     Count,
@@ -119,6 +119,8 @@ class JobSpec(NodeChoiceFields, ArrayFields, TimingFields, WorkloadSpec):
     """Jobs that must fail first."""
     outputs: OutputPaths = ()
     """Files, folders or patterns in its workdir that are kept when it ends, for `tidelane cp`."""
+    checkpoints: BucketLocation | None = None
+    """`s3://bucket/prefix`, through which `TIDELANE_CHECKPOINT_DIR` follows it to any node."""
     notify: Notify | None = None
     """A webhook or e-mail for when it ends, fails or is evicted."""
     port: Annotated[int, Field(ge=1, le=65535)] | None = None

@@ -6,12 +6,14 @@ from tidelane.client.membership import WrongCluster
 from tidelane.core.queries import declared_pool
 from tidelane.host.daemon import race
 from tidelane.model.changes import Decision
+from tidelane.model.data import CopiesObserved, Copy
 from tidelane.model.errors import Forbidden, Refused
 from tidelane.model.events import Event, Measured, NodeJoined, NodeSilent, Observed
 from tidelane.model.identity import Identity, Role
 from tidelane.model.protocol import (
     HEARTBEAT_S,
     Assignment,
+    CopiesReport,
     Heartbeat,
     Hello,
     Intercepted,
@@ -25,6 +27,7 @@ from tidelane.model.specs.pool import PoolSpec
 from tidelane.model.states import STAGE_RESOURCES, Goal, Stage
 from tidelane.server.cluster import Cluster
 from tidelane.server.hosting import Hosting
+from tidelane.server.launch.data import CopyOrders
 from tidelane.server.launch.launcher import Launcher
 from tidelane.server.links.logs import Logs
 from tidelane.server.links.peer import Peer
@@ -36,7 +39,10 @@ BEATS_AFTER_HANG_UP = 2
 
 
 class Agents:
-    def __init__(self, cluster: Cluster, logs: Logs, launcher: Launcher, hosting: Hosting) -> None:
+    def __init__(
+        self, cluster: Cluster, logs: Logs, launcher: Launcher, hosting: Hosting, copies: CopyOrders
+    ) -> None:
+        self._copies = copies
         self._cluster, self._logs, self._launcher, self._hosting = cluster, logs, launcher, hosting
         self.peers: dict[str, Peer] = {}
         self._beats_left: dict[str, int] = {}
@@ -67,6 +73,7 @@ class Agents:
         finally:
             if self.peers.get(node) is peer:
                 del self.peers[node]
+                self._copies.forget(node)
                 self._beats_left[node] = BEATS_AFTER_HANG_UP
 
     async def monitor_heartbeats(self) -> None:
@@ -93,6 +100,8 @@ class Agents:
                     self._cluster.post(Observed(node, message.statuses))
                     state = self._cluster.state
                     self._resend(self._barriers.reported(state, node, message.statuses))
+                case CopiesReport():
+                    self._cluster.post(CopiesObserved(node, message.statuses))
                 case Heartbeat():
                     self._cluster.post_batched(Measured(node, message.loads, message.devices))
                 case Hello() if message.node == node:
@@ -137,6 +146,7 @@ class Agents:
             lease_ns,
             hold_launches=held,
             confirms_logs=True,
+            copies=self._copies.of_node(self._cluster.state, node),
         )
 
     def committed(self, _: list[Event], decision: Decision) -> None:
@@ -152,6 +162,8 @@ class Agents:
                 peer.stale.set()
             elif isinstance(record, Declaration) and isinstance(record.spec, PoolSpec):
                 self._resend_leases(record.spec.name)
+            elif isinstance(record, Copy):
+                self._resend({record.node})
             elif record == RESTORE_HOLD:
                 self._resend(set(self.peers))
 

@@ -11,6 +11,7 @@ from tidelane.agent.offload import vllm, vmm
 from tidelane.model.errors import Refused
 from tidelane.model.protocol import Launch
 from tidelane.model.records import Allocation
+from tidelane.model.specs.container import Volume
 from tidelane.model.specs.workloads import WorkloadSpec
 from tidelane.pools.kubernetes import label_keys, pod_patches
 from tidelane.pools.kubernetes.client.objects import Json, Node, Pod, PodTemplate
@@ -30,6 +31,10 @@ def pod_for(
     """Gated, like a user's pod. Raises `Refused`."""
     if launch.spec.outputs:
         raise Refused("a pod cannot keep outputs. Remove them, and write the results to a volume")
+    if launch.spec.checkpoints:
+        raise Refused("a pod cannot send its checkpoints to a bucket. Keep them on a volume")
+    if cached := [mount.dataset for mount in launch.data if not mount.folder]:
+        raise Refused(f"a pod cannot use a node's cache. Give {cached[0]} a folder at this site")
     pool = node.metadata.labels[label_keys.POOL]
     pod = deepcopy(template.template)
     metadata, body = pod.setdefault("metadata", {}), pod["spec"]
@@ -53,9 +58,8 @@ def pod_for(
     if launch.workdir:
         main["workingDir"] = launch.workdir
     main["resources"] = _resources(launch, spec, node)
-    _mount(
-        body, main, spec, template.metadata.annotations.get(label_keys.HOST_PATHS, "").split(",")
-    )
+    host_paths = template.metadata.annotations.get(label_keys.HOST_PATHS, "").split(",")
+    _mount(body, main, spec, {mount.folder for mount in launch.data}, host_paths)
 
     env = dict(launch.env)
     if launch.is_service:
@@ -174,10 +178,13 @@ def _resources(launch: Launch, spec: WorkloadSpec, node: Node) -> Json:
     return {"requests": requests, "limits": limits}
 
 
-def _mount(body: Json, main: Json, spec: WorkloadSpec, host_paths: Iterable[str]) -> None:
+def _mount(
+    body: Json, main: Json, spec: WorkloadSpec, data: set[str], host_paths: Iterable[str]
+) -> None:
     volumes, mounts = body.setdefault("volumes", []), main.setdefault("volumeMounts", [])
     allowed = list(filter(None, host_paths))
-    for number, volume in enumerate(spec.mounts()):
+    folders = sorted(data - {volume.target for volume in spec.mounts()})
+    for number, volume in enumerate(spec.mounts() + [Volume(f, f, True) for f in folders]):
         if not volume.on_host:
             source: Json = {"persistentVolumeClaim": {"claimName": volume.source}}
         elif any(PurePosixPath(volume.source).is_relative_to(path) for path in allowed):

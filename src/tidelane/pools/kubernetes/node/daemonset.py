@@ -36,7 +36,9 @@ async def serve_pods(options: AgentOptions, config: NodeConfig) -> None:
         with _reflex_lock() as lock:
             fcntl.flock(lock, fcntl.LOCK_SH)
             pods = PodRuntime(api, config)
-            await race(pods.informer.follow(), serve(options, pods))
+            await race(
+                pods.informer.follow(), serve(replace(options, runs_pods=True, cache_mib=0), pods)
+            )
     finally:
         await api.close()
 

@@ -1,0 +1,105 @@
+"""The process that carries one job's checkpoints from and to its bucket, as the job's owner.
+
+It restores the folder and writes one line: empty, or why it could not. It then reads the process
+id of the job's shim, and saves until that has ended. So it outlives the agent, as the job does.
+"""
+
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import psutil
+
+from tidelane.model.errors import TidelaneError
+
+if TYPE_CHECKING:
+    from tidelane.agent.data.checkpoint_store import CheckpointStore
+
+QUIET_S = 5.0
+"""The folder is sent when nothing in it has changed for so long."""
+RENEW_EVERY_S = 10.0
+LAST_TRIES = 5
+
+
+class Courier:
+    def __init__(self, store: "CheckpointStore", folder: Path) -> None:
+        self._store, self._folder, self._last_fault = store, folder, ""
+
+    def accompany(self, shim_pid: int) -> None:
+        from tidelane.agent.data.checkpoint_store import listing
+
+        threading.Thread(target=self._keep_renewing, daemon=True).start()
+        seen = listing(self._folder)
+        with suppress(psutil.NoSuchProcess):
+            shim = psutil.Process(shim_pid)
+            while _outlasts(shim, QUIET_S):
+                if seen == (seen := listing(self._folder)):
+                    self._attempt(lambda: self._store.save(seen))
+        for tried in range(LAST_TRIES):
+            if self._attempt(lambda: self._store.save(listing(self._folder))):
+                break
+            time.sleep(2**tried)
+
+    def _keep_renewing(self) -> None:
+        while True:
+            time.sleep(RENEW_EVERY_S)
+            self._attempt(self._store.renew)
+
+    def _attempt(self, action: Callable[[], None]) -> bool:
+        """The job goes on whatever becomes of its bucket. Its log is told of each new fault."""
+        try:
+            action()
+        except (TidelaneError, OSError) as error:
+            if str(error) != self._last_fault:
+                self._last_fault = str(error)
+                _remark(f"they cannot be sent: {error}")
+            return False
+        return True
+
+
+def _outlasts(process: psutil.Process, time_s: float) -> bool:
+    until_s = time.monotonic() + time_s
+    while process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
+        if time.monotonic() >= until_s:
+            return True
+        time.sleep(0.1)
+    return False
+
+
+def _remark(text: str) -> None:
+    print(f"tidelane: checkpoints: {text}", file=sys.stderr, flush=True)
+
+
+def main(location: str, folder: str, attempt: str, rank: str) -> None:
+    """Every member of a gang restores, and the first one saves."""
+    os.nice(10)
+    try:
+        from tidelane.agent.data.checkpoint_store import CheckpointStore
+        from tidelane.agent.data.s3 import Bucket
+
+        bucket = Bucket(location, region=os.environ.get("AWS_REGION"))
+        store = CheckpointStore(bucket, Path(folder), int(attempt))
+        if restored := store.restore():
+            _remark(f"restored {restored} of the job's files from {location}")
+        if rank == "0":
+            store.renew(writing=True)
+    except ImportError:
+        return print('its agent needs "pip install tidelane[s3]"')
+    except (TidelaneError, OSError) as error:
+        return print(error)
+    print(flush=True)
+    if rank == "0":
+        if shim_pid := sys.stdin.readline().strip():
+            Courier(store, Path(folder)).accompany(int(shim_pid))
+        with suppress(TidelaneError):
+            store.renew(writing=False)
+    return None
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
