@@ -96,8 +96,9 @@ CAUSES = {
     ),
     "reservations": Wording(
         "reservations",
-        "Free GPUs that were kept for work that could not start yet.",
-        "Give jobs a `max_duration`, so that short ones can run until the GPUs are needed.",
+        "Free GPUs that were kept for a job that could not start yet, or for a queue.",
+        "Give jobs a `max_duration`, so that short ones can run until the GPUs are needed. Make "
+        "a `type: reservation` no larger than its queue can use.",
     ),
     "no_work": Wording(
         "no work to run",
@@ -138,6 +139,8 @@ def wanted_and_reserved(state: ClusterState) -> tuple[bool, set[str]]:
     wanted = not state.suspended.groups.keys() <= state.services.keys()
     groups = state.nominated.groups.values()
     nodes = {state.allocations[id_].node for group in groups for id_ in group}
+    booked = state.advance_reservations.live.values()
+    nodes.update(*(each.nodes for each in booked if each.start_ns <= state.now))
     for alike in state.pending.classes.values():
         if alike.outcome.blocked in (Cause.NO_ROOM, Cause.NODES_RESERVED):
             wanted |= alike.key.shape.gpus > 0

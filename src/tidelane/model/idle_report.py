@@ -37,4 +37,4 @@ class IdleReport:
     """The largest first. Their shares and the goodput add up to 1."""
     times: list[float]
     series: dict[str, list[float | None]]
-    """GPUs by cause, with null where the server was not running."""
+    """GPUs by cause, with null where no server ran. Lost work is left out: it is known too late."""

@@ -1,5 +1,7 @@
 """What a NAME stands for."""
 
+import re
+
 from tidelane.core.queries import ClusterState, newest_named, representative, unmade_job
 from tidelane.model.errors import NotFound
 from tidelane.model.identity import Identity
@@ -43,3 +45,8 @@ def _latest(state: ClusterState, archive: Archive, owner: str, name: str) -> Sub
 
 def submission_order(workload: Workload) -> tuple[int, int]:
     return workload.submitted_ns, workload.number
+
+
+def natural_order(name: str) -> str:
+    """A key by which node-9 comes before node-10."""
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(12), name)

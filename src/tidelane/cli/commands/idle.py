@@ -43,8 +43,8 @@ def _show(found: IdleReport) -> None:
     print_table(("CAUSE", "SHARE", "GPU-HOURS", found.currency), map(_row, found.causes))
     for cause in found.causes:
         if cause.share >= NOTABLE_SHARE:
-            first = f" Start with {', '.join(cause.services)}." if cause.services else ""
-            print(f"\n{cause.title.capitalize()}: {plain(cause.remedy + first)}")
+            most = f" These lost the most: {', '.join(cause.services)}." if cause.services else ""
+            print(f"\n{cause.title.capitalize()}: {plain(cause.remedy + most)}")
 
 
 def _row(cause: IdleCause) -> tuple[str, ...]:

@@ -14,6 +14,7 @@ from tidelane.store.history import Period
 
 SERVICES_NAMED = 3
 _HOUR_S = 3600
+_CHARTED = tuple(name for name in CAUSES if name != "lost_work")
 
 
 def idle_report(monitor: Monitor, currency: str, window: Window | None) -> IdleReport:
@@ -21,7 +22,7 @@ def idle_report(monitor: Monitor, currency: str, window: Window | None) -> IdleR
     window = window or monitor.history.fitting_window(now_s)
     # What an earlier release recorded has no causes.
     periods = [period for period in monitor.history.within(window, now_s) if period.time.capacity]
-    total = sum(map(_time_of, periods), GpuTime())
+    total = sum((replace(period.time, lost=period.lost) for period in periods), GpuTime())
     fleet_s = sum(getattr(period, use) for period in periods for use in USES)
     price = sum(period.cost for period in periods) / (fleet_s or 1)
     loss, capacity = loss_of(total), total.capacity
@@ -52,17 +53,13 @@ def idle_report(monitor: Monitor, currency: str, window: Window | None) -> IdleR
         currency=currency,
         causes=sorted(causes, key=lambda cause: -cause.share),
         times=times,
-        series={name: [each[name] if each else None for each in gpus] for name in CAUSES},
+        series={name: [each[name] if each else None for each in gpus] for name in _CHARTED},
     )
 
 
-def _time_of(period: Period) -> GpuTime:
-    return replace(period.time, lost=period.lost)
-
-
 def _gpus_by_cause(period: Period) -> dict[str, float]:
-    loss, gpus = loss_of(_time_of(period)), period.time.capacity / period.seconds
-    return {name: round(getattr(loss, name) * gpus, 2) for name in CAUSES}
+    loss, gpus = loss_of(period.time), period.time.capacity / period.seconds
+    return {name: round(getattr(loss, name) * gpus, 2) for name in _CHARTED}
 
 
 def _services_with_most(monitor: Monitor, cause: str, window: Window, now_s: float) -> list[str]:

@@ -15,6 +15,7 @@ from tidelane.server.auth.roles import Viewer, owns
 from tidelane.server.context import Context, Server
 from tidelane.server.monitoring.service_figures import ServiceReport
 from tidelane.server.monitoring.service_history import RINGS, ServiceWindow, key_of
+from tidelane.server.names import natural_order
 from tidelane.server.routes.keys import keys_seen_by
 from tidelane.server.routes.rollouts import running_service
 from tidelane.store.token_usage import usage_between
@@ -67,7 +68,7 @@ def _page(server: Context, window: ServiceWindow, needle: str, page: int) -> obj
     state = server.state
     services = (state.workloads[id_] for id_ in state.services)
     found = [s for s in services if needle in f"{key_of(s)} {s.spec.queue}".lower()]
-    found.sort(key=lambda service: (service.name, service.owner))
+    found.sort(key=lambda service: (natural_order(service.name), service.owner))
     report = ServiceReport(server.monitor, server.cluster.engine, window, time.time())
     return {
         "window": window,

@@ -1,7 +1,6 @@
 """What the dashboard's timeline of GPUs shows. None of this is public API."""
 
 import asyncio
-import re
 import time
 from typing import Annotated, Literal
 
@@ -9,10 +8,12 @@ import msgspec
 from fastapi import APIRouter, Query, Response
 
 from tidelane.core.queries import ClusterState, NodeInfo, gpu_statuses
+from tidelane.model.reservations import AdvanceReservation
 from tidelane.model.states import LEAVING, ClosedBy, Stage
-from tidelane.model.units import DAY, HOUR, MINUTE, SECOND
+from tidelane.model.units import DAY, HOUR, MINUTE, NEVER, SECOND
 from tidelane.server.auth.roles import Viewer
 from tidelane.server.context import Context, Server
+from tidelane.server.names import natural_order
 from tidelane.server.node_status import node_status
 from tidelane.store.gpu_spans import NodeSpans, Span, spans_since
 
@@ -22,8 +23,8 @@ Window = Literal["5m", "1h", "24h", "7d"]
 SPANS_NS: dict[Window, int] = {"5m": 5 * MINUTE, "1h": HOUR, "24h": DAY, "7d": 7 * DAY}
 NODES_IN_A_PAGE = 8
 MAX_SPANS_OF_A_NODE = 500
+MAX_RESERVATIONS = 200
 _RUNGS = {Stage.PAUSING: "pause", Stage.OFFLOADING: "offload"} | dict.fromkeys(LEAVING, "evict")
-_DIGITS = re.compile(r"\d+")
 
 
 @router.get("/dashboard/timeline")
@@ -44,6 +45,9 @@ async def timeline(
     # Read before the database is, so that a span which ends meanwhile is in one or both.
     rows = {name: _row(server.state, name, infos.get(name)) for name in names}
     open_spans = {n: server.gpu_timeline.open_spans(infos[n], now_ns) for n in names if n in infos}
+    booked = sorted(server.state.advance_reservations.live.values(), key=lambda r: r.start_ns)
+    reservations = [_reservation(each, names) for each in booked[:MAX_RESERVATIONS]]
+    watched = server.monitor.history.within(window, now_ns / SECOND)
 
     def written() -> bytes:
         stored = spans_since(server.database, names, from_ns, MAX_SPANS_OF_A_NODE)
@@ -53,7 +57,9 @@ async def timeline(
                 "window": window,
                 "from": from_ns / SECOND,
                 "now": now_ns / SECOND,
+                "watched_since": watched[0].start_s if watched else now_ns / SECOND,
                 "nodes": nodes,
+                "reservations": reservations,
                 "count": len(found),
                 "first": page * NODES_IN_A_PAGE,
             }
@@ -72,7 +78,7 @@ def _nodes(server: Context, words: list[str], from_ns: int) -> list[str]:
     }
     ends_ns = server.gpu_timeline.last_ends_ns
     gone = [name for name, end_ns in ends_ns.items() if end_ns > from_ns and name not in present]
-    names = sorted(present, key=_natural) + sorted(gone, key=_natural)
+    names = sorted(present, key=natural_order) + sorted(gone, key=natural_order)
     if not words:
         return names
     if exact := [name for name in names if [name.lower()] == words]:
@@ -81,18 +87,14 @@ def _nodes(server: Context, words: list[str], from_ns: int) -> list[str]:
     return [name for name, about in described if all(word in about for word in words)]
 
 
-def _natural(name: str) -> str:
-    """So that node-9 comes before node-10."""
-    return _DIGITS.sub(lambda digits: digits[0].zfill(12), name)
-
-
 def _words_of(state: ClusterState, name: str, info: NodeInfo | None) -> str:
     if info is None:
         return name.lower()
     place = (info.labels.get(label, "") for label in ("site", "rack"))
     work = (state.workloads[each.workload].name for each in info.allocations.values())
     model = info.node.hardware.devices[0].model
-    return " ".join((name, info.node.pool, model, *place, *work)).lower()
+    booked = (each.id for each in state.advance_reservations.on_node.get(name, ()))
+    return " ".join((name, info.node.pool, model, *place, *work, *booked)).lower()
 
 
 def _row(state: ClusterState, name: str, info: NodeInfo | None) -> dict[str, object]:
@@ -104,6 +106,18 @@ def _row(state: ClusterState, name: str, info: NodeInfo | None) -> dict[str, obj
         "state": node_status(info.node).state,
         "model": devices[0].model if devices else "",
         "gpus": [status.activity for status in gpu_statuses(state, info)],
+    }
+
+
+def _reservation(reservation: AdvanceReservation, shown: list[str]) -> dict[str, object]:
+    return {
+        "name": reservation.id,
+        "queue": reservation.spec.queue,
+        "reason": reservation.spec.reason,
+        "start": reservation.start_ns / SECOND,
+        "end": None if reservation.end_ns == NEVER else reservation.end_ns / SECOND,
+        "count": len(reservation.nodes),
+        "nodes": [name for name in shown if name in reservation.nodes],
     }
 
 

@@ -33,10 +33,10 @@ export function duration(seconds) {
 
 export const age = (time) => duration(Math.max(Math.round(Date.now() / 1000 - time), 1));
 
-/** An amount and its unit, which is hours unless that would be a small fraction. */
-export function gpuTime(hours) {
-  if (hours >= 1 || hours === 0) return [number(hours), "GPU-hours"];
-  return hours >= 1 / 30 ? [number(hours * 60), "GPU-minutes"] : [number(hours * 3600), "GPU-seconds"];
+/** An amount and its unit, which is hours unless the `largest` of a column would be a small fraction. */
+export function gpuTime(hours, largest = hours) {
+  if (largest >= 1 || largest === 0) return [number(hours), "GPU-hours"];
+  return largest >= 1 / 30 ? [number(hours * 60), "GPU-minutes"] : [number(hours * 3600), "GPU-seconds"];
 }
 
 const pad = (value) => String(value).padStart(2, "0");

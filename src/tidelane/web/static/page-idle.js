@@ -1,7 +1,7 @@
 // Where the idle time goes, and what would win it back.
 
 import { get } from "./api.js";
-import { plot } from "./chart.js";
+import { legendOf, plot } from "./chart.js";
 import { h } from "./dom.js";
 import { capital, gpuTime, money, sum } from "./format.js";
 import { bar, card, empty, figure, heading, noNodes, serviceLink, table, tabs, WINDOWS } from "./parts.js";
@@ -18,7 +18,7 @@ export function view(report) {
     top,
     h("div.figures", figures(report)),
     card("By cause", null, h("div.causes", causeTable(report))),
-    card("Idle GPUs over time", null, overTime(report)),
+    overTime(report),
   ];
 }
 
@@ -37,7 +37,7 @@ function causeTable({ causes, currency }) {
     ["Cause", (c) => [h("p.key", { class: `${c.cause} ${c.share ? "" : "none"}` }, capital(c.title)), c.meaning], "prose"],
     ["Share", (c) => share(c.share), "number"],
     ["", (c) => bar({ [c.cause]: c.share / causes[0].share })],
-    ["Time", (c) => (c.share ? gpuTime(c.gpu_hours).join(" ") : "–"), "number"],
+    [gpuTime(causes[0].gpu_hours)[1], (c) => (c.share ? gpuTime(c.gpu_hours, causes[0].gpu_hours)[0] : "–"), "number"],
     causes[0].cost !== null && ["Cost", (c) => (c.share ? money(c.cost, currency) : "–"), "number"],
     ["What would win most of it back", remedy, "prose"],
   ];
@@ -50,12 +50,13 @@ function causeTable({ causes, currency }) {
 function remedy({ remedy: advice, services }) {
   const words = advice.split("`").map((part, index) => (index % 2 ? h("code", part) : part));
   const links = services.map((key, index) => [index > 0 && ", ", serviceLink(key.replace("/", ":"), key.slice(key.lastIndexOf("/") + 1))]);
-  return h("p.remedy", words, services.length > 0 && [" Start with ", links, "."]);
+  return h("p.remedy", words, services.length > 0 && [" These lost the most: ", links, "."]);
 }
 
 function overTime({ times, series, causes }) {
-  if (times.length < 2) return empty("Too early to draw", "This span needs more history. Choose a shorter one.");
+  const title = "Idle GPUs over time";
+  if (times.length < 2) return card(title, null, empty("Too early to draw", "This span needs more history. Choose a shorter one."));
   const titles = Object.fromEntries(causes.map((cause) => [cause.cause, capital(cause.title)]));
   const bands = Object.entries(series).map(([name, values]) => ({ name, title: titles[name], values }));
-  return plot("Idle GPUs over time", times, { bands });
+  return card(title, legendOf({ bands }), plot(title, times, { bands }), h("p.footnote", "Lost work is not drawn, because it is known only when the job is evicted."));
 }

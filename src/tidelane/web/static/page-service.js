@@ -45,7 +45,7 @@ function firstToken({ p99_s: p99, objective_s: objective, late_share: late, meet
   if (p99 === null) return figure(title, "–", null, "No answer through the gateway");
   if (!objective) return figure(title, duration(p99), "at p99", ["No objective. Set ", h("code", "ttft"), " for one."]);
   const verdict = h("b", { class: meets ? "good" : "bad" }, meets ? "Meets" : "Misses");
-  return figure(title, duration(p99), "at p99", [verdict, ` ${duration(objective)}: ${number(late * 100)}% were later`]);
+  return figure(title, duration(p99), "at p99", [verdict, ` ${duration(objective)}: ${number(late * 100)}% took longer`]);
 }
 
 function tokens({ input_tokens: input, output_tokens: output }) {

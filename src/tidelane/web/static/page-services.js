@@ -25,11 +25,12 @@ export function view({ rows, more, count, window }, { query }) {
 }
 
 function serviceTable(rows) {
+  const lent = Math.max(...rows.map((s) => s.reclaimed_gpu_hours));
   const columns = [
     ["Name", (s) => serviceLink(s.id, s.name)],
     ["State", (s) => h("span.row", { title: s.reason }, badge(s.state), s.rollout !== "complete" && badge(`rollout ${s.rollout.replace("_", " ")}`))],
     ["Owner", (s) => s.owner],
-    ["Needed", (s) => h("span", { class: s.needed > s.ready && "warn" }, number(s.needed)), "number"],
+    ["Replicas needed", (s) => h("span", { class: s.needed > s.ready && "warn" }, number(s.needed)), "number"],
     ["Awake", (s) => number(s.awake), "number"],
     ["Asleep", (s) => number(s.asleep), "number"],
     ["Requests/s", (s) => number(s.requests_per_second), "number"],
@@ -37,9 +38,9 @@ function serviceTable(rows) {
     ["First token, p99", firstToken, "number"],
     ["Objective", (s) => (s.objective_s ? duration(s.objective_s) : "–"), "number"],
     ["Tokens", (s) => large(s.input_tokens + s.output_tokens), "number"],
-    ["Lent to training", (s) => (s.reclaimed_gpu_hours ? gpuTime(s.reclaimed_gpu_hours).join(" ") : "–"), "number"],
+    [`${gpuTime(lent)[1]} lent`, (s) => (s.reclaimed_gpu_hours ? gpuTime(s.reclaimed_gpu_hours, lent)[0] : "–"), "number"],
   ];
-  return table(columns, rows);
+  return [table(columns, rows), h("p.footnote", "Replicas are as they are now. The other figures cover the chosen span.")];
 }
 
 function firstToken({ p99_s: p99, meets_objective: meets }) {

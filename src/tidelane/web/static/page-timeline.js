@@ -6,12 +6,13 @@ import { timeTicks } from "./chart.js";
 import { h } from "./dom.js";
 import { capital, counted, duration, moment, number } from "./format.js";
 import { badge, card, empty, filter, heading, nodeLink, noNodes, pager, table, tabs, WEEK_WINDOWS, workloadLink } from "./parts.js";
-import { href } from "./route.js";
+import { href, hrefWith } from "./route.js";
 
 export const EVERY_S = 2;
-const AHEAD = 1 / 3; // Of the past that is shown.
+const SHORTEST_S = 30;
 const SLIVER = 1 / 500; // Of the width. Several spans within one are drawn as the first.
-const MAX_LABELLED_LANES = 2;
+const LANE_PX = 13;
+const MAX_LABELLED_LANES = 5;
 const MAX_HAND_OVERS = 20;
 const KEYS = { "by-replica": "Replica", "by-job": "Job", "in-transit": "Starting, paused, moving or stopping", "hand-over": "Hand-over" };
 const DOING = {
@@ -27,21 +28,21 @@ const DOING = {
 
 export const load = ({ query: { window, text, page } }) => get("dashboard/timeline", { window, text, page });
 
-export function view({ nodes, count, first, window, from, now }, { query }) {
+export function view({ nodes, count, first, window, reservations, ...times }, { query }) {
   if (!count && !query.text) return [heading(h("h1", "Timeline")), h("section.card", noNodes())];
   const shown = count > nodes.length && nodes.length ? `Nodes ${number(first + 1)} to ${number(first + nodes.length)} of ${number(count)}` : counted(count, "node");
   const top = heading([h("h1", "Timeline"), h("span.soft", shown)], tabs("window", WEEK_WINDOWS, window), filter(query.text, "Node, rack, pool or workload"));
   const turn = pager(Number(query.page ?? 0), first + nodes.length < count);
-  if (!nodes.length) return [top, h("section.card", empty("No node matches", "The filter looks at names, sites, racks, pools, GPU models and what runs there now."), turn)];
-  const reserved = nodes.some((node) => node.reservations?.length);
-  const until = reserved ? now + (now - from) * AHEAD : now;
-  const scale = { from, now, until, x: (time) => Math.min(Math.max((time - from) / (until - from), 0), 1) };
-  const keys = Object.entries({ ...KEYS, ...(reserved && { reserved: "Reserved" }) });
+  if (!nodes.length) return [top, h("section.card", empty("No node matches", "The filter looks at names, sites, racks, pools, GPU models, reservations and what runs there now."), turn)];
+  const scale = scaleOf(times, nodes, reservations);
+  const drawn = reservations.filter((each) => each.nodes.length && each.start < scale.until);
+  const keys = Object.entries({ ...KEYS, ...(drawn.length && { reserved: "Reserved" }) });
   return [
     top,
+    reservations.length > 0 && card("Reservations ahead", null, h("div.timeline", { tabindex: 0 }, reservationTable(reservations, times.now))),
     card("Who had each GPU", h("div.legend", keys.map(([name, title]) => h("span.key", { class: name }, title))),
-      h("div.lanes", nodes.map((node) => nodeRows(node, scale))),
-      h("p.footnote", "Where a replica and a job share a GPU, each request pauses the job. Those pauses are too many to mark, and the Overview counts them."),
+      h("div.lanes", nodes.map((node) => nodeRows(node, drawn.filter((each) => each.nodes.includes(node.name)), scale))),
+      h("p.footnote", "Work that shares a GPU divides its row. There, each request to a replica pauses the job. Those pauses are too many to mark, and the Overview counts them."),
       turn,
     ),
     card("Latest hand-overs on these nodes", null, handOvers(nodes)),
@@ -50,12 +51,36 @@ export function view({ nodes, count, first, window, from, now }, { query }) {
 
 const at = (share) => `${(share * 100).toFixed(3)}%`;
 
-function nodeRows(node, scale) {
+/** The span is cut to what has been recorded. If a node is reserved within as long again, that much of the future follows. */
+function scaleOf({ from: earliest, now, watched_since: watched }, nodes, reservations) {
+  const recorded = Math.min(watched, now - SHORTEST_S, ...nodes.map((node) => node.spans[0]?.start ?? now));
+  const from = Math.max(earliest, recorded);
+  const ahead = now - earliest;
+  const until = reservations.some((each) => each.nodes.length && each.start < now + ahead) ? now + ahead : now;
+  const start = until > now ? earliest : from;
+  return { from: start, now, until, x: (time) => Math.min(Math.max((time - start) / (until - start), 0), 1) };
+}
+
+const purpose = ({ queue }) => (queue ? `Queue ${queue}` : "Maintenance");
+
+function reservationTable(reservations, now) {
+  const columns = [
+    ["Name", (r) => h("a.name", { href: hrefWith({ text: r.name, page: null }) }, r.name)],
+    ["For", purpose],
+    ["Begins", (r) => `${moment(r.start)}, ${r.start > now ? `in ${duration(r.start - now)}` : "under way"}`],
+    ["Ends", (r) => (r.end === null ? "When it is deleted" : moment(r.end))],
+    ["Nodes", (r) => number(r.count), "number"],
+    ["Reason", (r) => r.reason, "prose"],
+  ];
+  return table(columns, reservations);
+}
+
+function nodeRows(node, reservations, scale) {
   const ticks = timeTicks(scale.from, scale.until).filter(([time]) => scale.x(time) > 0.02 && scale.x(time) < 0.98);
   const count = Math.max(node.gpus.length, ...node.spans.flatMap((span) => span.gpus.map((gpu) => gpu + 1)));
   const rows = Array.from({ length: count }, (_, gpu) => [
     h("span.soft", { style: "grid-column:1" }, `GPU ${gpu}`),
-    track(node, gpu, scale),
+    track(node, gpu, reservations, scale),
     node.gpus[gpu] ? activity(node.gpus[gpu]) : h("span"),
   ]);
   return [
@@ -66,7 +91,7 @@ function nodeRows(node, scale) {
   ];
 }
 
-function track(node, gpu, { x, now, until }) {
+function track(node, gpu, reservations, { x, now, until }) {
   const spans = node.spans.filter((span) => span.gpus.includes(gpu));
   const between = (start, end) => `left:${at(x(start))};width:${at(x(end) - x(start))}`;
   const box = ({ span, lane, lanes }) =>
@@ -75,10 +100,15 @@ function track(node, gpu, { x, now, until }) {
       lanes <= MAX_LABELLED_LANES && x(span.end) - x(span.start) > 0.03 && span.name,
     );
   const mark = (span) => h("span.hand-over", { title: story(span), style: `left:${at(x(span.start))}` });
-  return h("div.track", { role: "group", "aria-label": `${node.name} GPU ${gpu}` },
+  const reserved = (each) =>
+    h("span.span.reserved", { title: [each.name, purpose(each), each.reason].filter(Boolean).join("\n"), style: between(each.start, each.end ?? until) }, each.start > now && h("b", each.name));
+  const placed = inLanes(thinned(spans, x));
+  const height = LANE_PX * Math.min(Math.max(2, ...placed.map((each) => each.lanes)), MAX_LABELLED_LANES);
+  return h("div.track", { style: `height:${height}px`, role: "group", "aria-label": `${node.name} GPU ${gpu}` },
     node.cut_at && h("span.unknown", { title: "Too much happened to show it all. Choose a shorter span.", style: `width:${at(x(node.cut_at))}` }),
     until > now && h("span.ahead", { style: `left:${at(x(now))}` }),
-    inLanes(thinned(spans, x)).map(box),
+    reservations.map(reserved),
+    placed.map(box),
     thinned(spans.filter((span) => span.rung), x).map(mark),
   );
 }
