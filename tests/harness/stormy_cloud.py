@@ -107,7 +107,7 @@ class RealProvider:
     def __init__(self, storm, name, most):
         self.storm, self.name, self.max, self.boots_ns = storm, name, most, {}
         self.account = storm.account
-        self.fields = self.account.fields | {"gpu": None}
+        self.fields = {"gpu": None} | self.account.fields
         if "zones" in self.fields:
             self.fields["spot"] = storm.random.choice([True, False, "prefer"])
 

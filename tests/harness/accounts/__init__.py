@@ -12,6 +12,8 @@ from unittest.mock import patch
 ACCOUNTS = {
     "ec2": "harness.accounts.ec2:Ec2Account",
     "gce": "harness.accounts.gce:GceAccount",
+    "azure": "harness.accounts.azure:AzureAccount",
+    "mesos": "harness.accounts.mesos:MesosAccount",
 }
 CLOUDS = [name for name in ACCOUNTS if name != "mesos"]
 """Those that have zones, markets and machine types."""

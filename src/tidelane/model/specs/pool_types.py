@@ -1,6 +1,7 @@
 """The providers that a pool can name."""
 
 from tidelane.model.specs.pool import PoolSpec
+from tidelane.model.specs.pool_azure import AzurePoolSpec
 from tidelane.model.specs.pool_ec2 import Ec2PoolSpec
 from tidelane.model.specs.pool_gce import GcePoolSpec
 from tidelane.model.specs.pool_hosts import HostsPoolSpec
@@ -15,4 +16,5 @@ POOL_TYPES: dict[str, type[PoolSpec]] = {
     "mesos": MesosPoolSpec,
     "ec2": Ec2PoolSpec,
     "gce": GcePoolSpec,
+    "azure": AzurePoolSpec,
 }

@@ -42,8 +42,7 @@ class Framework:
         self._reconcile_s = self._measure_s = 0.0
 
     async def list_instances(self, machines: Sequence[Machine]) -> Inventory:
-        subscription = await self._subscribed(machines)
-        await self._reconcile(subscription, machines)
+        subscription = await self._caught_up(machines)
         if time.monotonic() >= self._measure_s:
             agents = (await self._master.ask("GET_AGENTS")).get("agents", ())
             self._trouble = why_none_fits(agents, self._spec)
@@ -102,9 +101,15 @@ class Framework:
             await self._subscription.close()
         await self._master.close()
 
-    async def _subscribed(self, machines: Sequence[Machine]) -> Subscription:
+    async def _caught_up(self, machines: Sequence[Machine]) -> Subscription:
         if self._subscription and not self._subscription.failure:
-            return self._subscription
+            with suppress(TidelaneError):  # A change of leader may show only now.
+                await self._reconcile(self._subscription, machines)
+                return self._subscription
+        await self._reconcile(fresh := await self._subscribe(machines), machines)
+        return fresh
+
+    async def _subscribe(self, machines: Sequence[Machine]) -> Subscription:
         id_ = await self._framework_id(machines)
         spec, known = self._spec, {"value": id_}
         capabilities = ["MULTI_ROLE", "PARTITION_AWARE", "TASK_KILLING_STATE"]
@@ -133,7 +138,7 @@ class Framework:
             if not (id_ and isinstance(error, FrameworkRemoved)):
                 raise
             self._removed_ids.add(id_)
-            return await self._subscribed(machines)
+            return await self._subscribe(machines)
         self._subscription, self._reconcile_s, self._measure_s = fresh, 0, 0
         return fresh
 
@@ -153,6 +158,7 @@ class Framework:
         return ""
 
     async def _reconcile(self, subscription: Subscription, machines: Sequence[Machine]) -> None:
+        """Even with nothing to ask, its answer shows that no update is still on the way."""
         if due := time.monotonic() >= self._reconcile_s:
             self._statuses = {
                 task: status
@@ -160,8 +166,7 @@ class Framework:
                 if tasks.state_of(status) is InstanceState.GONE
             }
         doubtful = {m.id: _agent(m) for m in machines if m.id not in self._statuses}
-        if due or doubtful:
-            await subscription.reconcile(doubtful)
+        await subscription.reconcile(doubtful, every=due)
         if due:
             self._reconcile_s = time.monotonic() + RECONCILE_EVERY_S
 

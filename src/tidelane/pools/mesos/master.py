@@ -4,6 +4,7 @@ import asyncio
 from base64 import b64encode
 from collections.abc import AsyncIterator, Iterator, Mapping
 from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -30,7 +31,10 @@ class Rejected(TidelaneError):
 class Master:
     def __init__(self, spec: MesosPoolSpec) -> None:
         self._spec, self._leader = spec, spec.masters[0]
-        self._session = aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(sock_connect=CONNECT_S))
+
+    @cached_property
+    def _session(self) -> aiohttp.ClientSession:
+        return aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(sock_connect=CONNECT_S))
 
     async def ask(self, call: str) -> Json:
         """A call of the operator API that only reads, such as `GET_AGENTS`."""

@@ -54,15 +54,16 @@ class Subscription:
             self._fail(error)
             raise
 
-    async def reconcile(self, agents_by_task: Mapping[str, str]) -> None:
-        """Returns when the master has said all that it can of these tasks and of any other.
+    async def reconcile(self, agents_by_task: Mapping[str, str], every: bool) -> None:
+        """Returns when the master has said all that it can of these tasks, or of `every` one.
 
         Nothing ends its answers, but they come in order, and a task on an agent that never was
         is always answered for. So one is asked for last, as a mark.
         """
         self._marks.add(mark := f"mark-{secrets.token_hex(8)}")
         named = {**agents_by_task, mark: mark}
-        await self.call("RECONCILE", tasks=[])
+        if every:
+            await self.call("RECONCILE", tasks=[])
         await self.call("RECONCILE", tasks=[task_reference(*each) for each in named.items()])
         try:
             async with asyncio.timeout(ANSWER_S):
