@@ -51,6 +51,8 @@ class ComputeEngine(ThreadingHTTPServer):
         self.inserts, self.violations, self.unreachable = [], [], []
         self.operation_calls = lambda: 3
         self.accepts_credentials = True
+        self.metadata = {"preempted": "FALSE", "maintenance-event": "NONE"}
+        """What an instance hears from its metadata server."""
         self.lock, self._by_request = threading.RLock(), {}
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
@@ -222,19 +224,27 @@ def _reservation_of(instance):
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         body = self.rfile.read(int(self.headers.get("Content-Length", 0))) or None
+        if key := self.path.partition("/computeMetadata/v1/instance/")[2]:
+            allowed = self.headers.get("Metadata-Flavor") == "Google"
+            return self._send(
+                200 if allowed else 403, self.server.metadata[key], "application/text"
+            )
         if self.path == "/token" and self.server.accepts_credentials:
             status, reply = 200, {"access_token": TOKEN, "expires_in": 3600}
         elif self.headers.get("Authorization") == f"Bearer {TOKEN}":
             status, reply = self.server.answer(self.command, self.path, body)
         else:
             status, reply = 400 if self.path == "/token" else 401, {"error": "invalid_grant"}
-        self.send_response(status)
-        self.send_header("Content-Type", "application/json")
-        self.send_header("Content-Length", str(len(text := json.dumps(reply).encode())))
-        self.end_headers()
-        self.wfile.write(text)
+        return self._send(status, json.dumps(reply), "application/json")
 
     do_POST = do_DELETE = do_GET
+
+    def _send(self, status, text, kind):
+        self.send_response(status)
+        self.send_header("Content-Type", kind)
+        self.send_header("Content-Length", str(len(text.encode())))
+        self.end_headers()
+        self.wfile.write(text.encode())
 
     def log_message(self, *_):
         pass

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import msgspec
 
-from tidelane.agent import confinement, containers, process_tree, scratch, shim
+from tidelane.agent import confinement, containers, fabric, process_tree, scratch, shim
 from tidelane.agent.accounts import account_of
 from tidelane.agent.commands import command_for
 from tidelane.agent.runtime import Ending
@@ -136,7 +136,7 @@ class Processes:
 
     async def start(self, folder: Path, launch: Launch, env: Mapping[str, str]) -> Process | Ending:
         try:
-            command = await command_for(folder, launch, env, self.base_env)
+            command = await command_for(folder, launch, {**fabric.for_jobs(), **env}, self.base_env)
             if "removal" in command:
                 (folder / confinement.GUEST_FILE).touch()
             shim.reserve_space(str(folder))

@@ -11,7 +11,7 @@ import aiohttp
 import msgspec
 
 from tidelane.model.errors import Refused
-from tidelane.model.units import NEVER, SECOND
+from tidelane.model.units import MINUTE, NEVER, SECOND
 
 log = logging.getLogger(__name__)
 
@@ -19,6 +19,10 @@ METADATA_URL = "http://169.254.169.254"
 LOOK_EVERY_S = 1.0
 ANSWER_S = 150.0
 """Azure switches Scheduled Events on at the first call, which can take two minutes."""
+GCE_PREEMPTION_NS = 2 * MINUTE
+"""What a pool asks for its Spot VMs. Other VMs begin to shut down at once."""
+GCE_MAINTENANCE_NS = 30 * MINUTE
+"""Half of the hour that a machine with GPUs gets, in case the notice was seen late."""
 
 Reader = Callable[[aiohttp.ClientSession], Awaitable[int]]
 """Asks the metadata service when the machine will go, which is `NEVER` without a notice."""
@@ -54,7 +58,22 @@ async def _azure(metadata: aiohttp.ClientSession) -> int:
     return min((each.begins_ns() for each in endings if name in each.resources), default=NEVER)
 
 
-READERS: dict[str, Reader] = {"azure": _azure}
+async def _gce(metadata: aiohttp.ClientSession) -> int:
+    """Compute Engine tells that an end is coming, and not when."""
+
+    async def get(key: str) -> str:
+        path, headers = f"/computeMetadata/v1/instance/{key}", {"Metadata-Flavor": "Google"}
+        async with metadata.get(path, headers=headers) as response:
+            return await response.text()
+
+    if await get("preempted") == "TRUE":
+        return time.time_ns() + GCE_PREEMPTION_NS
+    if await get("maintenance-event") == "TERMINATE_ON_HOST_MAINTENANCE":
+        return time.time_ns() + GCE_MAINTENANCE_NS
+    return NEVER
+
+
+READERS: dict[str, Reader] = {"azure": _azure, "gce": _gce}
 
 
 def reader_for(cloud: str) -> Reader:

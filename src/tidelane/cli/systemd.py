@@ -3,7 +3,7 @@
 import os
 import subprocess
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from tidelane.model.errors import TidelaneError
@@ -19,7 +19,7 @@ After=network-online.target
 
 [Service]
 ExecStart={command}
-Environment={home}
+Environment={environment}
 Restart=always
 RestartSec=2
 {own}
@@ -54,12 +54,18 @@ HOMES = {
 }
 
 
-def unit(role: str, arguments: Sequence[str] = (), home: str | None = None) -> str:
+def unit(
+    role: str,
+    arguments: Sequence[str] = (),
+    home: str | None = None,
+    env: Mapping[str, str] | None = None,
+) -> str:
+    variables = {"TIDELANE_HOME": home or HOMES[role], **(env or {})}
     words = (sys.executable, "-m", "tidelane", role, *_with_whole_paths(arguments))
     return _UNIT.format(
         role=role,
         command=" ".join(_quoted(word).replace("$", "$$") for word in words),
-        home=_quoted(f"TIDELANE_HOME={home or HOMES[role]}"),
+        environment=" ".join(_quoted(f"{name}={value}") for name, value in variables.items()),
         own={"agent": _AGENT, "gateway": _GATEWAY}.get(role, _UNPRIVILEGED),
     )
 

@@ -64,7 +64,7 @@ class GceAccount(Account, ComputeEngine):
 
     def give_notice(self, node):
         with self.lock:
-            self.instances[self._key_of(node)]["status"] = "STOPPING"
+            self.instances[self._key_of(node)]["status"] = "PENDING_STOP"
 
     def reserve(self, count, window=None):
         name, zone = f"held-{len(self.resources)}", self.fields["zones"][1]

@@ -54,6 +54,7 @@ def join(
     ] = False,
 ) -> None:
     """Make this machine a node: as a systemd service if run by root, else in the foreground."""
+    from tidelane.agent import fabric
     from tidelane.agent.discovery import find_devices
     from tidelane.cli import systemd
     from tidelane.host.home import home, write_private
@@ -72,7 +73,9 @@ def join(
     flags.append(f"--ticket-file={path}")
     if not installs:
         os.execv(sys.executable, [sys.executable, "-m", "tidelane", "agent", *flags])
-    systemd.install("tidelane-agent.service", systemd.unit("agent", flags))
+    systemd.install(
+        "tidelane-agent.service", systemd.unit("agent", flags, env=fabric.for_the_agent())
+    )
     print(f"{ticket.node} is joining {ticket.url}. Follow it with: journalctl -fu tidelane-agent")
 
 

@@ -5,8 +5,9 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from tidelane.agent.spot_notices import GCE_PREEMPTION_NS
 from tidelane.model.specs.pool_gce import GcePoolSpec
-from tidelane.model.units import GIB
+from tidelane.model.units import GIB, SECOND
 from tidelane.pools.cloud.client import InstanceLaunch
 from tidelane.pools.cloud.offers import SPOT, Purchase
 from tidelane.pools.gce.api import Json
@@ -74,9 +75,13 @@ def _in_region(spec: GcePoolSpec, collection: str, name: str) -> str:
 def _scheduling(purchase: Purchase, reservation: Json) -> Json:
     # An instance with GPUs cannot migrate, and one that restarts has lost its work.
     scheduling = {"onHostMaintenance": "TERMINATE", "automaticRestart": False}
-    if purchase.market == SPOT or reservation.get("deploymentType") == "DENSE":
-        model = "SPOT" if purchase.market == SPOT else "RESERVATION_BOUND"
-        return {**scheduling, "provisioningModel": model, "instanceTerminationAction": "DELETE"}
+    deleted = {**scheduling, "instanceTerminationAction": "DELETE"}
+    if purchase.market == SPOT:
+        # By default its system shuts down with the notice, and takes the jobs with it.
+        notice = {"seconds": str(GCE_PREEMPTION_NS // SECOND)}
+        return {**deleted, "provisioningModel": "SPOT", "preemptionNoticeDuration": notice}
+    if reservation.get("deploymentType") == "DENSE":
+        return {**deleted, "provisioningModel": "RESERVATION_BOUND"}
     return {**scheduling, "provisioningModel": "STANDARD"}
 
 
