@@ -9,6 +9,7 @@ from tidelane.core.lifecycle.binding import bind_nominated
 from tidelane.core.lifecycle.copies import tend_caches
 from tidelane.core.lifecycle.notifications import queue_notifications
 from tidelane.core.lifecycle.timeouts import expire
+from tidelane.core.provisioning.advance_reservations import ReservationKeeper
 from tidelane.core.provisioning.autoscaler import PoolAutoscaler
 from tidelane.core.provisioning.lifecycle import reconcile_machines
 from tidelane.core.provisioning.registration import reopen
@@ -19,6 +20,7 @@ from tidelane.core.scheduling.descheduler import Descheduler
 from tidelane.core.scheduling.leftover_memory import LeftoverMemory
 from tidelane.core.scheduling.migration import Migrations
 from tidelane.core.scheduling.staging import Staging
+from tidelane.core.scheduling.vacating import Vacating
 from tidelane.core.services.autoscaler import ReplicaAutoscaler
 from tidelane.core.services.prefetch import Prefetcher
 from tidelane.core.state.cluster_state import ClusterState
@@ -36,6 +38,7 @@ class Engine:
         migrations = Migrations(scheduler)
         self.services = ReplicaAutoscaler(scheduler)
         self._descheduler = Descheduler(state, scheduler.placer, migrations)
+        self._reservations, self._vacating = ReservationKeeper(state), Vacating(state, migrations)
         self._leftover_memory = LeftoverMemory(state)
         staging = Staging(scheduler)
         self._prefetcher = Prefetcher(state, staging, self.services.targets)
@@ -53,7 +56,9 @@ class Engine:
         reconcile_machines(state)
         work_off_backlog(state)
         tend_caches(state)
-        # 2. Start the gangs whose victims have left since the last step.
+        # 2. Empty the nodes that are due, and start the gangs whose victims have left.
+        self._reservations.run()
+        self._vacating.run()
         bind_nominated(state)
         # 3. Services go before jobs, since they outrank them.
         self.services.run()
@@ -66,6 +71,7 @@ class Engine:
         bind_nominated(state)
         # 6. Get nodes for what is still pending, and give back the idle ones.
         self._pools.run()
+        self._vacating.note_arrivals()
         queue_notifications(state)
         return Decision(*state.end_step(), answers)
 

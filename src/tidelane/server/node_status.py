@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from tidelane.model.records import Node
+from tidelane.model.states import ClosedBy
 
 
 class NodeCondition(NamedTuple):
@@ -12,6 +13,9 @@ class NodeCondition(NamedTuple):
 
 def node_status(node: Node) -> NodeCondition:
     if node.silent:
-        return NodeCondition("silent", "its agent is not responding")
+        drained = (
+            f"; {node.closed}" if node.closed_by in (ClosedBy.DRAIN, ClosedBy.MAINTENANCE) else ""
+        )
+        return NodeCondition("silent", f"its agent is not responding{drained}")
     state = "draining" if node.draining else "closed" if node.closed else "ready"
     return NodeCondition(state, node.closed)

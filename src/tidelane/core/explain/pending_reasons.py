@@ -4,8 +4,14 @@ from collections import Counter
 from collections.abc import Callable
 from typing import NamedTuple
 
+from tidelane.core.explain.advance_reservations import (
+    kept_out_by,
+    reservation_in_the_way,
+    ways_past,
+)
 from tidelane.core.explain.data import wait_for_data
 from tidelane.core.placement.feasibility import needed_until_ns, selector_of
+from tidelane.core.placement.lending import barred_nodes
 from tidelane.core.quota.limits import admission_hold_on, unit_of
 from tidelane.core.state.cluster_state import ClusterState
 from tidelane.core.state.node_groups import NodeGroup
@@ -37,9 +43,19 @@ def pending_reason(state: ClusterState, workload: Workload, outcome: Outcome) ->
     known = state.node_groups.remembered(state.now, state.swaps)
     if (key, outcome) not in known:
         words = _WORDS[outcome.blocked](state, workload, outcome) if outcome.blocked else None
+        words = _reserved_in_advance(state, workload, outcome) or words
         known[key, outcome] = words or PendingReason("waiting for the next scheduling cycle")
     reason: PendingReason = known[key, outcome]
     return reason
+
+
+def _reserved_in_advance(
+    state: ClusterState, workload: Workload, outcome: Outcome
+) -> PendingReason | None:
+    lacks_nodes = outcome.blocked in (Cause.NO_ROOM, Cause.UNSCHEDULABLE, Cause.DATA)
+    if not (lacks_nodes and (found := reservation_in_the_way(state, workload))):
+        return None
+    return PendingReason(kept_out_by(state, found), tuple(ways_past(state, found, workload)))
 
 
 def _admission_hold(state: ClusterState, workload: Workload, _: Outcome) -> PendingReason | None:
@@ -158,6 +174,11 @@ def _no_room(state: ClusterState, workload: Workload, outcome: Outcome) -> Pendi
     shape, members, within = workload.shape, workload.spec.nodes.min, workload.spec.within
     until_ns = needed_until_ns(state, workload)
     groups = Counter({g: n for g, n in _groups(state, workload).items() if g.expires_ns > until_ns})
+    groups -= state.node_groups.among(
+        barred_nodes(state, workload), selector_of(state, workload), within
+    )
+    if not groups:
+        return PendingReason("the nodes that it could use are reserved", (_wait(state),))
     roomy = Counter({g: n for g, n in groups.items() if fits(g.free, g.hardware, shape)})
     if (found := roomy.total()) >= members:
         if not within or (widest := _widest_domain(roomy)) >= members:

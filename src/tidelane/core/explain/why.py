@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 
+from tidelane.core.explain.advance_reservations import notice_for
 from tidelane.core.explain.pending_reasons import pending_reason
 from tidelane.core.explain.pools import awaited_node, choice_of_pool
 from tidelane.core.explain.status import status_of
@@ -50,6 +51,7 @@ def explain(state: ClusterState, workload: Workload) -> Explanation:
         remedies.append(f'If {node} is really gone, run "tidelane drain --force {node}".')
     if alike or missing:
         reason += choice_of_pool(state, workload)
+    reason = "; ".join(filter(None, (reason, notice_for(state, workload))))
     start_at = None if start_ns == NEVER else start_ns / SECOND
     return Explanation(workload.name, condition, reason, remedies, start_at)
 

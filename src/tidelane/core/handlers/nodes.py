@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from tidelane.core.lifecycle.nodes import drain_node, mark_silent, remove_node
+from tidelane.core.lifecycle.nodes import begin_drain, mark_silent, remove_node
 from tidelane.core.provisioning.offers import with_pool_defaults
 from tidelane.core.provisioning.registration import (
     CLOSED_BY_POOL,
@@ -16,6 +16,7 @@ from tidelane.core.state.pools import declared_pool
 from tidelane.model.errors import NotFound, Refused, suggestion
 from tidelane.model.events import Drain, NodeGone, NodeJoined, NodeSilent, Undrain
 from tidelane.model.records import Node
+from tidelane.model.states import ClosedBy
 
 
 def on_node_joined(event: NodeJoined, state: ClusterState) -> None:
@@ -46,6 +47,8 @@ def on_node_joined(event: NodeJoined, state: ClusterState) -> None:
             closed_by=before.closed_by,
             draining=before.draining,
             reopens_ns=before.reopens_ns,
+            drained_ns=before.drained_ns,
+            drain_by_ns=before.drain_by_ns,
         )
     state.put(node)
     if pool:
@@ -66,13 +69,18 @@ def on_drain(event: Drain, state: ClusterState) -> None:
     if event.force and node.silent:
         remove_node(state, node.id, f"its node {node.id} was declared dead")
     else:
-        drain_node(state, node, event.reason or "drained")
+        begin_drain(state, node, event.reason, event.within_ns)
 
 
 def on_undrain(event: Undrain, state: ClusterState) -> None:
     node = _node(state, event.node)
     if node.closed_by in CLOSED_BY_POOL:
         raise Refused(f"{node.id} is not drained but {node.closed}. It opens when work needs it.")
+    if node.closed_by is ClosedBy.MAINTENANCE:
+        raise Refused(
+            f"{node.id} is not drained but closed for {node.closed}. To open it sooner, shorten "
+            'that or run "tidelane delete reservation NAME".'
+        )
     reopen(state, node)
 
 

@@ -8,6 +8,7 @@ from tidelane.core.lifecycle.transitions import can_shrink, evict, staying, stop
 from tidelane.core.state.cluster_state import ClusterState
 from tidelane.model.records import Allocation, Node
 from tidelane.model.states import NOMINATED, ClosedBy
+from tidelane.model.units import NEVER
 
 
 def drain_node(state: ClusterState, node: Node, reason: str) -> None:
@@ -15,8 +16,21 @@ def drain_node(state: ClusterState, node: Node, reason: str) -> None:
     state.put(replace(node.cordoned(ClosedBy.DRAIN, reason), draining=True))
     for allocation in _without_nominations(state, node):
         if not state.workloads[allocation.workload].is_service:
-            shrinks = can_shrink(state, allocation, len(staying(state, allocation)))
-            (stop if shrinks else evict)(state, allocation, f"its node {node.id} was {reason}")
+            move_off(state, allocation, f"its node {node.id} was {reason}")
+
+
+def move_off(state: ClusterState, member: Allocation, cause: str) -> None:
+    """Its job goes on without it if it can, and is evicted otherwise."""
+    shrinks = can_shrink(state, member, len(staying(state, member)))
+    (stop if shrinks else evict)(state, member, cause)
+
+
+def begin_drain(state: ClusterState, node: Node, reason: str, within_ns: int) -> None:
+    """An admin's drain. The scheduler empties the node by the deadline that it records."""
+    drained = node.cordoned(ClosedBy.DRAIN, f"drained: {reason}" if reason else "drained")
+    by_ns = min(state.now + within_ns, NEVER - 1)
+    state.put(replace(drained, draining=True, drained_ns=state.now, drain_by_ns=by_ns))
+    _without_nominations(state, node)
 
 
 def mark_silent(state: ClusterState, node: Node) -> None:
