@@ -5,6 +5,7 @@ import { h, patch } from "./dom.js";
 import { capital } from "./format.js";
 import * as login from "./login.js";
 import * as cost from "./page-cost.js";
+import * as datasets from "./page-data.js";
 import * as fleet from "./page-fleet.js";
 import * as idle from "./page-idle.js";
 import * as node from "./page-node.js";
@@ -20,8 +21,8 @@ import { empty } from "./parts.js";
 import { currentRoute, href } from "./route.js";
 import { signIn } from "./sign-in.js";
 
-const SECTIONS = { "": "Overview", fleet: "Fleet", workloads: "Workloads", queues: "Queues", cost: "Cost", services: "Services", timeline: "Timeline", idle: "Idle time" };
-const LISTS = { "": overview, fleet, workloads, queues, cost, services, timeline, idle, search };
+const SECTIONS = { "": "Overview", fleet: "Fleet", workloads: "Workloads", queues: "Queues", cost: "Cost", services: "Services", timeline: "Timeline", idle: "Idle time", data: "Data" };
+const LISTS = { "": overview, fleet, workloads, queues, cost, services, timeline, idle, data: datasets, search };
 const DETAILS = { fleet: node, workloads: workload, services: service };
 const THEME = "tidelane-theme";
 const NO_ANSWER = "The server did not answer, so that may not have been done.";

@@ -5,6 +5,7 @@ import { h } from "./dom.js";
 import { capital, gibibytes, number, percent } from "./format.js";
 import { activity } from "./activity.js";
 import { badge, bar, card, empty, facts, heading, table, workloadTable } from "./parts.js";
+import { href } from "./route.js";
 
 export const EVERY_S = 1;
 
@@ -24,6 +25,7 @@ export function view({ node, workloads }, { me, act }) {
         CPU: `${number(node.cpu_booked)} of ${number(node.cpu)} cores booked`,
         Memory: `${number(node.memory_booked_mib / 1024)} of ${gibibytes(node.memory_mib)} booked`,
         Pool: node.pool,
+        More: h("div.row", h("a", { href: href("timeline", "", { text: node.name }) }, "Who has had its GPUs"), h("a", { href: href("data", "", { text: node.name }) }, "Its copies of data")),
         Labels: pairs(node.labels),
         Resources: pairs(node.resources),
       }),

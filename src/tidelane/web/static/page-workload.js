@@ -22,7 +22,7 @@ export function view({ workload: w, spec, events, why, held, may_act }, { act })
   return [
     heading(title, w.type === "service" && !w.finished_at && h("a.button", { href: href("services", w.id) }, "Traffic and rollout"), may_act && !w.finished_at && actions(w, held, act)),
     stuck && explanation(why),
-    h("div.columns", card(capital(w.type), null, summary(w)), card("Timeline", null, timeline(w, events))),
+    h("div.columns", card(capital(w.type), null, summary(w, spec)), card("Timeline", null, timeline(w, events))),
     card("Log", null, log),
     spec && h("details.card", h("summary", "Spec"), h("pre", JSON.stringify(spec, null, 2))),
   ];
@@ -47,13 +47,14 @@ function explanation({ state, reason, remedies, expected_start_at: expected }) {
   );
 }
 
-function summary(w) {
+function summary(w, spec) {
   const nodes = Object.entries(w.gpus).sort(([a], [b]) => (a > b) - (a < b));
   const where = nodes.slice(0, MAX_NODES).map(([node, ids]) => h("span", nodeLink(node), places({ "": ids })));
   return facts({
     Owner: w.owner,
     Queue: `${w.queue}, priority ${w.priority}`,
     "Runs on": nodes.length > 0 && h("div.row", where, nodes.length > MAX_NODES && `+${counted(nodes.length - MAX_NODES, "node")}`),
+    Data: spec?.data && h("div.row", [spec.data].flat().map((name) => h("a", { href: href("data", "", { text: name }) }, name))),
     URL: w.url && h("code", w.url),
     "Replicas ready": w.ready && number(w.ready),
     Submitted: moment(w.submitted_at),

@@ -9,7 +9,7 @@ export const WINDOWS = { ...WEEK_WINDOWS, "30d": "Month", "1y": "Year" };
 const TONES = {
   good: ["complete", "current", "running", "succeeded", "ready", "started", "resumed", "pause", "ok"],
   warn: ["rolled back", "rollout rolled back", "pending", "starting", "stopping", "draining", "closed", "evicted", "evict", "warning", "connecting"],
-  info: ["progressing", "watching", "rollout progressing", "rollout watching", "paused", "offloaded", "offload", "resized"],
+  info: ["fetching", "progressing", "watching", "rollout progressing", "rollout watching", "paused", "offloaded", "offload", "resized"],
   bad: ["rollout failed", "failed", "lost", "silent", "faulty", "exhausted", "troubled"],
 };
 
