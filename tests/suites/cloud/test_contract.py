@@ -9,11 +9,12 @@ import pytest
 
 from harness.accounts import ACCOUNTS, CLOUDS, in_process, open_account
 from harness.cloud import Cloud
+from harness.core import job
 from harness.stormy_cloud import weather
 from tidelane.model.errors import TidelaneError
 from tidelane.model.fleet import InventoryListed, Machine
 from tidelane.model.specs.parsing import parse_spec
-from tidelane.model.units import HOUR, NEVER, SECOND
+from tidelane.model.units import HOUR, MINUTE, NEVER, SECOND
 from tidelane.pools.provider import Declined, ProviderContext, open_provider
 
 pytestmark = pytest.mark.timeout(600)
@@ -267,3 +268,17 @@ def test_blocks_are_offered_with_their_start_and_end_until_they_are_over(account
     assert round((coming.starts_ns - now_ns) / HOUR) == 48
     with pytest.raises(Declined):
         pool.request("early", offer=1)
+
+
+@every_cloud
+def test_the_core_takes_what_is_reserved_before_it_rents(account, open_pool):
+    pool, core = open_pool(reservations=reserve(account, 1), nodes="0..2", price=5), Cloud()
+    core.submit(pool.spec.written())
+    core.send(InventoryListed("burst", pool.inventory(), core.now))
+
+    for name in ("first", "second"):
+        core.submit(job(name, account.gpus[1]))
+        core.now += MINUTE
+        core.send()
+
+    assert [machine.offer.split("/")[1] for machine in core.machines()] == ["reserved", "on-demand"]

@@ -7,6 +7,8 @@ from harness.discovery import Violation, checked_call
 from harness.gce_double import REGION, ZONES
 from tidelane.model.errors import Refused, TidelaneError
 from tidelane.model.specs.parsing import parse_spec
+from tidelane.pools.driver import CALL_TIMEOUT_S
+from tidelane.pools.gce import client
 from tidelane.pools.gce.client import GceClient
 from tidelane.pools.provider import Declined
 
@@ -18,16 +20,16 @@ def project(gce):
     def open_client(**fields):
         spec = parse_spec({"type": "pool", "name": "burst"} | gce.fields | fields)
         spec.check_runnable()
-        client = GceClient(spec, "c1", "https://head:7420")
-        client.list_instances()
-        return client
+        google = GceClient(spec, "c1", "https://head:7420")
+        google.list_instances()
+        return google
 
     with in_process(gce):
         yield open_client
 
 
-def states(client):
-    return {each.machine: each.state for each in client.list_instances().instances}
+def states(google):
+    return {each.machine: each.state for each in google.list_instances().instances}
 
 
 @pytest.mark.parametrize(
@@ -100,6 +102,17 @@ def test_a_shortage_that_shows_after_the_wait_is_told_and_the_next_zone_comes_fi
     assert ended.state == "gone"
     assert "ZONE_RESOURCE_POOL_EXHAUSTED" in ended.note
     assert [(each.node, each.zone) for each in gce.held("burst")] == [("b", ZONES[1])]
+
+
+def test_many_slow_launches_together_stay_within_the_drivers_time_out(project, gce):
+    google = project()
+    gce.operation_calls = lambda: 1000
+
+    for node in "abcdefgh":
+        google.launch(OFFER, {node: "ticket"})
+
+    assert client.time.monotonic() < CALL_TIMEOUT_S / 2
+    assert states(google) == dict.fromkeys("abcdefgh", "pending")
 
 
 def test_a_gang_does_not_move_on_while_a_part_of_it_may_still_come_up(project, gce):

@@ -18,6 +18,8 @@ from tidelane.pools.gce.settings import instance_body, own_labels
 
 WAIT_S = 20.0
 """How long a launch waits to hear that its zone is short. Listings follow it from then on."""
+WAITS_S = 50.0
+"""For all launches between two listings. They take turns, and each must end in its time-out."""
 POLL_S = 1.0
 
 
@@ -57,6 +59,7 @@ class GceClient(CloudClient[GcePoolSpec]):
         self._delivered: dict[str, Json] = {}
         """The reservations that instances can be started in."""
         self._unfinished: list[_Insert] = []
+        self._waited_s = 0.0
 
     def machine_type(self, name: str) -> Hardware | None:
         reserved = (each.split("/")[-2] for each in self.spec.reservations)
@@ -91,6 +94,7 @@ class GceClient(CloudClient[GcePoolSpec]):
         return inventory.reservation_of(name, found)
 
     def instances(self) -> list[Instance]:
+        self._waited_s = 0
         # Operations are read first, so that an instance whose insert has ended is in the list.
         inserts = [self._polled(insert) for insert in self._unfinished]
         labels = own_labels(self.spec, self.cluster)
@@ -185,13 +189,15 @@ class GceClient(CloudClient[GcePoolSpec]):
         return _Insert(launch.node, purchase.name, zone, body["name"], operation)
 
     def _awaited(self, inserts: list[_Insert]) -> list[_Insert]:
-        until_s = time.monotonic() + WAIT_S
+        began_s = time.monotonic()
+        until_s = began_s + min(WAIT_S, WAITS_S - self._waited_s)
         while not all(insert.done for insert in inserts) and time.monotonic() < until_s:
             time.sleep(POLL_S)
             try:
                 inserts = [self._polled(insert) for insert in inserts]
             except CloudError:
                 break
+        self._waited_s += time.monotonic() - began_s
         return inserts
 
     def _polled(self, insert: _Insert) -> _Insert:
