@@ -9,6 +9,10 @@ import { href } from "./route.js";
 
 export const EVERY_S = 2;
 const FORECAST_WAIT_MS = 300;
+const NOTHING = {
+  p50: "Answers are timed as they pass through a gateway.",
+  output: "A gateway counts the tokens of calls to the OpenAI and Anthropic APIs.",
+};
 let lastForecast = {};
 
 /** A forecast from weeks of history takes the server a while, so the page does not wait for it. */
@@ -49,6 +53,7 @@ function firstToken({ p99_s: p99, objective_s: objective, late_share: late, meet
 }
 
 function tokens({ input_tokens: input, output_tokens: output }) {
+  if (!input && !output) return figure("Tokens", "–", null, "None were counted");
   return figure("Tokens", large(input + output), null, `${large(input)} in, ${large(output)} out`);
 }
 
@@ -67,15 +72,19 @@ function lent({ reclaimed_gpu_hours: hours, reclaimed_value: value, peak_gpus: p
 function charts({ objective_s: objective }, series) {
   const line = (name, title = capital(name)) => ({ name, title, values: series[name] });
   const target = objective && { name: "objective", title: "Objective", values: series.times.map(() => objective), dashed: true };
-  const load = { name: "demand", title: "Requests in hand, in replicas", values: series.load };
+  const load = { name: "demand", title: "Filled by requests", values: series.load };
   const all = {
     "Requests a second": { bands: [line("answered"), line("failed")] },
     "Time to first token": { traces: [line("p50", "Median"), line("p99", "p99"), target].filter(Boolean), format: duration, least: 0.01 },
     "Tokens a second": { bands: [line("output"), line("input")], format: large },
     Replicas: { bands: [line("awake"), line("asleep")], traces: [load] },
   };
-  const early = empty("Too early to draw", "This span needs more history.");
-  return Object.entries(all).map(([title, drawn]) => card(title, legendOf(drawn), series.times.length > 1 ? plot(title, series.times, drawn) : early));
+  return Object.entries(all).map(([title, drawn]) => {
+    const [first] = drawn.bands ?? drawn.traces;
+    if (series.times.length < 2) return card(title, null, empty("Too early to draw", "This span needs more history."));
+    if (first.name in NOTHING && !first.values.some(Boolean)) return card(title, null, empty("None in this span", NOTHING[first.name]));
+    return card(title, legendOf(drawn), plot(title, series.times, drawn));
+  });
 }
 
 function outlook(forecast) {
