@@ -17,7 +17,8 @@ from tidelane.agent.reflex import Reflex
 from tidelane.agent.runtime import Runtime
 from tidelane.agent.sampler import Sampler
 from tidelane.agent.shim import LOG_FILE, SHIM_FILE
-from tidelane.agent.task import RECORD_FILE, NodeContext, Task, TaskRecord
+from tidelane.agent.task import NodeContext, Task
+from tidelane.agent.task_orders import RECORD_FILE, TaskRecord
 from tidelane.model.protocol import Launch, Orders
 from tidelane.model.specs.queue import DEFAULT_MAX_GRACE_NS
 from tidelane.model.states import Phase
@@ -48,17 +49,17 @@ class Tasks:
         """Tasks that are leaving, and for which the server has booked nothing."""
         self.cache = Cache(cache_folder, self._launches) if cache_folder else None
         self._node = NodeContext(
-            runtime,
-            self.reflex,
-            session,
-            device_env,
-            self._changed,
-            self.sampler.hardware,
-            guard.await_memory,
-            self._profiling,
-            self._may_launch,
-            self.awaited,
-            self.cache,
+            reflex=self.reflex,
+            session=session,
+            hardware=self.sampler.hardware,
+            profiling=self._profiling,
+            awaited=self.awaited,
+            runtime=runtime,
+            device_env=device_env,
+            changed=self._changed,
+            await_memory=guard.await_memory,
+            may_launch=self._may_launch,
+            cache=self.cache,
         )
         self._wanted: set[str] | None = None
         self._running = set(
