@@ -13,10 +13,12 @@ from tidelane.model.errors import Problem, Refused, suggestion
 from tidelane.model.hardware import Hardware
 from tidelane.model.specs.base import Spec
 from tidelane.model.specs.node import NodeSpec
+from tidelane.model.specs.reservation import ReservationSpec
 from tidelane.model.specs.simulation import Fault, ServiceSimulation, SimulationSpec
 from tidelane.model.specs.workloads import JobSpec, ServiceSpec, WorkloadSpec
 from tidelane.sim.admission import Admission
 from tidelane.sim.arrivals import Arrival, check_can_be_simulated, traced_arrivals
+from tidelane.sim.reservations import as_simulated
 
 
 class Traffic(NamedTuple):
@@ -63,7 +65,7 @@ def scenario_of(documents: Sequence[Document]) -> Scenario:
                     declarations.append(spec)
                 for name in spec.node_names():
                     nodes[name] = overlay(nodes.get(name, AMPLE_HOST), spec)
-            else:
+            elif not isinstance(spec, ReservationSpec):
                 declarations.append(spec)
         except Refused as refusal:
             raise _located(refusal, document) from None
@@ -80,6 +82,12 @@ def scenario_of(documents: Sequence[Document]) -> Scenario:
                 arrivals += map(admission.admit, traced)
         except Refused as refusal:
             raise _located(refusal, settings) from None
+    for document in documents:
+        try:
+            if isinstance(document.spec, ReservationSpec):
+                declarations.append(as_simulated(document.spec, simulation, nodes))
+        except Refused as refusal:
+            raise _located(refusal, document) from None
     arrivals.sort(key=lambda arrival: arrival.at_ns)
     return Scenario(simulation, nodes, arrivals, declarations, traffic)
 

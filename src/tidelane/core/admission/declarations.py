@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 
 from msgspec.structs import replace
 
+from tidelane.core.admission.advance_reservations import check_queue_is_unreserved, reserve
 from tidelane.core.state.cluster_state import ClusterState
 from tidelane.core.state.node_specs import described, keeping_used_devices, overlay
 from tidelane.model.errors import NotFound, Problem, Refused, suggestion
@@ -13,6 +14,7 @@ from tidelane.model.records import Declaration
 from tidelane.model.specs.base import Spec
 from tidelane.model.specs.node import NodeSpec
 from tidelane.model.specs.queue import QueueSpec
+from tidelane.model.specs.reservation import ReservationSpec
 from tidelane.model.specs.workloads import WorkloadSpec
 from tidelane.model.states import Entitlement
 from tidelane.model.units import counted
@@ -26,6 +28,8 @@ def declare(state: ClusterState, spec: Spec, owner: str) -> str:
             state.put(replace(before, owner=owner))
         return "unchanged"
     state.put(Declaration(f"{spec.type}/{spec.name}", spec, owner))
+    if isinstance(spec, ReservationSpec):
+        reserve(state, spec)
     if isinstance(spec, NodeSpec):
         overlay(Hardware(), spec)
         _describe_nodes_anew(state)
@@ -40,6 +44,7 @@ def undeclare(state: ClusterState, kind: str, name: str) -> None:
     if not (declaration := state.declarations.get(f"{kind}/{name}")):
         raise NotFound(f'there is no {kind} "{name}".')
     if kind == "queue":
+        check_queue_is_unreserved(state, name)
         if name != "default" and (users := _active(state, lambda spec: spec.queue == name)):
             raise Refused(f"queue {name} has {counted(users, 'workload')}. Cancel them first.")
         if children := [queue.name for queue in state.declared(QueueSpec) if queue.parent == name]:
@@ -47,6 +52,8 @@ def undeclare(state: ClusterState, kind: str, name: str) -> None:
     if kind == "dataset" and (users := _active(state, lambda spec: name in spec.data)):
         raise Refused(f"dataset {name} is read by {counted(users, 'workload')}. Cancel them first.")
     state.drop(declaration)
+    if kind == "reservation":
+        state.drop(state.advance_reservations.all[name])
     if kind == "node":
         _describe_nodes_anew(state)
 

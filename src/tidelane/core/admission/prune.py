@@ -13,6 +13,7 @@ from tidelane.model.records import Declaration, template_of
 from tidelane.model.specs.base import Spec
 from tidelane.model.specs.pool import PoolSpec
 from tidelane.model.specs.queue import QueueSpec
+from tidelane.model.specs.reservation import ReservationSpec
 from tidelane.model.states import LEAVING
 from tidelane.model.units import counted
 from tidelane.model.views import Applied
@@ -60,10 +61,17 @@ def prune(state: ClusterState, event: Apply) -> list[Applied]:
             gone.ends.extend(w.name for w in state.placed_jobs(work.id) if w.outcome is None)
             cancel(state, submitted, "pruned")
     unwanted = [d for d in state.declarations.values() if event.admin and d.id not in kept]
-    for declaration in sorted(unwanted, key=lambda d: (-_depth(state, d), d.id)):
+    for declaration in sorted(
+        unwanted, key=lambda d: (not _is_reservation(d), -_depth(state, d), d.id)
+    ):
         spec = declaration.spec
         results[declaration.id] = remove_declaration(state, spec.type, spec.name)
     return list(results.values())
+
+
+def _is_reservation(declaration: Declaration) -> bool:
+    """It goes before the queue that it is for."""
+    return isinstance(declaration.spec, ReservationSpec)
 
 
 def _depth(state: ClusterState, declaration: Declaration) -> int:

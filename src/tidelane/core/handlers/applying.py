@@ -4,6 +4,7 @@ from dataclasses import replace as replace_fields
 
 from msgspec.structs import replace
 
+from tidelane.core.admission.advance_reservations import check_reservations
 from tidelane.core.admission.declarations import check_declarations, declare
 from tidelane.core.admission.model_names import check_model_names
 from tidelane.core.admission.prune import ended_by, prune, remove_declaration
@@ -51,6 +52,7 @@ def on_apply(scheduler: Scheduler, event: Apply, state: ClusterState) -> tuple[A
         raise Refused(*problems)
     pruned = prune(state, event) if event.prune else []
     check_model_names(state, event)
+    check_reservations(state, [submission.spec for submission in event.submissions])
     for document, submission in numbered:
         spec = submission.spec
         if warnings := warnings_for(state, spec) + grace_warnings(state, spec, event.admin):
