@@ -93,7 +93,8 @@ class Installation:
         command = (*TIDELANE, "kubernetes", "join", f"--pool={self.name}", *join)
         subprocess.run(command, env=env, check=True, timeout=90)
         own = (f"--node={node}", f"--pool={self.name}", f"--namespace={self.work}")
-        more = (f"--node-prefix={self._prefix}", f"--emulate-gpus=H100:{gpus}", *flags)
+        devices = f"--emulate-gpus=H100:{gpus}" if gpus else "--no-gpus"
+        more = (f"--node-prefix={self._prefix}", devices, *flags)
         self._agents[node] = (*inside, *TIDELANE, "kubernetes", "agent", *own, *more), env
         self.restart_agent(node)
 

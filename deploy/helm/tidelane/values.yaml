@@ -107,6 +107,8 @@ agent:
   # For pods with tidelane.dev/port. It adds SYS_ADMIN and NET_ADMIN, to enter their networks.
   # The default is true. `helm upgrade` keeps what is installed.
   interceptPorts: null
+  # For nodes that the GPU Operator has given to virtual machines, which have no GPU driver.
+  vmOnlyNodes: false
   resources:
     requests: {cpu: 100m, memory: 128Mi}
 

@@ -9,7 +9,7 @@ from itertools import groupby
 
 from tidelane.core.explain.status import status_of
 from tidelane.core.state.cluster_state import ClusterState
-from tidelane.core.state.resources import accepts, all_free
+from tidelane.core.state.resources import all_free, counts_as
 from tidelane.model.records import Allocation, Workload
 from tidelane.model.shape import Sharing
 from tidelane.model.specs.queue import ANY_MODEL, CPU, MEMORY, QueueSpec
@@ -58,7 +58,7 @@ def check_limits(state: ClusterState) -> None:
                 held[queue.name, key] += of_host.get(key) or sum(
                     a.shape.share_of(device.memory_mib)[0]
                     for device in devices
-                    if key == ANY_MODEL or accepts((key,), device.model)
+                    if key == ANY_MODEL or counts_as(key, device.model)
                 )
                 assert held[queue.name, key] <= limit, f"{queue.name} is above its limit of {key}"
             queue = queues.get(queue.parent or "")

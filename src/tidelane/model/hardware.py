@@ -11,6 +11,9 @@ Pairs = tuple[tuple[str, str], ...]
 Counts = tuple[tuple[str, int], ...]
 Matrix = tuple[tuple[int, ...], ...]
 
+PASSTHROUGH = "-VFIO"
+"""Ends the model's name of a GPU that only a virtual machine can use."""
+
 _MEMORY_GIB = {
     "3090": 24, "4090": 24, "5090": 32, "910B": 64, "A10": 24, "A100": 80, "A10G": 24, "A16": 16,
     "A2": 16, "A30": 24, "A40": 48, "A4000": 16, "A5000": 24, "A6000": 48, "A800": 80, "B200": 180,
@@ -56,6 +59,10 @@ class Device(Struct, frozen=True, omit_defaults=True):
     @property
     def usable(self) -> bool:
         return not (self.fault or self.withheld)
+
+    @property
+    def passthrough(self) -> bool:
+        return self.model.endswith(PASSTHROUGH)
 
 
 class Hardware(Struct, frozen=True, omit_defaults=True, cache_hash=True):

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from tidelane.model.events import Event
-from tidelane.model.hardware import Hardware
+from tidelane.model.hardware import DeviceLink, Hardware
 from tidelane.model.records import Node
 from tidelane.model.shape import Shape
 from tidelane.model.specs.node_choice import NOT_IN
@@ -14,6 +14,8 @@ from tidelane.model.states import ClosedBy
 
 PORT_LABEL = "tidelane.dev/port"
 """On a service that stands for a user's pod, the port that its callers use."""
+VIRTUAL_MACHINE_LABEL = "tidelane.dev/virtual-machine"
+"""On a job that stands for one of KubeVirt's."""
 
 
 class NodeDescribed(Event, frozen=True):
@@ -63,8 +65,14 @@ def excluding(nodes: Sequence[str]) -> dict[str, str]:
 
 
 def within(found: Hardware, left: Hardware) -> Hardware:
-    """The agent knows the devices best, and the provider everything else."""
-    return replace(left, devices=found.devices, links=found.links, emulated=found.emulated)
+    """The agent knows its devices best, and the provider all else, such as those it cannot see."""
+    seen = tuple(device for device in found.devices if not device.passthrough)
+    unseen = tuple(device for device in left.devices if device.passthrough)
+    rows, apart = found.links[: len(seen)], (DeviceLink.SYSTEM.value,) * len(unseen)
+    links = tuple(row[: len(seen)] + apart for row in rows)
+    if links:
+        links += ((DeviceLink.SYSTEM.value,) * len(links[0]),) * len(unseen)
+    return replace(left, devices=seen + unseen, links=links, emulated=found.emulated)
 
 
 def held_back(node: Node, obstacle: str) -> Node:

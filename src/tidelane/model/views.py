@@ -53,6 +53,8 @@ class WorkloadView:
     """`owner` or `admin`, while one of them keeps it from starting."""
     begin_at: float | None = None
     """The start that it was told to wait for."""
+    virtual_machine: bool = False
+    """Whether the job is one run of a KubeVirt machine."""
 
     @property
     def finished(self) -> bool:

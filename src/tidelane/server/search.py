@@ -12,6 +12,7 @@ from tidelane.core.queries import Activity, ClusterState, GpuStatus, gpu_statuse
 from tidelane.formats.query import QueryTerm, Value
 from tidelane.model.errors import Refused, suggestion
 from tidelane.model.hardware import Device, model_words
+from tidelane.model.hosting import VIRTUAL_MACHINE_LABEL
 from tidelane.model.records import Node, Workload
 from tidelane.model.states import STAGE_RESOURCES, WorkloadState
 from tidelane.model.team_views import Hit
@@ -217,7 +218,7 @@ def _workloads(state: ClusterState, finished: Sequence[Workload]) -> SearchKind[
         "memory": lambda w: [w.shape.memory_mib],
         "owner": lambda w: [w.owner],
         "queue": lambda w: [w.spec.queue],
-        "type": lambda w: [w.spec.type],
+        "type": lambda w: [w.spec.type, *["vm"] * (VIRTUAL_MACHINE_LABEL in w.spec.labels)],
         "tier": lambda w: [w.spec.tier],
         "priority": lambda w: [w.spec.priority],
     }

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from tidelane.core.queries import ClusterState, GpuStatus, gpu_statuses, ready_replicas, status_of
 from tidelane.model.changes import TimelineEvent
+from tidelane.model.hosting import VIRTUAL_MACHINE_LABEL
 from tidelane.model.records import Workload
 from tidelane.model.reports import PROGRAM
 from tidelane.model.states import STAGE_RESOURCES, Stage
@@ -58,6 +59,7 @@ def workload_view(server: Context, workload: Workload) -> WorkloadView:
         pause_latency_ms=stopping_ms / pauses if pauses else None,
         hold="admin" if workload.admin_hold else "owner" if workload.on_hold else None,
         begin_at=_seconds(workload.begin_ns or None),
+        virtual_machine=VIRTUAL_MACHINE_LABEL in workload.spec.labels,
     )
 
 

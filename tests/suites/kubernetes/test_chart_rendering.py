@@ -155,3 +155,19 @@ def test_tls_can_be_left_to_a_mesh_and_a_further_cluster_trusts_what_it_is_given
 )
 def test_values_that_cannot_work_are_refused(render, options, advice):
     assert advice in render(options)
+
+
+def test_nodes_for_virtual_machines_get_an_agent_that_needs_no_gpu_driver(render):
+    rendered = objects(render("agent.vmOnlyNodes=true,runtimeClassName=nvidia", "site"))
+    pods = {
+        each["metadata"]["name"]: json.dumps(each["spec"]["template"]["spec"])
+        for each in rendered
+        if each["kind"] == "DaemonSet"
+    }
+
+    for needed_with_a_driver in ("runtimeClassName", "--by-kubelet", '"tidelane.dev/gpu"'):
+        assert needed_with_a_driver in pods["site-agent"]
+        assert needed_with_a_driver not in pods["site-vm-agent"]
+    assert "--no-gpus" in pods["site-vm-agent"]
+    assert '"In", "values": ["vm-passthrough"' in pods["site-vm-agent"]
+    assert '"NotIn", "values": ["vm-passthrough"' in pods["site-agent"]

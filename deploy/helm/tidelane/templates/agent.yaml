@@ -1,4 +1,3 @@
-{{- $part := list . "agent" }}
 {{- define "tidelane.agentContainer" -}}
 image: {{ include "tidelane.image" . }}
 imagePullPolicy: {{ .Values.image.pullPolicy }}
@@ -12,6 +11,12 @@ volumeMounts:
   - {name: ca, mountPath: /var/run/tidelane-ca}
   {{- end }}
 {{- end }}
+{{- $root := . }}
+{{- range $vmOnly := .Values.agent.vmOnlyNodes | default false | ternary (list false true) (list false) }}
+{{- with $root }}
+{{- $part := list . ($vmOnly | ternary "vm-agent" "agent") }}
+{{- $byKubelet := and (not $vmOnly) (include "tidelane.byKubelet" .) }}
+---
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
@@ -34,9 +39,12 @@ spec:
             nodeSelectorTerms:
               - matchExpressions:
                   - {key: nvidia.com/gpu.deploy.device-plugin, operator: NotIn, values: [paused-for-driver-upgrade]}
+                  {{- if .Values.agent.vmOnlyNodes }}
+                  - {key: nvidia.com/gpu.workload.config, operator: {{ $vmOnly | ternary "In" "NotIn" }}, values: [vm-passthrough, vm-vgpu]}
+                  {{- end }}
       tolerations: [{operator: Exists}]  # A node that is tainted later still has pods to look after.
       priorityClassName: {{ quote .Values.agent.priorityClassName }}
-      {{- with .Values.runtimeClassName }}
+      {{- with and (not $vmOnly) .Values.runtimeClassName }}
       runtimeClassName: {{ quote . }}
       {{- end }}
       hostPID: true
@@ -62,10 +70,12 @@ spec:
               case $POD_IP in *:*) listen=:: host="[$POD_IP]" ;; *) listen=0.0.0.0 host=$POD_IP ;; esac
               exec tidelane kubernetes agent --node="$NODE" --pool={{ squote .Values.pool.name }} \
                 --node-prefix={{ squote .Values.pool.nodePrefix }} --namespace={{ .Values.workNamespace }} \
-                {{- with .Values.agent.emulateGpus }}
-                --emulate-gpus={{ squote . }} \
+                {{- if $vmOnly }}
+                --no-gpus \
+                {{- else if .Values.agent.emulateGpus }}
+                --emulate-gpus={{ squote .Values.agent.emulateGpus }} \
                 {{- end }}
-                {{- if include "tidelane.byKubelet" . }}
+                {{- if $byKubelet }}
                 --by-kubelet \
                 {{- end }}
                 --cgroups=/node/cgroups --pod-logs=/node/pod-logs \
@@ -78,7 +88,7 @@ spec:
             - {name: TIDELANE_HOME, value: {{ quote .Values.agent.stateFolder }}}
             - {name: NODE, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
             - {name: POD_IP, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
-            {{- if not (include "tidelane.byKubelet" .) }}
+            {{- if not (or $byKubelet $vmOnly) }}
             - {name: NVIDIA_VISIBLE_DEVICES, value: all}
             {{- end }}
             - {name: NVIDIA_DRIVER_CAPABILITIES, value: "compute,utility"}
@@ -88,7 +98,7 @@ spec:
             {{- include "tidelane.extraEnv" . | nindent 12 }}
           ports: [{name: proxy, containerPort: 7422}]
           readinessProbe: {tcpSocket: {port: proxy}, periodSeconds: 5}
-          {{- $slot := empty (include "tidelane.byKubelet" .) | ternary dict (dict "limits" (dict "tidelane.dev/gpu" 1)) }}
+          {{- $slot := empty $byKubelet | ternary dict (dict "limits" (dict "tidelane.dev/gpu" 1)) }}
           resources: {{ merge $slot .Values.agent.resources | toJson }}
           securityContext:
             allowPrivilegeEscalation: false
@@ -112,3 +122,5 @@ spec:
         {{- if include "tidelane.caFile" . }}
         - {{ include "tidelane.caVolume" . }}
         {{- end }}
+{{- end }}
+{{- end }}

@@ -114,6 +114,7 @@ webhooks:
       - {apiGroups: [batch], apiVersions: [v1], resources: [jobs], operations: [CREATE]}
       - {apiGroups: [batch], apiVersions: [v1], resources: [cronjobs], operations: [CREATE, UPDATE]}
       - {apiGroups: [apps], apiVersions: [v1], resources: [deployments, statefulsets], operations: [CREATE, UPDATE]}
+      - {apiGroups: [kubevirt.io], apiVersions: [v1], resources: [virtualmachines], operations: [CREATE, UPDATE]}
     matchConditions:
       - name: labelled
         expression: >-

@@ -51,6 +51,9 @@ def agent(
     namespace: Namespace = WORK_NAMESPACE,
     node_prefix: NodePrefix = "",
     emulate_gpus: Emulate = None,
+    no_gpus: Annotated[
+        bool, typer.Option("--no-gpus", help="The node's GPUs are all for virtual machines.")
+    ] = False,
     cgroups: Annotated[Path, typer.Option(help="The node's cgroups.")] = Path("/sys/fs/cgroup"),
     pod_logs: Annotated[Path, typer.Option(help="The kubelet's logs.")] = Path("/var/log/pods"),
     port: Port = 0,
@@ -73,7 +76,7 @@ def agent(
     listening = with_own_certificate(listening) if tls else listening
     amend = partial(with_owners, holders_namespace=namespace) if by_kubelet else None
     name = node_prefix + node
-    options = AgentOptions(name, listening, emulate_gpus, pool=pool, amend_hardware=amend)
+    options = AgentOptions(name, listening, emulate_gpus, no_gpus, pool=pool, amend_hardware=amend)
     config = NodeConfig(node, pool, namespace, cgroups, pod_logs, home() / "controls")
     run_daemon(serve_pods(options, config))
 

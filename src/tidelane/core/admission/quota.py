@@ -3,7 +3,7 @@
 from tidelane.core.quota.limits import unit_of
 from tidelane.core.state.cluster_state import ClusterState
 from tidelane.core.state.queues import QuotaAccount
-from tidelane.core.state.resources import accepts
+from tidelane.core.state.resources import counts_as
 from tidelane.model.errors import Problem, Refused
 from tidelane.model.shape import Shape
 from tidelane.model.specs.queue import ANY_MODEL, CPU, MEMORY, QueueSpec, format_quota
@@ -32,7 +32,7 @@ def check_quota(state: ClusterState, spec: WorkloadSpec, shape: Shape, admin: bo
     for account, amount in charge.limited:
         _check_limit(state, account, amount * members)
     for account in (a for above in queue.path for a in above.accounts) if shape.models else ():
-        if all(accepts((account.resource,), model) for model in shape.models):
+        if all(counts_as(account.resource, model) for model in shape.models):
             _check_limit(state, account, shape.gpus * shape.milli * members)
     if spec.preemption == "never" and not admin:
         gpus = max(a.guarantee for a in queue.accounts if state.capacity.counts_gpus(a.resource))

@@ -10,7 +10,7 @@ from tidelane.core.quota.limits import unit_of
 from tidelane.core.scheduling.attempt import Scheduler
 from tidelane.core.services.rollouts import canary_percent, must_cause_gap
 from tidelane.core.state.cluster_state import ClusterState
-from tidelane.core.state.resources import accepts
+from tidelane.core.state.resources import accepts, counts_as
 from tidelane.model.records import Workload
 from tidelane.model.servers import SLEEP_FLAGS, lacking
 from tidelane.model.shape import shape_of
@@ -83,7 +83,7 @@ def _unknown_models(state: ClusterState, spec: QueueSpec) -> Iterator[str]:
     for key in filter(state.capacity.counts_gpus, dict.fromkeys((*spec.guarantee, *spec.limit))):
         if key == MEMORY.upper():
             yield 'memory has no unit, so it limits nothing. Write a size such as "memory: 2TiB".'
-        elif present and key != ANY_MODEL and not any(accepts((key,), m) for m in present):
+        elif present and key != ANY_MODEL and not any(counts_as(key, m) for m in present):
             yield f"no node has a GPU model or a resource named {key} now. There are: {known}."
 
 

@@ -18,6 +18,7 @@ from tidelane.model.events import (
     SetRestoring,
     TokensRevoked,
 )
+from tidelane.model.hosting import VIRTUAL_MACHINE_LABEL
 from tidelane.model.records import RESTORE_HOLD, AdmissionHold, JobArray, Notification, Workload
 
 
@@ -56,6 +57,8 @@ def on_set_held(event: SetHeld, state: ClusterState) -> None:
         begin_sweep(state, found, replace(found.template, held=event.held), "held")
     elif found.is_service:
         raise Refused('only jobs can be paused. To rest a service, apply it with "replicas: 0".')
+    elif VIRTUAL_MACHINE_LABEL in found.spec.labels:
+        raise Refused('it is a virtual machine. Pause it with "virtctl pause vm".')
     elif state.is_unswept(found):
         raise Refused("a change to its whole array has yet to reach it. Try again in a moment.")
     else:

@@ -6,7 +6,7 @@ from math import inf
 from tidelane.core.quota.limits import NO_AMOUNTS, Amounts
 from tidelane.core.state.cluster_state import ClusterState
 from tidelane.core.state.queues import Charge, Debit, Queue, host_amounts
-from tidelane.core.state.resources import accepts
+from tidelane.core.state.resources import accepts, counts_as
 from tidelane.model.records import Allocation, Workload
 from tidelane.model.shape import Shape
 from tidelane.model.specs.queue import ANY_MODEL
@@ -133,7 +133,7 @@ def is_crowded_out(state: ClusterState, job: Workload) -> bool:
 
     def kept(queue: Queue) -> int:
         held = {a.resource: min(a.planned, a.guarantee) for a in queue.accounts}
-        by_model = sum(n for key, n in held.items() if any(accepts((key,), m) for m in models))
+        by_model = sum(n for key, n in held.items() if any(counts_as(key, m) for m in models))
         return max(held[ANY_MODEL] - elsewhere, by_model)
 
     busy = {key.queue for key in state.pending.classes}

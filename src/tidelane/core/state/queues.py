@@ -6,7 +6,7 @@ from operator import attrgetter
 from typing import NamedTuple
 
 from tidelane.core.state.capacity import ClusterCapacity
-from tidelane.core.state.resources import Free, accepts
+from tidelane.core.state.resources import Free, accepts, counts_as
 from tidelane.core.state.store import StateStore
 from tidelane.model.records import Allocation, Declaration, Usage, Workload
 from tidelane.model.shape import Shape
@@ -112,7 +112,7 @@ class Queue:
         of_host, charge = host_amounts(shape), Charge(has_gpus=bool(shape.gpus))
         for account in (account for queue in self.path for account in queue.accounts):
             key = account.resource
-            is_gpu = key not in of_host and (key == ANY_MODEL or accepts((key,), model))
+            is_gpu = key not in of_host and (key == ANY_MODEL or counts_as(key, model))
             if amount := gpu_milli if is_gpu else of_host.get(key, 0):
                 charge.debits.append(debit := Debit(account, amount))
                 if account.limit != NEVER:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from tidelane.model.hardware import Counts, Hardware, model_words
+from tidelane.model.hardware import PASSTHROUGH, Counts, Hardware, model_words
 from tidelane.model.records import Allocation, Workload
 from tidelane.model.shape import Shape, Sharing
 from tidelane.model.states import EVERYTHING, NOTHING, Held
@@ -128,9 +128,20 @@ def need(shape: Shape, card_mib: int, held: Held = EVERYTHING) -> Card:
 
 @lru_cache(maxsize=16_384)
 def accepts(models: tuple[str, ...], model: str) -> bool:
-    """Whether a request for these models may have this one. A slice has to be asked for."""
+    """Whether a request for these models may have this one. A slice has to be asked for.
+
+    A GPU that is passed through to virtual machines has to be asked for by its whole name.
+    """
+    if model.endswith(PASSTHROUGH):
+        return model.upper() in models
     words = model_words(model)
     return not words.isdisjoint(models) if models else "MIG" not in words
+
+
+@lru_cache(maxsize=16_384)
+def counts_as(quota_key: str, model: str) -> bool:
+    """Whether a quota for that model covers this one, whoever may use it."""
+    return quota_key in model_words(model)
 
 
 @lru_cache(maxsize=65_536)

@@ -29,6 +29,9 @@ SETTINGS = frozenset(
     {GANG, GANG_SIZE, PODS_PER_NODE, PORT, MIN_AWAKE, *SPEC_FIELDS, *SERVICE_FIELDS}
 )
 
+VM_SETTINGS = frozenset(PREFIX + n for n in ("priority", "tier", "preemption", "max-duration"))
+"""Those that a virtual machine may have."""
+
 # What only Tidelane writes.
 GATE = PREFIX + "placement"
 HOLDER = PREFIX + "holder"
@@ -54,6 +57,9 @@ CONTROLLER = PREFIX + "controller"
 """On such a workload, what it has in common with those whose pods can stand in for its own."""
 MIN_NODES = PREFIX + "min-nodes"
 """On a PyTorchJob's pod, how many pods its training needs."""
+
+RESTARTING = "kubevirt." + PREFIX + "restarting"
+"""On a VirtualMachine that is to start again. The label has its pool, the annotation how."""
 
 # What the chart writes on its pod templates.
 AGENT_ACCOUNT, GATEWAY_ACCOUNT = PREFIX + "agent-account", PREFIX + "gateway-account"

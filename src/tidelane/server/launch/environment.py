@@ -34,7 +34,7 @@ def launch_of(state: ClusterState, allocation: Allocation) -> Launch:
         command=_command(spec),
         env=_environment(state, workload, allocation) | spec.env | workload.sweep_values,
         workdir=spec.workdir,
-        devices=allocation.devices,
+        devices=tuple(i for i in allocation.devices if not devices[i].passthrough),
         grace_ns=grace_ns(state, workload),
         gpu_memory_mib=min(
             (grant_mib(shape, devices[i].memory_mib) for i in allocation.devices), default=0

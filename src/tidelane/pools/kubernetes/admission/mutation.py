@@ -16,7 +16,12 @@ from tidelane.pools.kubernetes.annotations import (
     read_settings,
     replicated_job,
 )
-from tidelane.pools.kubernetes.client.objects import Json, mebibytes, milli
+from tidelane.pools.kubernetes.client.objects import (
+    VIRTUAL_MACHINE_INSTANCE,
+    Json,
+    mebibytes,
+    milli,
+)
 
 _IGNORE_EVICTIONS = {
     "action": "Ignore",
@@ -45,6 +50,8 @@ class Admission:
             )
         if kind == "Job" and earlier:
             return _job_applied_again(deepcopy(given), earlier)
+        if kind == "VirtualMachine":
+            return _propagate_to_instance(deepcopy(given), earlier or {})
         if kind == "CronJob":
             return _propagate_to_jobs(deepcopy(given), earlier or {})
         return _propagate_to_template(kind, deepcopy(given), earlier or {})
@@ -58,6 +65,9 @@ class Admission:
                 '"nodeSelector: {kubernetes.io/hostname: NAME}".'
             )
         _refuse_uncounted_gpus(spec)
+        owners = pod["metadata"].get("ownerReferences") or ()
+        if any(owner["kind"] == VIRTUAL_MACHINE_INSTANCE for owner in owners):
+            annotations |= _settings_of_virtual_machine(annotations)
         counts = {container["name"]: _take_gpus(container) for container in spec["containers"]}
         if not any(counts.values()) and _asks_by_annotation(annotations):
             counts[_main_container(spec, annotations)] = 1
@@ -181,6 +191,28 @@ def _propagate_to_jobs(owner: Json, earlier: Json) -> Json:
         "Job", deepcopy(job), {}
     )  # Only to refuse now what each Job would be refused for.
     return owner
+
+
+def _propagate_to_instance(machine: Json, earlier: Json) -> Json:
+    """KubeVirt hands the template's labels and annotations on to the instance and to its pod."""
+    _copy_metadata(machine, earlier, template := machine["spec"]["template"])
+    if label_keys.QUEUE in _metadata(template, "labels"):
+        _check_metadata({"metadata": template["metadata"], "spec": {}}, None)
+        read_settings(_settings_of_virtual_machine(_metadata(template, "annotations")), 0)
+    return machine
+
+
+def _settings_of_virtual_machine(annotations: dict[str, str]) -> dict[str, str]:
+    """A guest has its GPUs whole and to itself, so shutting down is its only way to give way."""
+    given = {key: text for key, text in annotations.items() if key in label_keys.SETTINGS}
+    if unfit := sorted(given.keys() - label_keys.VM_SETTINGS):
+        raise Refused(
+            f"metadata.annotations: {unfit[0]} does not apply to a virtual machine. Remove it, or "
+            f"use one of: {', '.join(sorted(label_keys.VM_SETTINGS))}."
+        )
+    if given.setdefault(key := label_keys.PREFIX + "preemption", "evict") == "suspend":
+        raise Refused(f'{key}: a virtual machine cannot be paused. Write "evict" or "never".')
+    return given
 
 
 def _propagate_to_template(kind: str, owner: Json, earlier: Json) -> Json:

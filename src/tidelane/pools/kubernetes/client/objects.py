@@ -10,6 +10,7 @@ from msgspec import Struct, field
 from tidelane.pools.kubernetes import label_keys
 
 PODS, NODES, NAMESPACES = "/api/v1/pods", "/api/v1/nodes", "/api/v1/namespaces"
+VIRTUAL_MACHINE_INSTANCE = "VirtualMachineInstance"
 Json = dict[str, Any]
 
 _SCALES = {"": Decimal(1), "n": Decimal("1e-9"), "u": Decimal("1e-6"), "m": Decimal("1e-3")}
@@ -40,6 +41,7 @@ class ApiStruct(Struct, frozen=True, rename="camel", gc=False):
 class Owner(ApiStruct, frozen=True):
     kind: str = ""
     uid: str = ""
+    name: str = ""
 
 
 class Metadata(ApiStruct, frozen=True):
@@ -73,6 +75,9 @@ class Object(ApiStruct, frozen=True):
     @property
     def terminating(self) -> bool:
         return self.metadata.deletion_timestamp is not None
+
+    def owner(self, kind: str) -> Owner | None:
+        return next((each for each in self.metadata.owner_references if each.kind == kind), None)
 
 
 class Condition(ApiStruct, frozen=True):
@@ -170,6 +175,18 @@ class Pod(Object, frozen=True):
         return self.metadata.annotations.get(label_keys.WORKLOAD, "")
 
     @property
+    def virtual_machine(self) -> Owner | None:
+        """KubeVirt's instance, if this is the virt-launcher pod that runs it."""
+        return self.owner(VIRTUAL_MACHINE_INSTANCE)
+
+    @property
+    def controller(self) -> str:
+        """The same for the pod that replaces it. Each run of a virtual machine has a new uid."""
+        if machine := self.virtual_machine:
+            return f"{self.metadata.namespace}/{machine.name}"
+        return next((owner.uid for owner in self.metadata.owner_references), self.uid)
+
+    @property
     def disrupted(self) -> bool:
         """Whether it is being ended from outside."""
         evicted = any(
@@ -228,7 +245,10 @@ class Pod(Object, frozen=True):
     @property
     def gpus(self) -> int:
         """Those that it asks of Kubernetes."""
-        return self.requests().get(label_keys.GPU, 0) // 1000
+        return self.count(label_keys.GPU)
+
+    def count(self, resource: str) -> int:
+        return self.requests().get(resource, 0) // 1000
 
 
 class Taint(ApiStruct, frozen=True):
@@ -243,6 +263,7 @@ class NodeSpec(ApiStruct, frozen=True):
 
 
 class NodeStatus(ApiStruct, frozen=True):
+    capacity: dict[str, str] = {}
     allocatable: dict[str, str] = {}
     conditions: tuple[Condition, ...] = ()
 
@@ -253,7 +274,10 @@ class Node(Object, frozen=True):
 
     @property
     def gpus(self) -> int:
-        return milli(self.status.allocatable.get(label_keys.GPU, "0")) // 1000
+        return self.count(label_keys.GPU)
+
+    def count(self, resource: str) -> int:
+        return milli(self.status.allocatable.get(resource, "0")) // 1000
 
     @property
     def ready(self) -> bool:

@@ -7,7 +7,8 @@ from urllib.parse import quote
 
 from tidelane.model.amounts import Gpus
 from tidelane.model.errors import Problem, Refused
-from tidelane.model.hosting import PORT_LABEL, excluding
+from tidelane.model.hardware import Device
+from tidelane.model.hosting import PORT_LABEL, VIRTUAL_MACHINE_LABEL, excluding
 from tidelane.model.identity import Identity, Role
 from tidelane.model.units import WHOLE_GPU
 from tidelane.policy.permissions import HIGHEST_UNGRANTED_PRIORITY
@@ -22,6 +23,7 @@ from tidelane.pools.kubernetes.controller.gangs import (
     workers_of,
 )
 from tidelane.pools.kubernetes.controller.node_capacity import HOSTNAME, MODEL_LABELS, resource_name
+from tidelane.pools.kubernetes.controller.passthrough import request_for
 
 _SERVING_LABELS = (LWS + "name", "ray.io/serve", "serving.kserve.io/inferenceservice")
 _MAX_PRIORITY = 10**9
@@ -47,6 +49,7 @@ def spec_for(
     nodes: Mapping[str, Node],
     ungranted: Collection[str] = (),
     excluded: Sequence[str] = (),
+    passthrough: Mapping[str, Device] = {},
 ) -> dict[str, Any]:
     """The spec, as it would be written in a file. `nodes` are those that the pool may borrow.
 
@@ -62,17 +65,20 @@ def spec_for(
         message = "pods that ask for part of a GPU cannot share a node. Remove it."
         raise Refused(Problem(message, label_keys.PODS_PER_NODE))
     needs = needs_of(groups)
+    passed_through = request_for(needs, passthrough)
     gpu_milli = needs.pop(label_keys.GPU, 0)
     selector, models = _selection(first, nodes)
     labels = {k: v for k, v in first.metadata.labels.items() if not k.startswith(label_keys.PREFIX)}
     labels[label_keys.PODS] = ",".join(pod.uid for pod in pods)
-    if owners := pods[0].metadata.owner_references:
+    if machine := first.virtual_machine:
+        labels[VIRTUAL_MACHINE_LABEL] = "true"
+    if pods[0].metadata.owner_references:
         revision = pods[0].metadata.labels.get("controller-revision-hash", "")
-        labels[label_keys.CONTROLLER] = owners[0].uid + revision
+        labels[label_keys.CONTROLLER] = pods[0].controller + revision
     written = {
         **_standing(pods, first, ungranted),
         **job.written(),
-        "name": (gang.name if gang else first.name)[:128],
+        "name": (gang or machine or first).name[:128],
         "queue": first.metadata.labels[label_keys.QUEUE],
         "image": first.spec.containers[0].image,
         "nodes": len(groups),
@@ -86,6 +92,8 @@ def spec_for(
     if job.gpu:
         milli = job.gpu.milli if is_part else gpu_milli
         written["gpu"] = Gpus(milli, job.gpu.models or models).written()
+    elif passed_through:
+        written["gpu"] = passed_through.written()
     if any(settings_of(pod).preemption == "evict" for pod in pods):
         written["preemption"] = "evict"
     if job.type == "service":

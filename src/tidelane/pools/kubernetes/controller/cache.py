@@ -1,9 +1,10 @@
 """One pool's cache of its cluster: informers for four collections, and indexes over them."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, Generic, TypeVar
 
+from tidelane.model.hardware import Device
 from tidelane.pools.kubernetes import label_keys
 from tidelane.pools.kubernetes.client.api import Api
 from tidelane.pools.kubernetes.client.informer import Informer
@@ -18,6 +19,7 @@ from tidelane.pools.kubernetes.client.objects import (
     PodTemplate,
 )
 from tidelane.pools.kubernetes.controller.node_capacity import why_closed
+from tidelane.pools.kubernetes.controller.passthrough import kinds_on
 
 T = TypeVar("T", bound=Object)
 HOLDER_TEMPLATE, WORK_TEMPLATE = "holder", "work"
@@ -48,7 +50,15 @@ class Index(Generic[T]):
 class ClusterCache:
     """Nodes go by Tidelane's names for them, which have the pool's prefix."""
 
-    def __init__(self, api: Api, pool: str, namespace: str, prefix: str) -> None:
+    def __init__(
+        self,
+        api: Api,
+        pool: str,
+        namespace: str,
+        prefix: str,
+        passthrough_gpus: Mapping[str, str] = {},
+    ) -> None:
+        self._passthrough_gpus = passthrough_gpus
         self.pool, self.namespace, self.prefix = pool, namespace, prefix
         self.on_node: Callable[[str], None] = lambda _: None
         self.on_pod: Callable[[Pod], None] = lambda _: None
@@ -57,6 +67,8 @@ class ClusterCache:
         """Those that have opted in."""
         self.namespaces: set[str] = set()
         """Likewise."""
+        self.passthrough: dict[str, dict[str, Device]] = {}
+        """For the offered nodes that have GPUs for virtual machines, those by their resource."""
         self.templates: dict[str, PodTemplate] = {}
         self.holders = Index(self._held_node)
         self.placeholders = Index(self._awaited_machine)
@@ -105,9 +117,13 @@ class ClusterCache:
     def why_closed(self, node: Node) -> str:
         if not self.is_offered(node):
             return "not in its pool"
-        if self.borrows_single_gpus and node.status.allocatable.get(label_keys.SLOT, "0") == "0":
+        has_slots = node.status.allocatable.get(label_keys.SLOT, "0") != "0"
+        if self.borrows_single_gpus and not (has_slots or self.only_passes_through(node)):
             return "without Tidelane's device plug-in"
         return why_closed(node, self.tolerations)
+
+    def only_passes_through(self, node: Node) -> bool:
+        return not node.gpus and self.prefix + node.name in self.passthrough
 
     def is_offered(self, node: Node) -> bool:
         return node.metadata.labels.get(label_keys.POOL) == self.pool
@@ -123,7 +139,13 @@ class ClusterCache:
     def free_gpus(self, node: str) -> int:
         """Those that other pods leave to borrow."""
         given = sum(pod.gpus for pod in self.foreign_pods[node])
-        return self.nodes[node].gpus - given if self.borrows_single_gpus or not given else 0
+        if given and not self.borrows_single_gpus:
+            return 0
+        free = self.nodes[node].gpus - given
+        for resource in self.passthrough.get(node, ()):
+            free += self.nodes[node].count(resource)
+            free -= sum(pod.count(resource) for pod in self.foreign_pods[node])
+        return free
 
     def is_held(self, node: str) -> bool:
         return any(
@@ -195,10 +217,13 @@ class ClusterCache:
         name = self.prefix + node.name
         self.nodes.pop(name, None)
         self.offered.pop(name, None)
+        self.passthrough.pop(name, None)
         if after:
             self.nodes[name] = after
             if self.is_offered(after):
                 self.offered[name] = after
+                if kinds := kinds_on(after, self._passthrough_gpus):
+                    self.passthrough[name] = kinds
         self.on_node(name)
 
     def _namespace_changed(self, before: Object | None, after: Object | None) -> None:

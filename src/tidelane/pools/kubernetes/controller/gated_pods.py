@@ -192,7 +192,10 @@ class GatedPods:
         cache = self._cache
         # A gang must not be folded to the size of a node that cannot be had.
         nodes = cache.usable() if len(pods) > 1 else cache.offered
-        write = partial(spec_for, pods, gang, cache.pool, nodes, excluded=excluded)
+        kinds = {name: kind for own in cache.passthrough.values() for name, kind in own.items()}
+        write = partial(
+            spec_for, pods, gang, cache.pool, nodes, excluded=excluded, passthrough=kinds
+        )
         spec = lowered = write()
         caller, labels = identity_of(forming.namespace, cache.pool), spec["labels"]
         judged = self._scheduler.state.declared(PolicySpec)

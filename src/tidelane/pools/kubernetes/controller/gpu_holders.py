@@ -131,7 +131,7 @@ class GpuHolders:
         work = [each for each in self._allocations(name) if each.stage not in LEAVING]
         node = self._cache.nodes.get(name)
         held = sum(holder.gpus for holder in live.values() if holder.spec.node_name)
-        booked = len({index for each in work for index in each.devices})
+        booked = len({i for each in work for i in each.devices if not devices[i].passthrough})
         drained = node and node.spec.unschedulable and held < booked
         for allocation in work:
             for index in allocation.devices:
@@ -187,4 +187,5 @@ class GpuHolders:
 
 
 def _is_held(device: Device, live: dict[str, Pod]) -> bool:
-    return bool(device.holders) and all(holder in live for holder in device.holders)
+    """A virtual machine asks Kubernetes for its own GPUs, so those need no holder."""
+    return device.passthrough or (bool(device.holders) and live.keys() >= set(device.holders))

@@ -94,7 +94,7 @@ class NodeRules:
     def refused(self, workload: Workload, pod: Pod) -> None:
         """Its successor, or the next attempt of a spec, is not sent to the same node."""
         created = self._cache.is_created(pod)
-        nodes = self._refused.setdefault(workload.id if created else _controller(pod), {})
+        nodes = self._refused.setdefault(workload.id if created else pod.controller, {})
         nodes[self._cache.pinned_node(pod)] = time.monotonic() + REFUSAL_S
         if created:
             self._exclude(workload, self._excluded([], workload))
@@ -145,7 +145,7 @@ class NodeRules:
     def _excluded(self, pods: Sequence[Pod], workload: Workload | None) -> dict[str, str]:
         """The rule that excludes each node. A launcher may go elsewhere, so it has no say."""
         workers, offered = workers_of(pods), self._cache.offered
-        alike = {(_controller(pod), repr(pod.spec.volumes)): pod for pod in workers}.values()
+        alike = {(pod.controller, repr(pod.spec.volumes)): pod for pod in workers}.values()
         rules = [rule for pod in alike for rule in self._rules(pod, pods, workload)]
         excluded = {
             name: rule.name
@@ -153,7 +153,7 @@ class NodeRules:
             for name, node in offered.items()
             if not rule.allows(node)
         }
-        for key in (*map(_controller, alike), workload.id if workload else ""):
+        for key in (*(pod.controller for pod in alike), workload.id if workload else ""):
             excluded |= dict.fromkeys(self._refused.get(key, ()), "a refusal by kube-scheduler")
         return excluded
 
@@ -200,7 +200,3 @@ class NodeRules:
 
     def _uids(self, workload: Workload) -> list[str]:
         return adopted_uids(workload.owner, workload.spec.labels, self._cache.pool)
-
-
-def _controller(pod: Pod) -> str:
-    return next((owner.uid for owner in pod.metadata.owner_references), pod.uid)

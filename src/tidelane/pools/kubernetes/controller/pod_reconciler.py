@@ -17,7 +17,7 @@ from tidelane.model.events import Cancel, Observed
 from tidelane.model.hosting import Disrupted
 from tidelane.model.records import Allocation, Node, Workload
 from tidelane.model.reports import Status
-from tidelane.model.states import LEAVING, Phase, Stage
+from tidelane.model.states import LEAVING, Phase, Stage, WorkloadState
 from tidelane.pools.hosting import SchedulerHandle
 from tidelane.pools.kubernetes import label_keys
 from tidelane.pools.kubernetes.annotations import adopted_uids
@@ -31,6 +31,7 @@ from tidelane.pools.kubernetes.controller.events import PendingEvents
 from tidelane.pools.kubernetes.controller.gangs import gpus_of, pods_by_node
 from tidelane.pools.kubernetes.controller.node_rules import NodeRules
 from tidelane.pools.kubernetes.controller.predicates import selects_node
+from tidelane.pools.kubernetes.controller.virtual_machines import VirtualMachines
 
 WORKERS = 32
 BIND_TIMEOUT_S = 5.0
@@ -47,8 +48,9 @@ class PodReconciler:
         events: PendingEvents,
         is_held: Callable[[Allocation], bool],
         rules: NodeRules,
+        virtual_machines: VirtualMachines,
     ) -> None:
-        self._is_held, self._rules = is_held, rules
+        self._is_held, self._rules, self._virtual_machines = is_held, rules, virtual_machines
         self._api, self._cache, self._scheduler, self._events = api, cache, scheduler, events
         self.claimed: dict[str, str] = {}
         """The workload of each user's pod that has one, by uid."""
@@ -56,6 +58,8 @@ class PodReconciler:
         self._pinning: dict[str, Allocation] = {}
         """Writes on their way, which the cache does not show yet, by the pod's uid."""
         self._unbound_since_s: dict[str, float] = {}
+        self._ends_for_good: dict[str, bool] = {}
+        """For a virtual machine's pod, by uid: whether the machine is to stay off after it."""
         self._work_queue = WorkQueue(self._reconcile, WORKERS)
         for workload in scheduler.state.workloads.values():
             self._claim_adopted_pods(workload)
@@ -75,6 +79,8 @@ class PodReconciler:
             record = change.record
             if isinstance(record, Workload):
                 self._claim_adopted_pods(record)
+                if record.outcome is WorkloadState.CANCELLED or record.timed_out:
+                    self._note_end(record.id, for_good=True)
             elif isinstance(record, Allocation) and (
                 record.node in self._cache.nodes or record.size > 1
             ):
@@ -90,6 +96,8 @@ class PodReconciler:
             self._events.forget(pod)
         if pod.spec.node_name or pod.uid not in self._cache.pods.by_uid:
             self._unbound_since_s.pop(pod.uid, None)
+        if pod.uid not in self._cache.pods.by_uid:
+            self._ends_for_good.pop(pod.uid, None)
         if workload := self.claimed.get(pod.uid) or pod.workload:
             self._work_queue.add(workload)
 
@@ -101,6 +109,11 @@ class PodReconciler:
     def _claim_adopted_pods(self, workload: Workload) -> None:
         if uids := adopted_uids(workload.owner, workload.spec.labels, self._cache.pool):
             self.claim(workload.id, uids)
+
+    def _note_end(self, id_: str, for_good: bool) -> None:
+        for uid in self._claims.get(id_, ()):
+            if (pod := self._cache.pods.by_uid.get(uid)) and pod.virtual_machine:
+                self._ends_for_good.setdefault(uid, for_good)
 
     async def _reconcile(self, id_: str) -> None:
         cache, state = self._cache, self._scheduler.state
@@ -169,6 +182,7 @@ class PodReconciler:
             # Its agent reports the failure once the node's other pods of the gang are gone.
             yield from (self._remove(pod) for pod in pods if not pod.finished)
         elif cause := self._why_ended(workload, members, listed):
+            self._note_end(workload.id, for_good=False)
             self._scheduler.post(Cancel(workload.id, cause))
         elif len(pods) == len(listed) and (gated := [pod for pod in pods if pod.gated]):
             for pod in gated:
@@ -319,7 +333,9 @@ class PodReconciler:
             workload = state.workloads.get(self.claimed.get(pod.uid, ""))
             if not (workload and workload.timed_out):
                 await leave_uncounted(self._api, pod)
-            await self._api.evict(pod.path, pod.uid)
+            for_good = self._ends_for_good.get(pod.uid, False)
+            if not await self._virtual_machines.shut_down(pod, for_good):
+                await self._api.evict(pod.path, pod.uid)
             if cause := (allocation and allocation.cause) or (workload and workload.note):
                 await self._events.record(pod, "Evicted", cause)
 

@@ -30,11 +30,13 @@ from tidelane.pools.kubernetes.controller.gpu_holders import GpuHolders
 from tidelane.pools.kubernetes.controller.holders import NodeHolders
 from tidelane.pools.kubernetes.controller.node_capacity import hardware_of
 from tidelane.pools.kubernetes.controller.node_rules import NodeRules
+from tidelane.pools.kubernetes.controller.passthrough import devices_on
 from tidelane.pools.kubernetes.controller.placeholders import Placeholders
 from tidelane.pools.kubernetes.controller.pod_reconciler import PodReconciler
 from tidelane.pools.kubernetes.controller.pod_streams import forward_to, pod_of, run_in
 from tidelane.pools.kubernetes.controller.seats import SeatNotes
 from tidelane.pools.kubernetes.controller.serving_pods import ServingPods
+from tidelane.pools.kubernetes.controller.virtual_machines import VirtualMachines
 from tidelane.pools.kubernetes.token_exchange import identify
 from tidelane.pools.provider import Declined, ProviderContext
 
@@ -50,14 +52,17 @@ class KubernetesPool:
         assert context.scheduler
         self._spec, self._wake, self._scheduler = spec, context.wake, context.scheduler
         self._api = api = Api(load_rest_config(spec.kubeconfig, spec.context))
-        self._cache = cache = ClusterCache(api, spec.name, spec.namespace, spec.node_prefix)
+        self._cache = cache = ClusterCache(
+            api, spec.name, spec.namespace, spec.node_prefix, spec.passthrough_gpus
+        )
         self._node_holders = NodeHolders(api, cache)
         self._gpu_holders = GpuHolders(api, cache, context.scheduler, spec)
         self._placeholders = Placeholders(api, cache, context.scheduler, spec)
         self._rules = rules = NodeRules(api, cache, context.scheduler)
         self._events = PendingEvents(api)
+        self._virtual_machines = machines = VirtualMachines(api, spec.name)
         self._reconciler = PodReconciler(
-            api, cache, context.scheduler, self._events, self._is_held, rules
+            api, cache, context.scheduler, self._events, self._is_held, rules, machines
         )
         self._gated_pods = GatedPods(
             api, cache, context.scheduler, self._reconciler, self._events, rules
@@ -136,6 +141,8 @@ class KubernetesPool:
             left = hardware_of(cache.nodes[node], cache.foreign_pods[node])
             labels = dict(left.labels) | self._spec.labels
             self._left[node] = replace(left, labels=tuple(sorted(labels.items())))
+        if node in self._left and node in cache.passthrough:
+            return self._with_passthrough(node, self._left[node])
         return self._left.get(node)
 
     async def vouch(self, credential: str) -> Identity:
@@ -144,6 +151,13 @@ class KubernetesPool:
     async def attach(self, allocation: Allocation, port: int | None, caller: Caller) -> None:
         api, pod = self._api, pod_of(self._cache, allocation)
         await (run_in(api, pod, caller) if port is None else forward_to(api, pod, port, caller))
+
+    def _with_passthrough(self, name: str, left: Hardware) -> Hardware:
+        cache, info = self._cache, self._scheduler.state.node_infos.get(name)
+        node, known = cache.nodes[name], info.node.hardware.devices if info else ()
+        booked = {i for each in info.allocations.values() for i in each.devices} if info else set()
+        passed = devices_on(node, cache.passthrough[name], cache.foreign_pods[name], known, booked)
+        return replace(left, devices=(*(left.devices if node.gpus else ()), *passed))
 
     async def _run_work(self) -> None:
         for informer in self._cache.informers:
@@ -155,6 +169,7 @@ class KubernetesPool:
             self._gated_pods.run(),
             self._events.run(),
             self._seat_notes.run(),
+            self._virtual_machines.run(),
         )
 
     async def _check(self) -> None:
@@ -196,9 +211,10 @@ class KubernetesPool:
         kinds: dict[tuple[Hardware, int], list[str]] = defaultdict(list)
         for name in sorted(cache.usable()):
             left = self.left_of(name) or Hardware()
-            if not left.devices and name in joined:
-                found = joined[name].found.devices
-                left = replace(left, devices=tuple(Device(d.model, d.memory_mib) for d in found))
+            devices = left.devices
+            if name in joined and all(device.passthrough for device in devices):
+                devices = within(joined[name].found, left).devices
+            left = replace(left, devices=tuple(Device(d.model, d.memory_mib) for d in devices))
             # Nodes of one kind must be equally good, since any one of them is tried for all.
             kinds[left, cache.free_gpus(name)].append(name)
         return tuple(
