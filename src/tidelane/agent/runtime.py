@@ -14,6 +14,7 @@ class Ending(Struct, frozen=True):
     stopped: bool = False
     launched: bool = True
     fault: str = ""
+    node_fault: str = ""
 
 
 class Running(Protocol):

@@ -16,6 +16,7 @@ from tidelane.agent import faults, results
 from tidelane.agent.control import FOLDER, Control
 from tidelane.agent.data.cache import Cache
 from tidelane.agent.data.checkpoint_sync import CheckpointSync
+from tidelane.agent.health_checks import HealthChecks
 from tidelane.agent.interceptor import Interceptor
 from tidelane.agent.memory_limits import framework_env
 from tidelane.agent.offload import Failed
@@ -48,6 +49,7 @@ class NodeContext(NodeServices):
     changed: Callable[["Task"], None]
     await_memory: Callable[["Task"], Awaitable[None]]
     may_launch: asyncio.Event
+    health: HealthChecks
     cache: Cache | None = None
     """None on a node that runs pods."""
 
@@ -156,6 +158,9 @@ class Task:
         except Exception:
             log.exception("cannot read the last report of %s", self.id)
         ending = replace(self._ending, fault=self._without_paths(fault))
+        if not (ending.stopped or ending.node_fault):
+            node_fault = await self._check_node(wait=bool(ending.exit_code or fault))
+            ending = replace(ending, node_fault=node_fault)
         disk_full = not ending.launched and fault.startswith(faults.DISK_FULL)
         if self.assignment.launch.spec.checkpoints:
             await race(self._checkpoints.sent(OUTPUTS_HOLD_S), self._orders.await_end_of_grace())
@@ -169,6 +174,16 @@ class Task:
         self.report(Phase.EXITED, self.assignment.order, disk_full=disk_full, **asdict(ending))
         if delivery:
             await delivery
+
+    async def _check_node(self, wait: bool) -> str:
+        """Why the node fails the site's checks. Only a job waits, and only until it is recalled."""
+        health = self._node.health
+        if not (wait and health.exist) or self.assignment.launch.is_service:
+            health.run_soon()
+            return ""
+        verdict = asyncio.create_task(health.verdict())
+        await race(asyncio.wait([verdict]), self._orders.await_recall())
+        return verdict.result() if verdict.done() else ""
 
     def _describe(self, error: Exception) -> str:
         if isinstance(error, Failed | TidelaneError):
@@ -214,6 +229,8 @@ class Task:
             return Ending(fault="its node has no trace of it")
         if not node.may_launch.is_set():
             await race(self._await_turn(), self._orders.await_stop())
+        if failure := await self._check_node(wait=not self.assignment.hand_over):
+            return Ending(launched=False, fault=f"its node fails {failure}", node_fault=failure)
         if self.devices and not node.hardware().emulated:
             await race(self.await_memory(), self._orders.await_stop())
         if self._orders.told_to_stop.is_set():

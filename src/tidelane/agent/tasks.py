@@ -12,6 +12,7 @@ from tidelane.agent import output, results, scratch
 from tidelane.agent.data.cache import Cache
 from tidelane.agent.devices import Devices
 from tidelane.agent.guard import Guard
+from tidelane.agent.health_checks import HealthChecks
 from tidelane.agent.profiling import Profiling
 from tidelane.agent.reflex import Reflex
 from tidelane.agent.runtime import Runtime
@@ -42,6 +43,7 @@ class Tasks:
         self.unreported: dict[str, Task] = {}
         self.news, self.awaited = asyncio.Event(), asyncio.Event()
         self.sampler = Sampler(devices, self.by_id, self.reflex)
+        self.health = HealthChecks(self._facts_for_checks)
         guard = Guard(devices, self.by_id)
         self._profiling = Profiling(devices, self.reflex)
         self._may_launch, self._launches_held = asyncio.Event(), False
@@ -59,11 +61,15 @@ class Tasks:
             changed=self._changed,
             await_memory=guard.await_memory,
             may_launch=self._may_launch,
+            health=self.health,
             cache=self.cache,
         )
         self._wanted: set[str] | None = None
         self._running = set(
-            map(asyncio.create_task, (self.sampler.run(), guard.run(), self._trim()))
+            map(
+                asyncio.create_task,
+                (self.sampler.run(), guard.run(), self.health.run(), self._trim()),
+            )
         )
         if self.cache:
             self._running.add(asyncio.create_task(self.cache.run()))
@@ -82,6 +88,7 @@ class Tasks:
         self._profiling.hardware = orders.hardware or self._profiling.hardware
         if self.cache:
             self.cache.follow(orders.copies)
+        self.health.configure(orders.health_checks)
         self._wanted = {assignment.allocation for assignment in orders.assignments}
         for assignment in orders.assignments:
             if task := self.by_id.get(assignment.allocation):
@@ -118,6 +125,11 @@ class Tasks:
             for task in list(self.by_id.values()):
                 output.trim(task.folder / LOG_FILE)
                 await asyncio.sleep(0)
+
+    def _facts_for_checks(self) -> dict[str, str]:
+        busy = {index for task in self.by_id.values() if task.running for index in task.devices}
+        idle = (str(n) for n in range(len(self.sampler.hardware().devices)) if n not in busy)
+        return {"TIDELANE_NODE": self.folder.parent.name, "TIDELANE_IDLE_GPUS": ",".join(idle)}
 
     def _begin(self, record: TaskRecord) -> None:
         task = Task(self._node, self.folder / record.assignment.allocation, record)

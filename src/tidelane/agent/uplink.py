@@ -5,6 +5,8 @@ import os
 import time
 from collections.abc import Callable
 
+from msgspec.structs import replace
+
 from tidelane.agent import lease
 from tidelane.agent.output import next_chunk
 from tidelane.agent.shim import LOG_FILE
@@ -110,7 +112,8 @@ class Uplink:
         while True:
             if (renewed := await self._tasks.sampler.renewed(hello)) != hello:
                 await self._link.send(hello := renewed)
-            await self._link.send(self._tasks.sampler.heartbeat())
+            beat, failure = self._tasks.sampler.heartbeat(), self._tasks.health.failure
+            await self._link.send(replace(beat, health_failure=failure))
             await asyncio.sleep(HEARTBEAT_S)
 
     async def _tell_calls(self) -> None:

@@ -149,6 +149,13 @@ class NodeGone(Event, frozen=True):
     reason: str
 
 
+class NodeChecked(Event, frozen=True):
+    """What the site's health checks say of a node."""
+
+    node: str
+    failure: str = ""
+
+
 class Drain(Event, frozen=True):
     node: str
     reason: str = ""

@@ -123,6 +123,15 @@ class Assignment(Struct, frozen=True, omit_defaults=True):
     """With an order to stop: the most time that it gets, whatever its launch allows."""
     notice: bool = False
     """With an order to stop: it is a script that is to get its `--signal` before SIGTERM."""
+    hand_over: bool = False
+    """It takes its devices over from other work, so its launch waits for no health check."""
+
+
+class HealthCheck(Struct, frozen=True):
+    name: str
+    command: tuple[str, ...]
+    timeout_ns: int
+    every_ns: int
 
 
 class Orders(Message, frozen=True):
@@ -138,6 +147,7 @@ class Orders(Message, frozen=True):
     """Nothing new may start yet, since an earlier copy of it may still run on another node."""
     confirms_logs: bool = False
     """The server answers a log's last chunk with `LogStored`. Earlier releases do not."""
+    health_checks: tuple[HealthCheck, ...] = ()
     copies: tuple[CopyOrder, ...] | None = None
     """All that its cache is to hold. None from a server that knows nothing of caches."""
 
@@ -206,6 +216,8 @@ class CopiesReport(Message, frozen=True):
 class Heartbeat(Message, frozen=True):
     loads: tuple[Load, ...] = ()
     devices: tuple[DeviceLoad, ...] = ()
+    health_failure: str | None = None
+    """Why the node fails the site's checks; empty if it passes, and None until they have run."""
 
 
 class Calls(Struct, frozen=True, omit_defaults=True):

@@ -22,6 +22,8 @@ ID_LENGTH = 12
 CLOSED_TEXTS = {
     ClosedBy.DRAIN: "",
     ClosedBy.MAINTENANCE: "",
+    ClosedBy.HEALTH_CHECK: "",
+    ClosedBy.JOB_FAILURES: "",
     ClosedBy.NOT_BORROWED: "not borrowed from its pool",
     ClosedBy.RETURNING: "going back to its pool",
     ClosedBy.PROVIDER: "held back by its pool: ",
@@ -179,6 +181,8 @@ class Workload(Record, frozen=True):
     """Why this run of a schedule may not start."""
     revoked: bool = False
     """Its owner's tokens have been revoked. Of an array, only the template says so."""
+    node_faults: int = 0
+    """How many of its failures were put down to its node, and so used no retry."""
 
     @property
     def job(self) -> JobSpec:
@@ -330,6 +334,8 @@ class Allocation(Record, frozen=True):
     """Its place in a replica that spans nodes. Member 0 takes the requests."""
     kill_after_ns: int | None = None
     """Set when it must stop in less time than its spec asks for."""
+    was_nominated: bool = False
+    """It took its devices over from other work, so no health check holds up its launch."""
     displaced: bool = False
     """A replica whose node must be empty by a deadline. It serves until another is ready."""
     suspended_ns: int = 0

@@ -49,6 +49,8 @@ class Status(Struct, frozen=True, omit_defaults=True):
     """The last order for which this member of a replica has drained, or found its memory free."""
     disk_full: bool = False
     """That is why it could not launch."""
+    node_fault: str = ""
+    """How its node failed a health check, just before its launch or just after it failed."""
 
 
 class Load(Struct, frozen=True, omit_defaults=True):

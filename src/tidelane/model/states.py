@@ -62,6 +62,14 @@ class ClosedBy(StrEnum):
     """The system that lends it can start nothing there."""
     DISK_PRESSURE = "disk pressure"
     MAINTENANCE = "maintenance"
+    HEALTH_CHECK = "health check"
+    JOB_FAILURES = "job failures"
+
+
+TRANSIENT_CLOSURES = frozenset(
+    {ClosedBy.NOBODY, ClosedBy.DISK_PRESSURE, ClosedBy.HEALTH_CHECK, ClosedBy.JOB_FAILURES}
+)
+"""These end by themselves, so a health check or maintenance may take their place."""
 
 
 class Entitlement(IntEnum):

@@ -2,6 +2,7 @@
 
 from msgspec.structs import replace
 
+from tidelane.core.lifecycle.node_health import close_for_health_check
 from tidelane.core.lifecycle.nodes import begin_drain, mark_silent, remove_node
 from tidelane.core.provisioning.offers import with_pool_defaults
 from tidelane.core.provisioning.registration import (
@@ -14,7 +15,7 @@ from tidelane.core.state.cluster_state import ClusterState
 from tidelane.core.state.node_specs import described, keeping_used_devices
 from tidelane.core.state.pools import declared_pool
 from tidelane.model.errors import NotFound, Refused, suggestion
-from tidelane.model.events import Drain, NodeGone, NodeJoined, NodeSilent, Undrain
+from tidelane.model.events import Drain, NodeChecked, NodeGone, NodeJoined, NodeSilent, Undrain
 from tidelane.model.records import Node
 from tidelane.model.states import ClosedBy
 
@@ -64,6 +65,13 @@ def on_node_gone(event: NodeGone, state: ClusterState) -> None:
     remove_node(state, event.node, event.reason)
 
 
+def on_node_checked(event: NodeChecked, state: ClusterState) -> None:
+    if (node := state.nodes.get(event.node)) and event.failure:
+        close_for_health_check(state, node, event.failure)
+    elif node and node.closed_by is ClosedBy.HEALTH_CHECK:
+        reopen(state, node)
+
+
 def on_drain(event: Drain, state: ClusterState) -> None:
     node = _node(state, event.node)
     if event.force and node.silent:
@@ -76,6 +84,11 @@ def on_undrain(event: Undrain, state: ClusterState) -> None:
     node = _node(state, event.node)
     if node.closed_by in CLOSED_BY_POOL:
         raise Refused(f"{node.id} is not drained but {node.closed}. It opens when work needs it.")
+    if node.closed_by is ClosedBy.HEALTH_CHECK:
+        raise Refused(
+            f"{node.id} is not drained, but fails {node.closed.rstrip('.')}. It opens by itself "
+            "when that passes. Mend the node, or change the check."
+        )
     if node.closed_by is ClosedBy.MAINTENANCE:
         raise Refused(
             f"{node.id} is not drained but closed for {node.closed}. To open it sooner, shorten "

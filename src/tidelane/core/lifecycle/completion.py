@@ -2,6 +2,7 @@
 
 from msgspec.structs import replace
 
+from tidelane.core.lifecycle.node_health import close_for_health_check, count_ending
 from tidelane.core.lifecycle.recurrence import submit_next_run
 from tidelane.core.lifecycle.transitions import record_event, stop
 from tidelane.core.state.cluster_state import ClusterState
@@ -13,6 +14,8 @@ from tidelane.model.states import LEAVING, ClosedBy, Stage, WorkloadState
 from tidelane.model.units import MILLISECOND, MINUTE, SECOND
 
 LAUNCH_ATTEMPTS = 5
+MAX_NODE_FAULTS = 3
+"""After so many, it may be the job that breaks its nodes, and its failures count again."""
 DISK_FULL_ATTEMPTS = 15
 """About half an hour. It has an end because the job's own files may be what does not fit."""
 DISK_PRESSURE_NS = 15 * SECOND
@@ -48,6 +51,8 @@ def released(
     state.idle_clocks.pop(allocation.id, None)
     if status and status.disk_full and not (node := state.nodes[allocation.node]).closed:
         state.put(node.cordoned(ClosedBy.DISK_PRESSURE, until_ns=state.now + DISK_PRESSURE_NS))
+    if status and status.node_fault:
+        close_for_health_check(state, state.nodes[allocation.node], status.node_fault)
     if cause:
         allocation = replace(allocation, cause=cause)
     # A job that was about to be evicted may still have finished by itself.
@@ -64,6 +69,8 @@ def released(
     else:
         if status and workload.exit_code is None and workload.outcome:
             workload = state.put(replace(workload, exit_code=status.exit_code))
+        if own_exit and workload.outcome is None:
+            count_ending(state, workload, allocation, own_exit)
         _member_gone(state, workload, allocation, own_exit)
 
 
@@ -117,7 +124,7 @@ def _member_gone(
     staying = [member for member in others if member.stage not in LEAVING]
     if job.outcome is None:
         if exited and (exited.exit_code != 0 or exited.fault):
-            job = state.put(_after_failure(state, job, exited))
+            job = state.put(_after_failure(state, job, exited, gone.node))
             for member in staying:
                 stop(state, member, job.note)
         elif exited:
@@ -151,7 +158,10 @@ def _saved_on_the_way_out(allocation: Allocation) -> bool:
     return allocation.stage in LEAVING and allocation.saved_ns > allocation.since_ns
 
 
-def _after_failure(state: ClusterState, job: Workload, status: Status) -> Workload:
+def _after_failure(state: ClusterState, job: Workload, status: Status, node: str) -> Workload:
+    if status.node_fault and not (status.launched and job.node_faults >= MAX_NODE_FAULTS):
+        note = f"its node {node} failed {status.node_fault}"
+        return replace(job, note=note, node_faults=job.node_faults + status.launched)
     if job.job.slurm and status.exit_code == REQUEUE_EXIT_CODE:
         not_before_ns = state.now + _backoff_ns(min(job.attempt, 4))
         return replace(job, note="it asked to be requeued", not_before_ns=not_before_ns)

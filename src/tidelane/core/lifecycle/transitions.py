@@ -87,7 +87,9 @@ def transition(
     workload, now_ns = state.workloads[allocation.workload], state.now
     if allocation.stage is _NOMINATED:
         ends_ns = _ends(state, workload, stage)
-        allocation = replace(allocation, started_ns=now_ns, saved_ns=now_ns, ends_ns=ends_ns)
+        allocation = replace(
+            allocation, started_ns=now_ns, saved_ns=now_ns, ends_ns=ends_ns, was_nominated=True
+        )
     elif STAGE_RESOURCES[allocation.stage].goal != STAGE_RESOURCES[stage].goal:
         allocation = replace(allocation, order=allocation.order + 1)
     if not STAGE_RESOURCES[allocation.stage].now.compute:

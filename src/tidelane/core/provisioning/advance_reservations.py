@@ -8,13 +8,13 @@ from tidelane.core.state.node_info import NodeInfo
 from tidelane.core.state.pools import declared_pool
 from tidelane.core.state.resources import accepts
 from tidelane.model.reservations import AdvanceReservation, ReservationState
-from tidelane.model.states import ClosedBy
+from tidelane.model.states import TRANSIENT_CLOSURES, ClosedBy
 from tidelane.model.units import MINUTE, NEVER
 
 SILENT_FOR_NS = MINUTE
 """A node that is back sooner keeps its place, so that an agent's restart moves nothing."""
-_OUT_OF_ORDER = (ClosedBy.DRAIN, ClosedBy.PROVIDER)
-_REPLACEABLE = (ClosedBy.NOBODY, ClosedBy.MAINTENANCE, ClosedBy.DISK_PRESSURE)
+_OUT_OF_ORDER = (ClosedBy.DRAIN, ClosedBy.PROVIDER, ClosedBy.HEALTH_CHECK, ClosedBy.JOB_FAILURES)
+_REPLACEABLE = (ClosedBy.MAINTENANCE, *TRANSIENT_CLOSURES)
 
 
 class ReservationKeeper:

@@ -14,6 +14,7 @@ from tidelane.core.state.demand import DemandTracker
 from tidelane.core.state.dependencies import Dependencies
 from tidelane.core.state.error_rates import ErrorRates
 from tidelane.core.state.grouping import Grouping
+from tidelane.core.state.job_failures import JobFailures
 from tidelane.core.state.node_groups import ChangeLog, NodeGroups
 from tidelane.core.state.node_info import NodeInfo
 from tidelane.core.state.offload_times import OffloadTimes
@@ -121,6 +122,7 @@ class ClusterState(StateStore):
         self.offload_times = OffloadTimes(self)
         self.demand = DemandTracker(self)
         self.error_rates = ErrorRates()
+        self.job_failures = JobFailures()
         self.forecasts: dict[str, Forecast] = {}
         """Those that the replica autoscaler has yet to take in."""
         self.arrived: dict[str, int] = {}

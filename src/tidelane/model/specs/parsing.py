@@ -12,6 +12,7 @@ from tidelane.model.specs.access import GrantSpec, OidcSpec
 from tidelane.model.specs.base import Spec
 from tidelane.model.specs.dataset import DatasetSpec
 from tidelane.model.specs.governance import PolicySpec, PresetSpec, policy_of_manifest
+from tidelane.model.specs.health_check import HealthCheckSpec
 from tidelane.model.specs.money import BudgetSpec, PriceSpec
 from tidelane.model.specs.node import NodeSpec
 from tidelane.model.specs.notify import NotifierSpec
@@ -28,6 +29,7 @@ SPEC_TYPES: dict[str, type[Spec]] = {
     "node": NodeSpec,
     "pool": PoolSpec,
     "dataset": DatasetSpec,
+    "healthcheck": HealthCheckSpec,
     "policy": PolicySpec,
     "preset": PresetSpec,
     "budget": BudgetSpec,

@@ -23,12 +23,14 @@ from tidelane.model.protocol import (
 )
 from tidelane.model.records import RESTORE_HOLD, Allocation, Declaration, Node
 from tidelane.model.specs.fields import check_name
+from tidelane.model.specs.health_check import HealthCheckSpec
 from tidelane.model.specs.pool import PoolSpec
 from tidelane.model.states import STAGE_RESOURCES, Goal, Stage
 from tidelane.server.cluster import Cluster
 from tidelane.server.hosting import Hosting
 from tidelane.server.launch.data import CopyOrders
 from tidelane.server.launch.launcher import Launcher
+from tidelane.server.links.health_checks import SiteChecks
 from tidelane.server.links.logs import Logs
 from tidelane.server.links.peer import Peer
 from tidelane.server.links.replica_barriers import ReplicaBarriers
@@ -47,6 +49,7 @@ class Agents:
         self.peers: dict[str, Peer] = {}
         self._beats_left: dict[str, int] = {}
         self._barriers = ReplicaBarriers()
+        self._checks = SiteChecks(cluster)
 
     async def talk(self, peer: Peer, caller: Identity) -> None:
         hello = await peer.receive()
@@ -104,6 +107,7 @@ class Agents:
                     self._cluster.post(CopiesObserved(node, message.statuses))
                 case Heartbeat():
                     self._cluster.post_batched(Measured(node, message.loads, message.devices))
+                    self._checks.heard(node, message.health_failure)
                 case Hello() if message.node == node:
                     self._cluster.post(self._joined(message))
                 case Intercepted():
@@ -128,6 +132,7 @@ class Agents:
                 cause=a.cause,
                 barrier=self._barriers.barrier_of(self._cluster.state, a),
                 kill_after_ns=a.kill_after_ns,
+                hand_over=a.was_nominated,
                 notice=goal is Goal.STOP and self._cluster.state.workloads[a.workload].wants_notice,
             )
             for a in info.allocations.values()
@@ -146,6 +151,7 @@ class Agents:
             lease_ns,
             hold_launches=held,
             confirms_logs=True,
+            health_checks=self._checks.of(info),
             copies=self._copies.of_node(self._cluster.state, node),
         )
 
@@ -164,6 +170,9 @@ class Agents:
                 self._resend_leases(record.spec.name)
             elif isinstance(record, Copy):
                 self._resend({record.node})
+            elif isinstance(record, Declaration) and isinstance(record.spec, HealthCheckSpec):
+                self._checks.forget()
+                self._resend(set(self.peers))
             elif record == RESTORE_HOLD:
                 self._resend(set(self.peers))
 
