@@ -10,7 +10,10 @@ import { href, hrefWith } from "./route.js";
 
 export const EVERY_S = 2;
 const SHORTEST_S = 30;
-const SLIVER = 1 / 500; // Of the width. Several spans within one are drawn as the first.
+// Shares of a row's width. A busy week has too many spans for each to be an element.
+const NARROW = 1 / 50;
+const BETWEEN_MARKS = 1 / 100;
+const HAIRLINE = 1 / 1000;
 const LANE_PX = 13;
 const MAX_LABELLED_LANES = 5;
 const MAX_HAND_OVERS = 20;
@@ -93,24 +96,46 @@ function nodeRows(node, reservations, scale) {
 
 function track(node, gpu, reservations, { x, now, until }) {
   const spans = node.spans.filter((span) => span.gpus.includes(gpu));
+  const placed = inLanes(spans);
+  const { wide = [], narrow = [] } = Object.groupBy(placed, ({ span }) => (x(span.end) - x(span.start) < NARROW ? "narrow" : "wide"));
+  const height = LANE_PX * Math.min(Math.max(2, ...placed.map((each) => each.lanes)), MAX_LABELLED_LANES);
   const between = (start, end) => `left:${at(x(start))};width:${at(x(end) - x(start))}`;
   const box = ({ span, lane, lanes }) =>
     h("a.span",
       { class: tintOf(span), href: href("workloads", span.workload), title: story(span), tabindex: -1, style: `${between(span.start, span.end)};top:${at(lane / lanes)};height:${at(1 / lanes)}` },
-      lanes <= MAX_LABELLED_LANES && x(span.end) - x(span.start) > 0.03 && span.name,
+      lanes <= MAX_LABELLED_LANES && span.name,
     );
-  const mark = (span) => h("span.hand-over", { title: story(span), style: `left:${at(x(span.start))}` });
   const reserved = (each) =>
     h("span.span.reserved", { title: [each.name, purpose(each), each.reason].filter(Boolean).join("\n"), style: between(each.start, each.end ?? until) }, each.start > now && h("b", each.name));
-  const placed = inLanes(thinned(spans, x));
-  const height = LANE_PX * Math.min(Math.max(2, ...placed.map((each) => each.lanes)), MAX_LABELLED_LANES);
-  return h("div.track", { style: `height:${height}px`, role: "group", "aria-label": `${node.name} GPU ${gpu}` },
-    node.cut_at && h("span.unknown", { title: "Too much happened to show it all. Choose a shorter span.", style: `width:${at(x(node.cut_at))}` }),
+  const mark = (span) => h("span.hand-over", { title: story(span), style: `left:${at(x(span.start))}` });
+  return h("div.track", { style: `height:${height}px`, role: "group", "aria-label": `${node.name} GPU ${gpu}`, onpointermove: namer(narrow, x) },
     until > now && h("span.ahead", { style: `left:${at(x(now))}` }),
     reservations.map(reserved),
-    placed.map(box),
-    thinned(spans.filter((span) => span.rung), x).map(mark),
+    node.cut_at && h("span.unknown", { title: "Too much happened to show it all. Choose a shorter span.", style: `width:${at(x(node.cut_at))}` }),
+    wide.map(box),
+    narrow.length > 0 && picture(narrow, x),
+    spacedOut(spans.filter((span) => span.rung), x).map(mark),
   );
+}
+
+/** One path for each colour. */
+function picture(placed, x) {
+  const shape = ({ span, lane, lanes }) => {
+    const width = Math.max(x(span.end) - x(span.start) - HAIRLINE, HAIRLINE);
+    return `M${x(span.start).toFixed(4)} ${lane / lanes}h${width.toFixed(4)}v${1 / lanes}h${-width.toFixed(4)}z`;
+  };
+  const paths = Object.entries(Object.groupBy(placed, ({ span }) => tintOf(span))).map(([tint, all]) => h("path", { class: tint, d: all.map(shape).join("") }));
+  return h("svg", { viewBox: "0 0 1 1", preserveAspectRatio: "none", "aria-hidden": "true" }, paths);
+}
+
+/** A handler that gives the row the title of what is drawn at the pointer. */
+function namer(placed, x) {
+  return ({ currentTarget: row, clientX }) => {
+    const { left, width } = row.getBoundingClientRect();
+    const place = (clientX - left) / width;
+    const near = placed.filter(({ span }) => x(span.start) - HAIRLINE <= place && place <= x(span.end) + HAIRLINE);
+    row.title = near.slice(0, 4).map(({ span }) => story(span)).join("\n\n");
+  };
 }
 
 const tintOf = ({ stage, replica }) => (stage !== "running" ? "in-transit" : replica ? "by-replica" : "by-job");
@@ -120,12 +145,10 @@ function story({ name, stage, start, end, cause }) {
   return [what, `${moment(start)}, for ${duration(end - start)}`, capital(cause)].filter(Boolean).join("\n");
 }
 
-function thinned(spans, x) {
-  let taken = -1;
-  return spans.filter((span) => {
-    if (x(span.end) - x(span.start) >= SLIVER) return true;
-    return x(span.start) - taken >= SLIVER && (taken = x(span.start)) >= 0;
-  });
+function spacedOut(spans, x) {
+  const kept = [];
+  for (const span of spans) if (!kept.length || x(span.start) - x(kept.at(-1).start) >= BETWEEN_MARKS) kept.push(span);
+  return kept;
 }
 
 /** Spans that overlap divide the row's height among them. They come in the order of their start. */
