@@ -66,7 +66,7 @@ def _providers(common: list[list[str]]) -> Iterator[str]:
 def _fields(section: type[BaseModel], prefix: str) -> Iterator[list[str]]:
     defaults = section.model_construct().model_dump(mode="json", warnings=False)
     descriptions = descriptions_of(section)
-    for name, field in section.model_fields.items():
+    for name, field in ((f.alias or name, f) for name, f in section.model_fields.items()):
         if not prefix and name in ("type", "name"):
             continue
         default = "required" if field.is_required() else _code(defaults.get(name))

@@ -10,6 +10,7 @@ import msgspec
 
 from tidelane.client.transport import Transport
 from tidelane.host.home import Clusters, find_access
+from tidelane.model.drains import DrainPlan
 from tidelane.model.errors import NotFound, Unavailable
 from tidelane.model.log_pieces import LogPiece, LogReader
 from tidelane.model.views import Applied, Explanation, NodeView, WorkloadDetail, WorkloadView
@@ -154,9 +155,25 @@ class Client:
     def nodes(self) -> list[NodeView]:
         return self._http.call("GET", "/nodes", list[NodeView])
 
-    def drain(self, node: str, *, force: bool = False) -> None:
-        """Move work off a node. With `force`, a node that is not responding is declared dead."""
-        self._http.call("POST", f"/nodes/{_path(node)}/drain", bytes, query={"force": force})
+    def drain(
+        self,
+        node: str,
+        *,
+        force: bool = False,
+        reason: str | None = None,
+        deadline: str | None = None,
+    ) -> None:
+        """Move work off a node, at once or by a `deadline` such as `2h`.
+
+        With `force`, a node that is not responding is declared dead.
+        """
+        query = {"force": force, "reason": reason, "deadline": deadline}
+        self._http.call("POST", f"/nodes/{_path(node)}/drain", bytes, query=query)
+
+    def plan_drain(self, node: str, *, deadline: str | None = None) -> DrainPlan:
+        """What draining a node would do and lose. It changes nothing."""
+        query = {"deadline": deadline}
+        return self._http.call("GET", f"/nodes/{_path(node)}/drain", DrainPlan, query=query)
 
     def undrain(self, node: str) -> None:
         self._http.call("POST", f"/nodes/{_path(node)}/undrain", bytes)

@@ -7,7 +7,9 @@ from typing import NamedTuple
 
 from tidelane.core.engine import Engine
 from tidelane.core.explain.activity import Activity, GpuStatus, gpu_statuses, is_paused_by_requests
+from tidelane.core.explain.advance_reservations import reservation_views
 from tidelane.core.explain.data import dataset_views
+from tidelane.core.explain.drains import drain_plan
 from tidelane.core.explain.pools import pool_views
 from tidelane.core.explain.power import draws
 from tidelane.core.explain.queues import queue_views
@@ -33,14 +35,51 @@ from tidelane.core.state.resources import SMALL_JOBS, all_free, fits, grant_mib
 from tidelane.model.records import Workload
 
 __all__ = [
-    "SMALL_JOBS", "Activity", "Cause", "ClusterState", "GpuStatus", "NodeInfo", "Pool", "Scaling",
-    "all_free", "can_sleep", "dataset_views",
-    "declared_pool", "draws", "expected", "explain", "explain_array",
-    "fits", "gpu_statuses", "grace_ns", "grant_mib", "has_started", "is_active",
-    "is_paused_by_requests", "kinds_on_offer", "newest_named", "overlay", "pool_views",
-    "previous_version", "queue_views", "queues_below", "ready_replicas", "replicas_now",
-    "replicas_wanted", "representative", "restored_spec", "revision_views", "revisions_of",
-    "rollout_view", "scaling_of", "spec_as_submitted", "state_of", "status_of", "traffic_weights",
+    "SMALL_JOBS",
+    "Activity",
+    "Cause",
+    "ClusterState",
+    "GpuStatus",
+    "NodeInfo",
+    "Pool",
+    "Scaling",
+    "all_free",
+    "can_sleep",
+    "dataset_views",
+    "declared_pool",
+    "drain_plan",
+    "draws",
+    "expected",
+    "explain",
+    "explain_array",
+    "fits",
+    "gpu_statuses",
+    "grace_ns",
+    "grant_mib",
+    "has_started",
+    "is_active",
+    "is_paused_by_requests",
+    "kinds_on_offer",
+    "newest_named",
+    "overlay",
+    "pool_views",
+    "previous_version",
+    "queue_views",
+    "queues_below",
+    "ready_replicas",
+    "replicas_now",
+    "replicas_wanted",
+    "representative",
+    "reservation_views",
+    "restored_spec",
+    "revision_views",
+    "revisions_of",
+    "rollout_view",
+    "scaling_of",
+    "spec_as_submitted",
+    "state_of",
+    "status_of",
+    "traffic_weights",
     "transfer_from",
     "unmade_job",
 ]  # fmt: skip

@@ -19,6 +19,7 @@ from tidelane.model.specs.notify import NotifierSpec
 from tidelane.model.specs.pool import PoolSpec
 from tidelane.model.specs.pool_types import POOL_TYPES
 from tidelane.model.specs.queue import QueueSpec
+from tidelane.model.specs.reservation import ReservationSpec
 from tidelane.model.specs.simulation import SimulationSpec
 from tidelane.model.specs.workloads import JobSpec, ServiceSpec
 
@@ -30,6 +31,7 @@ SPEC_TYPES: dict[str, type[Spec]] = {
     "pool": PoolSpec,
     "dataset": DatasetSpec,
     "healthcheck": HealthCheckSpec,
+    "reservation": ReservationSpec,
     "policy": PolicySpec,
     "preset": PresetSpec,
     "budget": BudgetSpec,
@@ -117,7 +119,8 @@ def _problem(error: ErrorDetails, spec_type: type[Spec], document: int | None) -
             [provider] = (name for name, pool in POOL_TYPES.items() if pool is spec_type)
             message = f"it is for {' and '.join(owners)} pools, not {provider}. Remove it."
             return Problem(message, path[0], document)
-        hint = suggestion(path[0], spec_type.model_fields) if len(path) == 1 else "Remove it."
+        known = [field.alias or name for name, field in spec_type.model_fields.items()]
+        hint = suggestion(path[0], known) if len(path) == 1 else "Remove it."
         return Problem(f"there is no such field. {hint}", ".".join(path), document)
     return Problem(cause_in_words(error), ".".join(path), document)
 
