@@ -139,6 +139,11 @@ class NodeView:
     memory_booked_mib: int
     labels: dict[str, str]
     resources: dict[str, int]
+    drained: bool = False
+    """Whether an admin has drained it, even if it is silent."""
+    drain_deadline_at: float | None = None
+    reservations: list[str] = field(default_factory=list)
+    """The names of those that keep it now or will, soonest first."""
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,8 @@ from tidelane.model.changes import TimelineEvent
 from tidelane.model.hosting import VIRTUAL_MACHINE_LABEL
 from tidelane.model.records import Workload
 from tidelane.model.reports import PROGRAM
-from tidelane.model.states import STAGE_RESOURCES, Stage
-from tidelane.model.units import MILLISECOND, SECOND
+from tidelane.model.states import STAGE_RESOURCES, ClosedBy, Stage
+from tidelane.model.units import MILLISECOND, NEVER, SECOND
 from tidelane.model.views import (
     AllocationView,
     EventView,
@@ -87,6 +87,7 @@ def node_view(state: ClusterState, name: str) -> NodeView:
     info = state.node_infos[name]
     node, hardware = info.node, info.node.hardware
     condition, reason = node_status(node)
+    has_deadline = node.drained_ns < node.drain_by_ns < NEVER
     return NodeView(
         name=name,
         state=condition,
@@ -100,6 +101,9 @@ def node_view(state: ClusterState, name: str) -> NodeView:
         memory_booked_mib=hardware.memory_mib - info.now.memory_mib,
         labels=dict(hardware.labels),
         resources=dict(hardware.resources),
+        drained=node.closed_by is ClosedBy.DRAIN,
+        drain_deadline_at=_seconds(node.drain_by_ns) if has_deadline else None,
+        reservations=[each.id for each in state.advance_reservations.on_node.get(name, ())],
     )
 
 
