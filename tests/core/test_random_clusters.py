@@ -7,10 +7,11 @@ from tidelane.core import queries
 from tidelane.core.preemption import policy
 from tidelane.core.scheduling import reservations
 from tidelane.core.scheduling.suspended import SuspendedJobs
+from tidelane.core.scheduling.vacating import Vacating
 from tidelane.core.state.cluster_state import ClusterState
 
 
-@pytest.mark.parametrize("seed", [*range(40), 6376])
+@pytest.mark.parametrize("seed", [*range(40), 6376, *range(10_000, 10_008)])
 def test_the_scheduler_keeps_its_promises(seed):
     print(f"To replay: python -m benchmarks.campaign scheduling --replay {seed}")
 
@@ -73,3 +74,11 @@ def test_it_catches_a_reservation_that_is_not_kept(monkeypatch):
     monkeypatch.setattr(reservations.Reservations, "reserve_for", forgetful)
 
     catches("not honoured")
+
+
+def test_it_catches_work_that_outstays_an_advance_reservation(monkeypatch):
+    monkeypatch.setattr(Vacating, "_act_on", lambda *_: None)
+
+    with pytest.raises(AssertionError, match="outstays"):  # noqa: PT012
+        for seed in range(10_000, 10_200):
+            play(seed)

@@ -8,6 +8,7 @@ from contextlib import suppress
 from copy import copy
 from random import Random
 
+from harness import random_reservations
 from harness.core import Cluster, job, node, queue, service
 from tidelane.core import queries
 from tidelane.core.engine import Engine
@@ -24,6 +25,8 @@ from tidelane.model.units import NEVER, SECOND
 OPERATIONS = 18
 LONG_RUN = 30
 """Operations in every fourth seed. The cost of a run grows with the square of its length."""
+RESERVATIONS_FROM_SEED = 10_000
+"""From here on, advance reservations and drains with a deadline are among the inputs."""
 MAX_PREEMPTIONS_PER_INPUT = 4
 """Of one gang, between two things that happen from outside."""
 
@@ -44,6 +47,7 @@ class WatchedCluster(Cluster):
         if self.verbose:
             tell(sent, decision)
         check_limits(self.state)
+        random_reservations.check_nodes_are_vacated(self)
         assert decision.changes == self.twin.step(self.now, sent).changes, (
             "reads changed a decision"
         )
@@ -63,6 +67,9 @@ class WatchedCluster(Cluster):
             if workload.is_service:
                 queries.scaling_of(self.engine, workload)
         queries.queue_views(self.state)
+        queries.reservation_views(self.state)
+        for name in self.state.nodes:
+            queries.drain_plan(self.state, name, self.now, self.now)
 
     def count_preemptions(self, decision):
         if any(event.event in ("finished", "failed") for event in decision.timeline):
@@ -148,11 +155,15 @@ def play(seed, verbose=False):
                     services.append(f"s{number}")
             case "rare":
                 disturb(random, cluster, nodes, jobs)
+        if seed >= RESERVATIONS_FROM_SEED and random.random() < 0.25:
+            random_reservations.disturb(random, cluster, nodes, queues)
         cluster.ask_everything()
         if not cluster.ignoring:
             check_nothing_idles(cluster)
 
     cluster.ignoring.clear()
+    if cluster.state.advance_reservations.live:
+        cluster.wait(random_reservations.ALL_ENDED_AFTER)
     cluster.send(*(Undrain(joined.node) for joined in nodes))
     check_it_comes_to_rest(cluster)
     check_nothing_idles(cluster)
@@ -168,7 +179,8 @@ def play(seed, verbose=False):
 def disturb(random, cluster, nodes, jobs):
     match random.choice(["drain", "restart", "slow"]):
         case "drain":
-            cluster.send(random.choice([Drain, Undrain])(random.choice(nodes).node))
+            with suppress(Refused):
+                cluster.send(random.choice([Drain, Undrain])(random.choice(nodes).node))
         case "restart":
             cluster.restart()
         case "slow":
@@ -195,7 +207,7 @@ def check_nothing_idles(cluster):
         if a.node in free:
             free[a.node] = book(free[a.node], state.nodes[a.node].hardware, a, held_by(a))
     for alike in state.pending.classes.values():
-        if could_start(state, alike.head, free):
+        if could_start(state, alike.head, random_reservations.open_to(state, alike.head, free)):
             kept = alike.outcome.reservation
             waits = kept and kept.job.id in state.pending.class_of
             assert waits, f"GPUs idle while {alike.head.name} could use them: {alike.outcome}"

@@ -2,6 +2,7 @@
 
 from msgspec.structs import replace
 
+from tidelane.core.provisioning.advance_reservations import chosen_nodes
 from tidelane.core.provisioning.dry_run import DryRun
 from tidelane.core.provisioning.growth import Growth
 from tidelane.core.provisioning.lifecycle import return_emptied
@@ -88,7 +89,7 @@ def _plan_capacity(dry_run: DryRun, growth: Growth) -> int:
             scale_up.provide(need)
     surplus = find_surplus(dry_run, scale_up)
     state.roll_back(mark)
-    surplus = stable_surplus(state, pools, surplus)
+    surplus = stable_surplus(state, pools, surplus) - chosen_nodes(state)
     replaceable = [machine for machine in ending if can_move_replicas(dry_run, machine)]
     state.pending.untried = untried
 

@@ -8,6 +8,7 @@ from functools import partial
 from msgspec.structs import replace
 
 from tidelane.core.preemption.claim import USUAL, Claim, Grounds
+from tidelane.core.provisioning.advance_reservations import assign_nodes
 from tidelane.core.provisioning.offers import expected
 from tidelane.core.scheduling.attempt import Scheduler
 from tidelane.core.scheduling.migration import Migrations
@@ -41,6 +42,7 @@ class DryRun:
         elif not (node and state.node_infos[node.id].allocations):
             node = Node(machine.id, hardware, hardware, Contact(), machine.pool, expires_ns)
             state.put(replace(node, rent_micro=machine.rent_micro))
+        assign_nodes(state)  # A reservation may take it as soon as it joins.
 
     def add_upcoming_nodes(self) -> None:
         for pool in self.pools.by_name.values():
