@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 from itertools import islice
 
+from tidelane.core.admission.advance_reservations import reservation_warnings
 from tidelane.core.lifecycle.grace import max_grace_ns
 from tidelane.core.quota.fair_share import guaranteed_gpus
 from tidelane.core.quota.limits import unit_of
@@ -17,6 +18,7 @@ from tidelane.model.shape import shape_of
 from tidelane.model.specs.base import Spec
 from tidelane.model.specs.node import NodeSpec
 from tidelane.model.specs.queue import ANY_MODEL, MEMORY, QueueSpec, format_quota
+from tidelane.model.specs.reservation import ReservationSpec
 from tidelane.model.specs.workloads import JobSpec, WorkloadSpec
 from tidelane.model.units import roughly
 
@@ -25,6 +27,8 @@ def warnings_for(state: ClusterState, spec: Spec) -> list[str]:
     """Asked once all the specs of a request are in place."""
     if isinstance(spec, QueueSpec):
         return [*_unknown_models(state, spec), *_guarantees_beyond_limits(state, spec)]
+    if isinstance(spec, ReservationSpec):
+        return list(reservation_warnings(state, spec))
     if isinstance(spec, NodeSpec):
         return sorted(_contradictions(state, spec))[:1]
     if isinstance(spec, WorkloadSpec) and spec.offload == "driver" and _has_several_gpus(spec):
