@@ -109,6 +109,19 @@ def test_a_job_gets_neither_roots_folders_nor_its_variables_but_can_report_a_che
     until(lambda: not Path(home).parent.exists())
 
 
+def test_a_container_has_its_data_mounted_read_only(host):
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder).chmod(0o777)
+        Path(folder, "words").write_text("corpus\n")
+        host.client.apply([{"type": "dataset", "name": "c4", "size": "1M", "sources": folder}])
+        line = "cd $TIDELANE_DATA_C4; cat words; touch words"
+
+        _, log = run_as(host, "ada", line, image=IMAGE, data="c4")
+
+    assert "corpus" in log
+    assert "Read-only file system" in log
+
+
 def test_a_job_is_killed_at_the_memory_that_it_booked(host):
     job, _ = run_as(
         host, "ada", "head -c 200000000 /dev/zero | tail -n 1 >/dev/null", memory="32MiB"

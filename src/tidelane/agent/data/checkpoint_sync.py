@@ -6,6 +6,7 @@ import json
 import os
 import subprocess
 import sys
+import threading
 from contextlib import suppress
 from pathlib import Path
 from subprocess import PIPE
@@ -52,6 +53,7 @@ class CheckpointSync:
         """Tell the courier whom to accompany, or that the job did not start."""
         if not ((courier := self._courier) and courier.stdin):
             return
+        threading.Thread(target=courier.wait, daemon=True).start()
         if not self._restored:
             courier.kill()
         with suppress(OSError, ValueError), courier.stdin:

@@ -10,10 +10,9 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
-
-import psutil
 
 from tidelane.model.errors import TidelaneError
 
@@ -35,11 +34,9 @@ class Courier:
 
         threading.Thread(target=self._keep_renewing, daemon=True).start()
         seen = listing(self._folder)
-        with suppress(psutil.NoSuchProcess):
-            shim = psutil.Process(shim_pid)
-            while _outlasts(shim, QUIET_S):
-                if seen == (seen := listing(self._folder)):
-                    self._attempt(lambda: self._store.save(seen))
+        while _outlasts(shim_pid, QUIET_S):
+            if seen == (seen := listing(self._folder)):
+                self._attempt(partial(self._store.save, seen))
         for tried in range(LAST_TRIES):
             if self._attempt(lambda: self._store.save(listing(self._folder))):
                 break
@@ -62,12 +59,15 @@ class Courier:
         return True
 
 
-def _outlasts(process: psutil.Process, time_s: float) -> bool:
+def _outlasts(pid: int, time_s: float) -> bool:
+    """By signal, since /proc may hide root's processes."""
     until_s = time.monotonic() + time_s
-    while process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
-        if time.monotonic() >= until_s:
-            return True
-        time.sleep(0.1)
+    with suppress(ProcessLookupError):
+        while time.monotonic() < until_s:
+            with suppress(PermissionError):
+                os.kill(pid, 0)
+            time.sleep(0.1)
+        return True
     return False
 
 
