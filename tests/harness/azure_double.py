@@ -87,6 +87,8 @@ class Azure(ThreadingHTTPServer):
         """Operations end only in `finish`."""
         self.careless = False
         """A machine that is deleted leaves its disk and its interface behind."""
+        self.holds_interfaces = False
+        """As in the three minutes after a machine has failed."""
         threading.Thread(target=self.serve_forever, args=[0.02], daemon=True).start()
 
     def stop(self):
@@ -252,6 +254,8 @@ class Azure(ThreadingHTTPServer):
             return 204, None, {}
         if kind != "virtualMachines":
             assert not any(name.startswith(f"{vm}-") for vm in self.vms), "it is still attached"
+            if kind == "networkInterfaces" and self.holds_interfaces:
+                raise Refusal(400, "NicReservedForAnotherVm", "It is reserved for 180 seconds.")
             del self.resources[kind][name]
             return 204, None, {}
         self.set_state(name, "Deleting", "ProvisioningState/deleting")

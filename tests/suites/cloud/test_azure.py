@@ -148,6 +148,19 @@ def test_a_disk_and_an_interface_that_outlast_their_machine_are_an_instance_unti
     assert [len(each) for each in azure.resources.values()] == [1, 2, 1]
 
 
+def test_an_interface_that_azure_holds_after_a_shortage_stops_nothing_and_goes_later(azure):
+    azure.careless = azure.holds_interfaces = True
+    azure.full.add((azure.fields["instance_type"], "1"))
+    launch(pool := connect(azure), "a")
+    azure.finish()
+
+    assert shown(pool) == {"a": ("held", "")}
+    azure.holds_interfaces = False
+    pool.list_instances()
+
+    assert [len(each) for each in azure.resources.values()] == [1, 1, 1]
+
+
 def test_no_disk_or_interface_is_left_after_a_storm_in_which_machines_leave_theirs(azure, tmp_path):
     azure.careless = True
 

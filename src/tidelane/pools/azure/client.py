@@ -167,12 +167,16 @@ class AzureClient(CloudClient[AzurePoolSpec]):
 
     def delete(self, handle: str) -> None:
         """Parts that outlast their machine are listed as leftovers, and go in a later call."""
-        with self._sdk.calling("a deletion"):
-            for operations, name in self._leftovers.get(handle, ()):
-                operations.begin_delete(self._group, name, polling=False)
-            vm = self._listed.get(handle)
-            if handle not in self._leftovers and not (vm and vm.provisioning_state == "Deleting"):
-                self._machines.begin_delete(self._group, handle, polling=False)
+        if (vm := self._listed.get(handle)) and vm.provisioning_state == "Deleting":
+            return
+        for operations, name in self._leftovers.get(handle, [(self._machines, handle)]):
+            try:
+                with self._sdk.calling("a deletion"):
+                    operations.begin_delete(self._group, name, polling=False)
+            except CloudError as failure:
+                # Azure holds the interface of a machine that failed for three minutes.
+                if failure.code != "NicReservedForAnotherVm":
+                    raise
 
     def _await_allocation(self, creations: Sequence[Any]) -> None:
         deadline_s = time.monotonic() + ALLOCATION_WAIT_S
