@@ -70,8 +70,8 @@ async def import_slow_libraries(spec: PoolSpec) -> None:
 def open_provider(spec: PoolSpec, context: ProviderContext) -> Provider:
     try:
         module = import_module(f"tidelane.pools.{spec.provider}")
+        return cast(Provider, module.open_pool(spec, context))
     except ModuleNotFoundError as error:
         raise TidelaneError(
             f'the server lacks the package {error.name}. Install "tidelane[{spec.provider}]".'
         ) from None
-    return cast(Provider, module.open_pool(spec, context))
