@@ -4,7 +4,7 @@ import msgspec
 import pytest
 
 from harness import sim
-from harness.core import Cluster, job, node, service
+from harness.core import Cluster, job, node, queue, service
 from tidelane.accounting.loss import loss_of
 from tidelane.model import events
 from tidelane.model.reports import Load
@@ -96,6 +96,17 @@ def test_free_gpus_have_the_cause_that_they_have_in_the_simulator(tmp_path, size
     )
 
     assert cluster.causes() == simulated(tmp_path, sim.nodes(), *scene) == {cause: 2 / 8}
+
+
+def test_the_free_gpus_of_a_queues_reservation_are_reserved_once_it_has_begun():
+    cluster = Watched(node("a"), node("b"))
+    booking = {"type": "reservation", "name": "launch", "queue": "lab", "gpu": 8, "from": "1h"}
+    cluster.submit(queue("lab"), booking, admin=True)
+    assert cluster.causes() == {"no_work": 1}
+
+    cluster.wait("1h")
+
+    assert cluster.causes() == {"reservations": 0.5, "no_work": 0.5}
 
 
 def test_a_start_an_offload_and_an_owners_pause_each_have_their_cause():

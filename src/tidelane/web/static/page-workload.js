@@ -4,7 +4,7 @@ import { get, post } from "./api.js";
 import { h } from "./dom.js";
 import { capital, counted, duration, moment, number, places } from "./format.js";
 import { followLog } from "./log.js";
-import { badge, card, facts, heading, nodeLink, table } from "./parts.js";
+import { badge, card, facts, heading, kindOf, nodeLink, table } from "./parts.js";
 import { href } from "./route.js";
 
 export const EVERY_S = 1;
@@ -22,7 +22,7 @@ export function view({ workload: w, spec, events, why, held, may_act }, { act })
   return [
     heading(title, w.type === "service" && !w.finished_at && h("a.button", { href: href("services", w.id) }, "Traffic and rollout"), may_act && !w.finished_at && actions(w, held, act)),
     stuck && explanation(why),
-    h("div.columns", card(capital(w.type), null, summary(w, spec)), card("Timeline", null, timeline(w, events))),
+    h("div.columns", card(capital(kindOf(w)), null, summary(w, spec)), card("Timeline", null, timeline(w, events))),
     card("Log", null, log),
     spec && h("details.card", h("summary", "Spec"), h("pre", JSON.stringify(spec, null, 2))),
   ];
@@ -34,7 +34,7 @@ function actions(w, held, act) {
   const open = async () => location.assign((await get(`api/v1/workloads/${w.id}/link`)).url);
   return [
     w.type === "job" && w.url && w.state === "running" && h("button", { title: "Its port, signed in", onclick: () => act(open) }, "Open"),
-    w.type === "job" && h("button", { title, onclick: () => order(verb) }, capital(verb)),
+    kindOf(w) === "job" && h("button", { title, onclick: () => order(verb) }, capital(verb)),
     h("button.danger", { onclick: () => confirm(`Cancel ${w.name}? This cannot be undone.`) && order("cancel") }, "Cancel"),
   ];
 }

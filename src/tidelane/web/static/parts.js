@@ -71,12 +71,14 @@ export const workloadLink = (id, name) => h("a.name", { href: href("workloads", 
 export const serviceLink = (id, name) => h("a.name", { href: href("services", id), title: name }, name);
 export const nodeLink = (name) => h("a.name", { href: href("fleet", name) }, name);
 
+export const kindOf = (workload) => (workload.virtual_machine ? "virtual machine" : workload.type);
+
 export function workloadTable(rows) {
   return table(
     [
       ["Name", (w) => workloadLink(w.id, w.name)],
       ["State", (w) => badge(w.state)],
-      ["Type", (w) => w.type],
+      ["Type", kindOf],
       ["Owner", (w) => w.owner],
       ["Queue", (w) => w.queue],
       ["Runs on", (w) => places(w.gpus)],

@@ -1,4 +1,4 @@
-"""The pages that look back: a service's, where idle time goes, and the timeline of GPUs."""
+"""The pages of services, idle time, the timeline of GPUs and data."""
 
 import csv
 import json
@@ -10,13 +10,37 @@ from pathlib import Path
 import pytest
 
 from harness import crowd
-from harness.live import until
+from harness.live import Live, until
 from harness.teams import User
 from harness.visiting import MARKUP, row, visit
+from tidelane.model.hosting import VIRTUAL_MACHINE_LABEL
 
 expect = pytest.importorskip("playwright.sync_api").expect
 
 CHAT = [sys.executable, str(Path(crowd.__file__).with_name("chat_double.py"))]
+
+
+@pytest.fixture(scope="module")
+def crowded(tmp_path_factory):
+    """Nodes that start no process and fetch nothing."""
+    with Live(tmp_path_factory.mktemp("crowded")) as live:
+        live.start("server", "server", "--port=0")
+        crowd.join(live, 21)
+        yield live
+
+
+@pytest.fixture(scope="module")
+def small_cluster(tmp_path_factory):
+    with Live(tmp_path_factory.mktemp("small")) as live:
+        yield live.up("H100:1", gateway=False)
+
+
+@pytest.fixture
+def one_gpu(small_cluster):
+    yield small_cluster
+    for workload in small_cluster.client.workloads():
+        small_cluster.client.cancel(workload.id)
+    until(lambda: not small_cluster.client.workloads())
 
 
 def figure(page, title):
@@ -86,19 +110,18 @@ def test_its_owner_undoes_a_rollout_and_others_see_neither_the_button_nor_the_ke
     expect(row(page, "rolled back")).to_contain_text("undone by")
 
 
-def test_a_service_is_credited_with_the_training_between_its_requests(page, live):
-    live.up("H100:1", gateway=False)
+def test_a_service_is_credited_with_the_training_between_its_requests(page, one_gpu):
     spec = {"type": "service", "name": "chat", "run": CHAT, "gpu": 1, "gpu_memory": "40GiB"}
-    live.client.apply([{"type": "price", "name": "h100", "price": 3600}, spec])
-    live.reaches("chat", "running")
-    live.sleeper("tune", gpu=1, gpu_memory="30GiB")
-    visit(page, live, "services/chat")
+    one_gpu.client.apply([{"type": "price", "name": "h100", "price": 3600}, spec])
+    one_gpu.reaches("chat", "running")
+    one_gpu.sleeper("tune", gpu=1, gpu_memory="30GiB")
+    visit(page, one_gpu, "services/chat")
 
     expect(figure(page, "Lent to training")).to_contain_text(re.compile(r"\$[\d.]+, from its peak"))
 
     def agrees_with_the_overview():
-        fleet = User(live).get("/history")["reclaimed_gpu_hours"]
-        [chat] = json.loads(live.http(f"{live.access['url']}/dashboard/services")[1])["rows"]
+        fleet = User(one_gpu).get("/history")["reclaimed_gpu_hours"]
+        [chat] = json.loads(one_gpu.http(f"{one_gpu.access['url']}/dashboard/services")[1])["rows"]
         return chat["reclaimed_gpu_hours"] == pytest.approx(fleet)
 
     until(agrees_with_the_overview)
@@ -121,29 +144,40 @@ def test_idle_time_has_the_same_causes_on_the_page_and_in_the_command(page, box)
     expect(page.get_by_role("heading", name="spare")).to_be_visible()
 
 
-def test_the_timeline_shows_a_hand_over_and_still_does_after_a_crash(page, live):
-    live.up("H100:1", gateway=False)
-    live.sleeper("low", gpu=1)
-    live.sleeper("urgent", gpu=1, priority=9)
-    live.kill("server")
-    live.start("server")
-    visit(page, live, "timeline")
+def test_the_timeline_shows_a_hand_over_and_still_does_after_a_crash(page, one_gpu):
+    one_gpu.sleeper("low", gpu=1)
+    one_gpu.sleeper("urgent", gpu=1, priority=9)
+    one_gpu.kill("server")
+    one_gpu.start("server")
+    visit(page, one_gpu, "timeline")
 
     gpu = page.get_by_role("group", name="a GPU 0")
     expect(gpu.locator(".hand-over")).to_have_attribute(
         "title", re.compile("^low.*urgent", re.DOTALL)
     )
-    expect(gpu.locator(".by-job").last).to_have_attribute("title", re.compile("^urgent"))
+    expect(gpu.locator("a.by-job").last).to_have_attribute("title", re.compile("^urgent"))
     expect(row(page, "low")).to_contain_text("evict")
-    gpu.locator(".by-job").last.dispatch_event("click")
+    gpu.locator("a.by-job").last.dispatch_event("click")
     expect(page.get_by_role("heading", name="urgent")).to_be_visible()
 
 
-def test_a_large_fleets_timeline_is_paged_and_filtered(page, live):
-    live.start("server", "server", "--port=0")
-    crowd.join(live, 21)
-    live.submit("needle", "train", gpu=8, selector={"rack": "r2"})
-    visit(page, live, "timeline")
+def test_a_reservation_is_drawn_ahead_on_its_gpus(page, box):
+    repair = {"type": "reservation", "name": "fans", "node_list": "a", "reason": MARKUP}
+    box.client.apply([repair | {"from": "50m", "lasts": "1h"}])
+    visit(page, box, "timeline?window=1h")
+
+    expect(row(page, "fans")).to_contain_text(f"1{MARKUP}")
+    expect(page.locator(".track .reserved")).to_have_text(["fans", "fans"])
+    ahead, booked = (
+        page.locator(f".track .{c}").first.bounding_box() for c in ("ahead", "reserved")
+    )
+    assert booked["x"] > ahead["x"] + ahead["width"] / 2
+    box.client.delete("reservation", "fans")
+
+
+def test_a_large_fleets_timeline_is_paged_and_filtered(page, crowded):
+    crowded.submit("needle", "train", gpu=8, selector={"rack": "r2"})
+    visit(page, crowded, "timeline")
 
     expect(page.get_by_text("Nodes 1 to 8 of 21")).to_be_visible()
     expect(page.locator(".track")).to_have_count(64)
@@ -152,6 +186,53 @@ def test_a_large_fleets_timeline_is_paged_and_filtered(page, live):
 
     page.get_by_placeholder("Node, rack, pool or workload").fill("needle")
     expect(page.locator(".lanes h3 a")).to_have_text(["node-20"])
+
+
+def test_a_busy_week_is_drawn_with_few_elements_and_still_names_each_job(page, crowded):
+    def fill(asked):
+        answer = asked.fetch().json()
+        step_s = (answer["now"] - answer["from"]) / 500
+        like = {"gpus": [*range(8)], "workload": "", "replica": False, "stage": "running"}
+        spans = [
+            like | {"name": f"job-{n}", "start": start, "end": start + step_s, "cause": ""}
+            for n in range(500)
+            if (start := answer["from"] + n * step_s)
+        ]
+        asked.fulfill(json=answer | {"nodes": [n | {"spans": spans} for n in answer["nodes"]]})
+
+    page.route("**/dashboard/timeline*", fill)
+    visit(page, crowded, "timeline?window=7d")
+
+    page.locator(".track").first.hover()
+    expect(page.locator(".track").first).to_have_attribute("title", re.compile("job-250"))
+    assert page.locator(".track *").count() < 1000
+    page.unroute_all(behavior="ignoreErrors")
+
+
+def test_a_jobs_data_leads_to_the_copy_that_it_waits_for(page, crowded):
+    corpus = {"type": "dataset", "name": "corpus", "size": "200GiB", "version": MARKUP}
+    cache = {"type": "node", "name": "node-3", "cache": "1TiB"}
+    crowded.client.apply([corpus | {"sources": [{"location": "s3://corpora/web"}]}, cache])
+    crowded.submit("tokenize", "true", data="corpus")
+    visit(page, crowded, "workloads/tokenize")
+
+    page.get_by_role("link", name="corpus").click()
+
+    expect(row(page, "s3://corpora/web")).to_contain_text(f"{MARKUP}200 GiB")
+    expect(row(page, "node-3")).to_contain_text("fetching")
+    page.get_by_placeholder("Data set, node").fill("node-4")
+    expect(page.get_by_text("None matches")).to_be_visible()
+
+
+def test_a_virtual_machine_is_called_one_and_cannot_be_paused(page, crowded):
+    """The label stands in for KubeVirt, whose controller would set it."""
+    crowded.submit("desktop", "true", gpu=1, labels={VIRTUAL_MACHINE_LABEL: "desktop"})
+    visit(page, crowded, "workloads")
+
+    expect(row(page, "desktop")).to_contain_text("virtual machine")
+    page.get_by_role("link", name="desktop").click()
+    expect(page.get_by_role("heading", name="Virtual machine")).to_be_visible()
+    expect(page.locator("main").get_by_role("button")).to_have_text(["Cancel"])
 
 
 def test_markup_stays_text(page, box):
