@@ -80,8 +80,10 @@ def test_work_takes_a_node_that_it_would_have_to_leave_only_when_no_other_has_ro
     assert work_on(cluster, "a") == ["second"]
 
 
-def test_a_job_moves_just_after_the_last_checkpoint_that_it_has_time_for():
+@pytest.mark.parametrize("moves_per_hour", [10, 0])
+def test_a_job_moves_just_after_the_last_checkpoint_that_it_has_time_for(moves_per_hour):
     cluster = Cluster(node("a"))
+    cluster.submit(queue("default", moves_per_hour=moves_per_hour))
     cluster.run(job("train"))
     cluster.send(node("b"))
     cluster.submit(maintenance("a"))

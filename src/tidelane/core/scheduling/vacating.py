@@ -189,12 +189,15 @@ class Vacating:
         last_ns = stop_by_ns(state, job, deadline.at_ns)
         if saved.saved_ns + interval_ns <= last_ns or saved.ends_ns <= last_ns:
             return
-        room = self._migrations.placer.find(job, len(gang), 0, interrupting_nodes(state, job))
-        if room and self._migrations.move(job, f"moved because {deadline.cause}"):
+        migrations, cause = self._migrations, f"moved because {deadline.cause}"
+        has_room = bool(migrations.placer.find(job, len(gang), 0, interrupting_nodes(state, job)))
+        if has_room and migrations.move(job, cause):
             return
+        # It has to leave anyway, so it goes even if its queue has no moves left.
+        is_unbudgeted = has_room and not migrations.may_move(job)
         # Earlier than this, it would only borrow the same nodes again.
         is_late = last_ns - state.now < SHORTEST_GANG_LOAN_NS
-        if None in deadlines and state.pending and is_late:
+        if is_unbudgeted or (None in deadlines and state.pending and is_late):
             evict(state, saved, deadline.cause)
 
     def _left(self, gone: Allocation) -> None:
