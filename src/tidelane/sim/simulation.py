@@ -91,6 +91,8 @@ class Simulation:
                 return False
             else:
                 at_ns = max(min(clock.next_ns, core_ns, gateway.next_ns, background_ns), clock.now)
+                if self.engine.state.pools.machines:  # A job leaves a rented node at a checkpoint.
+                    at_ns = max(min(at_ns, self.jobs.checkpoints.next_ns), clock.now)
             if at_ns > (stop_ns := min(until_ns, end_ns or NEVER)) or at_ns == NEVER:
                 clock.advance(stop_ns)
                 return stop_ns != end_ns

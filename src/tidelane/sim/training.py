@@ -22,7 +22,7 @@ class Jobs:
     def __init__(self, clock: Clock, agents: Agents, idle_reports: IdleReports) -> None:
         self.clock, self.agents, self.idle_reports = clock, agents, idle_reports
         self.checkpoints = Clock()
-        """Kept apart, since their reports can wait for the next step: none calls for a decision."""
+        """Kept apart, since without pools their reports can wait for the next step."""
         self.kept: dict[Size, Tally] = defaultdict(Tally)
         self.lost = Tally()
         self.stalled, self.idle = Tally(), Tally()

@@ -89,7 +89,7 @@ def tend_caches(state: ClusterState) -> None:
                 state.put(replace(copy, used_ns=state.now))
     if not data.unsettled:
         return
-    awaited = {name for key in state.pending.classes for name in key.data}
+    awaited = {name for key in state.pending.classes for name in key.data} | data.wanted_ahead
     for id_ in (*state.services, *state.elastic):
         awaited.update(state.workloads[id_].spec.data)
     for copy in list(data.unsettled.values()):

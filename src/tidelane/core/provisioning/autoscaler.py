@@ -3,6 +3,7 @@
 from msgspec.structs import replace
 
 from tidelane.core.provisioning.advance_reservations import chosen_nodes
+from tidelane.core.provisioning.consolidation import Consolidation
 from tidelane.core.provisioning.dry_run import DryRun
 from tidelane.core.provisioning.growth import Growth
 from tidelane.core.provisioning.lifecycle import return_emptied
@@ -11,6 +12,7 @@ from tidelane.core.provisioning.scale_down import (
     expiring,
     find_surplus,
     in_service,
+    prepaid_in_hand,
     stable_surplus,
 )
 from tidelane.core.provisioning.scale_up import ScaleUp
@@ -24,10 +26,11 @@ from tidelane.core.state.pools import Pool, Pools
 from tidelane.model.fleet import MachineStage
 from tidelane.model.records import Allocation, Node
 from tidelane.model.states import ClosedBy
-from tidelane.model.units import MILLISECOND, NEVER, SECOND
+from tidelane.model.units import MILLISECOND, MINUTE, NEVER, SECOND
 
 REVIEW_NS = 30 * SECOND
-"""Forecasts and checkpoints change the answer without changing a record."""
+"""Forecasts and ageing checkpoints change the answer without changing a record."""
+CHECKPOINT_REVIEW_NS = 4 * MINUTE
 UNTHROTTLED_TRIES = 200
 DELAY_PER_TRY_NS = MILLISECOND
 
@@ -38,6 +41,7 @@ class PoolAutoscaler:
     ) -> None:
         self._state, self._scheduler, self._migrations = scheduler.state, scheduler, migrations
         self._growth = Growth(self._state, services.targets)
+        self._consolidation = Consolidation(self._state)
         self._last_ns = self._not_before_ns = 0
         self._due_ns = NEVER
 
@@ -45,12 +49,20 @@ class PoolAutoscaler:
         state, pools = self._state, self._state.pools
         if not any(pool.spec.elastic for pool in pools.by_name.values()):
             return
-        if state.changes:
+        if saved := _checkpoints(state):
+            self._consolidation.move(DryRun(self._scheduler, self._migrations), saved)
+        if saved and len(saved) == len(state.changes) and not pools.stale:
+            # Checkpoints alone are frequent and change little, so they wait for a later review.
+            self._due_ns = min(self._due_ns, self._last_ns + CHECKPOINT_REVIEW_NS)
+            if state.now < self._due_ns:
+                state.set_alarm("pools", max(self._not_before_ns, self._due_ns))
+                return
+        elif state.changes:
             self._due_ns = min(self._due_ns, _review_ns(state, pools, self._last_ns))
         pools.stale |= state.now >= min(self._due_ns, self._last_ns + REVIEW_NS)
         if pools.stale and state.now >= self._not_before_ns:
             changes, dry_run = len(state.changes), DryRun(self._scheduler, self._migrations)
-            self._due_ns = _plan_capacity(dry_run, self._growth)
+            self._due_ns = _plan_capacity(dry_run, self._growth, self._consolidation)
             # A large dry run is followed by a delay, which bounds its share of the time.
             work = dry_run.tries + len(pools.machines) // 4
             self._not_before_ns = state.now + (
@@ -64,6 +76,16 @@ class PoolAutoscaler:
         state.set_alarm("pools", max(self._not_before_ns, 0 if pools.stale else self._due_ns))
 
 
+def _checkpoints(state: ClusterState) -> list[Allocation]:
+    """Those that have reported one in this step."""
+    return [
+        after
+        for change in state.changes
+        if type(after := change.after) is Allocation and type(before := change.before) is Allocation
+        if after.saved_ns > before.saved_ns and after.stage is before.stage
+    ]
+
+
 def _review_ns(state: ClusterState, pools: Pools, last_ns: int) -> int:
     """Replicas come and go all the time. While they all fit, that can wait for a review."""
     for change in state.changes:
@@ -74,7 +96,7 @@ def _review_ns(state: ClusterState, pools: Pools, last_ns: int) -> int:
     return last_ns + min(REVIEW_NS, *(pool.spec.idle_timeout for pool in pools.by_name.values()))
 
 
-def _plan_capacity(dry_run: DryRun, growth: Growth) -> int:
+def _plan_capacity(dry_run: DryRun, growth: Growth, consolidation: Consolidation) -> int:
     """Returns when to look again."""
     state, pools = dry_run.state, dry_run.pools
     elastic = [pool for pool in pools.by_name.values() if pool.spec.elastic]
@@ -87,18 +109,26 @@ def _plan_capacity(dry_run: DryRun, growth: Growth) -> int:
     if pools.machines or scale_up.can_add_nodes():
         for need in needs(state, growth, max(pool.spec.lead_time for pool in elastic)):
             scale_up.provide(need)
+    passed_over = {alike.head.id for alike in state.pending.classes.values() if alike.key.data}
+    consolidation.look_ahead(dry_run, scale_up)
     surplus = find_surplus(dry_run, scale_up)
     state.roll_back(mark)
     surplus = stable_surplus(state, pools, surplus) - chosen_nodes(state)
+    surplus -= consolidation.destinations
+    surplus -= prepaid_in_hand(pools, surplus)
     replaceable = [machine for machine in ending if can_move_replicas(dry_run, machine)]
     state.pending.untried = untried
 
-    pools.awaited = scale_up.awaited
+    if passed_over - pools.passed_over:
+        state.set_alarm("fetching ahead", state.now + 1, schedules=True)
+    pools.awaited, pools.passed_over = scale_up.awaited, passed_over
     for machine in scale_up.wanted.values():
         state.put(machine)
     for machine in replaceable:
         close(state, machine, "replaced before its loan ends", evict=False)
-    due = [scale_up.again_ns, renewal_ns, *(_scale_down(state, pools, p, surplus) for p in elastic)]
+    consolidation.fetch_ahead()
+    due = [scale_up.again_ns, renewal_ns, consolidation.due_ns]
+    due += (_scale_down(state, pools, pool, surplus) for pool in elastic)
     due += (s.until_ns for p in elastic for s in p.backoffs.values() if s.until_ns > state.now)
     return min(due)
 

@@ -3,6 +3,8 @@
 So quota, selectors and topology decide what is rented exactly as they decide what runs.
 """
 
+from collections.abc import Iterator, Set
+from contextlib import contextmanager
 from functools import partial
 
 from msgspec.structs import replace
@@ -25,9 +27,19 @@ UPCOMING = (MachineStage.REQUESTED, MachineStage.STARTING)
 
 class DryRun:
     def __init__(self, scheduler: Scheduler, migrations: Migrations) -> None:
-        self._scheduler, self.may_move = scheduler, migrations.may_move
+        self._scheduler, self.migrations = scheduler, migrations
         self.state, self.pools = scheduler.state, scheduler.state.pools
         self.tries = 0
+        self._avoided: Set[str] = frozenset()
+
+    @contextmanager
+    def avoiding(self, nodes: Set[str]) -> Iterator[None]:
+        """For work that runs already: it keeps off these nodes, and preempts nobody."""
+        self._avoided = nodes
+        try:
+            yield
+        finally:
+            self._avoided = frozenset()
 
     def add_node(self, pool: Pool, offer: Offer, machine: Machine) -> None:
         """As if the machine had joined."""
@@ -55,9 +67,12 @@ class DryRun:
         """Start the job, or one more replica. Returns its nodes, or none if it does not fit."""
         state, mark = self.state, self.state.mark()
         self.tries += 1
+        preempting = preempting and not self._avoided
         before = {member.id for member in state.members(workload.id)}
         workload, grounds = state.workloads[workload.id], USUAL if preempting else Grounds.NONE
-        claim = Claim(workload, workload.spec.nodes.min, grounds, dry_run=True)
+        claim = Claim(
+            workload, workload.spec.nodes.min, grounds, excluded=self._avoided, dry_run=True
+        )
         if workload.spec.data:
             may_fetch = partial(state.data.is_worth_a_node, workload, state.now)
             place_as_if_fetched(self._scheduler, claim, may_fetch)

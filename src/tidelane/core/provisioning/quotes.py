@@ -15,8 +15,6 @@ from tidelane.model.specs.dataset import SITE_LABEL
 from tidelane.model.specs.node_choice import SITE_IN, satisfies
 from tidelane.model.units import HOUR, roughly
 
-USUAL_STAY_NS = 4 * HOUR
-"""How long a node is expected to be kept, for work with no shorter time limit."""
 _SITE_TERMS = ("pool", SITE_LABEL, SITE_IN)
 
 
@@ -59,7 +57,7 @@ class Quote(NamedTuple):
         return self.hourly_micro * held_ns // HOUR
 
 
-def quote(state: ClusterState, source: Source, workload: Workload) -> Quote | None:
+def quote(state: ClusterState, source: Source, workload: Workload, stay_ns: int) -> Quote | None:
     """None if its nodes are too small, or at a site that the work may not use."""
     pool, offer = source
     node = offer.nodes[0] if offer.nodes else ""
@@ -73,11 +71,7 @@ def quote(state: ClusterState, source: Source, workload: Workload) -> Quote | No
         return None
     transfer = state.data.transfer(workload.spec.data, labels.get(SITE_LABEL), node) or Transfer()
     shortages = pool.shortages_at(source.rent_micro, state.now)
-    return Quote(source, len(hardware.devices), stay_ns(workload), transfer, shortages)
-
-
-def stay_ns(workload: Workload) -> int:
-    return min(workload.time_limit_ns or USUAL_STAY_NS, USUAL_STAY_NS)
+    return Quote(source, len(hardware.devices), stay_ns, transfer, shortages)
 
 
 def best_first(quotes: Sequence[Quote], workload: Workload) -> list[Quote]:

@@ -3,13 +3,13 @@
 from collections import defaultdict
 
 from tidelane.core.provisioning.dry_run import DryRun
-from tidelane.core.provisioning.scale_up import ScaleUp
+from tidelane.core.provisioning.scale_up import USUAL_STAY_NS, ScaleUp
 from tidelane.core.state.cluster_state import ClusterState
 from tidelane.core.state.pools import Pool, Pools
 from tidelane.model.fleet import Machine, MachineStage
 from tidelane.model.records import Allocation
 from tidelane.model.states import LEAVING, STAGE_RESOURCES, ClosedBy, Stage
-from tidelane.model.units import MINUTE, NEVER
+from tidelane.model.units import HOUR, MINUTE, NEVER
 
 FRESH_CHECKPOINT_NS = 15 * MINUTE
 """A job is moved only if it has saved this recently, since it may lose the work done since."""
@@ -33,8 +33,8 @@ def find_surplus(dry_run: DryRun, scale_up: ScaleUp) -> set[str]:
         held = len(machines) + sum(m.pool == name for m in scale_up.wanted.values())
         # An own host that an admin has drained is being worked on, so its power is left alone.
         machines = [m for m in machines if pool.spec.borrows or not _is_closed(state, m)]
-        idle = [m for m in machines if not _work_on(state, m)]
-        idle.sort(key=lambda m: (_is_closed(state, m), m.price_micro, not m.held, m.id))
+        idle = [m for m in machines if not work_on(state, m)]
+        idle.sort(key=lambda m: (_is_closed(state, m), m.rent_micro, not m.held, m.id))
         ready = sum(not _is_closed(state, m) for m in idle)
         kept = max(min(pool.spec.reserve, ready), pool.spec.nodes.min - (held - len(idle)))
         lacking[name] = pool.spec.reserve - ready
@@ -44,13 +44,17 @@ def find_surplus(dry_run: DryRun, scale_up: ScaleUp) -> set[str]:
         for machine in idle:
             _cordon(state, machine)
         if pool.spec.price or not pool.spec.borrows:
-            occupied += [m for m in machines if m.held and not m.together and _work_on(state, m)]
+            movable = (m for m in machines if m.held and not (m.together or m.prepaid))
+            # Rented nodes with jobs alone are left to `consolidation`.
+            occupied += [
+                m for m in movable if (_replicas_on if m.rent_micro else work_on)(state, m)
+            ]
     misses, vacated = 0, list[Machine]()
-    occupied.sort(key=lambda m: (-m.price_micro, _since_ns(m), len(_work_on(state, m)), m.id))
+    occupied.sort(key=lambda m: (-m.rent_micro, _since_ns(m), len(work_on(state, m)), m.id))
     for machine in occupied:
-        if spare[machine.pool] > 0 and all(_may_move(dry_run, a) for a in _work_on(state, machine)):
+        if spare[machine.pool] > 0 and all(_may_move(dry_run, a) for a in work_on(state, machine)):
             mark = state.mark()
-            if _drain(dry_run, machine, _work_on(state, machine)):
+            if _drain(dry_run, machine, work_on(state, machine)):
                 vacated.append(machine)
                 spare[machine.pool] -= 1
             else:
@@ -75,7 +79,7 @@ def stable_surplus(state: ClusterState, pools: Pools, surplus: set[str]) -> set[
     for pool in pools.by_name.values():
         for m in in_service(pools, pool):
             node = state.nodes.get(m.id)
-            if not (m.together or _work_on(state, m) or (m.held and _is_closed(state, m))):
+            if not (m.together or work_on(state, m) or (m.held and _is_closed(state, m))):
                 kind = (node.hardware if node else m.id) if m.standing else m.offer
                 equals[m.pool, kind, node.expires_ns if node else NEVER].append(m)
     for machines in equals.values():
@@ -83,6 +87,15 @@ def stable_surplus(state: ClusterState, pools: Pools, surplus: set[str]) -> set[
         machines.sort(key=lambda m: (_since_ns(m), m.stage is MachineStage.JOINED, m.id))
         surplus = surplus - {m.id for m in machines} | {m.id for m in machines[:count]}
     return surplus
+
+
+def prepaid_in_hand(pools: Pools, surplus: set[str]) -> set[str]:
+    """What is prepaid goes back last, unless it takes up the last places in its pool."""
+    held = [machine for pool in pools.by_name.values() for machine in in_service(pools, pool)]
+    if not any(machine.rent_micro and machine.id not in surplus for machine in held):
+        return set()
+    roomy = {n for n, pool in pools.by_name.items() if len(pools.by_pool[n]) < pool.spec.nodes.max}
+    return {machine.id for machine in held if machine.prepaid and machine.pool in roomy}
 
 
 def expiring(state: ClusterState, pools: Pools) -> tuple[list[Machine], int]:
@@ -120,11 +133,18 @@ def _drain(dry_run: DryRun, machine: Machine, work: list[Allocation]) -> bool:
         state.drop(allocation)
     work.sort(key=lambda allocation: -len(allocation.devices))
     for allocation in work:
-        nodes = dry_run.schedule(state.workloads[allocation.workload], preempting=False)
+        workload = state.workloads[allocation.workload]
+        nodes = dry_run.schedule(workload, preempting=False)
         there = dry_run.pools.machines.get(nodes[0]) if nodes else None
-        if not nodes or (there and (there.price_micro > machine.price_micro or not there.held)):
+        if not nodes or (there and (there.rent_micro > machine.rent_micro or not there.held)):
             return False
         if there is None and _is_new(state, nodes[0]):
+            return False
+        # A replica serves until its successor has the data. A job would wait for it.
+        transfer = state.data.distance(workload, state.node_infos[nodes[0]]).transfer
+        if transfer.mib and not workload.is_service:
+            return False
+        if transfer.price_micro > machine.rent_micro * machine.gpus * USUAL_STAY_NS // HOUR:
             return False
     return True
 
@@ -140,10 +160,10 @@ def _may_move(dry_run: DryRun, allocation: Allocation) -> bool:
     if allocation.size > 1 or workload.is_service:
         return allocation.size == 1
     saves = allocation.started_ns < allocation.saved_ns > now_ns - FRESH_CHECKPOINT_NS
-    return saves and allocation.stage is Stage.RUNNING and dry_run.may_move(workload)
+    return saves and allocation.stage is Stage.RUNNING and dry_run.migrations.may_move(workload)
 
 
-def _work_on(state: ClusterState, machine: Machine) -> list[Allocation]:
+def work_on(state: ClusterState, machine: Machine) -> list[Allocation]:
     """A sleeping replica keeps no node: it is a spare, and can be started again."""
     info = state.node_infos.get(machine.id)
     return [
@@ -155,7 +175,7 @@ def _work_on(state: ClusterState, machine: Machine) -> list[Allocation]:
 
 
 def _replicas_on(state: ClusterState, machine: Machine) -> list[Allocation]:
-    return [a for a in _work_on(state, machine) if state.workloads[a.workload].is_service]
+    return [a for a in work_on(state, machine) if state.workloads[a.workload].is_service]
 
 
 def _since_ns(machine: Machine) -> int:

@@ -1,7 +1,7 @@
 """Scaling up: choosing machines for unschedulable work, from the best source that will do."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from msgspec.structs import replace
 
@@ -15,9 +15,11 @@ from tidelane.model.fleet import Machine
 from tidelane.model.records import Workload
 from tidelane.model.specs.node_choice import IN, NOT_IN, satisfies
 from tidelane.model.states import ClosedBy
-from tidelane.model.units import NEVER
+from tidelane.model.units import HOUR, NEVER
 
 MAX_TRIES = 8192
+USUAL_STAY_NS = 4 * HOUR
+"""How long a node is expected to be kept, for work with no shorter time limit."""
 
 Request = tuple[Source, list[Machine]]
 
@@ -62,12 +64,27 @@ class ScaleUp:
         """Add nodes that no work has asked for: a pool's minimum and its reserve."""
         for source in sorted(self._sources, key=lambda source: source.rent_micro):
             while source.pool is pool and missing > 0 and (more := self._machines(source, 1)):
-                self._keep(more, "part of its pool's minimum or reserve")
+                self.keep(more, "part of its pool's minimum or reserve")
                 missing -= 1
 
-    def _quotes(self, workload: Workload) -> list[Quote]:
+    def cheaper(
+        self, job: Workload, rent_micro: int, stay_ns: int, pays: Callable[[Quote], bool]
+    ) -> list[Source]:
+        """The sources below this rent to which a running job should move, best first."""
         state = self._state
-        quotes = filter(None, (quote(state, source, workload) for source in self._sources))
+        sources = (s for s in self._sources if s.rent_micro < rent_micro and self._headroom(s))
+        quotes = (quote(state, s, job, stay_ns) for s in sources if not s.pool.spec.online_only)
+        ranked = best_first([each for each in quotes if each and pays(each)], job)
+        return [q.source for q in ranked if not q.source.rent_micro or may_rent(state, job)]
+
+    def try_each(self, ranked: list[Source], work: Workload) -> tuple[list[str], list[Request]]:
+        """Place work on new nodes from the first that will do. The caller is to `keep` them."""
+        tries = (self._try(option, work) for option in self._options(ranked, work.spec.nodes.min))
+        return next((tried for tried in tries if tried[0]), ([], []))
+
+    def _quotes(self, workload: Workload) -> list[Quote]:
+        state, stay_ns = self._state, min(workload.time_limit_ns or NEVER, USUAL_STAY_NS)
+        quotes = filter(None, (quote(state, source, workload, stay_ns) for source in self._sources))
         return best_first([each for each in quotes if self._is_worth_it(each, workload)], workload)
 
     def _is_worth_it(self, quote: Quote, workload: Workload) -> bool:
@@ -90,13 +107,10 @@ class ScaleUp:
         return opening is None or opening.start_ns > ready_ns
 
     def _add_best(self, quotes: list[Quote], workload: Workload) -> list[str]:
-        for sources in self._options([each.source for each in quotes], workload.spec.nodes.min):
-            nodes, requests = self._try(sources, workload)
-            for source, machines in requests:
-                self._keep(machines, reason_for(source, quotes, workload))
-            if nodes:
-                return nodes
-        return []
+        nodes, requests = self.try_each([each.source for each in quotes], workload)
+        for source, machines in requests:
+            self.keep(machines, reason_for(source, quotes, workload))
+        return nodes
 
     def _options(self, ranked: list[Source], size: int) -> Iterator[Sequence[Source]]:
         """The sets of sources to try for a gang of this size, best first."""
@@ -182,7 +196,7 @@ class ScaleUp:
         )
         return unused and not pool.backing_off(name, self._state.now)
 
-    def _keep(self, machines: list[Machine], choice: str) -> None:
+    def keep(self, machines: list[Machine], choice: str) -> None:
         self.wanted |= {machine.id: replace(machine, choice=choice) for machine in machines}
         first = machines[0]
         self._held[first.pool] += len(machines)

@@ -1,7 +1,7 @@
 """Moving a job, which is an eviction with devices reserved at the other end."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from functools import partial
 from itertools import islice
 
@@ -54,6 +54,15 @@ class Migrations:
             self._moved_ns.setdefault(job.spec.queue, {})[job.id] = self._state.now
         return moved
 
+    def may_move_saved(self, job: Workload) -> bool:
+        """A job that has just saved loses no work, so any budget above zero allows it."""
+        has_moves = self._state.queues[job.spec.queue].spec.moves_per_hour > 0
+        is_held = admission_hold_on(self._state, job)
+        return has_moves and job.spec.preemption != "never" and not is_held
+
+    def move_saved(self, job: Workload, cause: str, avoided: Set[str]) -> bool:
+        return self.may_move_saved(job) and self._move(job, cause, avoided)
+
     def move_suspended(self, job: Workload) -> bool:
         """It makes no progress where it is, so its queue's budget does not apply."""
         cause = "moved, because it was suspended for long and other GPUs are free"
@@ -101,16 +110,18 @@ class Migrations:
             if not job or job.outcome or job.attempt != reservation.job.attempt or is_stuck:
                 del self._under_way[id_]
 
-    def _move(self, job: Workload, cause: str) -> bool:
+    def _move(self, job: Workload, cause: str, avoided: Set[str] = frozenset()) -> bool:
         state, mark = self._state, self._state.mark()
         if self.placer.has_room(job):
             evict(state, state.members(job.id)[0], cause)
-            if self._reserve_elsewhere([job]):
+            if self._reserve_elsewhere([job], avoided):
                 return True
             state.roll_back(mark)
         return False
 
-    def _reserve_elsewhere(self, leaving: Sequence[Workload]) -> bool:
+    def _reserve_elsewhere(
+        self, leaving: Sequence[Workload], avoided: Set[str] = frozenset()
+    ) -> bool:
         """Find where jobs that have been told to stop would all start again."""
         state, mark, found = self._state, self._state.mark(), list[list[Placement]]()
         for job in leaving:
@@ -118,7 +129,9 @@ class Migrations:
             twin = state.put(replace(job, id=f"{job.id} moved", attempt=job.attempt + 1, array=""))
             size, headroom = job.spec.nodes.min, Headroom(state, twin, planned=True)
             withheld = self._scheduler.reservations.withheld_from(Claim(twin, size))
-            if placements := self.placer.find(twin, size, 0, withheld.nodes, headroom):
+            if placements := self.placer.find(
+                twin, size, 0, withheld.nodes.union(avoided), headroom
+            ):
                 allocate(state, twin, placements, Stage.NOMINATED)
                 found.append(placements)
         state.roll_back(mark)

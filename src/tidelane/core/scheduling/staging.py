@@ -145,6 +145,8 @@ class Staging:
     def _fetch_ahead(self, job: Workload) -> None:
         """Without this a gang would never have nodes with its data to reserve."""
         state, data = self._state, self._state.data
+        if state.pools.may_provide_for(job.id):
+            return
         if job.id not in self._ahead and len(self._ahead) >= MAX_FETCHING_AHEAD:
             return
         if nodes := self._opening_first(job, self.can_fetch(job)):

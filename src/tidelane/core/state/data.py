@@ -75,6 +75,8 @@ class DataCatalog:
         """How far each fetch has come. It is reported, and not journaled."""
         self.unsettled: dict[str, Copy] = {}
         """The copies that are not ready, or are of an earlier version."""
+        self.wanted_ahead: set[str] = set()
+        """The data sets of running jobs that are about to move."""
         self.changes = 0
         self._failures: dict[str, dict[str | None, Failure]] = {}
         """By key and site. After a restart every source is tried at once."""

@@ -90,6 +90,8 @@ class Pools:
         self.by_pool: Grouping[str] = Grouping()
         self.awaited: dict[str, Machine] = {}
         """A machine that is on its way, by the workload that waits for it."""
+        self.passed_over: set[str] = set()
+        """The first of each class of jobs with data for which the last sizing found no node."""
         self.stale = True
         """Whether something has happened that the last sizing did not see."""
         self.redeclared = True
@@ -103,6 +105,10 @@ class Pools:
 
     def machines_of(self, pool: str) -> list[Machine]:
         return [self.machines[id_] for id_ in sorted(self.by_pool[pool])]
+
+    def may_provide_for(self, job: str) -> bool:
+        """If so, fetching its data to a busy node would be paid for in vain."""
+        return job not in self.passed_over and any(p.spec.elastic for p in self.by_name.values())
 
     def prepaid_left(self, pool: str, offer: Offer) -> int:
         """Its provider's count, less the machines that the provider has yet to show."""
