@@ -106,6 +106,19 @@ def test_a_slow_check_holds_up_no_hand_over_and_no_replica(pair):
     assert until(lambda: pair.log("chat")) == "up\n"
 
 
+def test_a_node_on_which_the_jobs_of_several_users_fail_is_closed_until_it_is_undrained(pair):
+    check(pair, "true")
+    users = [tidelane.Client(pair.access["url"], pair.token(name)) for name in ("bo", "cy", "di")]
+
+    for number, user in enumerate([*users, *users[:2]]):
+        job = user.submit({"name": f"j{number}", "run": f"exit {number + 1}", "node_list": "a"})
+        user.wait(job.id, timeout=30)
+
+    assert reasons(pair) == {"a": "5 jobs of 3 users failed on it in a row"}
+    pair.client.undrain("a")
+    assert not reasons(pair)
+
+
 def test_only_an_admin_gives_nodes_a_script(pair):
     check(pair, ["/no/such/check"], selector={"node": "b"})
     member = tidelane.Client(pair.access["url"], pair.token("bob"))

@@ -34,6 +34,8 @@ def reserve(state: ClusterState, spec: ReservationSpec) -> None:
 
 def check_reservations(state: ClusterState, specs: Sequence[Spec]) -> None:
     """Asked once all the specs of a request are in place, and the pruned ones are gone."""
+    if not state.advance_reservations.live:
+        return
     numbered = [(n, spec) for n, spec in enumerate(specs) if isinstance(spec, ReservationSpec)]
     if not numbered:
         return

@@ -33,9 +33,9 @@ def _effect(state: ClusterState, member: Allocation, now_ns: int, deadline_ns: i
     elif can_shrink(state, member, len(gang)):
         action = "shrunk"
     else:
-        until_ns = now_ns if member.stage is Stage.RUNNING else member.since_ns
         saved_ns = max(each.saved_ns for each in gang)
-        unsaved_ns = max(until_ns - saved_ns, 0)
+        computed_until_ns = member.since_ns if member.stage is Stage.USER_PAUSED else now_ns
+        unsaved_ns = min(each.unsaved_ns(computed_until_ns) for each in gang)
         notes += ["it has reported no checkpoint"] if saved_ns <= member.started_ns else []
         notes += [f"it stops on all its {len(gang)} nodes"] if len(gang) > 1 else []
         notes += ["its owner has paused it"] if workload.held else []
