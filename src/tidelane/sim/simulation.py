@@ -84,6 +84,7 @@ class Simulation:
         end_ns, clock, gateway = self.scenario.settings.until, self.clock, self.gateway
         core_ns, background = self.engine.next_step_ns, self.background
         background_ns = background.next_ns
+        reserved = self.engine.state.advance_reservations.on_node
         while True:
             if self._inbox:
                 at_ns = clock.now
@@ -91,6 +92,8 @@ class Simulation:
                 return False
             else:
                 at_ns = max(min(clock.next_ns, core_ns, gateway.next_ns, background_ns), clock.now)
+                if reserved:  # A job may have to leave at a checkpoint, so each is told at once.
+                    at_ns = min(at_ns, max(self.jobs.checkpoints.next_ns, clock.now))
                 if self.engine.state.pools.machines:  # A job leaves a rented node at a checkpoint.
                     at_ns = max(min(at_ns, self.jobs.checkpoints.next_ns), clock.now)
             if at_ns > (stop_ns := min(until_ns, end_ns or NEVER)) or at_ns == NEVER:
@@ -131,6 +134,8 @@ class Simulation:
         if self.clock.next_ns != NEVER or any(lingers() for lingers in self.lingers):
             return False
         if any(w.begin_ns > self.clock.now for w in state.workloads.values() if not w.outcome):
+            return False
+        if any(each.end_ns != NEVER for each in state.advance_reservations.live.values()):
             return False
         return core_ns > self.end_ns + QUIET_NS
 
