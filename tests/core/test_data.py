@@ -5,7 +5,7 @@ import pytest
 from harness.core import Cluster, job, node, service
 from tidelane.model.data import CopiesObserved, CopyStage, CopyStatus
 from tidelane.model.errors import Refused
-from tidelane.model.events import NodeGone, Undeclare
+from tidelane.model.events import NodeGone, NodeSilent, Undeclare
 from tidelane.model.forecasts import Forecast, Window
 from tidelane.model.units import HOUR
 
@@ -302,3 +302,21 @@ def test_random_jobs_all_run_with_their_data_and_caches_keep_their_bounds(seed):
         if turn > 30 and not (state.pending or state.allocations):
             return
     raise AssertionError([cluster.why(job.name) for job in cluster.state.workloads.values()])
+
+
+def test_a_job_does_not_wait_for_a_fetch_on_a_node_that_has_gone_silent():
+    cluster = lab(2)
+    cluster.submit(job("train", data="c4"))
+    [(first, _)] = copies(cluster)
+    cluster.send(NodeSilent(first))
+    answer(cluster)
+    assert list(cluster.gpus("train")) == list({"n0", "n1"} - {first})
+
+
+def test_a_cache_that_is_made_smaller_gives_up_what_is_not_in_use():
+    cluster = lab(1, dataset("x"), dataset("y"))
+    cluster.submit(job("x", data="x"), job("y", data="y"))
+    answer(cluster)
+    cluster.finish("y")
+    cluster.send(at("lab", "n0", cache="50GiB"))
+    assert copies(cluster) == [("n0", "x")]

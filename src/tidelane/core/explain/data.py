@@ -18,11 +18,22 @@ Words = tuple[str, tuple[str, ...]]
 """A reason and its remedies."""
 
 _MORE_CACHE = 'Give nodes more room with "tidelane agent --cache-size", or "cache" in a node spec.'
+_MEND = ("Mend the source, or the dataset's spec. The fetch is tried again.",)
+
+
+def _failed_fetch(state: ClusterState, workload: Workload) -> Words | None:
+    """For work without nodes: the last one may have gone back because it could not fetch."""
+    names = workload.spec.data
+    failure = state.data.failure_of(names)
+    is_nowhere = failure and not state.data.nodes_with_all(names, CopyStage.READY)
+    return (failure, _MEND) if is_nowhere else None
 
 
 def wait_for_data(state: ClusterState, workload: Workload, cause: Cause | None) -> Words | None:
     """None if data is not what it waits for."""
     data, names = state.data, workload.spec.data
+    if names and cause is Cause.UNSCHEDULABLE:
+        return _failed_fetch(state, workload)
     if not names or cause not in (Cause.DATA, Cause.NO_ROOM):
         return None
     if fetching := list(filter(data.is_moving, data.fetching(workload))):
@@ -34,7 +45,7 @@ def wait_for_data(state: ClusterState, workload: Workload, cause: Cause | None) 
     if not lacking or (cause is Cause.NO_ROOM and not any(info.holds(shape) for info in lacking)):
         return None
     if failure := data.failure_of(names):
-        return failure, ("Mend the source, or the dataset's spec. The fetch is tried again.",)
+        return failure, _MEND
     listed = ", ".join(names)
     if sum(data.fits_in_cache(names, info) for info in infos) < workload.spec.nodes.min:
         best = max(lacking, key=lambda info: info.node.hardware.cache_mib)

@@ -42,7 +42,7 @@ def pending_reason(state: ClusterState, workload: Workload, outcome: Outcome) ->
     key = state.pending.class_of.get(workload.id, workload.id), workload.time_limit_ns
     known = state.node_groups.remembered(state.now, state.swaps)
     if (key, outcome) not in known:
-        words = _WORDS[outcome.blocked](state, workload, outcome) if outcome.blocked else None
+        words = _in_words(state, workload, outcome)
         words = _reserved_in_advance(state, workload, outcome) or words
         known[key, outcome] = words or PendingReason("waiting for the next scheduling cycle")
     reason: PendingReason = known[key, outcome]
@@ -56,6 +56,12 @@ def _reserved_in_advance(
     if not (lacks_nodes and (found := reservation_in_the_way(state, workload))):
         return None
     return PendingReason(kept_out_by(state, found), tuple(ways_past(state, found, workload)))
+
+
+def _in_words(state: ClusterState, workload: Workload, outcome: Outcome) -> PendingReason | None:
+    if for_data := wait_for_data(state, workload, outcome.blocked):
+        return PendingReason(*for_data)
+    return _WORDS[outcome.blocked](state, workload, outcome) if outcome.blocked else None
 
 
 def _admission_hold(state: ClusterState, workload: Workload, _: Outcome) -> PendingReason | None:
@@ -164,8 +170,6 @@ def _nodes_reserved(state: ClusterState, _: Workload, outcome: Outcome) -> Pendi
 def _no_room(state: ClusterState, workload: Workload, outcome: Outcome) -> PendingReason | None:
     if never := _unschedulable(state, workload, outcome):
         return never
-    if for_data := wait_for_data(state, workload, outcome.blocked):
-        return PendingReason(*for_data)
     if not workload.is_service and workload.job.exclusive:
         nodes = counted(workload.spec.nodes.min, "node")
         return PendingReason(

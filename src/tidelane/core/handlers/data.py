@@ -19,7 +19,7 @@ def on_copies_observed(event: CopiesObserved, state: ClusterState) -> None:
         copy = state.put(replace(copy, stage=status.stage, since_ns=state.now, fault=status.fault))
         site = state.node_infos[copy.node].labels.get(SITE_LABEL)
         if copy.stage is CopyStage.READY:
-            state.data.worked(copy, site)
+            state.data.failures.worked(copy, site)
         elif copy.stage is CopyStage.FAILED:
-            retry_ns = state.data.failed(copy, site, state.now)
+            retry_ns = state.data.failures.failed(copy, site, state.now)
             state.set_alarm(f"fetch {copy.key} at {site}", retry_ns, schedules=True)

@@ -9,7 +9,7 @@ from tidelane.core.state.cluster_state import ClusterState
 from tidelane.core.state.data import nearest_first
 from tidelane.core.state.node_info import NodeInfo
 from tidelane.model.data import Copy, CopyStage
-from tidelane.model.records import Allocation, Workload
+from tidelane.model.records import Allocation, Node, Workload
 from tidelane.model.specs.dataset import SITE_LABEL
 from tidelane.model.units import MINUTE
 
@@ -30,10 +30,13 @@ def plan_fetch(
     data, node, site = state.data, info.node.id, info.labels.get(SITE_LABEL)
     ordered = []
     for name in data.lacking(workload.spec.data, info):
-        dataset = data.datasets[name]
-        if any(copy.stage is CopyStage.FETCHING for copy in data.current(dataset, node)):
+        if data.has(node, name, CopyStage.FETCHING):
             continue
-        keys = (k for k in nearest_first(dataset, site) if data.retry_ns(k, site) <= state.now)
+        if (dataset := data.datasets.get(name)) is None:
+            return None
+        keys = (
+            k for k in nearest_first(dataset, site) if data.failures.retry_ns(k, site) <= state.now
+        )
         if (key := next(keys, None)) is None:
             return None
         copy = Copy(f"{node}/{key}", node, name, key, dataset.size, CopyStage.FETCHING, state.now)
@@ -77,6 +80,16 @@ def in_use(state: ClusterState, info: NodeInfo) -> set[str]:
     return names
 
 
+def _fit_to_its_cache(state: ClusterState, info: NodeInfo) -> None:
+    """A node may come back with a smaller one."""
+    copies, needed = state.data.on_node(info.node.id), in_use(state, info)
+    excess = sum(copy.size_mib for copy in copies) - info.node.hardware.cache_mib
+    for copy in sorted(copies, key=lambda copy: copy.used_ns):
+        if excess > 0 and copy.dataset not in needed:
+            excess -= copy.size_mib
+            state.drop(copy)
+
+
 def tend_caches(state: ClusterState) -> None:
     """Note what has been used, and drop the copies that nothing will use."""
     data = state.data
@@ -87,6 +100,8 @@ def tend_caches(state: ClusterState) -> None:
         for copy in data.on_node(left.node) if names else ():
             if copy.dataset in names and state.now >= copy.used_ns + USE_NOTED_EVERY_NS:
                 state.put(replace(copy, used_ns=state.now))
+    for node in {c.after.id for c in state.changes if type(c.after) is Node} & state.nodes.keys():
+        _fit_to_its_cache(state, state.node_infos[node])
     if not data.unsettled:
         return
     awaited = {name for key in state.pending.classes for name in key.data} | data.wanted_ahead
@@ -94,7 +109,7 @@ def tend_caches(state: ClusterState) -> None:
         awaited.update(state.workloads[id_].spec.data)
     for copy in list(data.unsettled.values()):
         is_wanted = data.is_current(copy) and copy.dataset in awaited
-        if not is_wanted or data.ready(data.datasets[copy.dataset], copy.node):
+        if not is_wanted or data.has(copy.node, copy.dataset, CopyStage.READY):
             is_failed = copy.stage is CopyStage.FAILED
             if is_failed or copy.dataset not in in_use(state, state.node_infos[copy.node]):
                 state.drop(copy)

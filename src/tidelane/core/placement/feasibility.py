@@ -49,7 +49,10 @@ def waits_for_data(state: ClusterState, workload: Workload) -> bool:
         return False
     if workload.is_service and state.data.fetching_nodes(workload):
         return True
-    holders = (info for info in state.node_infos.values() if suits(state, info, workload))
+    among, infos = state.data.admitted_among(workload), state.node_infos
+    holders = (
+        infos[n] for n in (infos if among is None else among) if suits(state, infos[n], workload)
+    )
     able = (info for info in holders if fits(info.empty, info.node.hardware, workload.shape))
     needed, within, by_domain = workload.spec.nodes.min, workload.spec.within, Counter[object]()
     for info in able:

@@ -1,7 +1,8 @@
 """Nodes and devices for a gang, among those that are free."""
 
-from collections.abc import Collection, Container, Iterable, Iterator
-from itertools import islice
+from collections.abc import Callable, Collection, Container, Iterable, Iterator
+from functools import partial
+from itertools import chain, islice
 
 from tidelane.core.placement.devices import placement_on
 from tidelane.core.placement.domains import levels_for, tightest
@@ -11,10 +12,13 @@ from tidelane.core.placement.lending import barred_nodes, interrupting_nodes, ow
 from tidelane.core.placement.scoring import Score, shares_with
 from tidelane.core.quota.limits import Headroom
 from tidelane.core.state.cluster_state import ClusterState
+from tidelane.core.state.data import Distance
 from tidelane.core.state.node_info import NodeInfo
 from tidelane.core.state.resources import SMALL_JOBS, Placement, usable_devices
+from tidelane.model.data import CopyStage
 from tidelane.model.records import Workload
 from tidelane.model.shape import Shape, Sharing
+from tidelane.model.specs.dataset import SITE_LABEL
 
 NODES_COMPARED = 256
 """How many nodes with room a gang looks at to find a tight domain."""
@@ -48,16 +52,40 @@ class Placer:
         self, workload: Workload, excluded: Container[str] = (), headroom: Headroom | None = None
     ) -> Iterator[Candidate]:
         """Nodes on which one member could start now, best first."""
-        found, data = self._with_room(workload, excluded, headroom), self._state.data
         if not workload.spec.data:
-            return found
-        found = (each for each in found if data.admits(workload, each[0]))
-        if data.is_assumed(workload):
-            return iter(sorted(found, key=lambda each: data.distance(workload, each[0])))
-        return found
+            return self._with_room(workload, excluded, headroom)
+        data, with_room = self._state.data, partial(self._with_room, workload, excluded, headroom)
+        if (among := data.admitted_among(workload)) is None and data.is_assumed(workload):
+            found = self._nearest_first(workload, with_room)
+        else:
+            found = with_room(among) if among != set() else iter(())
+        return (each for each in found if data.admits(workload, each[0]))
+
+    def _nearest_first(
+        self, workload: Workload, with_room: Callable[[set[str] | None], Iterator[Candidate]]
+    ) -> Iterator[Candidate]:
+        """It looks no further than it must: a node at the nearest site cannot be beaten."""
+        state, data = self._state, self._state.data
+        begun = data.nodes_with_any(workload.spec.data, *CopyStage)
+        nearest = data.nearest_bare(workload, [*state.capacity.labels.get(SITE_LABEL, ()), None])
+
+        def distance(candidate: Candidate) -> Distance:
+            return data.distance(workload, candidate[0])
+
+        bare, further = (each for each in with_room(None) if each[0].node.id not in begun), []
+        for each in chain(sorted(with_room(begun), key=distance) if begun else (), bare):
+            if distance(each) <= nearest:
+                yield each
+            else:
+                further.append(each)
+        yield from sorted(further, key=distance)
 
     def _with_room(
-        self, workload: Workload, excluded: Container[str], headroom: Headroom | None
+        self,
+        workload: Workload,
+        excluded: Container[str],
+        headroom: Headroom | None,
+        among: set[str] | None = None,
     ) -> Iterator[Candidate]:
         state = self._state
         until_ns = needed_until_ns(state, workload)
@@ -69,7 +97,10 @@ class Placer:
                 continue
             if headroom and headroom.obstacle_on(alike.kind.model, score.milli):
                 continue
-            for name, info in alike.infos.items():
+            infos = alike.infos
+            if among is not None:
+                infos = {name: infos[name] for name in sorted(infos.keys() & among)}
+            for name, info in infos.items():
                 if name in excluded or name in barred:
                     continue
                 if not counts_small_jobs or info.holds(workload.shape):

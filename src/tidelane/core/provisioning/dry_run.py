@@ -14,7 +14,7 @@ from tidelane.core.provisioning.advance_reservations import assign_nodes
 from tidelane.core.provisioning.offers import expected
 from tidelane.core.scheduling.attempt import Scheduler
 from tidelane.core.scheduling.migration import Migrations
-from tidelane.core.scheduling.staging import place_as_if_fetched
+from tidelane.core.scheduling.near_data import place_as_if_fetched
 from tidelane.core.state.pools import Pool
 from tidelane.model.fleet import Machine, MachineStage, Offer
 from tidelane.model.records import Node, Workload

@@ -9,119 +9,118 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from functools import cache, partial
 from math import ceil
+from typing import NamedTuple
 
 from tidelane.core.lifecycle.copies import order, plan_fetch
 from tidelane.core.preemption.claim import Claim, Grounds
+from tidelane.core.preemption.policy import might_preempt
 from tidelane.core.scheduling.attempt import Scheduler
 from tidelane.core.scheduling.backfill import earliest_nodes, emptiest_first
+from tidelane.core.scheduling.near_data import place_as_if_fetched, rings_around
 from tidelane.core.scheduling.reservations import PATIENCE_NS
 from tidelane.core.state.cluster_state import ClusterState
+from tidelane.core.state.data import NodeTest
 from tidelane.core.state.node_info import NodeInfo
 from tidelane.core.state.pending import Cause, Outcome, Priority, priority_of
-from tidelane.core.state.resources import usable_devices
+from tidelane.core.state.resources import Free, usable_devices
 from tidelane.model.data import Copy
-from tidelane.model.records import Allocation, Workload
-from tidelane.model.units import WHOLE_GPU
+from tidelane.model.records import Workload
+from tidelane.model.units import MINUTE, SECOND, WHOLE_GPU
 
 MAX_FETCHES = 8
 """Of one data set at once. A wider gang fetches to all its nodes."""
 MAX_PLACED = 64
 """How many equal jobs or replicas are placed to find the nodes for them."""
+MAX_PLACED_IN_CYCLE = 128
+"""The classes that come after so many have their turn a moment later."""
 MAX_FETCHING_AHEAD = 4
 """How many classes of jobs that have no room yet fetch to the nodes that will open first."""
+LOOK_AHEAD_EVERY_NS = MINUTE
 
 _HOPELESS = (Cause.ADMISSION_HOLD, Cause.UNSCHEDULABLE)
 _OUT_OF_LINE = (*_HOPELESS, Cause.QUOTA, Cause.CANNOT_BORROW)
 
-NodeTest = Callable[[NodeInfo], bool]
 
+class _Plan(NamedTuple):
+    """Where a job and the equal ones behind it will start when their data is there."""
 
-def place_as_if_fetched(
-    scheduler: Scheduler, claim: Claim, may_fetch: NodeTest
-) -> list[Allocation]:
-    """Nearest to its data first. Offline work would rather fetch than preempt; online cannot wait.
-
-    Returns what it has booked, which the caller is to roll back.
-    """
-    state, workload = scheduler.state, claim.workload
-    polite, distance = claim._replace(grounds=Grounds.NONE), partial(state.data.distance, workload)
-    rings: list[NodeTest] = [
-        lambda info: not distance(info).transfer.mib,
-        lambda info: distance(info).is_free and may_fetch(info),
-        lambda info: not distance(info).transfer.mib or may_fetch(info),
-    ]
-    attempts = [(claim, rings[0])] if workload.spec.tier == "online" else []
-    attempts += [(polite, ring) for ring in rings]
-    attempts += [(claim, ring) for ring in rings if claim.grounds]
-    before = {member.id for member in state.members(workload.id)}
-    for each, ring in attempts:
-        with state.data.assuming(workload, ring):
-            if not scheduler.try_schedule(each).blocked:
-                break
-    return [member for member in state.members(workload.id) if member.id not in before]
+    jobs: int
+    first: dict[NodeInfo, Free]
+    """The nodes of the first, and what they had free."""
+    milli: Counter[str]
+    """The GPUs of them all, by node."""
 
 
 class Staging:
-    """Not journaled: all but the copies is worked out anew in each cycle."""
+    """Not journaled: all but the copies can be worked out anew."""
 
     def __init__(self, scheduler: Scheduler) -> None:
         self._state, self._scheduler = scheduler.state, scheduler
         self.kept_for: dict[str, frozenset[str]] = {}
         """By service, the nodes whose copies its next replicas are to use."""
-        self._meant: dict[str, Counter[str]] = {}
-        """By job, the milli-GPU of each node that it and its like will take when they can."""
+        self._plans: dict[str, _Plan] = {}
+        self._last_plans: dict[str, _Plan] = {}
+        self._meant = Counter[str]()
+        """The sum of this cycle's plans, which the jobs behind them plan around."""
         self._emptying: dict[str, frozenset[str]] = {}
         """By job, the nodes whose caches it waits for. Jobs behind it use no data there."""
         self._were_emptying: dict[str, frozenset[str]] = {}
         self._ahead: set[str] = set()
+        self._in_vain: dict[str, int] = {}
+        """Jobs for which no node could fetch ahead, and when to look again."""
+        self._placed = 0
 
     def begin_cycle(self) -> None:
         """Only for a cycle in which every class has a turn."""
         if self._state.data.datasets:
-            self._were_emptying = self._emptying
-            self._meant, self._emptying, self._ahead = {}, {}, set()
+            self._last_plans, self._were_emptying = self._plans, self._emptying
+            self._plans, self._meant, self._emptying, self._ahead = {}, Counter(), {}, set()
+            self._in_vain = {j: ns for j, ns in self._in_vain.items() if ns > self._state.now}
+            self._placed = 0
 
     def try_schedule(self, claim: Claim, behind: Sequence[Workload] = ()) -> Outcome:
         """The attempt for a job with data. If it waits, it and the equal jobs `behind` fetch."""
-        job, attempt = claim.workload, self._scheduler.try_schedule
-        self._meant.pop(job.id, None)
+        state, job, attempt = self._state, claim.workload, self._scheduler.try_schedule
+        if plan := self._plans.pop(job.id, None):
+            self._meant.subtract(plan.milli)
         if closed := {n for id_, nodes in self._emptying.items() if id_ != job.id for n in nodes}:
             claim = claim._replace(excluded=closed.union(claim.excluded))
-        is_online = job.spec.tier == "online"
-        outcome = attempt(claim if is_online else claim._replace(grounds=Grounds.NONE))
+        may_preempt = might_preempt(state, claim)
+        holds_back = may_preempt and job.spec.tier != "online"
+        outcome = attempt(claim._replace(grounds=Grounds.NONE) if holds_back else claim)
         if not outcome.blocked or outcome.blocked in _HOPELESS:
             return outcome
-        first = claim._replace(max_members=0)
-        gangs = self.place([first, *(first._replace(workload=each) for each in behind)])
-        if gangs and any(self._state.data.lacking(job.spec.data, info) for info in gangs[0]):
-            self._meant[job.id] = Counter()
-            for info in (info for gang in gangs for info in gang):
-                self._meant[job.id][info.node.id] += job.gang_milli // job.spec.nodes.min
-            self.fetch(job, gangs)
+        has_chance = may_preempt or state.in_transit or self._scheduler.placer.has_room(job)
+        if has_chance and self._stage(claim, behind, plan or self._last_plans.get(job.id)):
             return outcome
-        outcome = outcome if is_online else attempt(claim)
+        outcome = attempt(claim) if holds_back else outcome
         if outcome.blocked is Cause.DATA and claim.essential:
             self._fetch_ahead(job)
-        infos = (self._state.node_infos[name] for name in closed if name in self._state.node_infos)
-        if outcome.blocked and any(self._state.data.admits(job, info) for info in infos):
+        infos = (state.node_infos[name] for name in closed if name in state.node_infos)
+        if outcome.blocked and any(state.data.admits(job, info) for info in infos):
             return Outcome(Cause.DATA)  # Or it would reserve the nodes that it is kept from.
         return outcome
 
-    def place(self, claims: Sequence[Claim]) -> list[list[NodeInfo]]:
+    def place(self, claims: Iterable[Claim], workload: Workload) -> list[list[NodeInfo]]:
         """The nodes on which equal claims would start, up to the first that would not."""
-        state, first = self._state, claims[0].workload
-        mark, untried, gangs = state.mark(), dict(state.pending.untried), []
-        can_fetch, meant = self.can_fetch(first), sum(self._meant.values(), Counter[str]())
+        state, gangs = self._state, list[list[NodeInfo]]()
+        mark, untried = state.mark(), dict(state.pending.untried)
+        can_fetch, fetching = self.can_fetch(workload), state.data.fetching_nodes(workload)
+        meant = Counter[str]() if workload.is_service else self._meant
+        lacks = partial(state.data.lacking, workload.spec.data)
 
-        def may_fetch(info: NodeInfo) -> bool:
-            return can_fetch(info) and not _is_spoken_for(info, first, meant[info.node.id])
+        def may_use(info: NodeInfo) -> bool:
+            if _is_spoken_for(info, workload, meant[info.node.id]):
+                return not lacks(info)
+            return can_fetch(info)
 
-        for claim in claims[:MAX_PLACED]:
-            claim = claim._replace(workload=state.workloads[claim.workload.id])
-            if not (members := place_as_if_fetched(self._scheduler, claim, may_fetch)):
+        for claim in claims:
+            current = claim._replace(workload=state.workloads[claim.workload.id])
+            if not (members := place_as_if_fetched(self._scheduler, current, may_use)):
                 break
             gangs.append([state.node_infos[member.node] for member in members])
-            if len(state.data.fetching_nodes(first)) >= MAX_FETCHES:
+            fetching.update(info.node.id for info in gangs[-1] if lacks(info))
+            if len(fetching) > MAX_FETCHES and not workload.is_service:
                 break
         state.roll_back(mark)
         state.pending.untried = untried
@@ -130,11 +129,11 @@ class Staging:
     def fetch(self, workload: Workload, gangs: Iterable[Sequence[NodeInfo]]) -> None:
         """Work whose nodes are taken while they fetch does not start one fetch after another."""
         state, is_kept = self._state, self._kept_from(workload)
-        limit = max(min(self._members_waiting(workload), MAX_FETCHES), workload.spec.nodes.min)
+        limit = cache(partial(self._max_fetches, workload))
         for gang in gangs:
             fetches = [f for info in gang if (f := plan_fetch(state, workload, info, is_kept))]
             nodes = {copy.node for fetch in fetches for copy in fetch.ordered}
-            if len(nodes | state.data.fetching_nodes(workload)) <= limit:
+            if nodes and len(nodes | state.data.fetching_nodes(workload)) <= limit():
                 for fetch in fetches:
                     order(state, fetch)
 
@@ -142,43 +141,81 @@ class Staging:
         is_kept = self._kept_from(workload)
         return cache(lambda info: plan_fetch(self._state, workload, info, is_kept) is not None)
 
+    def _stage(self, claim: Claim, behind: Sequence[Workload], plan: _Plan | None) -> bool:
+        """Returns whether there is a place for the job that only lacks its data."""
+        state, job, jobs = self._state, claim.workload, [claim.workload, *behind]
+        if not (plan and plan.jobs >= len(jobs) and self._stands(plan, job)):
+            if self._placed >= MAX_PLACED_IN_CYCLE:
+                state.set_alarm("more staging", state.now + SECOND // 10, schedules=True)
+                return True
+            gangs = self.place((claim._replace(workload=j, max_members=0) for j in jobs), job)
+            if not (gangs and any(state.data.lacking(job.spec.data, info) for info in gangs[0])):
+                return False
+            changes = state.data.changes
+            self.fetch(job, gangs)
+            self._placed += len(gangs) if state.data.changes > changes else 0
+            plan = _Plan(len(jobs), {info: info.planned for info in gangs[0]}, Counter())
+            for info in (info for gang in gangs for info in gang):
+                plan.milli[info.node.id] += job.gang_milli // job.spec.nodes.min
+        self._plans[job.id] = plan
+        self._meant.update(plan.milli)
+        return True
+
+    def _stands(self, plan: _Plan, job: Workload) -> bool:
+        """Whether the first job's nodes are as they were, and still fetch what they lack."""
+        data, infos = self._state.data, self._state.node_infos
+        return any(data.lacking(job.spec.data, info) for info in plan.first) and all(
+            infos.get(info.node.id) is info
+            and info.open
+            and info.planned == free
+            and not data.distance(job, info).transfer.mib
+            for info, free in plan.first.items()
+        )
+
     def _fetch_ahead(self, job: Workload) -> None:
         """Without this a gang would never have nodes with its data to reserve."""
         state, data = self._state, self._state.data
-        if state.pools.may_provide_for(job.id):
+        if len(self._ahead - {job.id}) >= MAX_FETCHING_AHEAD or state.pools.may_provide_for(job.id):
             return
-        if job.id not in self._ahead and len(self._ahead) >= MAX_FETCHING_AHEAD:
-            return
-        if nodes := self._opening_first(job, self.can_fetch(job)):
+        if len(data.fetching_nodes(job)) >= job.spec.nodes.min:
+            self._ahead.add(job.id)
+        elif job.id in self._in_vain:
+            state.set_alarm(f"fetch ahead for {job.id}", self._in_vain[job.id], schedules=True)
+        elif nodes := self._opening_first(job, self.can_fetch(job)):
             self._ahead.add(job.id)
             self.fetch(job, [[state.node_infos[name] for name in sorted(nodes)]])
-        elif state.now < (due_ns := job.submitted_ns + PATIENCE_NS):
-            state.set_alarm(f"caches for {job.id}", due_ns, schedules=True)
-        elif not data.failure_of(job.spec.data):
-            could_hold = partial(_could_hold_once_jobs_end, state, job)
-            if nodes := self._opening_first(job, could_hold):
-                self._ahead.add(job.id)
-                self._emptying[job.id] = nodes
+        elif not self._wait_for_caches(job):
+            self._in_vain[job.id] = state.now + LOOK_AHEAD_EVERY_NS
 
-    def _opening_first(self, job: Workload, may_fetch: NodeTest) -> frozenset[str]:
+    def _wait_for_caches(self, job: Workload) -> bool:
+        """Keep later jobs from holding the caches full, once it has waited long enough."""
+        state, could_hold = self._state, partial(_could_hold_once_jobs_end, self._state, job)
+        if state.now < (due_ns := job.submitted_ns + PATIENCE_NS):
+            state.set_alarm(f"caches for {job.id}", due_ns, schedules=True)
+            return False
+        if state.data.failure_of(job.spec.data) or not (
+            nodes := self._opening_first(job, could_hold)
+        ):
+            return False
+        self._ahead.add(job.id)
+        self._emptying[job.id] = nodes
+        return True
+
+    def _opening_first(self, job: Workload, may_use: NodeTest) -> frozenset[str]:
+        """A node that opens sooner is not worth a second transfer, nor one that is paid for."""
         state, kept = self._state, self._were_emptying.get(job.id, frozenset())
         infos = sorted(emptiest_first(state), key=partial(state.data.distance, job))
-        # A node that opens sooner is not worth a second transfer, nor one that is paid for.
-        for ring in (
-            lambda info: not state.data.distance(job, info).transfer.mib,
-            lambda info: state.data.distance(job, info).is_free and may_fetch(info),
-            may_fetch,
-        ):
-            with state.data.assuming(job, ring):
+        for ring in rings_around(state, job, may_use):
+            with state.data.assuming(job, *ring):
                 if opening := earliest_nodes(state, job, infos, kept):
                     return opening.nodes
         return frozenset()
 
-    def _members_waiting(self, workload: Workload) -> int:
-        if workload.is_service:
-            return len(self.kept_for.get(workload.id, ()))
+    def _max_fetches(self, workload: Workload) -> int:
         names, classes = set(workload.spec.data), self._state.pending.classes.items()
-        return sum(len(c.jobs) * k.nodes.min for k, c in classes if names.intersection(k.data))
+        waiting = sum(len(c.jobs) * k.nodes.min for k, c in classes if names.intersection(k.data))
+        waiting += len(self.kept_for.get(workload.id, ()))
+        return max(min(waiting, MAX_FETCHES), workload.spec.nodes.min)
 
     def _kept_from(self, workload: Workload) -> Callable[[Copy], bool]:
         """Work evicts nothing that older or higher work waits to use, so no two take turns."""

@@ -52,7 +52,7 @@ class Prefetcher:
         gangs: list[list[NodeInfo]] = []
         if (more := min(wanted - target.index.size, MAX_PLACED)) > 0:
             claim = Claim(service, service.spec.nodes.min, USUAL | Grounds.EXTRAS)
-            gangs = staging.place([claim] * more)
+            gangs = staging.place([claim] * more, service)
             if len(gangs) < more:
                 gangs += self._without_room(service, target)
         infos = [info for gang in gangs for info in gang]

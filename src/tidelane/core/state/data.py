@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
+from tidelane.core.state.copy_index import CopyIndex
+from tidelane.core.state.fetch_failures import STRIKES, FetchFailures
 from tidelane.core.state.node_info import NodeInfo
 from tidelane.core.state.store import StateStore
 from tidelane.model.data import Copy, CopyStage
@@ -11,14 +13,13 @@ from tidelane.model.hardware import Pairs
 from tidelane.model.records import Declaration, Workload
 from tidelane.model.specs.dataset import SITE_LABEL, DatasetSpec, Source
 from tidelane.model.specs.node_choice import SITE_IN
-from tidelane.model.units import GIB, HOUR, MINUTE, NEVER, SECOND
+from tidelane.model.units import GIB, NEVER, SECOND
 
 NEARBY_MIB_PER_S = 1000
 """The speed that is expected of a source at the node's own site."""
-FIRST_RETRY_NS, LAST_RETRY_NS = 5 * SECOND, 5 * MINUTE
-STRIKES = 3
-"""After so many failures other nodes are tried first, and no node is rented at that site."""
-DISTRUST_NS = HOUR
+MAX_REMEMBERED = 4096
+
+NodeTest = Callable[[NodeInfo], bool]
 
 
 class Transfer(NamedTuple):
@@ -42,12 +43,10 @@ class Distance(NamedTuple):
         return not (self.struck_out or self.transfer.price_micro)
 
 
-class Failure(NamedTuple):
-    """Of one source at one site, since it last worked there."""
-
-    times: int
-    retry_ns: int
-    reason: str
+class _Assumption(NamedTuple):
+    workload: str
+    has_it: NodeTest
+    among: set[str] | None
 
 
 _OUT_OF_REACH = Transfer(NEVER, NEVER, NEVER)
@@ -68,79 +67,96 @@ def nearest_first(dataset: DatasetSpec, site: str | None) -> list[str]:
 class DataCatalog:
     def __init__(self, store: StateStore) -> None:
         self.datasets = {spec.name: spec for spec in store.declared(DatasetSpec)}
-        self.copies = store.table(Copy)
-        self._by_node: dict[str, dict[str, Copy]] = {}
-        self._by_dataset: dict[str, dict[str, Copy]] = {}
+        self.copies, self._index = store.table(Copy), CopyIndex()
+        self.unsettled, self._nodes = self._index.unsettled, store.nodes
+        self.failures = FetchFailures()
         self.done_mib: dict[str, int] = {}
         """How far each fetch has come. It is reported, and not journaled."""
-        self.unsettled: dict[str, Copy] = {}
-        """The copies that are not ready, or are of an earlier version."""
         self.wanted_ahead: set[str] = set()
         """The data sets of running jobs that are about to move."""
         self.changes = 0
-        self._failures: dict[str, dict[str | None, Failure]] = {}
-        """By key and site. After a restart every source is tried at once."""
-        self._assumed: tuple[str, Callable[[NodeInfo], bool]] | None = None
+        self._assumed: _Assumption | None = None
+        self._transfers: dict[tuple[tuple[str, ...], tuple[str, ...], str | None], Transfer] = {}
         for copy in self.copies.values():
             self._index_copy(None, copy)
         store.watch(Declaration, self._index_dataset)
         store.watch(Copy, self._index_copy)
 
     def on_node(self, node: str) -> list[Copy]:
-        return list(self._by_node.get(node, {}).values())
+        return list(self._index.by_node.get(node, {}).values())
 
     def of_dataset(self, name: str) -> list[Copy]:
-        return list(self._by_dataset.get(name, {}).values())
+        return list(self._index.by_dataset.get(name, {}).values())
 
     def is_current(self, copy: Copy) -> bool:
         return copy.dataset in self.datasets and copy.key in self.datasets[copy.dataset].by_key
 
-    def current(self, dataset: DatasetSpec, node: str) -> Iterator[Copy]:
-        """A node has several only when its nearer sources have failed."""
-        if copies := self._by_node.get(node):
-            yield from (copies[key] for key in dataset.by_key if key in copies)
-
-    def ready(self, dataset: DatasetSpec, node: str) -> Copy | None:
-        return next((c for c in self.current(dataset, node) if c.stage is CopyStage.READY), None)
+    def has(self, node: str, dataset: str, stage: CopyStage) -> bool:
+        """Whether it has a copy of the current version in that stage."""
+        return node in self._index.nodes(dataset, stage)
 
     def lacking(self, names: Iterable[str], info: NodeInfo) -> list[str]:
         """Those that work on this node could not read now."""
         site, node = info.labels.get(SITE_LABEL), info.node.id
+        uncached = (name for name in names if node not in self._index.nodes(name, CopyStage.READY))
         return [
-            name
-            for name in names
-            if not (
-                (it := self.datasets.get(name)) and (self.ready(it, node) or it.folder_at(site))
-            )
+            n for n in uncached if not (n in self.datasets and self.datasets[n].folder_at(site))
         ]
 
-    def admits(self, workload: Workload, info: NodeInfo) -> bool:
-        if self._assumed and self._assumed[0] == workload.id:
-            return self._assumed[1](info)
-        return not self.lacking(workload.spec.data, info)
+    def nodes_with_all(self, names: Iterable[str], *stages: CopyStage) -> set[str] | None:
+        """No other node has all of these. None if folders may stand in for every one."""
+        cached = (n for n in names if not (n in self.datasets and self.datasets[n].folders))
+        sets = [self.nodes_with_any([name], *stages) for name in cached]
+        return set.intersection(*sets) if sets else None
 
-    @contextmanager
-    def assuming(self, workload: Workload, has_it: Callable[[NodeInfo], bool]) -> Iterator[None]:
-        """For dry runs: these nodes, and no others, count as having the workload's data."""
-        outer, self._assumed = self._assumed, (workload.id, has_it)
-        try:
-            yield
-        finally:
-            self._assumed = outer
-
-    def is_assumed(self, workload: Workload) -> bool:
-        return self._assumed is not None and self._assumed[0] == workload.id
+    def nodes_with_any(self, names: Iterable[str], *stages: CopyStage) -> set[str]:
+        return set[str]().union(*(self._index.nodes(n, stage) for n in names for stage in stages))
 
     def fetching(self, workload: Workload) -> list[Copy]:
-        copies = (copy for copy in self.unsettled.values() if copy.stage is CopyStage.FETCHING)
-        return [c for c in copies if c.dataset in workload.spec.data and self.is_current(c)]
+        """Not on closed or silent nodes, for which nobody should wait."""
+        return [
+            copy
+            for name in workload.spec.data
+            for node, copies in self._index.nodes(name, CopyStage.FETCHING).items()
+            if not (self._nodes[node].closed or self._nodes[node].silent)
+            for copy in copies.values()
+        ]
 
     def fetching_nodes(self, workload: Workload) -> set[str]:
         return {copy.node for copy in self.fetching(workload)}
 
     def is_moving(self, copy: Copy) -> bool:
         """After a failure, a fetch is trusted only once it has got somewhere."""
-        return not self._failures.get(copy.key) or bool(self.done_mib.get(copy.id))
+        return bool(self.done_mib.get(copy.id)) or not self.failures.latest([copy.key])
+
+    def failure_of(self, names: Iterable[str]) -> str:
+        named = filter(None, map(self.datasets.get, names))
+        return self.failures.latest(key for dataset in named for key in dataset.by_key)
+
+    def admits(self, workload: Workload, info: NodeInfo) -> bool:
+        if (assumed := self._assumed) and assumed.workload == workload.id:
+            return assumed.has_it(info)
+        return not self.lacking(workload.spec.data, info)
+
+    def admitted_among(self, workload: Workload) -> set[str] | None:
+        """The only nodes that `admits` need be asked about; None for all."""
+        if (assumed := self._assumed) and assumed.workload == workload.id:
+            return assumed.among
+        return self.nodes_with_all(workload.spec.data, CopyStage.READY)
+
+    @contextmanager
+    def assuming(
+        self, workload: Workload, has_it: NodeTest, among: set[str] | None = None
+    ) -> Iterator[None]:
+        """For dry runs: the nodes that pass, and no others, count as having the workload's data."""
+        outer, self._assumed = self._assumed, _Assumption(workload.id, has_it, among)
+        try:
+            yield
+        finally:
+            self._assumed = outer
+
+    def is_assumed(self, workload: Workload) -> bool:
+        return self._assumed is not None and self._assumed.workload == workload.id
 
     def cached_mib(self, names: Iterable[str], info: NodeInfo) -> int:
         """The room that these take in a node's cache."""
@@ -150,101 +166,85 @@ class DataCatalog:
     def fits_in_cache(self, names: Iterable[str], info: NodeInfo) -> bool:
         return self.cached_mib(names, info) <= info.node.hardware.cache_mib
 
-    def distance(self, workload: Workload, info: NodeInfo) -> Distance:
-        names, node = workload.spec.data, info.node.id
-        transfer = self.transfer(names, info.labels.get(SITE_LABEL), node) or _OUT_OF_REACH
-        copies = self.on_node(node) if self.unsettled and transfer.mib else ()
-        failed = (c for c in copies if c.stage is CopyStage.FAILED and c.dataset in names)
-        strikes = sum(copy.attempt + 1 for copy in failed)
-        return Distance(strikes // STRIKES, transfer, not strikes)
-
-    def failed(self, copy: Copy, site: str | None, now_ns: int) -> int:
-        """Returns when its source may be tried again at that site."""
-        self.done_mib.pop(copy.id, None)
-        by_site = self._failures.setdefault(copy.key, {})
-        times, retry_ns, _ = by_site.get(site, (0, 0, ""))
-        if now_ns >= retry_ns:  # Nodes that fail together count once.
-            times, retry_ns = times + 1, now_ns + min(FIRST_RETRY_NS << times, LAST_RETRY_NS)
-        reason = f"{copy.dataset} cannot be fetched to {copy.node}: {copy.fault}"
-        by_site[site] = Failure(times, retry_ns, reason)
-        return retry_ns
-
-    def worked(self, copy: Copy, site: str | None) -> None:
-        self._failures.get(copy.key, {}).pop(site, None)
-
-    def retry_ns(self, key: str, site: str | None) -> int:
-        failure = self._failures.get(key, {}).get(site)
-        return failure.retry_ns if failure else 0
-
-    def failure_of(self, names: Iterable[str]) -> str:
-        """The latest among the sources of these, in words."""
-        keys = (key for it in filter(None, map(self.datasets.get, names)) for key in it.by_key)
-        failures = [each for key in keys for each in self._failures.get(key, {}).values()]
-        return max(failures, key=lambda each: each.retry_ns).reason if failures else ""
-
     def is_worth_a_node(self, workload: Workload, now_ns: int, info: NodeInfo) -> bool:
         """Whether its data fits the node's cache, and has not kept failing to reach that site."""
-
-        def keeps_failing(key: str) -> bool:
-            times, at_ns, _ = self._failures.get(key, {}).get(
-                info.labels.get(SITE_LABEL), (0, 0, "")
-            )
-            return times >= STRIKES and now_ns < at_ns + DISTRUST_NS
-
-        lacking = (self.datasets[name] for name in self.lacking(workload.spec.data, info))
-        is_cut_off = any(all(map(keeps_failing, dataset.by_key)) for dataset in lacking)
-        return not is_cut_off and self.fits_in_cache(workload.spec.data, info)
+        site = info.labels.get(SITE_LABEL)
+        for name in self.lacking(workload.spec.data, info):
+            if all(
+                self.failures.keeps_failing(key, site, now_ns)
+                and not self.done_mib.get(f"{info.node.id}/{key}")
+                for key in self.datasets[name].by_key
+            ):
+                return False
+        return self.fits_in_cache(workload.spec.data, info)
 
     def site_terms(self, names: Iterable[str]) -> Pairs:
         """The terms of a selector that keep work at the sites where it can use these."""
-        bound = [
+        bound = (
             self.datasets[n].usable_sites if n in self.datasets else frozenset() for n in names
-        ]
+        )
         if not (limits := [sites for sites in bound if sites is not None]):
             return ()
         return ((SITE_IN, f",{','.join(sorted(frozenset.intersection(*limits)))},"),)
+
+    def distance(self, workload: Workload, info: NodeInfo) -> Distance:
+        names, node, strikes = workload.spec.data, info.node.id, 0
+        transfer = self._transfer(names, info.labels.get(SITE_LABEL), node)
+        for name in names if transfer.mib else ():
+            if failed := self._index.nodes(name, CopyStage.FAILED).get(node):
+                strikes += sum(copy.attempt + 1 for copy in failed.values())
+        return Distance(strikes // STRIKES, transfer, not strikes)
+
+    def nearest_bare(self, workload: Workload, sites: Iterable[str | None]) -> Distance:
+        """The least distance of a node at these sites that has no copy of any of its data."""
+        return Distance(0, min(self._transfer(workload.spec.data, site) for site in sites), True)
 
     def transfer(self, names: Iterable[str], site: str | None, node: str = "") -> Transfer | None:
         """What one node of a site would fetch, beyond what `node` has or is fetching.
 
         None if one of them is bound to other sites, or lives only in their folders.
         """
+        transfer = self._transfer(tuple(names), site, node)
+        return None if transfer is _OUT_OF_REACH else transfer
+
+    def _transfer(self, names: tuple[str, ...], site: str | None, node: str = "") -> Transfer:
+        ordered: tuple[str, ...] = ()
+        if node in self._index.by_node:
+            has, ready, fetching = self.has, CopyStage.READY, CopyStage.FETCHING
+            ordered = tuple(n for n in names if has(node, n, ready) or has(node, n, fetching))
+        if (key := (names, ordered, site)) not in self._transfers:
+            if len(self._transfers) > MAX_REMEMBERED:
+                self._transfers.clear()
+            self._transfers[key] = self._add_up(*key)
+        return self._transfers[key]
+
+    def _add_up(self, names: Iterable[str], ordered: Iterable[str], site: str | None) -> Transfer:
         parts = [Transfer()]
         for dataset in map(self.datasets.get, names):
             if not dataset or not (dataset.usable_sites is None or site in dataset.usable_sites):
-                return None
-            ordered = any(c.stage is not CopyStage.FAILED for c in self.current(dataset, node))
-            if not (ordered or dataset.folder_at(site)):
+                return _OUT_OF_REACH
+            if not (dataset.name in ordered or dataset.folder_at(site)):
                 sources = dataset.by_key.values()
                 parts.append(min(transfer_from(each, dataset.size, site) for each in sources))
         return Transfer(*map(sum, zip(*parts, strict=True)))
 
     def _index_dataset(self, before: Declaration | None, after: Declaration | None) -> None:
-        name = None
-        if before and isinstance(before.spec, DatasetSpec):
-            for key in self.datasets.pop(name := before.spec.name).by_key:
-                self._failures.pop(key, None)
-        if after and isinstance(after.spec, DatasetSpec):
-            self.datasets[name := after.spec.name] = after.spec
-        for copy in self.of_dataset(name) if name else ():
+        record = after or before
+        if not (record and isinstance(spec := record.spec, DatasetSpec)):
+            return
+        for key in self.datasets.pop(spec.name).by_key if before else ():
+            self.failures.forget(key)
+        if after:
+            self.datasets[spec.name] = spec
+        self._transfers.clear()
+        for copy in self.of_dataset(spec.name):
             self._index_copy(copy, copy)
 
     def _index_copy(self, before: Copy | None, after: Copy | None) -> None:
         self.changes += 1
         if before:
-            self.unsettled.pop(before.id, None)
+            self._index.remove(before)
+            if not (after and after.stage is CopyStage.FETCHING):
+                self.done_mib.pop(before.id, None)
         if after:
-            if after.stage is not CopyStage.READY or not self.is_current(after):
-                self.unsettled[after.id] = after
-            self._by_node.setdefault(after.node, {})[after.key] = after
-            self._by_dataset.setdefault(after.dataset, {})[after.id] = after
-        elif before:
-            self.done_mib.pop(before.id, None)
-            _discard(self._by_node, before.node, before.key)
-            _discard(self._by_dataset, before.dataset, before.id)
-
-
-def _discard(groups: dict[str, dict[str, Copy]], group: str, key: str) -> None:
-    del groups[group][key]
-    if not groups[group]:
-        del groups[group]
+            self._index.add(after, self.is_current(after))

@@ -140,10 +140,13 @@ class DatasetSpec(Spec):
         near = frozenset(source.site for source in self.sources if source.site)
         return near.intersection(self.sites) if self.sites else near
 
+    @cached_property
+    def folders(self) -> dict[str | None, str]:
+        return {each.site: each.location for each in self.sources[::-1] if each.kind == "path"}
+
     def folder_at(self, site: str | None) -> str | None:
         """The folder that the nodes of a site read in place, if they have one."""
-        folders = [s for s in self.sources if s.kind == "path" and s.site in (site, None)]
-        return min(folders, key=lambda s: s.site is None).location if folders else None
+        return self.folders.get(site) or self.folders.get(None)
 
     def _key(self, source: Source) -> str:
         place = source.location, source.endpoint, source.revision, source.include
