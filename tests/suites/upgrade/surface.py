@@ -156,7 +156,8 @@ def schema_facts(schema, at, document, is_input, within=()):
     parts += [((*at, "*"), schema[k]) for k in ("items", "additionalProperties") if schema.get(k)]
     parts += [(at, part) for k in ("anyOf", "oneOf", "allOf") for part in schema.get(k, ())]
     if "then" in schema:
-        parts.append(((*at, schema["if"]["properties"]["type"]["const"]), schema["then"]))
+        chosen = schema["if"]["properties"].get("type")  # Pools then choose by their provider.
+        parts.append(((*at, chosen["const"]) if chosen else at, schema["then"]))
     for place, part in parts:
         yield from schema_facts(part, place, document, is_input, within)
 
@@ -291,6 +292,14 @@ def start_work(live):
     until(lambda: "paused" in json.loads(run("top --once --json"))["workloads"])
     until(lambda: json.loads(run("top --once --json"))["services"])
     until(lambda: json.loads(run("report rightsizing --min-time 0s --json")))
+    yield from until(lambda: found_while_serving(live, url))
+
+
+def found_while_serving(live, url):
+    """A replica's GPU is serving only if it has had a request since its node last reported."""
+    live.http(f"{url}/?sleep=1")
+    facts = printed("search H100")
+    return any(fact[-1] == "serving" for fact in facts) and facts
 
 
 def variables():
