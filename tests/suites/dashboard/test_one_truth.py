@@ -195,7 +195,7 @@ def test_the_figures_of_cost_add_up_to_the_cent_with_tiers_and_cpu(page, box):
 
     expect(page.get_by_text("work paid less than its use cost")).to_be_visible()
     parts = amount("Billed to work") + amount("Idle") + amount("Tier prices")
-    assert amount("Total") == pytest.approx(parts, abs=0.021)
+    assert amount("Total") == pytest.approx(parts, abs=0.001)
     expect(page.get_by_role("columnheader", name="Core-hours")).to_be_visible()
     expect(page.get_by_role("cell", name="CPU", exact=True)).to_be_visible()
 

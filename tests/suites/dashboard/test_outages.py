@@ -89,3 +89,63 @@ def test_a_restart_keeps_the_hand_overs_and_takes_away_the_complaint_of_a_click(
     go(page, box, "")
     expect(row(page, "modest")).to_contain_text("evict")
     until(lambda: all(node.state == "ready" for node in box.client.nodes()))
+
+
+def test_a_silent_node_shows_that_it_is_drained_and_undraining_it_spares_its_job(page, box):
+    box.sleeper("train", gpu=1)
+    [node] = box.client.describe("train").gpus
+    box.kill(node)
+    try:
+        box.reaches("train", "lost")
+        visit(page, box, f"fleet/{node}")
+        page.get_by_role("button", name="Drain").click()
+        page.get_by_role("dialog").get_by_role("button", name="Drain").click()
+
+        expect(page.locator(".row .badge")).to_contain_text(["silent", "drained"])
+        page.get_by_role("button", name="Undrain").click()
+        expect(page.get_by_role("button", name="Drain", exact=True)).to_be_visible()
+    finally:
+        box.start(node)
+
+    assert box.reaches("train", "running").restarts == 0
+
+
+def test_drain_says_what_would_be_lost_and_takes_a_reason_and_a_deadline(page, box):
+    box.sleeper("precious", gpu=1, nodes=2, preemption="never", max_duration="30m")
+    visit(page, box, "fleet/a")
+    dialog = page.get_by_role("dialog")
+
+    page.get_by_role("button", name="Drain").click()
+    expect(dialog).to_contain_text("lose the work since their last checkpoint")
+    expect(row(dialog, "precious")).to_contain_text('it says "preemption: never"')
+    dialog.get_by_role("button", name="Keep it open").click()
+    assert not box.client.nodes()[0].drained
+
+    page.get_by_role("button", name="Drain").click()
+    dialog.get_by_label("Reason").fill(MARKUP)
+    dialog.get_by_label("Stop its work").select_option("In an hour")
+    expect(row(dialog, "precious")).to_contain_text("Reaches its time limit first")
+    dialog.get_by_role("button", name="Drain").click()
+
+    try:
+        expect(page.locator(".note")).to_contain_text(f"Drained: {MARKUP}. Its work has until")
+        assert box.client.describe("precious").state == "running"
+        go(page, box, "fleet")
+        expect(row(page, "draining")).to_contain_text(MARKUP)
+    finally:
+        box.client.undrain("a")
+
+
+def test_a_node_that_fails_a_health_check_is_listed_with_what_the_check_said(page, box):
+    check = f"echo '{MARKUP}'; exit 1"
+    box.client.apply([{"type": "healthcheck", "name": "ecc", "run": check}])
+    visit(page, box)
+
+    try:
+        page.get_by_role("link", name="2 nodes closed").click()
+        expect(row(page, "fails a health check")).to_contain_text([MARKUP] * 2)
+        page.get_by_role("link", name="a", exact=True).click()
+        expect(page.locator(".note")).to_contain_text("ecc")
+    finally:
+        box.client.delete("healthcheck", "ecc")
+    expect(page.locator(".note")).to_have_count(0)

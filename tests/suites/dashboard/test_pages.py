@@ -98,6 +98,7 @@ def test_an_admin_drains_a_node_and_brings_it_back(page, box):
     visit(page, box, "fleet/a")
 
     page.get_by_role("button", name="Drain").click()
+    page.get_by_role("dialog").get_by_role("button", name="Drain").click()
     expect(page.get_by_role("button", name="Undrain")).to_be_visible()
     box.submit("train", "sleep 600", gpu=1)
     assert box.client.describe("train").state == "pending"

@@ -50,6 +50,8 @@ class MapNode(Struct, array_like=True, gc=False):
     state: str
     gpus: str
     """The activity of each, as one of `LETTERS`."""
+    closed_by: str
+    reason: str
 
 
 class NodeUse(NamedTuple):
@@ -171,12 +173,13 @@ class GpuSampler:
         sample.memory_mib.capacity += hardware.memory_mib
         sample.memory_mib.booked += hardware.memory_mib - info.now.memory_mib
         sample.emulated |= hardware.emulated
-        condition = node_status(node).state
+        condition, reason = node_status(node)
         sample.nodes[node.pool, condition] += 1
         site, rack = info.labels.get("site", ""), info.labels.get("rack", "")
         model = hardware.devices[0].model if count else ""
         letters = "".join(map(LETTERS.__getitem__, activities))
-        sample.map.append(MapNode(node.id, site, rack, node.pool, model, condition, letters))
+        place = node.id, site, rack, node.pool, model
+        sample.map.append(MapNode(*place, condition, letters, node.closed_by, reason))
 
     def _working(self, allocation: Allocation, load: Load | None, is_replica: bool) -> float:
         running = allocation.stage is Stage.RUNNING

@@ -84,7 +84,8 @@ async def one_node(server: Server, _: Viewer, node: str) -> Response:
         raise NotFound(f'there is no node "{node}". It may have left the fleet.')
     here = dict.fromkeys(a.workload for a in state.node_infos[node].allocations.values())
     workloads = [workload_view(server, state.workloads[id_]) for id_ in here]
-    return _json({"node": node_view(state, node), "workloads": workloads})
+    closed_by = state.nodes[node].closed_by
+    return _json({"node": node_view(state, node), "workloads": workloads, "closed_by": closed_by})
 
 
 @router.get("/dashboard/workloads")

@@ -62,3 +62,9 @@ export function places(gpus, max = 2) {
 function span(ids) {
   return ids.length > 2 && ids.at(-1) - ids[0] === ids.length - 1 ? `${ids[0]}–${ids.at(-1)}` : ids.join(",");
 }
+
+/** So that node-9 comes before node-10. */
+export function sorted(items, nameOf) {
+  const keyed = items.map((item) => [nameOf(item).toLowerCase().replace(/\d+/g, (digits) => digits.padStart(12, "0")), item]);
+  return keyed.sort(([a], [b]) => (a > b) - (a < b)).map(([, item]) => item);
+}

@@ -30,8 +30,10 @@ export function load({ query }) {
 
 export function view([statement, energy, budgets, advice], { query, act }) {
   const { period, by } = asked(query);
-  const amount = (value) => money(value, statement.currency);
+  const amount = (value) => money(Math.round(value * 100) / 100 || 0, statement.currency);
   const hours = sum(statement.lines.map((line) => line.gpu_hours));
+  const cents = (value) => Math.round(value * 100);
+  const billed = (cents(statement.total) - cents(statement.idle) - cents(statement.tier_difference)) / 100; // So that they add up.
   const priced = statement.total !== 0;
   const download = h("button", { onclick: () => act(() => saveAsCsv(query)) }, "Download CSV");
   const span = `From ${wallClock(statement.start)} to ${wallClock(statement.end)}, ${statement.timezone}`;
@@ -42,7 +44,7 @@ export function view([statement, energy, budgets, advice], { query, act }) {
       h("p.note.warn", `${gpuTime(statement.unpriced_gpu_hours).join(" ")} had no price. A spec with `, h("code", "type: price"), " sets one, and its ", h("code", "since"), " reaches back."),
     h("div.figures",
       figure("Total", priced ? amount(statement.total) : "–", null, gpuTime(hours).join(" ")),
-      figure("Billed to work", priced ? amount(statement.billed) : "–", null, "Jobs that yield pay nothing meanwhile"),
+      figure("Billed to work", priced ? amount(billed) : "–", null, "Jobs that yield pay nothing meanwhile"),
       figure("Idle", priced ? amount(statement.idle) : "–", null, `${percent(sum(idle(statement).map((line) => line.gpu_hours)) / (hours || 1))} of GPU time`),
       statement.tier_difference !== 0 &&
         figure("Tier prices", amount(statement.tier_difference), null, `At its tier's price, work paid ${statement.tier_difference > 0 ? "less" : "more"} than its use cost`),

@@ -1,29 +1,31 @@
 // The map: sites, their racks, their nodes and every GPU.
 
-import { activity, tintOf } from "./activity.js";
+import { activity, nodeBadges, nodeWords, tintOf } from "./activity.js";
 import { get } from "./api.js";
 import { h } from "./dom.js";
-import { counted, number } from "./format.js";
-import { badge, card, empty, filter, heading, noNodes, table } from "./parts.js";
+import { counted, number, sorted } from "./format.js";
+import { badge, card, empty, filter, heading, nodeLink, noNodes, table } from "./parts.js";
 import { href, hrefWith } from "./route.js";
 
 export const EVERY_S = 2;
 const WORDS = { s: "serving", b: "shared", t: "training", h: "held", i: "idle", d: "down", w: "withheld" };
 const USES = Object.fromEntries(Object.entries(WORDS).map(([letter, word]) => [letter, tintOf(word)]));
 const MAX_WITH_NAMES = 64;
+const MAX_CLOSED = 6;
 const UNITS_IN_A_COLUMN = 20;
 const GAP = 1 / 48;
 const MAX_WITH_GAPS = 16; // Cut into MIG slices, a node has more cells than there is room for gaps.
 
 export async function load() {
   const { nodes, pools } = await get("dashboard/map");
-  return [nodes.map(([name, site, rack, pool, model, state, gpus]) => ({ name, site, rack, pool, model, state, gpus })), pools];
+  return [nodes.map(([name, site, rack, pool, model, state, gpus, closedBy, reason]) => ({ name, site, rack, pool, model, state, gpus, closedBy, reason })), pools];
 }
 
 export function view([all, pools], { query }) {
   const lenders = pools.length > 0 && card("Pools", null, poolTable(pools));
   if (!all.length) return [heading(h("h1", "Fleet")), h("section.card", noNodes()), lenders];
   const nodes = sorted(all.filter((node) => matches(node, query)), (node) => node.name);
+  const closed = nodes.filter((node) => node.state !== "ready");
   const draw = nodes.length > MAX_WITH_NAMES ? dense : roomy;
   const sites = groups(nodes, "site").map(([site, here]) =>
     card([site ? `Site ${site}` : "Nodes", h("span.soft", ` · ${size(here)}`)], legend(here), draw(groups(here, "rack"))),
@@ -34,9 +36,20 @@ export function view([all, pools], { query }) {
       query.rack && h("a.button", { href: hrefWith({ site: null, rack: null }) }, `Rack ${query.rack} ✕`),
       filter(query.text, "Name, model, pool or state"),
     ),
+    closed.length > 0 && card("Taking no new work", null, closedTable(closed)),
     sites.length ? sites : h("section.card", empty("No node matches", "Try fewer words, or use the search above.")),
     lenders,
   ];
+}
+
+function closedTable(nodes) {
+  const columns = [
+    ["Node", (node) => nodeLink(node.name)],
+    ["State", (node) => h("div.row", nodeBadges(node.state, node.closedBy))],
+    ["Reason", (node) => node.reason, "prose"],
+  ];
+  const more = nodes.length - MAX_CLOSED;
+  return [table(columns, nodes.slice(0, MAX_CLOSED)), more > 0 && h("div.row.apart.soft", `And ${number(more)} more. The filter narrows this list too.`)];
 }
 
 function poolTable(pools) {
@@ -54,19 +67,13 @@ function poolTable(pools) {
 }
 
 function matches(node, { text = "", site, rack }) {
-  const words = `${node.name} ${node.site} ${node.rack} ${node.pool} ${node.model} ${node.state}`.toLowerCase();
+  const words = `${node.name} ${node.site} ${node.rack} ${node.pool} ${node.model} ${nodeWords(node.state, node.closedBy).join(" ")}`.toLowerCase();
   const placed = !rack || (node.rack === rack && node.site === (site ?? ""));
   return placed && text.toLowerCase().split(/\s+/).every((word) => words.includes(word));
 }
 
 function groups(nodes, field) {
   return sorted([...Map.groupBy(nodes, (node) => node[field])], ([value]) => value);
-}
-
-/** So that node-9 comes before node-10. */
-function sorted(items, nameOf) {
-  const keyed = items.map((item) => [nameOf(item).toLowerCase().replace(/\d+/g, (digits) => digits.padStart(12, "0")), item]);
-  return keyed.sort(([a], [b]) => (a > b) - (a < b)).map(([, item]) => item);
 }
 
 const letters = (nodes) => nodes.map((node) => node.gpus).join("");
@@ -80,7 +87,7 @@ function legend(nodes) {
 
 function summary(node) {
   const uses = tally(node.gpus).filter(([, count]) => count).map(([letter, count]) => `${count} ${WORDS[letter]}`);
-  return `${node.name}: ${[node.state, ...uses].join(", ")}`;
+  return `${node.name}: ${[...nodeWords(node.state, node.closedBy), ...uses].join(", ")}`;
 }
 
 function roomy(racks) {

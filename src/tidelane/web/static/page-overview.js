@@ -21,6 +21,7 @@ export function view([now, tide]) {
     h("h1", "Overview"),
     h("span.soft", `${counted(gpus, "GPU")} on ${counted(nodes, "node")}`),
     now.emulated && badge("emulated GPUs"),
+    ["draining", "closed"].map((state) => now.nodes[state] && h("a", { href: href("fleet", "", { text: state }) }, `${counted(now.nodes[state], "node")} ${state}`)),
   ];
   if (!nodes && !sum(Object.values(tide.gpu_hours))) return [heading(title), h("section.card", noNodes())];
   const troubles = troublesOf(now);

@@ -2,7 +2,7 @@
 
 import { get, post } from "./api.js";
 import { h } from "./dom.js";
-import { capital, counted, duration, moment, number, places } from "./format.js";
+import { capital, counted, duration, moment, number, places, sorted } from "./format.js";
 import { followLog } from "./log.js";
 import { badge, card, facts, heading, kindOf, nodeLink, table } from "./parts.js";
 import { href } from "./route.js";
@@ -48,7 +48,7 @@ function explanation({ state, reason, remedies, expected_start_at: expected }) {
 }
 
 function summary(w, spec) {
-  const nodes = Object.entries(w.gpus).sort(([a], [b]) => (a > b) - (a < b));
+  const nodes = sorted(Object.entries(w.gpus), ([name]) => name);
   const where = nodes.slice(0, MAX_NODES).map(([node, ids]) => h("span", nodeLink(node), places({ "": ids })));
   return facts({
     Owner: w.owner,

@@ -23,7 +23,7 @@ export const heading = (title, ...aside) => h("div.row.apart", h("div.row", titl
 export const card = (title, aside, ...body) => h("section.card", h("header", h("h2", title), aside), body);
 
 export function figure(title, value, unit, note) {
-  return h("section.card.figure", h("h2", title), h("strong", value, unit && h("small", unit)), h("p", note));
+  return h("section.card.figure", h("h2", title), h("strong", { class: String(value).length > 11 && "long" }, value, unit && h("small", unit)), h("p", note));
 }
 
 export function empty(title, advice, example) {
