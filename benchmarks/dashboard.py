@@ -41,6 +41,7 @@ LISTS = {
     "services": 2,
     "timeline": 2,
     "idle": 5,
+    "data": 5,
     "search?q=state:pending": 30,
 }
 DETAILS = {
@@ -89,6 +90,7 @@ def photograph(live: Live, browser, places: list[str], prefix: Path) -> None:
             page.goto(f"{live.access['url']}/healthz")  # So that the last page is gone.
             page.goto(f"{live.access['url']}/#/{place}")
             page.locator(DRAWN).wait_for()
+            page.get_by_text("Working it out").wait_for(state="hidden")
             name = re.sub(r"\W+", "-", place) or "overview"
             for scheme in ("light", "dark"):
                 page.emulate_media(color_scheme=scheme)

@@ -14,6 +14,7 @@ from contextlib import contextmanager
 from harness import crowd
 from harness.live import Live, until
 from harness.reported_traffic import reported_traffic
+from harness.teams import User
 from tidelane.model.reports import Demand
 
 FLEETS = ("empty", "services", "large")
@@ -22,7 +23,7 @@ QUEUES = {"pretrain": 3, "research": 1.6, "vision": 0.8, "evals": 0.4}
 BUSY = {"chat": 1.2, "code": 0.5, "embed": 0.2}
 QUIET = {f"model-{number}": 1 for number in range(36 - len(BUSY))}
 SIZES = [{"gpu": 1, "gpu_memory": "30GiB"}, {"gpu": 1}, {"gpu": 2}, {"gpu": 4}, {"gpu": 8}]
-CONCURRENCY, REQUEST_S, WAVE_S = 8, 2, 90
+CONCURRENCY, REQUEST_S, WAVE_S, DAY_S = 8, 2, 90, 86_400
 
 
 @contextmanager
@@ -39,6 +40,7 @@ def running(live: Live, fleet: str, large_nodes: int, history_s: float) -> Itera
     views = [live.client.describe(id_) for id_ in services]
     with reported_traffic(live, views, lambda second: _wave(services, second)):
         _submit(live, nodes, jobs_each)
+        _furnish(live, peaks["chat"])
         time.sleep(history_s)
         yield
 
@@ -66,6 +68,25 @@ def _submit(live: Live, nodes: int, jobs_each: int) -> None:
         live.client.submit(spec | SIZES[number % len(SIZES)] | {"array": nodes})
     until(lambda: sum(overview(live)["workloads"].values()) > jobs_each * nodes, within=300)
     until(lambda: not {"starting", "stopping"} & overview(live)["workloads"].keys(), within=300)
+
+
+def _furnish(live: Live, peak: int) -> None:
+    """Two weeks of history and some keys for one service, reservations, and data being fetched."""
+    admin, now_s = User(live), time.time()
+    times_s = range(round(now_s) - 14 * DAY_S, round(now_s), 300)
+    points = [(at_s, 1.1 - math.cos(2 * math.pi * at_s / DAY_S)) for at_s in times_s]
+    admin.call("POST", "/workloads/chat/history", {"points": points, "peak_replicas": peak}, bytes)
+    for name in ("website", "mobile-app", "evaluations"):
+        admin.call("POST", "/keys", {"name": name, "services": ["chat"], "rpm": 6000})
+    repair = {"name": "new-fans", "node_list": "node-1", "from": "4m", "reason": "replacing fans"}
+    launch = {"name": "launch", "gpu": 16, "from": "3h", "queue": "pretrain"}
+    admin.apply(*({"type": "reservation", "lasts": "2h"} | each for each in (repair, launch)))
+    sources = [{"location": "s3://corpora/web"}]
+    admin.apply(
+        {"type": "node", "name": "node-2", "cache": "4TiB"},
+        {"type": "dataset", "name": "web-text", "size": "900GiB", "sources": sources},
+    )
+    admin.submit("tokenize", data="web-text", cpu=8)
 
 
 def _wave(peaks: dict[str, int], second: int) -> Iterator[Demand]:

@@ -8,7 +8,7 @@ import { badge, card, empty, figure, heading, table, tabs, WEEK_WINDOWS } from "
 import { href } from "./route.js";
 
 export const EVERY_S = 2;
-const FORECAST_WAIT_MS = 300;
+const FORECAST_WAIT_MS = 100;
 const NOTHING = {
   p50: "Answers are timed as they pass through a gateway.",
   output: "A gateway counts the tokens of calls to the OpenAI and Anthropic APIs.",

@@ -79,7 +79,10 @@ function reservationTable(reservations, now) {
 }
 
 function nodeRows(node, reservations, scale) {
-  const ticks = timeTicks(scale.from, scale.until).filter(([time]) => scale.x(time) > 0.02 && scale.x(time) < 0.98);
+  const hasFuture = scale.until > scale.now;
+  const crowded = [0, 1, scale.x(scale.now)];
+  const times = timeTicks(scale.from, scale.until).filter(([time]) => crowded.every((place) => Math.abs(scale.x(time) - place) > 0.03));
+  const ticks = hasFuture ? [...times, [scale.now, h("b", "Now")]] : times;
   const count = Math.max(node.gpus.length, ...node.spans.flatMap((span) => span.gpus.map((gpu) => gpu + 1)));
   const rows = Array.from({ length: count }, (_, gpu) => [
     h("span.soft", { style: "grid-column:1" }, `GPU ${gpu}`),
@@ -89,7 +92,7 @@ function nodeRows(node, reservations, scale) {
   return [
     h("h3.row", node.state === "gone" ? node.name : nodeLink(node.name), h("span.soft", node.model), node.state !== "ready" && badge(node.state)),
     h("div.axis", ticks.map(([time, label]) => h("span", { style: `left:${at(scale.x(time))}` }, label))),
-    h("span.soft", "Now"),
+    h("span.soft", hasFuture ? "" : "Now"),
     rows,
   ];
 }
