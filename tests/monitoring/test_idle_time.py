@@ -109,6 +109,17 @@ def test_the_free_gpus_of_a_queues_reservation_are_reserved_once_it_has_begun():
     assert cluster.causes() == {"reservations": 0.5, "no_work": 0.5}
 
 
+def test_gpus_that_a_job_may_not_take_before_maintenance_are_reserved():
+    cluster = Watched(node("a"))
+    cluster.submit(
+        {"type": "reservation", "name": "fans", "selector": {}, "from": "2m"}, admin=True
+    )
+
+    cluster.submit(job("train"))
+
+    assert cluster.causes() == {"reservations": 1}
+
+
 def test_a_start_an_offload_and_an_owners_pause_each_have_their_cause():
     cluster = Watched(node("a", gpus=4))
     cluster.run(job("low", gpus=2, offload="torch", priority=-1), job("held"))

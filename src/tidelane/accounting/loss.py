@@ -5,7 +5,7 @@ from typing import NamedTuple, Self
 from msgspec import Struct
 from msgspec.structs import astuple
 
-from tidelane.core.queries import Cause, ClusterState
+from tidelane.core.queries import Cause, ClusterState, barred_nodes
 
 
 class GpuTime(Struct, frozen=True, omit_defaults=True, gc=False):
@@ -146,4 +146,6 @@ def wanted_and_reserved(state: ClusterState) -> tuple[bool, set[str]]:
             wanted |= alike.key.shape.gpus > 0
             if alike.outcome.reservation:
                 nodes |= alike.outcome.reservation.nodes
+            if booked:
+                nodes |= barred_nodes(state, alike.head)
     return wanted, nodes

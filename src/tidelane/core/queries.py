@@ -20,6 +20,7 @@ from tidelane.core.lifecycle.arrays import unmade_job
 from tidelane.core.lifecycle.edits import has_started, spec_as_submitted
 from tidelane.core.lifecycle.grace import grace_ns
 from tidelane.core.lifecycle.submission import is_active, newest_named
+from tidelane.core.placement.lending import barred_nodes
 from tidelane.core.provisioning.offers import expected, kinds_on_offer
 from tidelane.core.services.replica_index import ReplicaIndex
 from tidelane.core.services.revisions import previous_version, restored_spec, revisions_of
@@ -44,6 +45,7 @@ __all__ = [
     "Pool",
     "Scaling",
     "all_free",
+    "barred_nodes",
     "can_sleep",
     "dataset_views",
     "declared_pool",

@@ -13,7 +13,7 @@ export const load = ({ query }) => get("api/v1/reports/idle", { window: query.wi
 
 export function view(report) {
   const top = heading(h("h1", "Idle time"), tabs("window", WINDOWS, report.window));
-  if (!report.gpu_hours) return [top, h("section.card", noNodes())];
+  if (!report.gpu_hours) return [top, h("section.card", noNodes("The fleet has had no GPUs in this span"))];
   return [
     top,
     h("div.figures", figures(report)),

@@ -32,7 +32,7 @@ const DOING = {
 export const load = ({ query: { window, text, page } }) => get("dashboard/timeline", { window, text, page });
 
 export function view({ nodes, count, first, window, reservations, ...times }, { query }) {
-  if (!count && !query.text) return [heading(h("h1", "Timeline")), h("section.card", noNodes())];
+  if (!count && !query.text) return [heading(h("h1", "Timeline")), h("section.card", noNodes("The fleet has no GPUs yet"))];
   const shown = count > nodes.length && nodes.length ? `Nodes ${number(first + 1)} to ${number(first + nodes.length)} of ${number(count)}` : counted(count, "node");
   const top = heading([h("h1", "Timeline"), h("span.soft", shown)], tabs("window", WEEK_WINDOWS, window), filter(query.text, "Node, rack, pool or workload"));
   const turn = pager(Number(query.page ?? 0), first + nodes.length < count);

@@ -89,5 +89,5 @@ export function workloadTable(rows) {
   );
 }
 
-export const noNodes = () =>
-  empty("No node has joined yet", "Start an agent on each GPU machine. To try Tidelane without GPUs, emulate some.", "tidelane agent --emulate-gpus H100:8");
+export const noNodes = (title = "No node has joined yet") =>
+  empty(title, "Start an agent on each GPU machine. To try Tidelane without GPUs, emulate some.", "tidelane agent --emulate-gpus H100:8");
