@@ -55,6 +55,7 @@ type: job
 name: sweep                    # One takes the prepaid node, and the others rent in the east.
 gpu: 8
 array: 1..3
+checkpoints: s3://runs/checkpoints   # So they can come home when the own site has room.
 data: [text]
 simulate: {submit: 1h, duration: 16h}
 ---

@@ -34,7 +34,9 @@ def test_rent_is_paid_only_beyond_what_is_prepaid(tmp_path):
 
 def test_a_job_moves_into_a_block_and_out_of_it_before_it_ends(tmp_path):
     block = {"nodes": 1, "at": "2h", "lasts": "4h"}
-    run = Run(tmp_path, cloud("east", prepaid=[block]), job("train", "8h", 8))
+    run = Run(
+        tmp_path, cloud("east", prepaid=[block]), job("train", "8h", 8, checkpoints="s3://runs")
+    )
 
     _, moved_in_s, moved_out_s = run.times("train", "started")
     assert 2 * 3600 < moved_in_s < 3 * 3600

@@ -1,12 +1,16 @@
 """Jobs leave rented nodes at their checkpoints, when that pays."""
 
+from functools import partial
+
 import pytest
 
+from harness import core
 from harness.cloud import Cloud, pool
-from harness.core import job, node, queue
+from harness.core import node, queue
 from tidelane.model.data import CopiesObserved, CopyStage, CopyStatus
 from tidelane.model.fleet import Offer
 
+job = partial(core.job, checkpoints="s3://runs")
 LAB = {"labels": {"site": "lab"}, "cache": "100TiB"}
 
 
@@ -49,8 +53,14 @@ def test_a_gang_comes_home_at_its_next_checkpoint_and_its_nodes_go_back_at_once(
         [queue("default", moves_per_hour=0), job("train", gpus=8)],
         [queue("default", guarantee=8), job("train", gpus=8, preemption="never")],
         [job("train", gpus=4), job("never-saves", gpus=4)],
+        [core.job("train", gpus=8)],
     ],
-    ids=["its queue forbids it", "it may not be disturbed", "its node stays anyway"],
+    ids=[
+        "its queue forbids it",
+        "it may not be disturbed",
+        "its node stays anyway",
+        "its checkpoints are on that node",
+    ],
 )
 def test_a_job_stays(specs):
     cloud = renting(*specs)
@@ -95,6 +105,20 @@ def test_a_long_job_gets_a_new_node_only_if_that_is_much_cheaper(offer, moves):
 
     assert [m.pool for m in cloud.machines()] == ["east" if moves else "west"]
     assert len(cloud.evicted) == moves
+
+
+def test_no_node_is_held_for_a_job_that_has_stopped_saving():
+    cloud = renting(job("train", gpus=8))
+    for _ in range(6):
+        save(cloud, "train")
+    cloud.add(pool("east", price=1))
+    cloud.wait("10m")
+    cloud.boot()
+    assert len(cloud.machines("joined")) == 2
+
+    cloud.wait("1h")
+
+    assert [m.pool for m in cloud.machines("joined")] == ["west"]
 
 
 def test_data_is_fetched_before_a_move_once_the_job_has_run_long_enough_to_pay_for_it():

@@ -196,7 +196,7 @@ def test_a_lease_lets_an_unresponsive_nodes_job_run_elsewhere():
 
 
 def test_work_moves_back_when_own_nodes_are_free_again_if_it_saves_its_progress():
-    cloud, _ = renting()
+    cloud, _ = renting(checkpoints="s3://runs")
     cloud.send(node("own"))
     cloud.wait("30m")
     assert cloud.evicted == []

@@ -76,10 +76,10 @@ class PoolAutoscaler:
         state.set_alarm("pools", max(self._not_before_ns, 0 if pools.stale else self._due_ns))
 
 
-def _checkpoints(state: ClusterState) -> list[Allocation]:
-    """Those that have reported one in this step."""
+def _checkpoints(state: ClusterState) -> list[tuple[Allocation, int]]:
+    """Those that have reported one in this step, each with the time of its last."""
     return [
-        after
+        (after, before.saved_ns)
         for change in state.changes
         if type(after := change.after) is Allocation and type(before := change.before) is Allocation
         if after.saved_ns > before.saved_ns and after.stage is before.stage

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from tidelane.core.lifecycle.copies import order, plan_fetch
 from tidelane.core.provisioning.dry_run import DryRun
 from tidelane.core.provisioning.quotes import Quote, Source
-from tidelane.core.provisioning.scale_down import in_service, work_on
+from tidelane.core.provisioning.scale_down import checkpoints_follow, in_service, work_on
 from tidelane.core.provisioning.scale_up import Request, ScaleUp
 from tidelane.core.state.cluster_state import ClusterState
 from tidelane.core.state.node_info import NodeInfo
@@ -49,6 +49,8 @@ class Consolidation:
     def __init__(self, state: ClusterState) -> None:
         self._state = state
         self._moves: dict[str, Move] = {}
+        self._next_save_ns: dict[str, int] = {}
+        """By job on a rented node, going by the time between its last two checkpoints."""
         self._planned_ns = -REPLAN_NS
 
     @property
@@ -57,16 +59,23 @@ class Consolidation:
 
     @property
     def due_ns(self) -> int:
-        state = self._state
-        rented = (machine for machine in state.pools.machines.values() if machine.rent_micro)
-        busy = self._moves or any(_saves(each) for m in rented for each in work_on(state, m))
-        return self._planned_ns + REPLAN_NS if busy else NEVER
+        return self._planned_ns + REPLAN_NS if self._moves or self._next_save_ns else NEVER
 
     def look_ahead(self, dry_run: DryRun, scale_up: ScaleUp) -> None:
         """Runs in a dry run that has placed all pending work, and leaves that as it was."""
-        if self._state.now >= self.due_ns:
-            self._moves = _Plan(dry_run, scale_up).vacate(self._state.pools.machines.values())
-            self._planned_ns = self._state.now
+        state, now = self._state, self._state.now
+        if now < self.due_ns:
+            return
+        # No node is held for a job whose checkpoint is far off, or has failed to come.
+        saves = {job: ns for job, ns in self._next_save_ns.items() if ns > now - REPLAN_NS}
+        soon = {job for job, ns in saves.items() if ns < now + OVERLAP_NS}
+        machines = [
+            machine
+            for machine in state.pools.machines.values()
+            if all(each.workload in soon for each in work_on(state, machine) if _saves(each))
+        ]
+        self._moves = _Plan(dry_run, scale_up).vacate(machines)
+        self._next_save_ns, self._planned_ns = saves, now
 
     def fetch_ahead(self) -> None:
         state = self._state
@@ -80,13 +89,18 @@ class Consolidation:
                 if fetch := plan_fetch(state, job, info, lambda copy: copy.dataset in awaited):
                     order(state, fetch)
 
-    def move(self, dry_run: DryRun, saved: Iterable[Allocation]) -> None:
-        """Whoever saves first takes the room, which would else stand empty for the planned job."""
+    def move(self, dry_run: DryRun, saved: Iterable[tuple[Allocation, int]]) -> None:
+        """Takes those that have just saved, each with the time of its checkpoint before.
+
+        Whoever saves first takes the room, which would else stand empty for the planned job.
+        """
         state, pools = self._state, self._state.pools
-        for each in saved:
+        for each, last_ns in saved:
             machine, members = pools.machines.get(each.node), state.members(each.workload)
-            is_ripe = each.saved_ns >= max(each.started_ns + MIN_AGE_NS, state.now - JUST_SAVED_NS)
-            if not (is_ripe and machine and machine.rent_micro and _is_running(members)):
+            if not (machine and machine.rent_micro and _is_running(members)):
+                continue
+            self._next_save_ns[each.workload] = 2 * each.saved_ns - last_ns
+            if each.saved_ns < max(each.started_ns + MIN_AGE_NS, state.now - JUST_SAVED_NS):
                 continue
             move = self._moves.pop(each.workload, None)
             if not (move := move or _Plan(dry_run).vacate([machine]).get(each.workload)):
@@ -142,7 +156,8 @@ class _Plan:
         if not _saves(allocation):
             return allocation.started_ns > self._state.now - YOUNG_NS
         members = self._state.members(job.id)
-        may_move = self._dry_run.migrations.may_move_saved(job)
+        pool = self._state.pools.by_name.get(self._state.nodes[allocation.node].pool)
+        may_move = self._dry_run.migrations.may_move_saved(job) and checkpoints_follow(job, pool)
         return may_move and _is_running(members) and len(members) == job.spec.nodes.min
 
     def _vacate(self, machine: Machine) -> bool:
@@ -182,7 +197,8 @@ class _Plan:
         def pays(quote: Quote) -> bool:
             rent_micro = quote.rent_micro + quote.hourly_micro * OVERLAP_NS // HOUR
             outlasts = quote.source.offer.ends_ns > state.now + YOUNG_NS
-            return outlasts and rent_micro + quote.transfer.price_micro < saving_micro
+            is_safe = outlasts and checkpoints_follow(job, quote.source.pool)
+            return is_safe and rent_micro + quote.transfer.price_micro < saving_micro
 
         nodes, sources = list[str](), list[Source]()
         if self._scale_up and not requests:
@@ -205,6 +221,8 @@ class _Plan:
         state, node = self._state, info.node
         is_dearer = node.rent_micro > state.nodes[member.node].rent_micro
         if is_dearer or node.expires_ns < state.now + YOUNG_NS:
+            return NEVER
+        if not checkpoints_follow(job, state.pools.by_name.get(node.pool)):
             return NEVER
         if not self._scale_up and self._is_not_ready(job, info):
             return NEVER

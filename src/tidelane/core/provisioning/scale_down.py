@@ -7,7 +7,7 @@ from tidelane.core.provisioning.scale_up import USUAL_STAY_NS, ScaleUp
 from tidelane.core.state.cluster_state import ClusterState
 from tidelane.core.state.pools import Pool, Pools
 from tidelane.model.fleet import Machine, MachineStage
-from tidelane.model.records import Allocation
+from tidelane.model.records import Allocation, Workload
 from tidelane.model.states import LEAVING, STAGE_RESOURCES, ClosedBy, Stage
 from tidelane.model.units import HOUR, MINUTE, NEVER
 
@@ -155,10 +155,18 @@ def _is_new(state: ClusterState, node: str) -> bool:
     return pool is not None and (pool.spec.borrows or node in pool.spec.switched)
 
 
+def checkpoints_follow(job: Workload, pool: Pool | None) -> bool:
+    """Whether the job's checkpoints are found beyond one node of this pool."""
+    return pool is None or pool.spec.shared_files or bool(job.job.checkpoints)
+
+
 def _may_move(dry_run: DryRun, allocation: Allocation) -> bool:
     workload, now_ns = dry_run.state.workloads[allocation.workload], dry_run.state.now
     if allocation.size > 1 or workload.is_service:
         return allocation.size == 1
+    pool = dry_run.pools.by_name.get(dry_run.state.nodes[allocation.node].pool)
+    if not checkpoints_follow(workload, pool):
+        return False
     saves = allocation.started_ns < allocation.saved_ns > now_ns - FRESH_CHECKPOINT_NS
     return saves and allocation.stage is Stage.RUNNING and dry_run.migrations.may_move(workload)
 

@@ -69,7 +69,9 @@ class QueueSpec(Spec):
     weight: Annotated[float, Field(gt=0, le=10**6)] = 1
     """Its part of what is not guaranteed, against its siblings' weights."""
     moves_per_hour: Count = 10
-    """How many of its running jobs may be moved in an hour, to gather GPUs or to leave bad ones."""
+    """How many of its running jobs may be moved in an hour, to gather GPUs or to leave bad ones.
+    With 0 they do not leave rented nodes either.
+    """
     max_grace: Nanoseconds | None = None
     """The most `grace` that its work gets. The default is its parent's, or 10m for members."""
     members: Texts | None = None
