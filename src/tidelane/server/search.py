@@ -196,21 +196,25 @@ def _workloads(state: ClusterState, finished: Sequence[Workload]) -> SearchKind[
         places = (node.hardware.labels for node in nodes(workload))
         return chain(workload.spec.labels.items(), workload.shape.selector, *places)
 
+    def condition(workload: Workload) -> WorkloadState:
+        """It may have changed, or ended, since the search began."""
+        if current := state.workloads.get(workload.id):
+            return state_of(state, current)
+        return workload.outcome or WorkloadState.STOPPING
+
     def hit(w: Workload) -> Hit:
         places = list(dict.fromkeys(node.id for node in nodes(w)))
         pools = ", ".join(dict.fromkeys(node.pool for node in nodes(w) if node.pool))
         summary = f"{w.spec.type} in {w.spec.queue}, {counted(gpus(w), 'GPU')}"
         name = f"{w.owner}/{w.name}"
-        return Hit(
-            "workload", w.id, name, state_of(state, w), places, pools, summary, w.spec.labels
-        )
+        return Hit("workload", w.id, name, condition(w), places, pools, summary, w.spec.labels)
 
     fields: dict[str, Field[Workload]] = {
         "": lambda w: [f"{w.owner}/{w.name} {w.spec.queue} {w.id}"],
         "name": lambda w: [w.name, w.spec.name],
         "id": lambda w: [w.id],
         "node": lambda w: [node.id for node in nodes(w)],
-        "state": lambda w: [state_of(state, w)],
+        "state": lambda w: [condition(w)],
         "pool": lambda w: [node.pool for node in nodes(w) if node.pool],
         "model": models,
         "gpus": lambda w: [gpus(w)],
