@@ -1,6 +1,7 @@
 import random
 
 import pytest
+from msgspec.structs import replace
 
 from harness.core import Cluster, job, node, service
 from tidelane.model.data import CopiesObserved, CopyStage, CopyStatus
@@ -320,3 +321,14 @@ def test_a_cache_that_is_made_smaller_gives_up_what_is_not_in_use():
     cluster.finish("y")
     cluster.send(at("lab", "n0", cache="50GiB"))
     assert copies(cluster) == [("n0", "x")]
+
+
+def test_an_agent_that_moves_no_data_gets_no_work_that_needs_it():
+    old = at("lab", "old", cache="0MiB")
+    cluster = Cluster(replace(old, hardware=replace(old.hardware, moves_no_data=True)))
+    cluster.submit({"type": "node", "name": "old", "cache": "1TiB"}, dataset())
+    cluster.submit(job("saves", checkpoints="s3://runs"), job("reads", data="c4"), job("plain"))
+    assert (cluster.running, copies(cluster)) == ({"plain"}, [])
+    assert "no node has an agent that can carry its checkpoints" in cluster.reason("saves")
+    cluster.send(at("lab", "new"))
+    assert list(cluster.gpus("saves")) == ["new"]

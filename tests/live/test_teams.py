@@ -72,6 +72,18 @@ def test_queues_the_online_tier_and_high_priorities_are_an_admins_to_give(box, a
     assert ada.submit("train", **wish).priority == 50
 
 
+def test_a_dataset_names_who_may_use_it(box, admin):
+    scans = {"type": "dataset", "name": "scans", "size": "1T", "sources": "/data/scans"}
+    admin.apply(scans | {"members": "group:clinic"})
+    ada, bob = User(box, "ada", groups=["clinic"]), User(box, "bob")
+
+    with pytest.raises(Refused, match="bob may not use scans"):
+        bob.submit("read", data="scans", hold=True)
+    assert ada.submit("read", data="scans", hold=True)
+    admin.apply(scans)
+    assert bob.submit("read", data="scans", hold=True)
+
+
 @pytest.mark.parametrize(
     "route",
     ["GET logs", "GET link", "POST cancel", "POST pause", "POST resume", "POST history", "DELETE"],

@@ -11,6 +11,7 @@ from tidelane.model.protocol import Heartbeat, Hello, Report
 from tidelane.model.reports import Contact
 from tidelane.server.cluster import Cluster
 from tidelane.server.hosting import Hosting
+from tidelane.server.launch.data import CopyOrders
 from tidelane.server.launch.launcher import Launcher
 from tidelane.server.links import agents
 from tidelane.server.links.logs import Logs
@@ -49,7 +50,8 @@ def test_an_agent_that_joins_as_its_node_is_marked_not_responding_must_join_agai
         cluster = Cluster(Journal(database))
         logs, socket = Logs(cluster, tmp_path, lambda chunk: chunk.data), HealthyAgent()
         launcher = Launcher(cluster, [])
-        links = agents.Agents(cluster, logs, launcher, Hosting(cluster, launcher, None))
+        hosting = Hosting(cluster, launcher, None)
+        links = agents.Agents(cluster, logs, launcher, hosting, CopyOrders(None))
         cluster.listeners.append(links.committed)
         peer = Peer(socket, Hello | Heartbeat | Report)
         async with asyncio.TaskGroup() as group, asyncio.timeout(10):

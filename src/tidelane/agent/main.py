@@ -97,6 +97,7 @@ async def serve(options: AgentOptions, runtime: Runtime | None = None) -> None:
     async def talk(link: ServerLink) -> None:
         unknown = has_work() and not membership.fingerprint
         hello = Hello(options.name, found, contact, options.pool, options.expires_ns, unknown)
+        hello = msgspec.structs.replace(hello, moves_data=not options.runs_pods)
         await Uplink(link, tasks, on_orders).talk(hello)
 
     async with _replica_session() as session:

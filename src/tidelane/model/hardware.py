@@ -76,6 +76,8 @@ class Hardware(Struct, frozen=True, omit_defaults=True, cache_hash=True):
     emulated: bool = False
     cache_mib: int = 0
     """The room for copies of data sets. A node that has none fetches nothing."""
+    moves_no_data: bool = False
+    """Its agent neither fetches data nor carries checkpoints: it runs pods, or is too old."""
 
 
 def model_words(model: str) -> frozenset[str]:

@@ -72,7 +72,8 @@ def within(found: Hardware, left: Hardware) -> Hardware:
     links = tuple(row[: len(seen)] + apart for row in rows)
     if links:
         links += ((DeviceLink.SYSTEM.value,) * len(links[0]),) * len(unseen)
-    return replace(left, devices=seen + unseen, links=links, emulated=found.emulated)
+    left = replace(left, emulated=found.emulated, moves_no_data=found.moves_no_data)
+    return replace(left, devices=seen + unseen, links=links)
 
 
 def held_back(node: Node, obstacle: str) -> Node:

@@ -203,6 +203,8 @@ class Hello(Message, frozen=True):
     expires_ns: int = NEVER
     work_of_unknown_cluster: bool = False
     """It runs work from a release that kept no note of its cluster."""
+    moves_data: bool = False
+    """It can fetch data sets and carry checkpoints."""
 
 
 class Report(Message, frozen=True):

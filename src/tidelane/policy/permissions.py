@@ -1,4 +1,4 @@
-"""What a member may ask for: which queues, which tier and how high a priority."""
+"""What a member may ask for: which queues and data sets, which tier and how high a priority."""
 
 from tidelane.core.queries import ClusterState
 from tidelane.model.errors import Problem
@@ -33,6 +33,14 @@ def open_queues(state: ClusterState, caller: Identity) -> list[str]:
     return [name for name in names if may_use(state, caller, name)]
 
 
+def _closed_data(state: ClusterState, caller: Identity, spec: WorkloadSpec) -> list[Problem]:
+    return [
+        Problem(f"{caller.user} may not use {dataset.name}. Ask an admin to add you.", "data")
+        for dataset in filter(None, map(state.data.datasets.get, spec.data))
+        if dataset.members is not None and not caller.among(dataset.members)
+    ]
+
+
 def overreach(state: ClusterState, caller: Identity, spec: WorkloadSpec) -> list[Problem]:
     if caller.admin:
         return []
@@ -46,7 +54,7 @@ def overreach(state: ClusterState, caller: Identity, spec: WorkloadSpec) -> list
         for grant in state.declared(GrantSpec)
         if caller.among(grant.to) and grant.queue in (None, spec.queue)
     ]
-    problems = []
+    problems = _closed_data(state, caller, spec)
     if spec.tier == "online" and not any(grant.online for grant in grants):
         message = 'the online tier is an admin\'s to grant. Ask for that, or write "tier: offline".'
         problems.append(Problem(message, "tier"))

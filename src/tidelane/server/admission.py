@@ -190,6 +190,10 @@ class SpecAdmission:
             }
             if missing := self._vault.missing(caller.user, named):
                 raise Refused(*missing)
+            if named and spec.members is None:
+                admitted.warnings.append(
+                    'every member may read what your secrets fetch. Say who may in "members".'
+                )
         elif isinstance(spec, BudgetSpec):
             if not there_is("queue", spec.queue):
                 raise Refused(

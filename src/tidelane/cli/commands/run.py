@@ -45,6 +45,10 @@ def run(
     ] = None,
     workdir: Annotated[str | None, option("Where it runs. The default is this folder.")] = None,
     outputs: Annotated[Words, option("A path to keep when it ends.", "--output")] = None,
+    data: Annotated[Words, option("A data set that it reads.", "--data")] = None,
+    checkpoints: Annotated[
+        str | None, option("s3://bucket/prefix, through which its checkpoints follow it.")
+    ] = None,
     setup: Annotated[str | None, option("A shell line that runs first.")] = None,
     secrets: Annotated[Words, option("VARIABLE=NAME of a stored secret.", "--secret")] = None,
     labels: Annotated[Words, option("KEY=VALUE.", "--label")] = None,

@@ -27,7 +27,7 @@ from tidelane.core.state.resources import (
 from tidelane.model.errors import suggestion
 from tidelane.model.records import RESTORE_HOLD, Workload
 from tidelane.model.shape import Shape
-from tidelane.model.specs.node_choice import describe_term
+from tidelane.model.specs.node_choice import CHECKPOINTS_LABEL, describe_term
 from tidelane.model.specs.queue import format_quota
 from tidelane.model.units import NEVER, WHOLE_GPU, counted, format_milli, format_size, roughly
 
@@ -107,7 +107,10 @@ def _no_open_node(state: ClusterState, workload: Workload) -> PendingReason:
             where, node = f"every node with {wanted}" if selector else "every node", info.node
             reason = f"{where} is closed to new work ({node.id}: {node.closed or 'not responding'})"
             return PendingReason(reason, ('See "tidelane nodes", and undrain or revive one.',))
-    return PendingReason(f"no node has {wanted}", ("Change its selector, or label a node.",))
+    remedies = ["Change its selector, or label a node."]
+    if CHECKPOINTS_LABEL in dict(selector):
+        remedies.append('Upgrade the agents, or remove "checkpoints".')
+    return PendingReason(f"no node has {wanted}", tuple(remedies))
 
 
 def _quota(state: ClusterState, workload: Workload, outcome: Outcome) -> PendingReason:

@@ -10,6 +10,7 @@ from tidelane.core.state.node_info import NodeInfo
 from tidelane.core.state.resources import all_free, fits
 from tidelane.model.hardware import Hardware, Pairs
 from tidelane.model.records import Workload
+from tidelane.model.specs.node_choice import CHECKPOINTS_LABEL
 
 MAX_REMEMBERED = 4096
 
@@ -19,6 +20,8 @@ def selector_of(state: ClusterState, workload: Workload) -> Pairs:
     selector, within = workload.shape.selector, workload.spec.within
     if workload.spec.data:
         selector += state.data.site_terms(workload.spec.data)
+    if not workload.is_service and workload.job.checkpoints:
+        selector += ((CHECKPOINTS_LABEL, "true"),)
     if workload.start_on and not workload.attempt and not state.is_placed(workload.id):
         if workload.spec.nodes.min == 1:
             return (*selector, ("node", workload.start_on))

@@ -6,7 +6,7 @@ from tidelane.core.state.resources import Free, all_free, book, fits, min_free, 
 from tidelane.model.hardware import Matrix, Pairs
 from tidelane.model.records import Allocation, Node
 from tidelane.model.shape import Shape
-from tidelane.model.specs.node_choice import CPU_LABEL, GPUS_LABEL, satisfies
+from tidelane.model.specs.node_choice import CHECKPOINTS_LABEL, CPU_LABEL, GPUS_LABEL, satisfies
 from tidelane.model.states import (
     EVERYTHING,
     IN_TRANSIT,
@@ -43,6 +43,8 @@ class NodeInfo:
         self.labels = {"node": node.id, "pool": node.pool, **dict(hardware.labels)}
         self.labels[GPUS_LABEL] = str(len(hardware.devices))
         self.labels[CPU_LABEL] = str(format_milli(hardware.cpu_milli))
+        if not hardware.moves_no_data:
+            self.labels[CHECKPOINTS_LABEL] = "true"
         self.borrowed = bool(node.pool) + node.rent_micro / 10**6
         """0 for a node of no pool, 1 for one that costs nothing to keep, more with its rent."""
         self.model = hardware.devices[0].model if hardware.devices else ""

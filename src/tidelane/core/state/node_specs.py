@@ -41,7 +41,7 @@ def overlay(found: Hardware, spec: NodeSpec) -> Hardware:
         devices=devices,
         cpu_milli=found.cpu_milli if spec.cpu is None else spec.cpu,
         memory_mib=found.memory_mib if spec.memory is None else spec.memory,
-        cache_mib=found.cache_mib if spec.cache is None else spec.cache,
+        cache_mib=found.cache_mib if spec.cache is None or found.moves_no_data else spec.cache,
         links=spec.links if spec.links and len(spec.links) == len(devices) else found.links,
         labels=tuple(sorted((dict(found.labels) | spec.labels).items())),
         resources=tuple(sorted((dict(found.resources) | spec.resources).items())),

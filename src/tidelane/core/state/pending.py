@@ -103,6 +103,7 @@ class SchedulingKey(NamedTuple):
     time_limited: bool
     start_on: str
     data: tuple[str, ...]
+    carries_checkpoints: bool
 
 
 def scheduling_key(workload: Workload) -> SchedulingKey:
@@ -121,6 +122,7 @@ def scheduling_key(workload: Workload) -> SchedulingKey:
         job.max_duration is not None,
         "" if workload.attempt else workload.start_on,
         job.data,
+        job.checkpoints is not None,
     )
 
 

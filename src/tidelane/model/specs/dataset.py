@@ -126,6 +126,8 @@ class DatasetSpec(Spec):
     """Change it when the files have changed, and nodes fetch them anew."""
     sites: Texts = ()
     """The only sites at which work may use it. The default is every site that can reach it."""
+    members: Texts | None = None
+    """The users and groups whose work may name it. Without this it is open to all."""
 
     @cached_property
     def by_key(self) -> dict[str, Source]:

@@ -13,6 +13,8 @@ SITE_IN = "site in"
 """Keys of a shape's selector whose value is a list of names, with a comma around each."""
 GPUS_LABEL, CPU_LABEL = "tidelane/gpus", "tidelane/cpu"
 """Labels that every node has. They keep an exclusive job on nodes of the size that it books."""
+CHECKPOINTS_LABEL = "tidelane/checkpoints"
+"""Nodes have it if their agent can carry a job's checkpoints from and to a bucket."""
 
 NodeNames = Annotated[tuple[Name, ...], BeforeValidator(as_list), Field(max_length=MAX_NAMED_NODES)]
 
@@ -44,4 +46,6 @@ def describe_term(key: str, value: str) -> str:
         return f"a name {'among' if key == IN else 'other than'} {value.strip(',')[:200]}"
     if key == SITE_IN:
         return f"a site at which its data may be used ({value.strip(',')[:200] or 'there is none'})"
+    if key == CHECKPOINTS_LABEL:
+        return "an agent that can carry its checkpoints (one of this release that runs no pods)"
     return f"{key}={value}"

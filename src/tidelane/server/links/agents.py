@@ -2,6 +2,8 @@
 
 import asyncio
 
+from msgspec.structs import replace
+
 from tidelane.client.membership import WrongCluster
 from tidelane.core.queries import declared_pool
 from tidelane.host.daemon import race
@@ -117,7 +119,8 @@ class Agents:
                         await peer.send(answer)
 
     def _joined(self, hello: Hello) -> NodeJoined:
-        hello = self._hosting.amend(hello)
+        found = replace(hello.hardware, moves_no_data=not hello.moves_data)
+        hello = self._hosting.amend(replace(hello, hardware=found))
         return NodeJoined(hello.node, hello.hardware, hello.contact, hello.pool, hello.expires_ns)
 
     def _orders(self, node: str) -> Orders:
