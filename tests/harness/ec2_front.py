@@ -23,6 +23,8 @@ class Reservation:
     window: tuple[datetime, datetime] | None
     """That of a Capacity Block."""
     used: int = 0
+    group: str | None = None
+    """The cluster placement group that it was made in."""
 
     @property
     def state(self):
@@ -42,6 +44,8 @@ class Reservation:
         }
         if self.window:
             fields["startDate"], fields["endDate"] = (each.isoformat() for each in self.window)
+        if self.group:
+            fields["placementGroupArn"] = f"arn:aws:ec2:us-east-1:1:placement-group/{self.group}"
         item = "".join(f"<{name}>{value}</{name}>" for name, value in fields.items())
         return f"<R><capacityReservationSet><item>{item}</item></capacityReservationSet></R>"
 
@@ -95,6 +99,8 @@ class Front(ThreadingHTTPServer):
                 block = call.get("InstanceMarketOptions.MarketType") == "capacity-block"
                 if held.state != "active" or block != bool(held.window):
                     return refusal(400, "InvalidParameterValue")
+                if (block or held.group) and call.get("Placement.GroupName") != held.group:
+                    return refusal(400, "InvalidParameterCombination")
                 if held.used == held.count:
                     return refusal(400, "ReservationCapacityExceeded")
                 held.used += 1

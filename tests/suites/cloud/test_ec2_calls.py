@@ -12,6 +12,7 @@ from tidelane.model.specs.parsing import parse_spec
 from tidelane.model.units import MINUTE, SECOND
 from tidelane.pools.ec2 import open_pool
 from tidelane.pools.ec2.client import Ec2Client
+from tidelane.pools.ec2.inventory import reservation_of
 from tidelane.pools.provider import Declined, ProviderContext
 
 pytestmark = pytest.mark.timeout(600)
@@ -93,9 +94,7 @@ def subnets(ec2):
     return [found["us-east-1a"], found["us-east-1b"]]
 
 
-def test_a_training_node_gets_every_efa_its_group_and_the_subnet_of_its_block(
-    account, front, subnets
-):
+def test_a_training_node_gets_every_efa_and_the_subnet_of_its_block(account, front, subnets):
     front.fields = front.fields | {"instance_type": "p5.48xlarge"}
     now = datetime.now(UTC).replace(microsecond=0)
     block = front.reserve(2, (now - timedelta(hours=1), end := now + timedelta(days=1)))
@@ -114,11 +113,41 @@ def test_a_training_node_gets_every_efa_its_group_and_the_subnet_of_its_block(
         for n in range(1, 33)
     ]
     assert nics == [[str(n), "efa-only" if n else "efa", subnets[1]] for n in range(32)]
-    assert call["Placement.GroupName"] == "tight"
     assert "SubnetId" not in call
     assert "--label=zone=us-east-1b" in front.held("burst")[0].boot_script
     assert inventory.offers[0].ends_ns == int(end.timestamp()) * SECOND - 30 * MINUTE
     assert inventory.trouble == "g5.xlarge has no EFA. Remove efa, or choose another type."
+
+
+def test_a_reservation_decides_the_placement_group_where_it_has_a_place(account, front):
+    now = datetime.now(UTC)
+    block = front.reserve(1, (now - timedelta(hours=1), now + timedelta(days=1)))
+    front.reservations[grouped := front.reserve(1)].group = "its-own"
+    aws = account(placement_group="tight", reservations=[block, grouped, front.reserve(1)])
+
+    for n, offer in enumerate(aws.list_instances().offers):
+        aws.launch(offer.name, launches(f"n{n}"))
+
+    groups = [c.get("Placement.GroupName") for c in front.calls if c["Action"] == "RunInstances"]
+    assert groups == [None, "its-own", "tight", "tight"]
+
+
+def test_the_block_of_an_ultraserver_ends_an_hour_early():
+    end = datetime(2030, 1, 1, 11, 30, tzinfo=UTC)
+    block = {"CapacityReservationId": "cr-1", "ReservationType": "capacity-block", "EndDate": end}
+    block |= {"State": "active", "AvailabilityZone": "a", "AvailableInstanceCount": 18}
+
+    ends_ns = reservation_of(block | {"InstanceType": "p6e-gb200.36xlarge"}).ends_ns
+
+    assert ends_ns == int(end.timestamp()) * SECOND - 60 * MINUTE
+
+
+def test_a_server_that_may_not_describe_subnets_still_launches(account, front, subnets):
+    front.failures["DescribeSubnets"] = [(403, "UnauthorizedOperation")]
+
+    account(subnets=subnets).launch(OFFER, launches("a"))
+
+    assert f"--label=zone={subnets[0]}" in front.held("burst")[0].boot_script
 
 
 def test_a_reservation_in_a_zone_without_a_subnet_is_one_reason(account, front, subnets):
@@ -142,3 +171,33 @@ def test_a_launch_template_brings_the_image_and_the_pool_can_resize_its_disk(acc
     assert (call["ImageId"], call["BlockDeviceMapping.1.Ebs.VolumeSize"]) == (SPEC["image"], "200")
     with pytest.raises(Declined, match="InvalidLaunchTemplateName"):
         account(launch_template="absent", image=None, disk="200GiB").launch(OFFER, launches("b"))
+
+
+def test_nothing_of_a_launch_template_outlasts_its_instance(account, front, ec2):
+    root = ec2.describe_images(ImageIds=[SPEC["image"]])["Images"][0]["RootDeviceName"]
+    kept = {"VolumeSize": 50, "VolumeType": "gp3", "Iops": 9000, "DeleteOnTermination": False}
+    data = {"DisableApiTermination": True, "DisableApiStop": True}
+    data["BlockDeviceMappings"] = [
+        {"DeviceName": root, "Ebs": kept | {"Encrypted": True}},
+        {"DeviceName": "/dev/sdf", "Ebs": kept},
+    ]
+    ec2.create_launch_template(LaunchTemplateName="careful", LaunchTemplateData=data)
+
+    account(launch_template="careful", disk_type="gp2").launch(OFFER, launches("a"))
+
+    call = front.calls[-1]
+    keys = "DeleteOnTermination", "Encrypted", "VolumeSize", "VolumeType", "Iops"
+    assert [[call.get(f"BlockDeviceMapping.{n}.Ebs.{key}") for key in keys] for n in (1, 2)] == [
+        ["true", "true", "50", "gp2", None],
+        ["true", None, "50", "gp3", "9000"],
+    ]
+    assert call["DisableApiTermination"] == call["DisableApiStop"] == "false"
+
+
+def test_a_launch_template_cannot_turn_an_on_demand_node_into_spot(account, ec2):
+    market = {"MarketType": "spot", "SpotOptions": {"SpotInstanceType": "persistent"}}
+    data = {"InstanceMarketOptions": market}
+    ec2.create_launch_template(LaunchTemplateName="cheap", LaunchTemplateData=data)
+
+    with pytest.raises(Declined, match="asks for spot instances"):
+        account(launch_template="cheap").launch(OFFER, launches("a"))

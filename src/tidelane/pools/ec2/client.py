@@ -11,8 +11,8 @@ from tidelane.model.hardware import Hardware
 from tidelane.model.specs.pool_ec2 import Ec2PoolSpec
 from tidelane.pools.cloud.client import CloudClient, CloudError, InstanceLaunch, UnfitType
 from tidelane.pools.cloud.offers import SPOT, Purchase, Reservation
-from tidelane.pools.ec2 import inventory
-from tidelane.pools.ec2.settings import instance_settings, root_volume, template_of
+from tidelane.pools.ec2 import inventory, launch_template
+from tidelane.pools.ec2.settings import instance_settings, root_volume
 
 PAGE = 1000
 
@@ -42,7 +42,8 @@ class Ec2Client(CloudClient[Ec2PoolSpec]):
         self._networks: dict[str, Mapping[str, Any]] = {}
         """By instance type."""
         self._subnet_zones: dict[str, str] = {}
-        self._blocks: set[str] = set()
+        self._described: dict[str, Mapping[str, Any]] = {}
+        """By reservation."""
         # The standard mode backs off from throttling, which the default mode does less well.
         retries = {"mode": "standard", "total_max_attempts": 4}
         config = Config(retries=retries, connect_timeout=5, read_timeout=20)
@@ -71,8 +72,7 @@ class Ec2Client(CloudClient[Ec2PoolSpec]):
         with _unless("InvalidCapacityReservationId"):
             answer = self._ec2.describe_capacity_reservations(CapacityReservationIds=[name])
             for described in answer["CapacityReservations"]:
-                if inventory.is_block(described):
-                    self._blocks.add(name)
+                self._described[name] = described
                 found = inventory.reservation_of(described)
                 if found and self.spec.subnets and not self._subnets_in(found.zone):
                     message = f"{name} is in {found.zone}, and no subnet is. Add one to subnets."
@@ -111,11 +111,12 @@ class Ec2Client(CloudClient[Ec2PoolSpec]):
         self, purchase: Purchase, zone: str, launches: Sequence[InstanceLaunch]
     ) -> Iterator[str]:
         """Each instance is a call of its own, since each has its own ticket."""
-        block = purchase.reservation is not None and purchase.reservation.id in self._blocks
+        held = self._described[purchase.reservation.id] if purchase.reservation else {}
         network = self._networks[purchase.instance_type]
-        settings = instance_settings(self.spec, purchase, zone, network, block)
+        settings = instance_settings(self.spec, purchase, zone, network, held)
         try:
-            settings |= self._root_volume()
+            template = self._template(purchase)
+            settings |= launch_template.unprotected(template) | self._volumes(template)
         except CloudError as failure:
             raise CloudError(str(failure), certain=True) from None
         for launch in launches:
@@ -141,31 +142,41 @@ class Ec2Client(CloudClient[Ec2PoolSpec]):
             self._subnet_zones[subnet] = described["AvailabilityZone"]
         return self._subnet_zones[subnet]
 
-    def _root_volume(self) -> dict[str, Any]:
-        if not (volume := root_volume(self.spec)):
+    def _template(self, purchase: Purchase) -> Mapping[str, Any]:
+        if not (name := self.spec.launch_template):
             return {}
+        reference = launch_template.reference_of(name)
+        versions = [reference.pop("Version")]
         with _translated_errors():
-            images = self._ec2.describe_images(ImageIds=[image := self._image_id()])["Images"]
-        if not images:
-            raise CloudError(f"there is no image {image}. Correct image.")
-        ebs = {**volume, "DeleteOnTermination": True}
-        mapping = {"DeviceName": images[0]["RootDeviceName"], "Ebs": ebs}
-        return {"ImageId": image, "BlockDeviceMappings": [mapping]}
+            answer = self._ec2.describe_launch_template_versions(**reference, Versions=versions)
+        template: Mapping[str, Any] = answer["LaunchTemplateVersions"][0]["LaunchTemplateData"]
+        # A launch cannot undo it, and a persistent request would replace each instance that ends.
+        if launch_template.asks_for_spot(template) and purchase.market != SPOT:
+            raise CloudError(
+                f"the launch template {name} asks for spot instances. "
+                "Take that out of it, and use the pool's field spot."
+            )
+        return template
 
-    def _image_id(self) -> str:
+    def _volumes(self, template: Mapping[str, Any]) -> dict[str, Any]:
+        settings, given = {}, {}
+        if volume := root_volume(self.spec):
+            with _translated_errors():
+                image = self._image_id(self.spec.image or template.get("ImageId", ""))
+                images = self._ec2.describe_images(ImageIds=[image])["Images"]
+            if not images:
+                raise CloudError(f"there is no image {image}. Correct image.")
+            settings, given = {"ImageId": image}, {images[0]["RootDeviceName"]: volume}
+        mappings = launch_template.block_devices(template, given)
+        return {**settings, "BlockDeviceMappings": mappings} if mappings else {}
+
+    def _image_id(self, image: str) -> str:
         """A launch takes the name of a parameter for an image, but a description needs the id."""
-        image = self.spec.image or self._image_of_template()
         if (name := image.removeprefix("resolve:ssm:")) == image:
             return image
         if not (found := self._client_of("ssm").get_parameters(Names=[name])["Parameters"]):
             raise CloudError(f"there is no parameter {name}. Correct image.")
         return str(found[0]["Value"])
-
-    def _image_of_template(self) -> str:
-        template = template_of(self.spec.launch_template or "")
-        versions = [template.pop("Version")]
-        answer = self._ec2.describe_launch_template_versions(**template, Versions=versions)
-        return str(answer["LaunchTemplateVersions"][0]["LaunchTemplateData"].get("ImageId", ""))
 
     def _run(self, launch: InstanceLaunch, settings: Mapping[str, Any]) -> str:
         named = {

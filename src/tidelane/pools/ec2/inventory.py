@@ -10,9 +10,8 @@ from tidelane.model.units import MINUTE, NEVER, SECOND
 from tidelane.pools.cloud.offers import Reservation
 
 CLUSTER_TAG, POOL_TAG, NODE_TAG = "tidelane:cluster", "tidelane:pool", "tidelane:node"
-BLOCK_CLEARING_NS = 30 * MINUTE
-"""EC2 begins to terminate the instances of a Capacity Block this long before its end."""
 
+_ULTRASERVER = re.compile(r"p\d+e-gb\d|trn\d+u\.")
 _STATES = {
     "pending": InstanceState.PENDING,
     "running": InstanceState.HELD,
@@ -30,7 +29,7 @@ def reservation_of(described: Mapping[str, Any]) -> Reservation | None:
         return None
     active, ends_ns = described["State"] == "active", NEVER
     if end := described.get("EndDate"):
-        ends_ns = int(end.timestamp()) * SECOND - BLOCK_CLEARING_NS * is_block(described)
+        ends_ns = int(end.timestamp()) * SECOND - _clearing_ns(described)
     return Reservation(
         described["CapacityReservationId"],
         described["InstanceType"],
@@ -60,6 +59,13 @@ def instance_of(described: Mapping[str, Any], under_notice: set[str]) -> Instanc
     elif id_ in under_notice:
         state, note = InstanceState.ENDING, "given a spot notice"
     return Instance(node_of(described), state, id_, note)
+
+
+def _clearing_ns(described: Mapping[str, Any]) -> int:
+    """How long before its end EC2 begins to terminate the instances of a Capacity Block."""
+    if not is_block(described):
+        return 0
+    return (60 if _ULTRASERVER.match(described["InstanceType"]) else 30) * MINUTE
 
 
 def _devices(info: Mapping[str, Any]) -> Iterator[Device]:

@@ -6,18 +6,24 @@ from typing import Any
 from tidelane.model.specs.pool_ec2 import Ec2PoolSpec
 from tidelane.model.units import GIB
 from tidelane.pools.cloud.offers import SPOT, Purchase
+from tidelane.pools.ec2.inventory import is_block
+from tidelane.pools.ec2.launch_template import reference_of
 
 _ONE_TIME = {"SpotInstanceType": "one-time", "InstanceInterruptionBehavior": "terminate"}
 
 
 def instance_settings(
-    spec: Ec2PoolSpec, purchase: Purchase, zone: str, network: Mapping[str, Any], block: bool
+    spec: Ec2PoolSpec,
+    purchase: Purchase,
+    zone: str,
+    network: Mapping[str, Any],
+    reservation: Mapping[str, Any],
 ) -> dict[str, Any]:
     """`zone` is a subnet if the pool has any, and `network` is the NetworkInfo of the type."""
     subnet = zone if spec.subnets else ""
-    placement = {"AvailabilityZone": not subnet and zone, "GroupName": spec.placement_group}
+    placement = {"AvailabilityZone": not subnet and zone, "GroupName": _group(spec, reservation)}
     settings: dict[str, Any] = {
-        "LaunchTemplate": spec.launch_template and template_of(spec.launch_template),
+        "LaunchTemplate": spec.launch_template and reference_of(spec.launch_template),
         "ImageId": spec.image,
         "InstanceType": purchase.instance_type,
         "InstanceInitiatedShutdownBehavior": "terminate",
@@ -33,18 +39,12 @@ def instance_settings(
         settings |= {"SubnetId": subnet, "SecurityGroupIds": list(spec.security_groups)}
     if purchase.market == SPOT:
         settings["InstanceMarketOptions"] = {"MarketType": "spot", "SpotOptions": _ONE_TIME}
-    elif block:
+    elif is_block(reservation):
         settings["InstanceMarketOptions"] = {"MarketType": "capacity-block"}
     if purchase.reservation:
         target = {"CapacityReservationId": purchase.reservation.id}
         settings["CapacityReservationSpecification"] = {"CapacityReservationTarget": target}
     return _given(settings)
-
-
-def template_of(written: str) -> dict[str, str]:
-    name, _, version = written.partition(":")
-    key = "LaunchTemplateId" if name.startswith("lt-") else "LaunchTemplateName"
-    return {key: name, "Version": version or "$Default"}
 
 
 def root_volume(spec: Ec2PoolSpec) -> dict[str, Any]:
@@ -56,6 +56,14 @@ def root_volume(spec: Ec2PoolSpec) -> dict[str, Any]:
             "Iops": spec.disk_iops,
         }
     )
+
+
+def _group(spec: Ec2PoolSpec, reservation: Mapping[str, Any]) -> str | None:
+    """A Capacity Block takes no placement group, and a reservation made in one takes no other."""
+    if is_block(reservation):
+        return None
+    own: str = reservation.get("PlacementGroupArn", "").partition(":placement-group/")[2]
+    return own or spec.placement_group
 
 
 def _efa_interfaces(network: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
