@@ -37,7 +37,7 @@ def instance_body(
     """A list in the body replaces the template's, so the template's entries are repeated."""
     labels = {**spec.tags, **own_labels(spec, cluster)}
     metadata = {
-        item["key"]: item["value"] for item in template.get("metadata", {}).get("items", ())
+        item["key"]: item.get("value", "") for item in template.get("metadata", {}).get("items", ())
     }
     metadata |= {NODE_KEY: launch.node, "startup-script": launch.boot_script}
     metadata.pop("startup-script-url", None)
@@ -106,9 +106,13 @@ def _disks(spec: GcePoolSpec, zone: str, labels: Json, template: Json) -> Iterat
         params = dict(disk.get("initializeParams", {}))
         if disk.get("boot"):
             params |= {name: value for name, value in given.items() if value}
-            params["labels"] = {**params.get("labels", {}), **labels}
+        elif (source := disk.get("source")) and "/" not in source:  # A template has only its name.
+            disk = {**disk, "source": f"zones/{zone}/disks/{source}"}
+        if disk.get("boot") or params:  # It is made for this instance, and nothing else deletes it.
             disk = {**disk, "autoDelete": True}
-        if kind := params.get("diskType"):  # A template has only its name.
+            if disk.get("type") != "SCRATCH":
+                params["labels"] = {**params.get("labels", {}), **labels}
+        if kind := params.get("diskType"):
             params["diskType"] = f"zones/{zone}/diskTypes/{last_part(kind)}"
         yield {**disk, "initializeParams": params} if params else disk
 
