@@ -32,7 +32,7 @@ SIZES = {
     "Standard_NC4as_T4_v3": {"vCPUs": 4, "MemoryGB": 28, "GPUs": 1},
     "Standard_NC64as_T4_v3": {"vCPUs": 64, "MemoryGB": 440, "GPUs": 4}
     | {"AcceleratedNetworkingEnabled": True},
-    "Standard_ND96isr_H100_v5": {"vCPUs": 96, "MemoryGB": 1900, "GPUs": 8}
+    "Standard_ND96isr_H100_v5": {"vCPUs": 96, "MemoryGB": 1900, "GPUs": 12}  # So Azure says.
     | {"AcceleratedNetworkingEnabled": True, "RdmaEnabled": True},
 }
 _FAULTS = {

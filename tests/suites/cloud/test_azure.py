@@ -92,6 +92,7 @@ def test_a_gang_gets_the_fast_networks_and_its_groups(azure):
     launch(pool, "a", "b")
 
     assert pool.list_instances().trouble.startswith(f"{azure.other_type} has no InfiniBand.")
+    assert len(pool.list_instances().offers[0].hardware.devices) == 8
     assert len(azure.bodies) == 2
     for body in azure.bodies.values():
         sent = body["properties"]

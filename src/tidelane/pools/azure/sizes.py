@@ -19,6 +19,8 @@ _CARDS = {
     r"NV18ads_A10_v5": ("A10", 12),
 }
 """Models and GiB, for the sizes whose names do not tell them."""
+_COUNTS = {"Standard_ND96isr_H100_v5": 8}
+"""Where the list is wrong. It says 12: https://github.com/Azure/azure-cli/issues/31176."""
 
 
 class Size(NamedTuple):
@@ -46,7 +48,7 @@ def size_of(sku: Mapping[str, Any], spec: AzurePoolSpec) -> Size:
     if spec.infiniband and has.get("RdmaEnabled") != "True":
         raise UnfitType(f"{name} has no InfiniBand. Correct instance_type, or remove infiniband.")
     hardware = Hardware(
-        _devices(name, int(has.get("GPUs", 0)), spec),
+        _devices(name, _COUNTS.get(name, int(has.get("GPUs", 0))), spec),
         int(has.get("vCPUsAvailable", has["vCPUs"])) * 1000,
         int(float(has["MemoryGB"]) * GIB),
     )
