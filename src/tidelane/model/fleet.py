@@ -128,6 +128,8 @@ class Inventory(Struct, frozen=True, omit_defaults=True):
     """Every instance that has this cluster's and this pool's tag, known to the core or not."""
     trouble: str = ""
     """What is wrong with a part of the pool, while the rest works."""
+    discarding: bool = False
+    """The provider is still deleting, by itself, what a request began in a zone that ran short."""
 
 
 class InventoryListed(Event, frozen=True):

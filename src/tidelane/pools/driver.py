@@ -33,6 +33,7 @@ log = logging.getLogger(__name__)
 CALL_TIMEOUT_S = 120.0
 MAX_CONCURRENT_CALLS = 8
 RETRY_S = 5.0
+MAX_DISCARDING_S = 15 * 60.0
 WHILE_CHANGING_S = 2.0
 MIN_INTERVAL_S = 0.02
 MAX_REASON = 400
@@ -54,12 +55,14 @@ class PoolDriver:
         """Requests that this server or an earlier one may have made. None is made twice."""
         self._returned_s: dict[str, float] = {}
         self._opened: tuple[PoolSpec, Provider] | None = None
+        self._discarding = False
+        """The provider may be deleting instances that have no record."""
         self._calls = asyncio.Semaphore(MAX_CONCURRENT_CALLS)
 
     async def run(self) -> None:
         """Ends when the pool is deleted and its last machine is gone."""
         try:
-            while spec := self._records()[0]:
+            while spec := self._records()[0] or await self._finish_discarding():
                 try:
                     pause_s = await self.reconcile(spec)
                 except TidelaneError as error:  # The server could not record a report.
@@ -85,6 +88,7 @@ class PoolDriver:
                         Requested(spec.name, _ids(machines), 0, reason, declined=True)
                     )
             return RETRY_S
+        self._discarding = inventory.discarding
         if self._records()[0] != spec:
             return 0
         await self._report(InventoryListed(spec.name, inventory, began_ns))
@@ -106,6 +110,23 @@ class PoolDriver:
         every_s = provider.list_every_s
         return 0 if calls else every_s if settled else min(every_s, WHILE_CHANGING_S)
 
+    async def _finish_discarding(self) -> PoolSpec | None:
+        """A deleted pool's provider is listed until it has done. Returns a pool applied anew."""
+        until_s = time.monotonic() + MAX_DISCARDING_S
+        while self._discarding and self._opened and not self._records()[0]:
+            spec, provider = self._opened
+            if time.monotonic() >= until_s:
+                log.warning("pool %s may have left instances. Look for them by its tag", spec.name)
+                break
+            try:
+                async with asyncio.timeout(CALL_TIMEOUT_S):
+                    self._discarding = (await provider.list_instances(())).discarding
+            except Exception as error:
+                log.warning("pool %s: %s", spec.name, _reason(spec, error))
+            if self._discarding:
+                await woken(self._wake, provider.list_every_s)
+        return self._records()[0]
+
     async def _request(self, spec: PoolSpec, provider: Provider, machines: list[Machine]) -> None:
         error, declined = "", False
         if (request := machines[0].request) not in self._attempted:
@@ -115,6 +136,7 @@ class PoolDriver:
                     await provider.request(machines)
             except Exception as failure:
                 error, declined = _reason(spec, failure), isinstance(failure, Declined)
+                self._discarding |= declined
         unsure_ns = int(provider.settle_s * SECOND)
         await self._report(Requested(spec.name, _ids(machines), unsure_ns, error, declined))
         self._attempted.discard(request)

@@ -3,7 +3,10 @@
 import asyncio
 import os
 import secrets
+from contextlib import ExitStack
 from datetime import UTC, datetime, timedelta
+from pkgutil import resolve_name
+from unittest.mock import patch
 
 import pytest
 
@@ -12,9 +15,10 @@ from harness.cloud import Cloud
 from harness.core import job
 from harness.stormy_cloud import weather
 from tidelane.model.errors import TidelaneError
-from tidelane.model.fleet import InventoryListed, Machine
+from tidelane.model.fleet import InventoryListed, Machine, Requested
 from tidelane.model.specs.parsing import parse_spec
 from tidelane.model.units import HOUR, MINUTE, NEVER, SECOND
+from tidelane.pools.driver import PoolDriver
 from tidelane.pools.provider import Declined, ProviderContext, open_provider
 
 pytestmark = pytest.mark.timeout(600)
@@ -176,6 +180,32 @@ def test_a_gang_that_a_zone_can_only_begin_moves_to_the_next_together(account, o
     account.full.clear()
     pool.request("c")
     assert pool.held()[-1].zone == second, "the zone that ran short is tried last"
+
+
+@every_cloud
+def test_what_a_declined_gang_began_is_deleted_even_if_its_pool_goes_at_once(
+    account, tmp_path, monkeypatch
+):
+    kind, zone = account.fields["instance_type"], account.fields["zones"][0]
+    spec = parse_spec({"type": "pool", "name": "burst"} | account.fields | {"zones": zone})
+    gang = [Machine(n, "burst", "a", rank, f"{kind}/on-demand") for rank, n in enumerate("ab")]
+    records, wake, declines = [spec, gang], asyncio.Event(), []
+    account.fault = lambda step: account.full.add((kind, zone)) if step == "created" else None
+    client = resolve_name(f"tidelane.pools.{spec.provider}:{spec.provider.title()}Client")
+    monkeypatch.setattr("tidelane.pools.driver.woken", lambda *_: asyncio.to_thread(account.settle))
+
+    async def report(event):
+        if isinstance(event, Requested):
+            declines.append((event.declined, len(account.held("burst"))))
+            records[:] = None, []
+            lost_deletions.close()
+
+    context = ProviderContext(secrets.token_hex(4), "https://head", tmp_path, str, wake.set)
+    with in_process(account), ExitStack() as lost_deletions:
+        lost_deletions.enter_context(patch.object(client, "delete"))
+        asyncio.run(PoolDriver(context, wake, lambda: records, report, ()).run())
+
+    assert (declines, account.held("burst")) == ([(True, 1)], [])
 
 
 @every_cloud

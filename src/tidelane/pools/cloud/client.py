@@ -75,6 +75,8 @@ class CloudClient(ABC, Generic[S]):
         """By node: its instances that were not gone at the last listing."""
         self._discarded: set[str] = set()
         """Begun in a zone that then ran short. A stale read may show them and not their heirs."""
+        self._undeleted: set[str] = set()
+        """Those of them that may still be there."""
         self._shortages: list[tuple[str, str]] = []
         """The offers and zones that ran short, the latest last."""
 
@@ -113,9 +115,9 @@ class CloudClient(ABC, Generic[S]):
         purchases = purchases_of(self.spec, list(self._reservations(troubles)))
         names = dict.fromkeys(purchase.instance_type for purchase in purchases)
         self._types |= {name: self._look_up(name) for name in names if name not in self._types}
-        instances = self._one_for_each_node()
+        instances, discarding = self._one_for_each_node(), bool(self._undeleted)
         if trouble := self._why_none_could_join():
-            return Inventory((), instances, trouble)
+            return Inventory((), instances, trouble, discarding)
         troubles += (found for name in names if isinstance(found := self._types[name], str))
         self._offers = {
             each.name: (each, offer_of(self.spec, self.region, each, hardware, self._zoned(each)))
@@ -123,7 +125,7 @@ class CloudClient(ABC, Generic[S]):
             if isinstance(hardware := self._types[each.instance_type], Hardware)
         }
         offers = tuple(offer for _, offer in self._offers.values())
-        return Inventory(offers, instances, next(iter(troubles), ""))
+        return Inventory(offers, instances, next(iter(troubles), ""), discarding)
 
     def launch(self, name: str, tickets: Mapping[str, str]) -> None:
         """A node for each ticket, all in one zone. Zones that ran short lately are tried last."""
@@ -142,6 +144,7 @@ class CloudClient(ABC, Generic[S]):
                     self.delete(handle)
                 if failure.short:
                     self._discarded.update(started)
+                    self._undeleted.update(started)
                     self.note_shortage(name, zone)
                 elif failure.certain and not started:
                     raise Declined(str(failure)) from None
@@ -198,10 +201,16 @@ class CloudClient(ABC, Generic[S]):
     def _one_for_each_node(self) -> tuple[Instance, ...]:
         by_node: dict[str, Instance] = {}
         handles = defaultdict(list)
-        for instance in sorted(self.instances(), key=lambda i: _LIVELIEST_LAST.index(i.state)):
+        listed = sorted(self.instances(), key=lambda i: _LIVELIEST_LAST.index(i.state))
+        if not self.LISTS_THE_ENDED:
+            self._undeleted.clear()
+        for instance in listed:
             gone = instance.state is InstanceState.GONE
             if instance.handle in self._discarded:
-                if not gone:
+                if gone:
+                    self._undeleted.discard(instance.handle)
+                else:
+                    self._undeleted.add(instance.handle)
                     self.delete(instance.handle)
                 continue
             by_node[instance.machine] = instance
