@@ -4,6 +4,7 @@ import pytest
 from msgspec.structs import replace
 
 from harness.core import Cluster, job, node, service
+from tidelane.core.scheduling.staging import MAX_PLACED_IN_CYCLE
 from tidelane.model.data import CopiesObserved, CopyStage, CopyStatus
 from tidelane.model.errors import Refused
 from tidelane.model.events import NodeGone, NodeSilent, Undeclare
@@ -332,3 +333,18 @@ def test_an_agent_that_moves_no_data_gets_no_work_that_needs_it():
     assert "no node has an agent that can carry its checkpoints" in cluster.reason("saves")
     cluster.send(at("lab", "new"))
     assert list(cluster.gpus("saves")) == ["new"]
+
+
+def test_a_job_whose_data_has_no_room_does_not_speak_for_one_with_other_data():
+    cluster = lab(1, dataset("large", size="2TiB"), dataset("small"))
+    cluster.submit(job("first", data="large"), job("second", data="small"))
+    assert copies(cluster) == [("n0", "small")]
+
+
+def test_more_kinds_of_jobs_than_a_cycle_plans_for_all_fetch_within_a_second():
+    names = [f"d{n}" for n in range(2 * MAX_PLACED_IN_CYCLE + 1)]
+    cluster = lab(len(names), *map(dataset, names))
+    cluster.submit(*(job(name, 8, data=name) for name in names))
+    cluster.wait("1s")
+    answer(cluster)
+    assert cluster.running == set(names)

@@ -53,15 +53,15 @@ def waits_for_data(state: ClusterState, workload: Workload) -> bool:
     if workload.is_service and state.data.fetching_nodes(workload):
         return True
     among, infos = state.data.admitted_among(workload), state.node_infos
-    holders = (
-        infos[n] for n in (infos if among is None else among) if suits(state, infos[n], workload)
-    )
-    able = (info for info in holders if fits(info.empty, info.node.hardware, workload.shape))
-    needed, within, by_domain = workload.spec.nodes.min, workload.spec.within, Counter[object]()
-    for info in able:
-        by_domain[domain := within and info.labels.get(within)] += 1
-        if by_domain[domain] >= needed:
-            return False
+    needed, within = workload.spec.nodes.min, workload.spec.within
+    by_domain: dict[str | None, int] = {}
+    for name in infos if among is None else among:
+        info = infos[name]
+        if suits(state, info, workload) and fits(info.empty, info.node.hardware, workload.shape):
+            domain = within and info.labels.get(within)
+            by_domain[domain] = by_domain.get(domain, 0) + 1
+            if by_domain[domain] >= needed:
+                return False
     return True
 
 

@@ -5,7 +5,7 @@ prices only the classes that have appeared since that shape was last asked for.
 """
 
 from bisect import insort
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from heapq import heappop, heappush
 
 from tidelane.core.placement.request_mix import RequestMix
@@ -58,6 +58,10 @@ class NodeIndex:
 
     def holds(self, shape: Shape) -> bool:
         return bool(self._ranking(shape).entries)
+
+    def holds_among(self, shape: Shape, names: Set[str]) -> bool:
+        entries = self._ranking(shape).entries
+        return any(not each.infos.keys().isdisjoint(names) for _, _, each, _ in entries)
 
     def scores(self, shape: Shape) -> Iterator[tuple[NodeClass, Score]]:
         """The state must not change while this is read."""

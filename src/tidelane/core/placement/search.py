@@ -1,6 +1,6 @@
 """Nodes and devices for a gang, among those that are free."""
 
-from collections.abc import Callable, Collection, Container, Iterable, Iterator
+from collections.abc import Callable, Collection, Container, Iterable, Iterator, Set
 from functools import partial
 from itertools import chain, islice
 
@@ -35,6 +35,14 @@ class Placer:
         """Whether one member would fit somewhere now. It is much quicker than `find`."""
         return self._indexes[workload.shape.selector].holds(workload.shape)
 
+    def has_room_with_data(self, workload: Workload) -> bool:
+        """The same, leaving out the nodes that are known to lack its data."""
+        index, shape = self._indexes[workload.shape.selector], workload.shape
+        if not (has_room := index.holds(shape)) or not workload.spec.data:
+            return has_room
+        among = self._state.data.admitted_among(workload)
+        return among is None or index.holds_among(shape, among)
+
     def free_gpu_milli(self) -> int:
         (index := self._indexes[()]).refresh()
         return index.free_milli
@@ -62,7 +70,7 @@ class Placer:
         return (each for each in found if data.admits(workload, each[0]))
 
     def _nearest_first(
-        self, workload: Workload, with_room: Callable[[set[str] | None], Iterator[Candidate]]
+        self, workload: Workload, with_room: Callable[[Set[str] | None], Iterator[Candidate]]
     ) -> Iterator[Candidate]:
         """It looks no further than it must: a node at the nearest site cannot be beaten."""
         state, data = self._state, self._state.data
@@ -85,7 +93,7 @@ class Placer:
         workload: Workload,
         excluded: Container[str],
         headroom: Headroom | None,
-        among: set[str] | None = None,
+        among: Set[str] | None = None,
     ) -> Iterator[Candidate]:
         state = self._state
         until_ns = needed_until_ns(state, workload)

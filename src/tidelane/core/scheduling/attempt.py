@@ -40,7 +40,8 @@ class Scheduler:
         if is_limited(state, workload):
             headroom = Headroom(state, workload, planned=False)
             over_quota = quota_obstacle(state, workload, claim.members, headroom)
-        has_room = not (over_quota or claim.placements) and self.placer.has_room(workload)
+        may_be_free = not (over_quota or claim.placements)
+        has_room = may_be_free and self.placer.has_room_with_data(workload)
         if has_room and (placements := self._find_free(claim)):
             allocate(state, workload, placements, Stage.STARTING)
             return SCHEDULED

@@ -162,7 +162,7 @@ class _MigrationPolicy(PreemptionPolicy):
             and allocation.stage is Stage.RUNNING
             and other.spec.nodes.max == 1
             and self._migrations.may_move(other)
-            and self._migrations.placer.has_room(other)
+            and self._migrations.placer.has_room_with_data(other)
         )
 
     def entitlement_for(self, victims: Sequence[Victim]) -> Entitlement | None:

@@ -1,5 +1,6 @@
 """Placing work as if its data had been fetched, in widening rings around that data."""
 
+from collections.abc import Set
 from functools import partial
 from typing import NamedTuple
 
@@ -14,7 +15,7 @@ from tidelane.model.records import Allocation, Workload
 
 class Ring(NamedTuple):
     has_it: NodeTest
-    among: set[str] | None = None
+    among: Set[str] | None = None
 
 
 def rings_around(state: ClusterState, workload: Workload, may_use: NodeTest) -> list[Ring]:

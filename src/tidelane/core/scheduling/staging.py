@@ -6,7 +6,7 @@ others meanwhile, and once the data is there the job reserves them as any job wo
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import cache, partial
 from math import ceil
 from typing import NamedTuple
@@ -21,7 +21,7 @@ from tidelane.core.scheduling.reservations import PATIENCE_NS
 from tidelane.core.state.cluster_state import ClusterState
 from tidelane.core.state.data import NodeTest
 from tidelane.core.state.node_info import NodeInfo
-from tidelane.core.state.pending import Cause, Outcome, Priority, priority_of
+from tidelane.core.state.pending import Cause, Outcome, Priority, priority_of, scheduling_key
 from tidelane.core.state.resources import Free, usable_devices
 from tidelane.model.data import Copy
 from tidelane.model.records import Workload
@@ -31,7 +31,7 @@ MAX_FETCHES = 8
 """Of one data set at once. A wider gang fetches to all its nodes."""
 MAX_PLACED = 64
 """How many equal jobs or replicas are placed to find the nodes for them."""
-MAX_PLACED_IN_CYCLE = 128
+MAX_PLACED_IN_CYCLE = 16
 """The classes that come after so many have their turn a moment later."""
 MAX_FETCHING_AHEAD = 4
 """How many classes of jobs that have no room yet fetch to the nodes that will open first."""
@@ -69,6 +69,8 @@ class Staging:
         self._in_vain: dict[str, int] = {}
         """Jobs for which no node could fetch ahead, and when to look again."""
         self._placed = 0
+        self._no_room: set[Hashable] = set()
+        """Kinds of jobs for which no node is left in this cycle, whichever data they name."""
 
     def begin_cycle(self) -> None:
         """Only for a cycle in which every class has a turn."""
@@ -76,13 +78,14 @@ class Staging:
             self._last_plans, self._were_emptying = self._plans, self._emptying
             self._plans, self._meant, self._emptying, self._ahead = {}, Counter(), {}, set()
             self._in_vain = {j: ns for j, ns in self._in_vain.items() if ns > self._state.now}
-            self._placed = 0
+            self._placed, self._no_room = 0, set()
 
     def try_schedule(self, claim: Claim, behind: Sequence[Workload] = ()) -> Outcome:
         """The attempt for a job with data. If it waits, it and the equal jobs `behind` fetch."""
         state, job, attempt = self._state, claim.workload, self._scheduler.try_schedule
         if plan := self._plans.pop(job.id, None):
             self._meant.subtract(plan.milli)
+            self._no_room.clear()
         if closed := {n for id_, nodes in self._emptying.items() if id_ != job.id for n in nodes}:
             claim = claim._replace(excluded=closed.union(claim.excluded))
         may_preempt = might_preempt(state, claim)
@@ -101,7 +104,12 @@ class Staging:
             return Outcome(Cause.DATA)  # Or it would reserve the nodes that it is kept from.
         return outcome
 
-    def place(self, claims: Iterable[Claim], workload: Workload) -> list[list[NodeInfo]]:
+    def place(
+        self,
+        claims: Iterable[Claim],
+        workload: Workload,
+        on_cannot_fetch: Callable[[NodeInfo], None] = lambda _: None,
+    ) -> list[list[NodeInfo]]:
         """The nodes on which equal claims would start, up to the first that would not."""
         state, gangs = self._state, list[list[NodeInfo]]()
         mark, untried = state.mark(), dict(state.pending.untried)
@@ -112,6 +120,8 @@ class Staging:
         def may_use(info: NodeInfo) -> bool:
             if _is_spoken_for(info, workload, meant[info.node.id]):
                 return not lacks(info)
+            if not can_fetch(info):
+                on_cannot_fetch(info)
             return can_fetch(info)
 
         for claim in claims:
@@ -145,15 +155,21 @@ class Staging:
         """Returns whether there is a place for the job that only lacks its data."""
         state, job, jobs = self._state, claim.workload, [claim.workload, *behind]
         if not (plan and plan.jobs >= len(jobs) and self._stands(plan, job)):
+            if (kind := _kind_of(state, claim)) in self._no_room:
+                return False
             if self._placed >= MAX_PLACED_IN_CYCLE:
                 state.set_alarm("more staging", state.now + SECOND // 10, schedules=True)
                 return True
-            gangs = self.place((claim._replace(workload=j, max_members=0) for j in jobs), job)
+            uncacheable = list[NodeInfo]()
+            claims = (claim._replace(workload=each, max_members=0) for each in jobs)
+            gangs = self.place(claims, job, uncacheable.append)
+            if kind and not (gangs or uncacheable):
+                self._no_room.add(kind)
             if not (gangs and any(state.data.lacking(job.spec.data, info) for info in gangs[0])):
                 return False
             changes = state.data.changes
             self.fetch(job, gangs)
-            self._placed += len(gangs) if state.data.changes > changes else 0
+            self._placed += len(gangs) if state.data.changes > changes or not plan else 0
             plan = _Plan(len(jobs), {info: info.planned for info in gangs[0]}, Counter())
             for info in (info for gang in gangs for info in gang):
                 plan.milli[info.node.id] += job.gang_milli // job.spec.nodes.min
@@ -162,13 +178,17 @@ class Staging:
         return True
 
     def _stands(self, plan: _Plan, job: Workload) -> bool:
-        """Whether the first job's nodes are as they were, and still fetch what they lack."""
+        """Whether the first job's nodes still suit it, and fetch what they lack or may not yet."""
         data, infos = self._state.data, self._state.node_infos
-        return any(data.lacking(job.spec.data, info) for info in plan.first) and all(
-            infos.get(info.node.id) is info
-            and info.open
-            and info.planned == free
-            and not data.distance(job, info).transfer.mib
+        if not (
+            any(data.lacking(job.spec.data, info) for info in plan.first)
+            and all(infos.get(info.node.id) is info and info.open for info in plan.first)
+        ):
+            return False
+        if len(data.fetching_nodes(job)) >= max(MAX_FETCHES, job.spec.nodes.min):
+            return all(i.planned == free or i.holds(job.shape) for i, free in plan.first.items())
+        return all(
+            info.planned == free and not data.distance(job, info).transfer.mib
             for info, free in plan.first.items()
         )
 
@@ -238,6 +258,18 @@ class Staging:
 
 def _rank(workload: Workload) -> tuple[Priority, int]:
     return priority_of(workload), -workload.number
+
+
+def _kind_of(state: ClusterState, claim: Claim) -> Hashable:
+    """Equal for claims that would get the same nodes if all data were everywhere. None if unsure.
+
+    A gang may join free nodes to those with its data, and a short job may end in time.
+    """
+    key = scheduling_key(claim.workload)
+    if key.nodes.max > 1 or key.time_limited:
+        return None
+    sites = state.data.site_terms(key.data)
+    return key._replace(data=()), sites, claim.grounds, frozenset(claim.excluded)
 
 
 def _is_spoken_for(info: NodeInfo, workload: Workload, meant_milli: int) -> bool:

@@ -1,6 +1,6 @@
 """The data sets, which nodes hold them, and what it takes to bring them to a site."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence, Set
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -46,7 +46,7 @@ class Distance(NamedTuple):
 class _Assumption(NamedTuple):
     workload: str
     has_it: NodeTest
-    among: set[str] | None
+    among: Set[str] | None
 
 
 _OUT_OF_REACH = Transfer(NEVER, NEVER, NEVER)
@@ -97,15 +97,22 @@ class DataCatalog:
 
     def lacking(self, names: Iterable[str], info: NodeInfo) -> list[str]:
         """Those that work on this node could not read now."""
-        site, node = info.labels.get(SITE_LABEL), info.node.id
-        uncached = (name for name in names if node not in self._index.nodes(name, CopyStage.READY))
+        site, node, datasets = info.labels.get(SITE_LABEL), info.node.id, self.datasets
         return [
-            n for n in uncached if not (n in self.datasets and self.datasets[n].folder_at(site))
+            name
+            for name in names
+            if node not in self._index.nodes(name, CopyStage.READY)
+            and not (name in datasets and datasets[name].folder_at(site))
         ]
 
-    def nodes_with_all(self, names: Iterable[str], *stages: CopyStage) -> set[str] | None:
-        """No other node has all of these. None if folders may stand in for every one."""
-        cached = (n for n in names if not (n in self.datasets and self.datasets[n].folders))
+    def nodes_with_all(self, names: Sequence[str], *stages: CopyStage) -> Set[str] | None:
+        """No other node has all of these. None if folders may stand in for every one.
+
+        The answer may be a view, which follows later changes to copies.
+        """
+        cached = [n for n in names if not (n in self.datasets and self.datasets[n].folders)]
+        if len(cached) == len(stages) == 1:
+            return self._index.nodes(cached[0], stages[0]).keys()
         sets = [self.nodes_with_any([name], *stages) for name in cached]
         return set.intersection(*sets) if sets else None
 
@@ -138,7 +145,7 @@ class DataCatalog:
             return assumed.has_it(info)
         return not self.lacking(workload.spec.data, info)
 
-    def admitted_among(self, workload: Workload) -> set[str] | None:
+    def admitted_among(self, workload: Workload) -> Set[str] | None:
         """The only nodes that `admits` need be asked about; None for all."""
         if (assumed := self._assumed) and assumed.workload == workload.id:
             return assumed.among
@@ -146,7 +153,7 @@ class DataCatalog:
 
     @contextmanager
     def assuming(
-        self, workload: Workload, has_it: NodeTest, among: set[str] | None = None
+        self, workload: Workload, has_it: NodeTest, among: Set[str] | None = None
     ) -> Iterator[None]:
         """For dry runs: the nodes that pass, and no others, count as having the workload's data."""
         outer, self._assumed = self._assumed, _Assumption(workload.id, has_it, among)
@@ -180,12 +187,12 @@ class DataCatalog:
 
     def site_terms(self, names: Iterable[str]) -> Pairs:
         """The terms of a selector that keep work at the sites where it can use these."""
-        bound = (
-            self.datasets[n].usable_sites if n in self.datasets else frozenset() for n in names
-        )
-        if not (limits := [sites for sites in bound if sites is not None]):
-            return ()
-        return ((SITE_IN, f",{','.join(sorted(frozenset.intersection(*limits)))},"),)
+        sites = None
+        for name in names:
+            usable = self.datasets[name].usable_sites if name in self.datasets else frozenset()
+            if usable is not None:
+                sites = usable if sites is None else sites & usable
+        return () if sites is None else ((SITE_IN, f",{','.join(sorted(sites))},"),)
 
     def distance(self, workload: Workload, info: NodeInfo) -> Distance:
         names, node, strikes = workload.spec.data, info.node.id, 0
