@@ -12,6 +12,7 @@ _ERROR = "<Response><Errors><Error><Code>{}</Code><Message>{}</Message></Error><
 _NOTICES = """<DescribeSpotInstanceRequestsResponse><spotInstanceRequestSet>{}
 </spotInstanceRequestSet></DescribeSpotInstanceRequestsResponse>"""
 _NOTHING = "<DescribeInstancesResponse><reservationSet/></DescribeInstancesResponse>"
+_BOUGHT = "aws:ec2capacityreservation:incrementalRequestedQuantity"
 _TARGET = "CapacityReservationSpecification.CapacityReservationTarget.CapacityReservationId"
 
 
@@ -38,7 +39,8 @@ class Reservation:
             "instanceType": self.instance_type,
             "availabilityZone": self.zone,
             "state": self.state,
-            "totalInstanceCount": self.count,
+            "totalInstanceCount": self.count if self.state == "active" else 0,
+            "tagSet": f"<item><key>{_BOUGHT}</key><value>{self.count}</value></item>",
             "availableInstanceCount": self.count - self.used if self.state == "active" else 0,
             "reservationType": "capacity-block" if self.window else "default",
         }

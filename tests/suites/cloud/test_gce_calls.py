@@ -88,18 +88,24 @@ def test_a_template_keeps_what_the_pool_does_not_set(project, gce):
         project(instance_template="absent").launch(OFFER, {"b": "ticket"})
 
 
-def test_the_disks_that_a_template_makes_go_with_the_instance_and_a_shared_one_stays(project, gce):
-    made = {"autoDelete": False, "initializeParams": {"diskSizeGb": "900"}}
+def test_the_disks_that_a_template_makes_go_with_the_instance_and_others_stay(project, gce):
+    boot = {"boot": True, "initializeParams": {"diskName": "golden"}}
+    made = {"autoDelete": False, "initializeParams": {"resourcePolicies": ["daily"]}}
     shared = {"autoDelete": False, "source": "corpus", "mode": "READ_ONLY"}
-    properties = {"disks": [{"boot": True}, made, shared], "metadata": {"items": [{"key": "a"}]}}
+    named = {"autoDelete": False, "initializeParams": {"diskName": "results"}}
+    properties = {"disks": [boot, made, shared, named], "metadata": {"items": [{"key": "a"}]}}
     gce.resources["global/instanceTemplates/gpu"] = {"properties": properties}
 
     project(instance_template="gpu").launch(OFFER, {"a": "ticket"})
 
-    disks = gce.inserts[0]["disks"]
-    assert [disk["autoDelete"] for disk in disks] == [True, True, False]
-    assert disks[1]["initializeParams"]["labels"]["tidelane-pool"] == "burst"
-    assert disks[2]["source"] == f"zones/{ZONES[0]}/disks/corpus"
+    boot, made, shared, _ = disks = gce.inserts[0]["disks"]
+    assert [disk["autoDelete"] for disk in disks] == [True, True, False, False]
+    assert "diskName" not in boot["initializeParams"]
+    assert made["initializeParams"] == {
+        "labels": {"tidelane-cluster": "c1", "tidelane-pool": "burst"},
+        "resourcePolicies": [f"regions/{REGION}/resourcePolicies/daily"],
+    }
+    assert shared["source"] == f"zones/{ZONES[0]}/disks/corpus"
 
 
 def test_a_shortage_that_shows_after_the_wait_is_told_and_the_next_zone_comes_first(project, gce):

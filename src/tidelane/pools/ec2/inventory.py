@@ -11,6 +11,7 @@ from tidelane.pools.cloud.offers import Reservation
 
 CLUSTER_TAG, POOL_TAG, NODE_TAG = "tidelane:cluster", "tidelane:pool", "tidelane:node"
 
+_QUANTITY_TAG = "aws:ec2capacityreservation:incrementalRequestedQuantity"
 _ULTRASERVER = re.compile(r"p\d+e-gb\d|trn\d+u\.")
 _STATES = {
     "pending": InstanceState.PENDING,
@@ -34,7 +35,7 @@ def reservation_of(described: Mapping[str, Any]) -> Reservation | None:
         described["CapacityReservationId"],
         described["InstanceType"],
         described["AvailabilityZone"],
-        described["AvailableInstanceCount" if active else "TotalInstanceCount"],
+        described["AvailableInstanceCount"] if active else _promised(described),
         0 if active else int(described["StartDate"].timestamp()) * SECOND,
         ends_ns,
     )
@@ -45,8 +46,7 @@ def is_block(described: Mapping[str, Any]) -> bool:
 
 
 def node_of(described: Mapping[str, Any]) -> str:
-    tags = {tag["Key"]: tag["Value"] for tag in described.get("Tags", ())}
-    return str(tags.get(NODE_TAG) or described["InstanceId"])
+    return str(_tags(described).get(NODE_TAG) or described["InstanceId"])
 
 
 def instance_of(described: Mapping[str, Any], under_notice: set[str]) -> Instance:
@@ -59,6 +59,15 @@ def instance_of(described: Mapping[str, Any], under_notice: set[str]) -> Instanc
     elif id_ in under_notice:
         state, note = InstanceState.ENDING, "given a spot notice"
     return Instance(node_of(described), state, id_, note)
+
+
+def _tags(described: Mapping[str, Any]) -> dict[str, str]:
+    return {tag["Key"]: tag["Value"] for tag in described.get("Tags", ())}
+
+
+def _promised(described: Mapping[str, Any]) -> int:
+    """Until a reservation begins, its counts are 0 and only a tag has its size."""
+    return int(_tags(described).get(_QUANTITY_TAG) or described["TotalInstanceCount"])
 
 
 def _clearing_ns(described: Mapping[str, Any]) -> int:

@@ -97,23 +97,29 @@ def _affinity(reservation: Json) -> Json:
 
 
 def _disks(spec: GcePoolSpec, zone: str, labels: Json, template: Json) -> Iterator[Json]:
+    """A template has bare names where an instance needs paths."""
     given = {
         "sourceImage": spec.image,
         "diskSizeGb": spec.disk and str(-(-spec.disk // GIB)),
         "diskType": spec.disk_type,
     }
-    for disk in template.get("disks") or [{"boot": True}]:
+    disks: list[Json] = template.get("disks") or [{"boot": True}]
+    for disk in map(dict, disks):
         params = dict(disk.get("initializeParams", {}))
         if disk.get("boot"):
             params |= {name: value for name, value in given.items() if value}
-        elif (source := disk.get("source")) and "/" not in source:  # A template has only its name.
-            disk = {**disk, "source": f"zones/{zone}/disks/{source}"}
-        if disk.get("boot") or params:  # It is made for this instance, and nothing else deletes it.
-            disk = {**disk, "autoDelete": True}
+            params.pop("diskName", None)
+        # With a diskName, a disk that is there already would be attached, and deleted.
+        if disk.get("boot") or (params and "diskName" not in params):
+            disk["autoDelete"] = True
             if disk.get("type") != "SCRATCH":
                 params["labels"] = {**params.get("labels", {}), **labels}
+        if (source := disk.get("source")) and "/" not in source:
+            disk["source"] = f"zones/{zone}/disks/{source}"
         if kind := params.get("diskType"):
             params["diskType"] = f"zones/{zone}/diskTypes/{last_part(kind)}"
+        if policies := params.get("resourcePolicies"):
+            params["resourcePolicies"] = [_in_region(spec, "resourcePolicies", p) for p in policies]
         yield {**disk, "initializeParams": params} if params else disk
 
 
