@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from tidelane.formats.json_tables import is_json
+from tidelane.formats.kubectl_pods import read_kubectl_pods
 from tidelane.formats.sacct import EXPORT, read_sacct
 from tidelane.formats.swf import read_swf
 from tidelane.formats.tables import Column, Table, parse_table
@@ -45,7 +46,7 @@ GpusAre = Literal["total", "per_worker"]
 def read_job_trace(path: Path, gpus_are: GpusAre | None = None) -> list[TracedJob]:
     """In order of submission. A trace with dates starts at its first job."""
     text, place = read_text(path, MAX_FILE_BYTES), place_of(path)
-    jobs = None if is_json(text) else read_sacct(text, place)
+    jobs = read_kubectl_pods(text, place) if is_json(text) else read_sacct(text, place)
     if jobs is None and (jobs := read_swf(text, place)) is None:
         jobs = _read_table(text, place, gpus_are)
     jobs.sort(key=lambda job: job.submit_s)
