@@ -69,21 +69,31 @@ class ChartPods:
         (folder := self.kubernetes.folder / "released").mkdir()
         return unpack_chart(commit, folder)
 
-    def start_cluster(self, gpus, device_nodes=False):
-        kubernetes = self.kubernetes
-        kubernetes.start_scheduler()
-        kubernetes.start_controllers("daemonset", "serviceaccount", "root-ca-cert-publisher")
-        kubernetes.start_node(gpus, {POOL_LABEL: "kubernetes", **H100}, device_nodes)
-        kubernetes.add_namespace("team", {POOL_LABEL: "kubernetes"})
-        kubernetes.add_namespace("tidelane")
+    def start_bare_cluster(self, gpus, device_nodes=False, controllers=(), labels=None):
+        """One that has never heard of Tidelane."""
+        needed = ("daemonset", "serviceaccount", "root-ca-cert-publisher")
+        self.kubernetes.start_scheduler()
+        self.kubernetes.start_controllers(*needed, *controllers)
+        self.kubernetes.start_node(gpus, H100 | (labels or {}), device_nodes)
         self._gpus = gpus
 
-    def helm(self, *verb, chart=CHART, image=BUSYBOX, server=None, **more):
+    def start_cluster(self, gpus, device_nodes=False):
+        self.start_bare_cluster(gpus, device_nodes, labels={POOL_LABEL: "kubernetes"})
+        self.kubernetes.add_namespace("team", {POOL_LABEL: "kubernetes"})
+        self.kubernetes.add_namespace("tidelane")
+
+    def helm(self, *verb, chart=CHART, **values):
+        arguments = ("tidelane", chart, "--namespace=tidelane", "-f-")
+        given = json.dumps(self.values(**values))
+        return self.kubernetes.run("helm", *verb, *arguments, input=given).stdout
+
+    def values(self, image=BUSYBOX, server=None, **more):
+        """What the chart must be told of this test bed."""
         repository, tag = image.split(":")
         api = {"KUBERNETES_SERVICE_HOST": BRIDGE, "KUBERNETES_SERVICE_PORT": self.kubernetes.port}
         small = {"resources": {"requests": {"cpu": "50m"}}}
         own = {"url": f"https://{BRIDGE}:7420", "storage": {"size": ""}}
-        values = {
+        return {
             "image": {"repository": repository, "tag": tag, "pullPolicy": "Never"},
             "extraEnv": [{"name": name, "value": str(value)} for name, value in api.items()],
             "server": {**own, **small, **(server or {})},
@@ -92,8 +102,6 @@ class ChartPods:
             "agent": {"emulateGpus": f"H100:{self._gpus}"},
             **more,
         }
-        arguments = ("tidelane", chart, "--namespace=tidelane", "-f-")
-        return self.kubernetes.run("helm", *verb, *arguments, input=json.dumps(values)).stdout
 
     def pods(self, part):
         return self.kubernetes.pods("tidelane", f"app.kubernetes.io/component={part}")

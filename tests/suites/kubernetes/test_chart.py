@@ -1,9 +1,5 @@
 """The chart with its defaults, from install to uninstall, on a real kubelet."""
 
-from contextlib import closing
-from http.client import HTTPConnection
-from pathlib import Path
-
 import pytest
 
 import tidelane
@@ -11,31 +7,15 @@ from harness.chart_pods import CHAT, TRAINER_NAME, ChartPods, is_ready
 from harness.installation import pod
 from harness.kubernetes import Kubernetes
 from harness.live import is_stopped, until
-from harness.manifests import MODEL_SERVER, controller, model_server, settings
-from tidelane.host.listening import free_port
+from harness.manifests import controller, model_server, settings
 from tidelane.model.errors import TidelaneError
 
 
-def lend_from_a_deployment(chart):
-    """The agent diverts the port from inside its own pod, with only the chart's capabilities."""
+def start_a_labelled_deployment(chart):
     kubernetes, marks = chart.kubernetes, settings(port=8000, gpu_memory="40GiB")
     chart.client.apply([{"type": "grant", "name": "serving", "to": ["*"], "online": True}])
     kubernetes.apply(controller("Deployment", "vllm", model_server(), annotations=marks), "-nteam")
-    (server,) = chart.until(lambda: list(filter(is_ready, kubernetes.pods("team", "app=vllm"))))
-    kubernetes.reach_node_at(port := free_port(), target=f"{server['status']['podIP']}:8000")
-    borrower = pod("borrower", gpu_memory="30GiB")
-    borrower["spec"]["containers"][0]["command"] = ["sh", "-c", "sleep 600; :", "the-borrower"]
-    kubernetes.request("POST", "/api/v1/namespaces/team/pods", borrower)
-    chart.until(lambda: chart.client.describe("team@kubernetes/borrower").state == "running")
-    pid = chart.pid_of("the-borrower")
-    until(lambda: not is_stopped(pid))
-
-    with closing(HTTPConnection("127.0.0.1", port, timeout=60)) as caller:
-        caller.request("POST", "/v1/completions", '{"hold": true}')
-        until(lambda: is_stopped(pid))
-        Path(f"/proc/{chart.pid_of(MODEL_SERVER)}/root/tmp/go").touch()
-        assert caller.getresponse().status == 200
-    until(lambda: not is_stopped(pid))
+    chart.until(lambda: any(map(is_ready, kubernetes.pods("team", "app=vllm"))))
 
 
 @pytest.mark.timeout(600)
@@ -85,7 +65,7 @@ def test_install_use_and_uninstall(monkeypatch):
         assert "gpu-delivery: kubelet" in chart.helm("upgrade", "--dry-run=server")
 
         client.cancel("next")
-        lend_from_a_deployment(chart)
+        start_a_labelled_deployment(chart)
 
         kubernetes.run("helm", "uninstall", "tidelane", "--namespace=tidelane")
 

@@ -8,17 +8,8 @@ import pytest
 from harness.live import Live, until
 
 STACKS = Path(sys.prefix) / "stacks"
-PROGRAMS = Path(__file__).with_name("serving")
-SERVE = f"""
-python {PROGRAMS}/cpu_vllm.py serve tiny --host 127.0.0.1 --port $PORT --enable-sleep-mode \
-  --worker-cls cpu_vllm.Worker --distributed-executor-backend uni --enforce-eager \
-  --no-async-scheduling --dtype float32 --no-enable-prefix-caching
-"""
-ON_THE_CPU = {
-    "VLLM_TARGET_DEVICE": "cpu",
-    "VLLM_HOST_IP": "127.0.0.1",
-    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # The worker runs inside the engine, as on one GPU.
-}
+VLLM = Path(__file__).parents[3] / "examples/one-gpu/without-gpu/vllm"
+SERVE = f"{VLLM} serve tiny --host 127.0.0.1 --port $PORT --enable-sleep-mode"
 MODEL = {
     "config.json": {
         "architectures": ["LlamaForCausalLM"],
@@ -80,12 +71,19 @@ def stacks_env(stacks_python):
 
 
 @pytest.fixture(scope="session")
-def card(tmp_path_factory, stacks_env):
+def tiny_model(tmp_path_factory):
+    """The folder of a model that knows one word. It has no weights."""
+    folder = tmp_path_factory.mktemp("tiny")
+    for name, content in MODEL.items():
+        (folder / name).write_text(json.dumps(content))
+    return folder
+
+
+@pytest.fixture(scope="session")
+def card(tmp_path_factory, stacks_env, tiny_model):
     """One H100 and a vLLM service on 30GiB of it, which is started through a wrapper script."""
     with Live(tmp_path_factory.mktemp("vllm")) as live:
-        (live.folder / "tiny").mkdir()
-        for name, content in MODEL.items():
-            (live.folder / "tiny" / name).write_text(json.dumps(content))
+        (live.folder / "tiny").symlink_to(tiny_model)
         (live.folder / "serve.sh").write_text(SERVE)
         live.up("H100:1")
         live.client.apply([{"type": "node", "name": "a", "memory": "8GiB"}])
@@ -94,7 +92,7 @@ def card(tmp_path_factory, stacks_env):
             ready=0,
             run="sh serve.sh",
             workdir=str(live.folder),
-            env=stacks_env | ON_THE_CPU | {"VLLM_CACHE_ROOT": str(live.folder / "cache")},
+            env=stacks_env | {"VLLM_CACHE_ROOT": str(live.folder / "cache")},
             gpu=0.5,
             gpu_memory="30GiB",
             offload="vllm",

@@ -1,4 +1,4 @@
-"""`vllm`, as its makers ship it, with a worker that needs no GPU.
+"""vLLM 0.32, as its makers ship it, with a worker that needs no GPU.
 
 The HTTP server, tokenizer, engine, scheduler, plugins and sleep routes are real. The forward pass
 is not: every token is the same word. Nor is any memory freed.
@@ -14,7 +14,6 @@ from vllm.v1.kv_cache_interface import FullAttentionSpec
 from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.worker import worker_base
 
-WORD = 3
 WEIGHTS_BYTES = 1 << 30
 TOKEN_S = 0.01
 PROMPT_TOKEN_S = 0.001
@@ -55,12 +54,13 @@ class Worker(worker_base.WorkerBase):
             self._prompt_lengths[new.req_id] = len(new.prompt_token_ids)
             computed[new.req_id] = new.num_computed_tokens
         prompt_tokens = sum(len(new.prompt_token_ids) for new in batch.scheduled_new_reqs)
+        word = self.model_config.get_vocab_size() - 1
         time.sleep(TOKEN_S + prompt_tokens * PROMPT_TOKEN_S if scheduled else 0)
         return ModelRunnerOutput(
             req_ids=list(scheduled),
             req_id_to_index={id_: index for index, id_ in enumerate(scheduled)},
             sampled_token_ids=[
-                [WORD] if computed[id_] + count >= self._prompt_lengths[id_] else []
+                [word] if computed[id_] + count >= self._prompt_lengths[id_] else []
                 for id_, count in scheduled.items()
             ],
         )
