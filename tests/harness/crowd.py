@@ -37,7 +37,9 @@ def hello(number):
     hardware = Hardware(
         (Device("H100", 81_920),) * 8, 128_000, 2 << 20, labels=labels, emulated=True
     )
-    return protocol.Hello(f"node-{number}", hardware, Contact(instance=str(number)))
+    return protocol.Hello(
+        f"node-{number}", hardware, Contact(instance=str(number)), moves_data=True
+    )
 
 
 class Node:
