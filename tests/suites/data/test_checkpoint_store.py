@@ -17,12 +17,12 @@ KEYS = {"AWS_ACCESS_KEY_ID": KEY_ID, "AWS_SECRET_ACCESS_KEY": SECRET_KEY}
 
 @pytest.fixture
 def attempt(minio, tmp_path):
-    def on_a_new_node(number):
-        (folder := tmp_path / str(number)).mkdir()
+    def on_a_node(number, folder=None):
+        (folder := folder or tmp_path / str(number)).mkdir(exist_ok=True)
         bucket = Bucket(f"s3://corpus/{tmp_path.name}/", minio.url, credentials=KEYS)
         return CheckpointStore(bucket, folder, number), folder
 
-    return on_a_new_node
+    return on_a_node
 
 
 def test_a_running_job_is_saved_and_outlives_a_node_that_dies(
@@ -77,3 +77,54 @@ def test_a_damaged_checkpoint_is_not_restored(attempt, minio, tmp_path):
     with pytest.raises(TidelaneError, match="arrived damaged"):
         second.restore()
     assert not list(found.iterdir())
+
+
+def write(folder, *names):
+    for name in names:
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_text(name)
+
+
+def test_a_job_that_comes_back_to_a_node_finds_only_what_it_last_had(attempt):
+    first, home = attempt(0)
+    write(home, "step-1/weights")
+    first.save(listing(home))
+    write(home, "step-9/torn")
+    second, away = attempt(1)
+    second.restore()
+    (away / "step-1").rename(away / "step-2")
+    second.save(listing(away))
+    third, _ = attempt(2, home)
+    third.restore()
+    third.remove_outdated()
+    assert [path.name for path in home.iterdir()] == ["step-2"]
+
+
+def test_what_a_node_had_not_sent_stays_unless_the_job_has_saved_elsewhere(attempt):
+    first, home = attempt(0)
+    write(home, "step-1")
+    first.save(listing(home))
+    write(home, "step-2")
+    second, away = attempt(1)
+    second.restore()
+    second.save(listing(away))
+    second.renew(writing=False)
+    third, _ = attempt(2, home)
+    third.restore()
+    third.remove_outdated()
+    assert sorted(listing(home)) == ["step-1", "step-2"]
+
+
+def test_the_log_says_when_a_folder_is_never_quiet_enough_to_send(attempt, monkeypatch, capsys):
+    store, folder = attempt(0)
+    turns = iter(range(courier.RESTLESS_LOOKS + 5))
+
+    def job_logs(*_):
+        write(folder, f"events-{(turn := next(turns, None))}")
+        return turn is not None
+
+    monkeypatch.setattr(courier, "_outlasts", job_logs)
+    monkeypatch.setattr(courier.Courier, "_keep_renewing", lambda _: None)
+    monkeypatch.setattr(store, "save", lambda _: None)
+    courier.Courier(store, folder).accompany(0)
+    assert capsys.readouterr().err.count("has not been quiet") == 1

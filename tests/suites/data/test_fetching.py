@@ -106,3 +106,11 @@ def test_a_model_comes_from_hugging_face_and_resumes(folder):
     [vocabulary] = [file for file in remote.files() if file.name == "vocab.txt"]
     assert b"".join(remote.read(vocabulary, 1000)) == files["vocab.txt"][1000:]
     assert not remote.matches(vocabulary, folder.files / "config.json")
+
+
+def test_a_file_that_was_added_to_a_copy_is_found_and_removed(minio, folder):
+    minio.put("shards/0.tar", b"right")
+    fetch(folder, "s3://corpus/shards", minio.url)
+    (folder.files / "1.tar").write_text("a job's own")
+    assert not folder.is_intact()
+    assert fetch(folder, "s3://corpus/shards", minio.url) == {"0.tar": b"right"}

@@ -43,6 +43,8 @@ class Manifest(msgspec.Struct, frozen=True):
     writing: bool = False
     """That attempt of the job may still send more."""
     files: dict[str, Saved] = {}
+    since_ns: int = 0
+    """When the attempt that saved those files began."""
 
 
 class Superseded(TidelaneError):
@@ -65,6 +67,7 @@ class CheckpointStore:
     def __init__(self, bucket: Bucket, folder: Path, attempt: int) -> None:
         self._bucket, self._folder, self._attempt = bucket, folder, attempt
         self._manifest, self._lock = Manifest(), threading.Lock()
+        self._since_ns = time.time_ns()
 
     def restore(self) -> int:
         """Wait for the last attempt's node to finish sending, and fetch what is newer than here.
@@ -80,6 +83,15 @@ class CheckpointStore:
         with ThreadPoolExecutor(FILES_AT_ONCE) as pool:
             list(pool.map(self._restore, newer))
         return len(newer)
+
+    def remove_outdated(self) -> None:
+        """Remove what an earlier stay on this node left, and the job has since done without."""
+        for name, (_, modified_ns) in listing(self._folder).items():
+            if name not in self._manifest.files and modified_ns < self._manifest.since_ns:
+                (self._folder / name).unlink(missing_ok=True)
+                with suppress(OSError):  # At the first folder that is not empty.
+                    for parent in Path(name).parents[:-1]:
+                        (self._folder / parent).rmdir()
 
     def renew(self, **changes: object) -> None:
         """Write the manifest as this attempt's."""
@@ -101,7 +113,7 @@ class CheckpointStore:
         with suppress(FileNotFoundError), ThreadPoolExecutor(FILES_AT_ONCE) as pool:
             saved = dict(zip(files, pool.map(self._save, files, files.values()), strict=True))
             if listing(self._folder) == files:
-                self.renew(files=saved)
+                self.renew(files=saved, since_ns=self._since_ns)
         self._remove_unnamed()
 
     def _save(self, name: str, stat: tuple[int, int]) -> Saved:

@@ -72,13 +72,14 @@ class CheckpointSync:
         env |= {name: value for name, value in launch.env.items() if name.startswith("AWS_")}
         location = f"{str(launch.spec.checkpoints).rstrip('/')}/{launch.checkpoint_name}/"
         attempt, rank = launch.env["TIDELANE_RESTART_COUNT"], launch.env["NODE_RANK"]
+        whose = "owner" if checkpoints.VARIABLE in launch.env else "job"
         with (
             (self._folder / LOCK_FILE).open("w") as lock,
             (self._folder / LOG_FILE).open("a") as log,
         ):
             _takes(lock.fileno())
             return subprocess.Popen(
-                [*_COURIER, location, path, attempt, rank],
+                [*_COURIER, location, path, attempt, rank, whose],
                 stdin=PIPE,
                 stdout=PIPE,
                 stderr=log,

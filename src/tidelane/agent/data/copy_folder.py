@@ -43,5 +43,6 @@ class CopyFolder:
         decoder = msgspec.json.Decoder(Checked)
         with suppress(OSError, msgspec.DecodeError), self.complete.open("rb") as lines:
             unchanged = [self.as_it_is(e.name, e.tag) == e for e in map(decoder.decode, lines)]
-            return bool(unchanged) and all(unchanged)
+            there = sum(len(names) for _, _, names in os.walk(self.files))
+            return len(unchanged) == there > 0 and all(unchanged)
         return False

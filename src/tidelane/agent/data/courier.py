@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 
 QUIET_S = 5.0
 """The folder is sent when nothing in it has changed for so long."""
+RESTLESS_LOOKS = 120
+"""After so many looks in a row have found the folder changed, the job's log says so."""
 RENEW_EVERY_S = 10.0
 LAST_TRIES = 5
 
@@ -33,10 +35,13 @@ class Courier:
         from tidelane.agent.data.checkpoint_store import listing
 
         threading.Thread(target=self._keep_renewing, daemon=True).start()
-        seen = listing(self._folder)
+        seen, restless = listing(self._folder), 0
         while _outlasts(shim_pid, QUIET_S):
-            if seen == (seen := listing(self._folder)):
+            restless = 0 if seen == (seen := listing(self._folder)) else restless + 1
+            if not restless:
                 self._attempt(partial(self._store.save, seen))
+            elif restless == RESTLESS_LOOKS:
+                _remark("the folder has not been quiet, so it is not sent. Keep logs out of it")
         for tried in range(LAST_TRIES):
             if self._attempt(lambda: self._store.save(listing(self._folder))):
                 break
@@ -75,8 +80,11 @@ def _remark(text: str) -> None:
     print(f"tidelane: checkpoints: {text}", file=sys.stderr, flush=True)
 
 
-def main(location: str, folder: str, attempt: str, rank: str) -> None:
-    """Every member of a gang restores, and the first one saves."""
+def main(location: str, folder: str, attempt: str, rank: str, whose: str) -> None:
+    """Every member of a gang restores, and the first one saves.
+
+    `whose` is "job" unless the owner chose the folder, which may then hold other files too.
+    """
     os.nice(10)
     try:
         from tidelane.agent.data.checkpoint_store import CheckpointStore
@@ -87,6 +95,8 @@ def main(location: str, folder: str, attempt: str, rank: str) -> None:
         if restored := store.restore():
             _remark(f"restored {restored} of the job's files from {location}")
         if rank == "0":
+            if whose == "job":
+                store.remove_outdated()
             store.renew(writing=True)
     except ImportError:
         return print('its agent needs "pip install tidelane[s3]"')
