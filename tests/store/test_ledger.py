@@ -5,7 +5,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
-from sqlalchemy import delete
+from sqlalchemy import delete, func, select
 
 from harness.billed import Billed, moment, price
 from harness.core import job, node, service
@@ -17,7 +17,7 @@ from tidelane.model.fleet import Machine, MachineStage
 from tidelane.model.specs.parsing import parse_spec
 from tidelane.model.units import HOUR
 from tidelane.store import ledger
-from tidelane.store.schema import metadata
+from tidelane.store.schema import metadata, meters
 
 
 @pytest.fixture
@@ -123,6 +123,28 @@ def test_work_pays_for_the_cpu_and_memory_that_it_books(database):
     assert used == {"gpu": (2, 0, 0, 6), "cpu": (0, 12, 0, 6), "memory": (0, 0, 17, 4.25)}
     row, _ = csv.DictReader(plain_csv(fleet.statement("queue")).splitlines())
     assert (row["gpu_hours"], row["cpu_hours"], row["memory_gib_hours"]) == ("2.0", "12.0", "17.0")
+
+
+def test_what_is_written_for_a_job_does_not_grow_with_the_jobs_beside_it(fleet):
+    def largest_row():
+        with fleet.database.connect() as connection:
+            return connection.scalar(select(func.max(func.length(meters.c.meter))))
+
+    fleet.submit(price(None, "cores", cpu=1))
+    fleet.run(job("train", cpu=1), job("first", gpus=0, cpu=1))
+    before = largest_row()
+    fleet.run(*(job(f"j{n}", gpus=0, cpu=1) for n in range(20)))
+    assert largest_row() == before
+
+    fleet.skip("1h")
+    fleet.finish("j0")
+    fleet.restart()
+    fleet.skip("1h")
+    fleet.send(events.NodeGone("a", "gone"))
+    fleet.skip("1h")
+    costs = fleet.costs()
+    assert (costs["j0"], costs["j1"], costs["idle"]) == (1, 2, 2 * 3 + 106 + 107)
+    assert largest_row() is None
 
 
 def test_cpu_shows_only_while_it_has_a_price_which_may_reach_back(fleet):

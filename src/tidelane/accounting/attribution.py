@@ -1,6 +1,11 @@
-"""Who pays for which part of a node just now."""
+"""Who pays for which part of a node just now.
+
+A node has one meter for what it has and for the work on its GPUs, whose shares depend on each
+other. An allocation without GPUs has a meter of its own, since a node may run hundreds of them.
+"""
 
 from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
 from itertools import starmap
 
 from msgspec import Struct
@@ -8,15 +13,18 @@ from msgspec.structs import replace
 
 from tidelane.accounting.timesheet import MAX_AMOUNT, Account
 from tidelane.core.queries import ClusterState, declared_pool
+from tidelane.model.changes import Decision
 from tidelane.model.fleet import Machine
 from tidelane.model.hardware import Hardware
-from tidelane.model.records import Allocation
+from tidelane.model.records import Allocation, Node, Workload
 from tidelane.model.shape import Shape, Sharing
 from tidelane.model.specs.money import MICRO
 from tidelane.model.states import STAGE_RESOURCES, ClosedBy, Stage
 from tidelane.model.units import WHOLE_GPU
 
 UNKNOWN_MODEL = "GPU"
+_OWN_METER = "allocation "
+"""Begins the name of an allocation's meter. That of a node is the node's."""
 
 
 class Holding(Struct, frozen=True, omit_defaults=True):
@@ -45,7 +53,45 @@ def quoted_price(state: ClusterState, machine: Machine) -> int | None:
     )
 
 
-def charges_of(state: ClusterState, name: str, quoted: int | None) -> NodeCharges:
+def meters_on(state: ClusterState, nodes: Iterable[str]) -> Iterator[str]:
+    for node in nodes:
+        yield node
+        if info := state.node_infos.get(node):
+            yield from map(_meter_of, info.allocations.values())
+
+
+def meters_touched(state: ClusterState, decision: Decision) -> set[str]:
+    names = set[str]()
+    for change in decision.changes:
+        match change.record:
+            case Allocation() as allocation:
+                names.add(_meter_of(allocation))
+                node = state.nodes.get(allocation.node)
+                if node and node.closed_by is ClosedBy.NOT_BORROWED:
+                    names.add(node.id)  # It costs for as long as any work is left on it.
+            case Node(id=name) | Machine(id=name):
+                names.update(meters_on(state, [name]))
+            case Workload(is_service=True, id=service):
+                names.update(map(_meter_of, state.members(service)))
+    return names
+
+
+def charges_of(state: ClusterState, meter: str, quoted: int | None) -> NodeCharges:
+    if not meter.startswith(_OWN_METER):
+        return _charges_of_node(state, meter, quoted)
+    allocation = state.allocations.get(meter.removeprefix(_OWN_METER))
+    return NodeCharges(_booked(state, allocation) if allocation and _pays(allocation) else ())
+
+
+def _meter_of(allocation: Allocation) -> str:
+    return allocation.node if allocation.devices else _OWN_METER + allocation.id
+
+
+def _pays(allocation: Allocation) -> bool:
+    return STAGE_RESOURCES[allocation.stage].now.compute
+
+
+def _charges_of_node(state: ClusterState, name: str, quoted: int | None) -> NodeCharges:
     node, machine = state.nodes.get(name), state.table(Machine).get(name)
     held = machine is not None and machine.held
     if node is None:
@@ -56,11 +102,11 @@ def charges_of(state: ClusterState, name: str, quoted: int | None) -> NodeCharge
         return NodeCharges(
             (Holding(Account(machine.pool, model, quoted), machine.gpus * WHOLE_GPU),)
         )
-    there = sorted(state.node_infos[name].allocations.items())
-    paying = [a for _, a in there if STAGE_RESOURCES[a.stage].now.compute]
-    if node.closed_by is ClosedBy.NOT_BORROWED and not (held or paying):
+    there = state.node_infos[name].allocations.values()
+    if node.closed_by is ClosedBy.NOT_BORROWED and not (held or any(map(_pays, there))):
         return NodeCharges()
 
+    paying = sorted((a for a in there if a.devices and _pays(a)), key=lambda a: a.id)
     devices = node.hardware.devices
     on_card: dict[int, list[Allocation]] = defaultdict(list)
     for allocation in paying:
@@ -78,10 +124,6 @@ def charges_of(state: ClusterState, name: str, quoted: int | None) -> NodeCharge
             if milli
         )
 
-    def booked(id_: str, sign: int = 1) -> tuple[Holding, ...]:
-        amounts = cpu_and_memory(state, name, state.allocations[id_].shape)
-        return tuple(_holding(state, id_, account, sign * amount) for account, amount in amounts)
-
     models = Counter(device.model for device in devices)
     fleet = [(Account(node.pool, model, quoted), n * WHOLE_GPU) for model, n in models.items()]
     fleet += cpu_and_memory(state, name, node.hardware)
@@ -89,9 +131,12 @@ def charges_of(state: ClusterState, name: str, quoted: int | None) -> NodeCharge
         (
             *starmap(Holding, fleet),
             *holdings(shares),
-            *(holding for allocation in paying for holding in booked(allocation.id)),
+            *(holding for allocation in paying for holding in _booked(state, allocation)),
         ),
-        tuple(Refund(job, holdings(r) + booked(job, -1)) for job, r in sorted(refunds.items())),
+        tuple(
+            Refund(job, holdings(r) + _booked(state, state.allocations[job], -1))
+            for job, r in sorted(refunds.items())
+        ),
     )
 
 
@@ -106,6 +151,11 @@ def cpu_and_memory(
         (Account(pool, "", rent or None, resource="memory"), amounts.memory_mib),
     )
     return [(account, min(amount, MAX_AMOUNT)) for account, amount in both if amount]
+
+
+def _booked(state: ClusterState, allocation: Allocation, sign: int = 1) -> tuple[Holding, ...]:
+    amounts = cpu_and_memory(state, allocation.node, allocation.shape)
+    return tuple(_holding(state, allocation.id, account, sign * n) for account, n in amounts)
 
 
 def _split_card(

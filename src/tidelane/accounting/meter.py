@@ -1,4 +1,4 @@
-"""One node's open holdings, and the intervals that come of their changing."""
+"""The open holdings of a node or an allocation, and the intervals that come of their changing."""
 
 from collections.abc import Iterator, Mapping
 

@@ -3,11 +3,11 @@
 from dataclasses import asdict
 from typing import Any
 
+from tidelane.accounting.attribution import meters_touched
 from tidelane.accounting.budgets import BudgetCalculator, BudgetStatus, budgets_of, consequences
 from tidelane.model.changes import Decision
 from tidelane.model.events import Event
-from tidelane.model.fleet import Machine
-from tidelane.model.records import Allocation, Declaration, Node
+from tidelane.model.records import Declaration
 from tidelane.model.specs.money import BudgetSpec
 from tidelane.model.units import HOUR, MINUTE, NEVER, SECOND
 from tidelane.sim.ledger import SimulatedLedger
@@ -36,15 +36,11 @@ class SimulatedBudgets:
         simulation.extras.append(self._figures)
 
     def _decided(self, _: list[Event], decision: Decision) -> None:
-        nodes, now_ns = set[str](), self._simulation.clock.now
-        for change in decision.changes:
-            match change.record:
-                case Allocation(node=node) | Node(id=node) | Machine(id=node):
-                    nodes.add(node)
-                case Declaration():
-                    self._enforce_by(now_ns)
-        if nodes:
-            self._ledger.update(nodes)
+        now_ns = self._simulation.clock.now
+        if any(isinstance(change.record, Declaration) for change in decision.changes):
+            self._enforce_by(now_ns)
+        if meters := meters_touched(self._simulation.engine.state, decision):
+            self._ledger.update(meters)
             self._enforce_by(now_ns + AFTER_CHANGE_NS)
 
     def _enforce_by(self, at_ns: int) -> None:

@@ -29,22 +29,22 @@ class SimulatedLedger:
         self._recent: list[Interval] = []
         self._blocks: list[_StoredBlock] = []
 
-    def update(self, nodes: Iterable[str]) -> None:
-        """Follow what these nodes hold now, and refund the pauses of their jobs."""
+    def update(self, names: Iterable[str]) -> None:
+        """Follow what the meters of these names hold now, and refund the pauses of their jobs."""
         state, tasks = self._simulation.engine.state, self._simulation.agents.tasks
         self.now_ns = self._epoch_ns + self._simulation.clock.now
         self._simulation.cards.count_pauses()
-        for node in sorted(nodes):
-            meter = self._meters.pop(node, NodeMeter())
-            if (machine := state.table(Machine).get(node)) and not meter.rented:
+        for name in sorted(names):
+            meter = self._meters.pop(name, NodeMeter())
+            if (machine := state.table(Machine).get(name)) and not meter.rented:
                 meter = replace(meter, quoted=quoted_price(state, machine), rented=True)
             jobs = [refund.job for refund in meter.picture.refunds if refund.job in tasks]
             meter = meter.counted({job: round(tasks[job].paused_ns) for job in jobs})
-            meter, closed = meter.turned(self.now_ns, charges_of(state, node, meter.quoted))
+            meter, closed = meter.turned(self.now_ns, charges_of(state, name, meter.quoted))
             self._recent += closed
             if meter.picture.holdings or machine:
                 pauses = {id_: each for id_, each in meter.pauses.items() if id_ in tasks}
-                self._meters[node] = replace(meter, pauses=pauses)
+                self._meters[name] = replace(meter, pauses=pauses)
         if len(self._recent) >= BLOCK_INTERVALS:
             self._blocks.append(_StoredBlock(self.now_ns, IntervalBlock.of(self._recent)))
             self._recent = []

@@ -17,7 +17,7 @@ from sqlalchemy import (
     update,
 )
 
-from tidelane.accounting.attribution import charges_of, quoted_price
+from tidelane.accounting.attribution import charges_of, meters_on, meters_touched, quoted_price
 from tidelane.accounting.meter import NodeMeter
 from tidelane.accounting.prices import Prices
 from tidelane.accounting.timesheet import Interval, IntervalBlock, Timesheet
@@ -25,7 +25,7 @@ from tidelane.core.queries import ClusterState
 from tidelane.model.changes import Decision
 from tidelane.model.events import Measured
 from tidelane.model.fleet import Machine
-from tidelane.model.records import Allocation, Declaration, Node, Workload
+from tidelane.model.records import Declaration
 from tidelane.store.schema import meters, price_history, recent_usage, usage_blocks
 
 BLOCK_INTERVALS = 2048
@@ -88,18 +88,9 @@ class Ledger:
         return Snapshot(self._database, now_ns, *parts)
 
     def project(self, connection: Connection, state: ClusterState, decision: Decision) -> None:
-        nodes, declared = set[str](), False
-        for change in decision.changes:
-            match change.record:
-                case Allocation(node=node) | Node(id=node) | Machine(id=node):
-                    nodes.add(node)
-                case Workload(is_service=True, id=service):
-                    nodes.update(replica.node for replica in state.members(service))
-                case Declaration():
-                    declared = True
-        if declared:
+        if any(isinstance(change.record, Declaration) for change in decision.changes):
             self._follow_prices(connection, state, state.now)
-        self._turn(connection, state, state.now, nodes)
+        self._turn(connection, state, state.now, meters_touched(state, decision))
 
     def count_pauses(self, measured: Measured) -> None:
         """In memory only: agents send running totals, so the next one makes up for a loss."""
@@ -109,13 +100,13 @@ class Ledger:
 
     def settle(self, state: ClusterState, now_ns: int, everything: bool = False) -> None:
         """Write the refunds that are owed and, with `everything`, whatever the ledger lacks."""
-        nodes = {node for node, meter in self.meters.items() if meter.owes or everything}
+        names = {name for name, meter in self.meters.items() if meter.owes or everything}
         try:
             with self._database.begin() as connection:
                 if everything:
-                    nodes |= {*state.nodes, *state.table(Machine)}
+                    names |= set(meters_on(state, {*state.nodes, *state.table(Machine)}))
                     self._follow_prices(connection, state, now_ns)
-                self._turn(connection, state, now_ns, nodes)
+                self._turn(connection, state, now_ns, names)
         except Exception:
             self.load()
             raise
@@ -137,29 +128,29 @@ class Ledger:
         self._recent = []
 
     def _turn(
-        self, connection: Connection, state: ClusterState, now_ns: int, nodes: Iterable[str]
+        self, connection: Connection, state: ClusterState, now_ns: int, names: Iterable[str]
     ) -> None:
         closed: list[Interval] = []
         added, changed, dropped = (list[dict[str, Any]]() for _ in range(3))
-        for node in sorted(nodes):
-            meter = before = self.meters.get(node, NodeMeter())
+        for name in sorted(names):
+            meter = before = self.meters.get(name, NodeMeter())
             # Whether a machine has a price of its own is told once, since its pool's may change.
-            if (machine := state.table(Machine).get(node)) and not meter.rented:
+            if (machine := state.table(Machine).get(name)) and not meter.rented:
                 meter = replace(meter, quoted=quoted_price(state, machine), rented=True)
-            picture = charges_of(state, node, meter.quoted)
-            known, kept = node in self.meters, bool(picture.holdings or machine)
+            picture = charges_of(state, name, meter.quoted)
+            known, kept = name in self.meters, bool(picture.holdings or machine)
             if (meter, picture, kept) == (before, before.picture, known) and not meter.owes:
                 continue
             meter, intervals = meter.turned(now_ns, picture)
             closed += intervals
             if kept:
                 pauses = {id_: p for id_, p in meter.pauses.items() if id_ in state.allocations}
-                self.meters[node] = meter = replace(meter, pauses=pauses)
-                row = {"name" if known else "node": node, "meter": _encode(meter)}
+                self.meters[name] = meter = replace(meter, pauses=pauses)
+                row = {"name" if known else "node": name, "meter": _encode(meter)}
                 (changed if known else added).append(row)
             else:
-                del self.meters[node]
-                dropped.append({"name": node})
+                del self.meters[name]
+                dropped.append({"name": name})
         for statement, rows in ((_ADD_METER, added), (_SET_METER, changed), (_DROP_METER, dropped)):
             if rows:
                 connection.execute(statement, rows)
