@@ -81,8 +81,6 @@ class VirtController:
         self.instances = f"{GROUP}/namespaces/{namespace}/virtualmachineinstances"
         self.slow_guests = set()
         """The machines whose shutdown does not end until they are taken out of this."""
-        self.paused = False
-        """While set, no instance is made."""
         self._closed = threading.Event()
         self._thread = threading.Thread(target=self._run, daemon=True)
 
@@ -103,9 +101,13 @@ class VirtController:
         self._set_status(name, {"stateChangeRequests": [{"action": "Start"}]})
 
     def stop(self, name):
-        """Likewise `virtctl stop`."""
-        uid = self.listed(self.instances)[name]["metadata"]["uid"]
-        self._set_status(name, {"stateChangeRequests": [{"action": "Stop", "uid": uid}]})
+        """What `virtctl stop` does. Its request replaces any earlier ones."""
+        if self.listed(self.machines)[name]["spec"]["runStrategy"] in ("Always", "Once"):
+            halted = {"spec": {"runStrategy": "Halted"}}
+            self._kubernetes.request("PATCH", f"{self.machines}/{name}", halted)
+        else:
+            uid = self.listed(self.instances)[name]["metadata"]["uid"]
+            self._set_status(name, {"stateChangeRequests": [{"action": "Stop", "uid": uid}]})
 
     def _run(self):
         while not self._closed.wait(0.25):
@@ -122,12 +124,14 @@ class VirtController:
         name, spec, status = machine["metadata"]["name"], machine["spec"], machine.get("status", {})
         assert not {"running", "runStrategy"} <= spec.keys(), "KubeVirt refuses both together"
         strategy = spec.get("runStrategy") or ("Always" if spec.get("running") else "Halted")
-        asked = next((each["action"] for each in status.get("stateChangeRequests", ())), None)
+        first, *later = status.get("stateChangeRequests") or [{}]
+        asked, stops = (
+            first.get("action"),
+            instance and instance["metadata"]["uid"] == first.get("uid"),
+        )
         changed = status.get("runStrategy") != strategy
-        if instance and (strategy == "Halted" or asked == "Stop"):
+        if instance and (strategy == "Halted" or stops):
             self._kubernetes.request("DELETE", f"{self.instances}/{name}")
-        elif not instance and self.paused:
-            return
         elif not instance and (
             strategy in ("Always", "Once")
             or (strategy != "Halted" and asked == "Start")
@@ -138,8 +142,10 @@ class VirtController:
             kind = {"apiVersion": "kubevirt.io/v1", "kind": "VirtualMachineInstance"}
             made = {"metadata": template.get("metadata", {}) | own, "spec": template["spec"]}
             self._kubernetes.request("POST", self.instances, kind | made)
-        if asked == ("Start" if instance else "Stop"):
-            self._set_status(name, {"stateChangeRequests": None})
+        started = instance and "deletionTimestamp" not in instance["metadata"]
+        if started if asked == "Start" else asked and not stops:
+            version = machine["metadata"]["resourceVersion"]
+            self._set_status(name, {"stateChangeRequests": later or None}, resourceVersion=version)
         if changed:
             self._set_status(name, {"runStrategy": strategy})
 
@@ -156,12 +162,13 @@ class VirtController:
         elif not status:
             request("POST", f"/api/v1/namespaces/{self._namespace}/pods", _launcher(instance))
             request("PATCH", path, {"status": {"phase": "Scheduling"}})
-        elif pod and pod["status"]["phase"] == "Running" and status["phase"] != "Running":
+        elif pod and pod["status"]["phase"] == "Running" and status["phase"] == "Scheduling":
             status = {"phase": "Running", "nodeName": pod["spec"]["nodeName"]}
             request("PATCH", path, {"status": status})
 
-    def _set_status(self, name, status):
-        self._kubernetes.request("PATCH", f"{self.machines}/{name}/status", {"status": status})
+    def _set_status(self, name, status, **metadata):
+        patch = {"metadata": metadata, "status": status}
+        self._kubernetes.request("PATCH", f"{self.machines}/{name}/status", patch)
 
 
 def _owned_by(owner):

@@ -49,17 +49,17 @@ class Site:
         return next(each.gpus for each in self.live.client.nodes() if each.name == node)
 
     def is_as_written(self, created):
-        now = self.machine(created["metadata"]["name"])
-        marks = ("labels", "annotations")
-        return now["spec"] == created["spec"] and all(
-            (now["metadata"].get(key) or {}) == (created["metadata"].get(key) or {})
-            for key in marks
+        """Any change to its spec, even one that was undone, makes a new generation."""
+        now, before = self.machine(created["metadata"]["name"])["metadata"], created["metadata"]
+        return all(
+            now.get(key) == before.get(key) for key in ("generation", "labels", "annotations")
         )
 
     def begin_shutdown(self, run):
         """`lab` is told to give way to `chat`, and its guest takes its time."""
         created = self.create("lab", [H100] * 2, run=run)
-        self.controller.start("lab")
+        if run.get("runStrategy") == "Manual":
+            self.controller.start("lab")
         self.reaches(lab="running")
         self.controller.slow_guests.add("lab")
         self.create("chat", tier="online")
@@ -93,7 +93,6 @@ def _empty_afterwards(site):
 def empty(site):
     controller = site.controller
     controller.slow_guests.clear()
-    controller.paused = False
 
     def is_empty():
         for path in (controller.machines, controller.instances):
@@ -175,7 +174,7 @@ def test_an_offline_machine_gives_way_and_starts_again_as_its_owner_wrote_it(sit
     site.controller.slow_guests.clear()
 
     site.reaches(chat="running", lab="pending")
-    until(lambda: site.is_as_written(created))
+    assert site.is_as_written(created)
     site.change("chat", runStrategy="Halted")
 
     site.reaches(lab="running")
@@ -193,30 +192,25 @@ def test_a_machine_that_gave_way_keeps_its_place_in_the_queue(site):
     site.reaches(lab="running", later="pending")
 
 
-def test_the_owners_strategy_comes_back_over_a_restart_of_the_server(site):
-    created = site.begin_shutdown({"runStrategy": "Manual"})
-    site.controller.paused = True
-    site.controller.slow_guests.clear()
-    until(lambda: site.machine("lab")["spec"]["runStrategy"] == "Always")
+def test_a_machine_starts_again_while_no_server_is_up(site):
+    site.begin_shutdown({"runStrategy": "Manual"})
+    first = site.instance("lab")["metadata"]["uid"]
 
     site.live.kill("server")
-    site.controller.paused = False
-    site.live.start("server")
+    try:
+        site.controller.slow_guests.clear()
+        until(lambda: (now := site.instance("lab")) and now["metadata"]["uid"] != first)
+    finally:
+        site.live.start("server")
 
-    until(lambda: site.is_as_written(created), 60)
     site.reaches(chat="running", lab="pending")
 
 
-@pytest.mark.parametrize("how", ["virtctl", "manifest"])
-def test_a_machine_that_its_owner_stops_meanwhile_stays_off(site, how):
-    created = site.begin_shutdown({"runStrategy": "RerunOnFailure"})
+@pytest.mark.parametrize("strategy", ["RerunOnFailure", "Always"])
+def test_a_machine_that_its_owner_stops_meanwhile_stays_off(site, strategy):
+    site.begin_shutdown({"runStrategy": strategy})
 
-    if how == "virtctl":
-        site.controller.stop("lab")
-    else:
-        site.change("lab", runStrategy="Halted")
-        created["spec"]["runStrategy"] = "Halted"
-    until(lambda: site.is_as_written(created))
+    site.controller.stop("lab")
     site.controller.slow_guests.clear()
 
     until(lambda: site.instance("lab") is None)
@@ -224,17 +218,50 @@ def test_a_machine_that_its_owner_stops_meanwhile_stays_off(site, how):
     site.change("chat", runStrategy="Halted")
     site.reaches()
     assert site.instance("lab") is None
-    assert site.is_as_written(created)
+
+
+def test_an_owner_can_stop_a_machine_while_the_webhook_is_down(site):
+    site.create("lab")
+    site.reaches(lab="running")
+    path, tier = f"{site.controller.machines}/lab", {"annotations": {"tidelane.dev/tier": "online"}}
+
+    site.live.kill("virt-webhook")
+    try:
+        site.controller.stop("lab")
+        with pytest.raises(ApiError, match="failed calling webhook"):
+            site.kubernetes.request("PATCH", path, {"metadata": tier})
+    finally:
+        site.live.start("virt-webhook")
+
+    site.reaches()
+
+
+def test_a_guest_that_has_shut_itself_down_is_not_run_again(site):
+    site.create("lab", [H100] * 2, run={"runStrategy": "Once"})
+    until(lambda: (site.instance("lab") or {}).get("status", {}).get("phase") == "Running", 60)
+    ended = {"status": {"phase": "Succeeded"}}
+    site.kubernetes.request("PATCH", f"{site.controller.instances}/lab", ended)
+    first = site.instance("lab")["metadata"]["uid"]
+
+    site.create("chat", tier="online")
+
+    until(
+        lambda: site.instance("chat") and site.instance("chat").get("status", {}).get("nodeName"),
+        60,
+    )
+    assert site.instance("lab")["metadata"]["uid"] == first
+    site.reaches(chat="running")
 
 
 def test_cancel_stops_a_machine_as_virtctl_would_and_pause_is_refused(site):
     site.create("old", [H100] * 2, run={"running": True})
     site.reaches(old="running")
     site.create("waiting")
-    site.reaches(old="running", waiting="pending")
+    site.create("manual", run={"runStrategy": "RerunOnFailure"})
+    site.reaches(old="running", waiting="pending", manual="pending")
     assert "virtctl pause" in site.live.cli("pause", "virt-team@virt/old").stderr
 
-    for name in ("waiting", "old"):
+    for name in ("waiting", "manual", "old"):
         site.live.client.cancel(f"virt-team@virt/{name}")
 
     until(lambda: not site.controller.listed(site.controller.instances))
@@ -257,8 +284,9 @@ def test_the_server_may_not_touch_machines_in_other_namespaces(site):
     site.kubernetes.request("POST", path, machine("theirs", queue=None))
     token, halt = site.kubernetes.token("virt", "virt-server"), {"spec": {"runStrategy": "Halted"}}
 
-    with pytest.raises(ApiError, match="this namespace is not labelled"):
-        site.kubernetes.request("PATCH", f"{path}/theirs", halt, token)
+    for part, patch in (("", halt), ("/status", {"status": {"stateChangeRequests": []}})):
+        with pytest.raises(ApiError, match="this namespace is not labelled"):
+            site.kubernetes.request("PATCH", f"{path}/theirs{part}", patch, token)
 
 
 @pytest.fixture(scope="module")

@@ -15,7 +15,8 @@ rules:
   - {apiGroups: [""], resources: [persistentvolumeclaims, persistentvolumes], verbs: [get]}
   - {apiGroups: [storage.k8s.io], resources: [storageclasses], verbs: [get]}
   - {apiGroups: [""], resources: [pods/eviction, events], verbs: [create]}
-  - {apiGroups: [kubevirt.io], resources: [virtualmachines], verbs: [get, list, patch]}
+  - {apiGroups: [kubevirt.io], resources: [virtualmachines], verbs: [get, patch]}
+  - {apiGroups: [kubevirt.io], resources: [virtualmachines/status], verbs: [patch]}
   - {apiGroups: [kubevirt.io], resources: [virtualmachineinstances], verbs: [get, delete]}
   - {apiGroups: [authentication.k8s.io], resources: [tokenreviews], verbs: [create]}
 ---
@@ -70,7 +71,7 @@ spec:
         - {key: kubernetes.io/metadata.name, operator: NotIn, values: [{{ .Values.workNamespace }}]}
     resourceRules:
       - {apiGroups: [""], apiVersions: [v1], resources: [pods, pods/eviction], operations: [CREATE, UPDATE, DELETE]}
-      - {apiGroups: [kubevirt.io], apiVersions: ["*"], resources: [virtualmachines, virtualmachineinstances], operations: [UPDATE, DELETE]}
+      - {apiGroups: [kubevirt.io], apiVersions: ["*"], resources: [virtualmachines, virtualmachines/status, virtualmachineinstances], operations: [UPDATE, DELETE]}
   validations:
     # The leader also moves its label between the servers' pods.
     - expression: >-

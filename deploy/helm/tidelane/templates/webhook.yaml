@@ -121,3 +121,13 @@ webhooks:
           'tidelane.dev/queue' in object.metadata.?labels.orValue({}) ||
           'tidelane.dev/queue' in object.spec.?template.?metadata.?labels.orValue({}) ||
           'tidelane.dev/queue' in object.spec.?jobTemplate.?metadata.?labels.orValue({})
+      # While the webhook is down, owners can still start, stop and delete their virtual machines.
+      - name: changes-a-machines-marks
+        expression: >-
+          request.kind.kind != 'VirtualMachine' || oldObject == null ||
+          object.metadata.?labels != oldObject.metadata.?labels ||
+          object.metadata.?annotations.orValue({}).exists(k, k.contains('tidelane.dev/') &&
+          oldObject.metadata.?annotations[?k] != object.metadata.?annotations[?k]) ||
+          oldObject.metadata.?annotations.orValue({}).exists(k, k.contains('tidelane.dev/') &&
+          !(k in object.metadata.?annotations.orValue({}))) ||
+          object.spec.?template.?metadata != oldObject.spec.?template.?metadata

@@ -58,9 +58,6 @@ CONTROLLER = PREFIX + "controller"
 MIN_NODES = PREFIX + "min-nodes"
 """On a PyTorchJob's pod, how many pods its training needs."""
 
-RESTARTING = "kubevirt." + PREFIX + "restarting"
-"""On a VirtualMachine that is to start again. The label has its pool, the annotation how."""
-
 # What the chart writes on its pod templates.
 AGENT_ACCOUNT, GATEWAY_ACCOUNT = PREFIX + "agent-account", PREFIX + "gateway-account"
 DELIVERY = PREFIX + "gpu-delivery"

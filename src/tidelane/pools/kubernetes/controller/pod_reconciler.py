@@ -31,7 +31,7 @@ from tidelane.pools.kubernetes.controller.events import PendingEvents
 from tidelane.pools.kubernetes.controller.gangs import gpus_of, pods_by_node
 from tidelane.pools.kubernetes.controller.node_rules import NodeRules
 from tidelane.pools.kubernetes.controller.predicates import selects_node
-from tidelane.pools.kubernetes.controller.virtual_machines import VirtualMachines
+from tidelane.pools.kubernetes.controller.virtual_machines import shut_down
 
 WORKERS = 32
 BIND_TIMEOUT_S = 5.0
@@ -48,9 +48,8 @@ class PodReconciler:
         events: PendingEvents,
         is_held: Callable[[Allocation], bool],
         rules: NodeRules,
-        virtual_machines: VirtualMachines,
     ) -> None:
-        self._is_held, self._rules, self._virtual_machines = is_held, rules, virtual_machines
+        self._is_held, self._rules = is_held, rules
         self._api, self._cache, self._scheduler, self._events = api, cache, scheduler, events
         self.claimed: dict[str, str] = {}
         """The workload of each user's pod that has one, by uid."""
@@ -334,7 +333,7 @@ class PodReconciler:
             if not (workload and workload.timed_out):
                 await leave_uncounted(self._api, pod)
             for_good = self._ends_for_good.get(pod.uid, False)
-            if not await self._virtual_machines.shut_down(pod, for_good):
+            if not await shut_down(self._api, pod, for_good):
                 await self._api.evict(pod.path, pod.uid)
             if cause := (allocation and allocation.cause) or (workload and workload.note):
                 await self._events.record(pod, "Evicted", cause)

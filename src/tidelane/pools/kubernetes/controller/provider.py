@@ -36,7 +36,6 @@ from tidelane.pools.kubernetes.controller.pod_reconciler import PodReconciler
 from tidelane.pools.kubernetes.controller.pod_streams import forward_to, pod_of, run_in
 from tidelane.pools.kubernetes.controller.seats import SeatNotes
 from tidelane.pools.kubernetes.controller.serving_pods import ServingPods
-from tidelane.pools.kubernetes.controller.virtual_machines import VirtualMachines
 from tidelane.pools.kubernetes.token_exchange import identify
 from tidelane.pools.provider import Declined, ProviderContext
 
@@ -60,9 +59,8 @@ class KubernetesPool:
         self._placeholders = Placeholders(api, cache, context.scheduler, spec)
         self._rules = rules = NodeRules(api, cache, context.scheduler)
         self._events = PendingEvents(api)
-        self._virtual_machines = machines = VirtualMachines(api, spec.name)
         self._reconciler = PodReconciler(
-            api, cache, context.scheduler, self._events, self._is_held, rules, machines
+            api, cache, context.scheduler, self._events, self._is_held, rules
         )
         self._gated_pods = GatedPods(
             api, cache, context.scheduler, self._reconciler, self._events, rules
@@ -169,7 +167,6 @@ class KubernetesPool:
             self._gated_pods.run(),
             self._events.run(),
             self._seat_notes.run(),
-            self._virtual_machines.run(),
         )
 
     async def _check(self) -> None:
