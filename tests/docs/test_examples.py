@@ -61,11 +61,26 @@ def test_specs_and_programs_parse(page):
         assert compile(block, page.name, "exec")
 
 
-@each_page
-def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!\w+:)([^)#]+)", page.read_text())
+def prose(page):
+    return re.sub(r"^ *```.*?^ *```", "", page.read_text(), flags=re.M | re.S)
 
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+
+def anchors(page):
+    """The anchors that GitHub makes of a page's headings."""
+    headings = re.findall(r"^#+ (.+)", prose(page), re.M)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CONTRIBUTING.md"], ids=lambda page: page.name)
+def test_links_lead_to_a_file_and_a_heading(page):
+    broken = []
+    for link in re.findall(r"\]\((?!\w+:)([^)]+)\)", prose(page)):
+        path, _, anchor = link.partition("#")
+        target = page.parent / path if path else page
+        if not target.exists() or (anchor and anchor not in anchors(target)):
+            broken.append(link)
+
+    assert broken == []
 
 
 def test_a_new_user_can_type_the_first_pages(live):
