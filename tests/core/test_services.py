@@ -1,5 +1,6 @@
 from harness.core import Cluster, job, node, service
 from tidelane.model.events import NodeSilent
+from tidelane.model.states import Stage
 
 
 def test_starting_replicas_count_as_supply():
@@ -83,3 +84,16 @@ def test_a_silent_nodes_replica_is_replaced_at_once():
     cluster.send(NodeSilent(first))
 
     assert cluster.gpus("chat").keys() == {"a", "b"}
+
+
+def test_a_shorter_idle_timeout_applies_to_replicas_that_are_idle_already():
+    cluster = Cluster(node("a", gpus=1))
+    cluster.submit(service("chat", replicas="0..1", idle_timeout="5h", offload="vllm"))
+    cluster.demand("chat", 1)
+    cluster.demand("chat", 0)
+    cluster.wait("30m")
+
+    cluster.submit(service("chat", replicas="0..1", idle_timeout="10m", offload="vllm"))
+
+    assert [replica.stage for replica in cluster.allocations("chat")] == [Stage.OFFLOADED]
+    assert "wakes" in cluster.reason("chat")

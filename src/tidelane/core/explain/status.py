@@ -6,7 +6,7 @@ from tidelane.core.explain.pools import awaited_node
 from tidelane.core.state.cluster_state import ClusterState
 from tidelane.core.state.pending import Cause
 from tidelane.model.records import Allocation, Workload, template_of
-from tidelane.model.states import LEAVING, Stage, WorkloadState
+from tidelane.model.states import LEAVING, SUSPENDED, Stage, WorkloadState
 from tidelane.model.units import SECOND, counted, roughly
 
 _STATES = {
@@ -96,7 +96,8 @@ def _service_status(
         return WorkloadState.PENDING, "waiting for preempted jobs to exit"
     if trouble:
         return WorkloadState.PENDING, trouble
-    return WorkloadState.RUNNING, "idle; the next request starts a replica"
+    verb = "wakes" if any(replica.stage in SUSPENDED for replica in replicas) else "starts"
+    return WorkloadState.RUNNING, f"idle; the next request {verb} a replica"
 
 
 def _why_pending(state: ClusterState, job: Workload) -> str:

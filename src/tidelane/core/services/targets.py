@@ -24,20 +24,21 @@ class _Hold:
     def __init__(self, count: int) -> None:
         self._count = count
         self._fading: deque[tuple[int, int]] = deque()
-        """Earlier counts, highest first, and when each will have been held long enough."""
+        """Earlier counts, highest first, and when each was last given."""
+        self._for_ns = 0
 
     @property
     def falls_ns(self) -> int:
-        return self._fading[0][1] if self._fading else NEVER
+        return self._fading[0][1] + self._for_ns if self._fading else NEVER
 
     def highest(self, now: int, count: int, for_ns: int) -> int:
-        fading = self._fading
+        fading, self._for_ns = self._fading, for_ns
         if count < self._count:
-            fading.append((self._count, now + for_ns))
+            fading.append((self._count, now))
         self._count = count
         while fading and fading[-1][0] <= count:
             fading.pop()
-        while fading and fading[0][1] <= now:
+        while fading and fading[0][1] + for_ns <= now:
             fading.popleft()
         return fading[0][0] if fading else count
 
