@@ -133,3 +133,26 @@ def test_a_gpu_that_is_given_to_someone_else_is_not_counted_as_idle():
     sample = Watched(replace(joined, hardware=replace(joined.hardware, devices=devices))).look()
 
     assert (sample.use, sample.map[0].gpus) == (GpuUse(idle=1), "iw")
+
+
+def peak_of(cluster):
+    return sum(sums.replicas for sums in cluster.look().gpus.values())
+
+
+def test_a_card_that_replicas_share_counts_once_towards_the_peak():
+    cluster = Watched(node("a", gpus=1))
+    cluster.run(*(service(name, gpu_memory="20GiB") for name in ("chat", "code")))
+
+    assert cluster.gpus("chat") == cluster.gpus("code")
+    assert peak_of(cluster) == 1
+
+
+def test_the_spare_replica_of_a_rollout_is_no_peak():
+    cluster = Watched(node("a", gpus=2))
+    cluster.run(service("chat", replicas=1))
+    cluster.ignoring.add("chat")
+
+    cluster.submit(service("chat", replicas=1, env={"VERSION": "2"}))
+
+    assert len(cluster.allocations("chat")) == 2
+    assert peak_of(cluster) == 1

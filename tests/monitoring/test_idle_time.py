@@ -80,7 +80,7 @@ def test_a_job_between_requests_takes_away_the_rounding_as_in_the_simulator(tmp_
 
     assert cluster.causes() == simulated(tmp_path, sim.nodes(gpus=1), chat, tune) == {}
     [use] = cluster.idle_time.services.values()
-    assert (use.booked, use.occupied) == (1, 0.25)
+    assert (use.ready, use.occupied) == (1, 0.25)
 
 
 @pytest.mark.parametrize(("sizes", "cause"), [((6, 6), "fragments"), ((6, 8, 1), "reservations")])
@@ -157,3 +157,16 @@ def test_gpus_that_are_down_are_left_out():
     cluster.send(events.Drain("b" if used == "a" else "a"))
 
     assert cluster.causes() == {}
+
+
+def test_services_divide_a_card_that_they_share_and_one_that_never_starts_has_none():
+    cluster = Watched(node("a", gpus=1))
+    cluster.run(*(service(name, replicas=1, gpu_memory="20GiB") for name in ("chat", "code")))
+    cluster.send(node("b", gpus=1))
+    cluster.ignoring.add("broken")
+    cluster.submit(service("broken", replicas=1))
+
+    cluster.causes()
+
+    assert cluster.allocations("broken")
+    assert [use.ready for use in cluster.idle_time.services.values()] == [0.5, 0.5, 0]

@@ -28,7 +28,7 @@ class Recorded:
         self.history.note(self.cluster.state, DemandSeen("g", (Demand(self.id, 1, **counts),)))
 
     def sample(self, now_s=NOW_S):
-        list(self.history.add(self.cluster.engine, now_s, 1, {self.id: ServiceUse(booked=1)}))
+        list(self.history.add(self.cluster.engine, now_s, 1, {self.id: ServiceUse(ready=1)}))
 
     def total(self, window="5m", now_s=NOW_S):
         return self.history.total("ada/chat", window, now_s)

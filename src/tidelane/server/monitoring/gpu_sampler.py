@@ -31,7 +31,7 @@ class Sums:
     """As the driver measures it or, without one, as the time that processes run."""
     hourly_cost: float = 0
     replicas: float = 0
-    """Booked by replicas, whether or not a job has the time between their requests."""
+    """Held by ready replicas, whether or not a job has the time between their requests."""
 
 
 @dataclass(slots=True)
@@ -127,7 +127,7 @@ class GpuSampler:
     def _visit(self, state: ClusterState, info: NodeInfo, sample: GpuSample) -> None:
         node, hardware = info.node, info.node.hardware
         count = len(hardware.devices)
-        replicas, jobs, serving, training = ([0.0] * count for _ in range(4))
+        replicas, ready, jobs, serving, training = ([0.0] * count for _ in range(5))
         for allocation in info.allocations.values():
             if load := state.loads.get(allocation.id):
                 sample.cpu_milli.used += load.cpu_milli
@@ -141,6 +141,8 @@ class GpuSampler:
                 for index in allocation.devices:
                     booked[index] += share
                     used[index] += share * working
+                    if is_replica and allocation.stage is Stage.RUNNING:
+                        ready[index] += share
 
         activities = [status.activity for status in gpu_statuses(state, info)]
         price = self._price_of(node.id) / 10**6
@@ -164,7 +166,7 @@ class GpuSampler:
             sums.busy += (
                 measured[index].busy_milli / 1000 if index < len(measured) else served + trained
             )
-            sums.replicas += replicas[index]
+            sums.replicas += min(ready[index], 1)
 
         if not node.silent:
             sample.by_node[node.id] = NodeUse(replicas, jobs, serving, training, idle)

@@ -22,10 +22,10 @@ class ServiceUse:
 
     load: float = 0
     """The requests in hand, in replicas."""
-    booked: float = 0
-    """As if each replica were alone on its GPUs."""
+    ready: float = 0
+    """Held by its ready replicas. Those that share a GPU divide it."""
     occupied: float = 0
-    """Its part of those GPUs, less what jobs did there."""
+    """Held by any of its replicas, less what jobs did there."""
     served: float = 0
     rounding: float = 0
     headroom: float = 0
@@ -130,7 +130,8 @@ class IdleTime:
                 share = _share(info, replica)
                 replicas = max(use.replicas[index], share)
                 part = share / replicas * min(replicas, 1 - use.trained(index))
-                service.booked += share
+                if replica.stage is Stage.RUNNING:
+                    service.ready += share / max(replicas, 1)
                 service.occupied += part
                 yield (replica.node, index), part
 

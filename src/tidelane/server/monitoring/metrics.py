@@ -62,7 +62,7 @@ class Metrics(Collector):
         )
         yield make.single(
             "replica_gpus",
-            "GPUs that have a replica on them, lent between its requests or not.",
+            "GPUs that have a ready replica on them, lent between its requests or not.",
             sum(sums.replicas for _, sums in groups),
         )
         yield make.total(

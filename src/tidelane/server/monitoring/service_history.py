@@ -75,7 +75,7 @@ class ServiceHistory:
         for id_, use in uses.items():
             if service := engine.state.workloads.get(id_):
                 sample, scaling = samples[key_of(service)], scaling_of(engine, service)
-                sample.seconds, sample.peak = seconds, use.booked
+                sample.seconds, sample.peak = seconds, use.ready
                 sample.awake, sample.asleep = scaling.awake * seconds, scaling.asleep * seconds
                 for name in ("load", "occupied", "rounding", "headroom"):
                     setattr(sample, name, getattr(use, name) * seconds)
@@ -116,7 +116,7 @@ class ServiceHistory:
         return sums
 
     def peaks(self, now_s: float) -> dict[str, float]:
-        """The most GPUs that each service has booked in the last week."""
+        """The most GPUs that each service's ready replicas have held in the last week."""
         peaks: dict[str, float] = defaultdict(float)
         for services in self.within("7d", now_s).values():
             for key, period in services.items():
