@@ -8,6 +8,7 @@ import pytest
 
 from harness.live import Live, until
 from harness.visiting import MARKUP, go, row, visit
+from tidelane import Client
 from tidelane.host.listening import free_port
 
 expect = pytest.importorskip("playwright.sync_api").expect
@@ -149,3 +150,20 @@ def test_a_node_that_fails_a_health_check_is_listed_with_what_the_check_said(pag
     finally:
         box.client.delete("healthcheck", "ecc")
     expect(page.locator(".note")).to_have_count(0)
+
+
+def test_an_admin_reopens_a_node_that_was_closed_for_failing_jobs(page, box):
+    tokens = [box.token(user) for user in ("ada", "bob", "cy")]
+    for token in tokens * 2:
+        if box.client.nodes()[0].state == "ready":
+            member = Client(box.access["url"], token)
+            member.wait(member.submit({"name": "fails", "run": "exit 1", "node_list": ["a"]}).id)
+    visit(page, box, "fleet/a", tokens[0])
+    expect(page.locator(".note")).to_contain_text("5 jobs of 3 users failed on it in a row")
+    expect(page.get_by_role("button", name="Reopen")).to_have_count(0)
+
+    visit(page, box, "fleet/a")
+    page.get_by_role("button", name="Reopen").click()
+
+    expect(page.locator(".note")).to_have_count(0)
+    assert box.client.nodes()[0].state == "ready"

@@ -78,7 +78,7 @@ def test_a_services_page_has_its_traffic_objective_tokens_forecast_and_keys(page
 
     expect(row(page, "slow")).to_contain_text("missed")
     page.get_by_role("link", name="chat").click()
-    expect(figure(page, "Traffic")).to_contain_text("4 requests, 0 failed")
+    expect(figure(page, "Mean traffic")).to_contain_text("4 requests, 0 failed")
     expect(figure(page, "Time to first token")).to_contain_text("Meets 30 s")
     expect(figure(page, "Tokens")).to_contain_text("12 in, 20 out")
     expect(figure(page, "Replicas now")).to_contain_text("1awake")

@@ -101,16 +101,17 @@ const more = (rows, where) => rows.length > MAX_ROWS && h("div.row.apart.soft", 
 function budgetTable(budgets) {
   if (!budgets.length) return empty("No budget", "A spec with “type: budget” warns, holds or stops a queue's work when it has spent its share.");
   const amount = (b, value) => (b.unit === "GPU-hours" ? number(value) : money(value, b.unit));
+  const zone = (b) => h("span.soft", ` ${b.timezone}`);
   const tints = { ok: "training", warning: "lost", exhausted: "down" };
   const columns = [
     ["Name", (b) => b.name],
     ["State", (b) => badge(b.state)],
     ["For", (b) => [b.queue, b.user].filter(Boolean).join(", ") || "everyone"],
-    ["Spent", (b) => bar({ [tints[b.state]]: b.spent / b.limit }), "wide"],
+    ["Spent", (b) => bar({ [tints[b.state]]: b.limit ? b.spent / b.limit : 1 }), "wide"],
     ["", (b) => `${amount(b, b.spent)} of ${amount(b, b.limit)}${b.unit === "GPU-hours" ? " GPU-hours" : ""}`, "number"],
     ["Each", (b) => b.period],
-    ["Resets", (b) => [wallClock(b.period_end).replace(" 00:00", ""), h("span.soft", ` ${b.timezone}`)]],
-    ["Runs out", (b) => (b.exhausted_by ? wallClock(b.exhausted_by) : "–")],
+    ["Resets", (b) => [wallClock(b.period_end).replace(" 00:00", ""), zone(b)]],
+    ["Runs out", (b) => (b.exhausted_by ? [wallClock(b.exhausted_by), zone(b)] : "–")],
     ["Then", (b) => b.action],
   ];
   return table(columns, budgets);

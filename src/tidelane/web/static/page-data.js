@@ -30,7 +30,7 @@ export function view(all, { query: { text = "", page = 0 } }) {
     heading(title, filter(text, "Data set, node, site or state")),
     card("Data sets", null, datasets.length ? h("div.timeline", { tabindex: 0 }, datasetTable(datasets)) : h("p.soft", "None matches.")),
     card(["Copies on nodes", h("span.soft", ` · ${number(copies.length)}`)], null,
-      copies.length ? copyTable(copies.slice(first, first + PAGE)) : h("p.soft", "None. A node fetches a copy when work needs it there."),
+      copies.length ? copyTable(copies.slice(first, first + PAGE)) : h("p.soft", "None. A node fetches a bucket or a repository when work needs it there. A folder is read in place."),
       pager(Number(page), copies.length > first + PAGE),
     ),
   ];

@@ -94,7 +94,7 @@ function services({ services: all }) {
     ["Replicas ready", (s) => number(s.ready), "number"],
     ["Needed", (s) => h("span", { class: s.demand > s.ready && "warn" }, number(s.demand)), "number"],
     ["Requests/s", (s) => number(s.requests_per_second), "number"],
-    ["p99", (s) => (s.latency_p99_ms === null ? "–" : duration(s.latency_p99_ms / 1000)), "number"],
+    ["First byte, p99", (s) => (s.latency_p99_ms === null ? "–" : duration(s.latency_p99_ms / 1000)), "number"],
   ];
   return [table(columns, all.slice(0, MAX_ROWS)), all.length > MAX_ROWS && h("div.row.apart", h("a", { href: href("services") }, "All services"))];
 }

@@ -41,7 +41,7 @@ export function view({ history: { figures: s, series, window, currency }, foreca
 
 function traffic({ requests, failures, requests_per_second: rate }) {
   const note = [`${counted(requests, "request")}, `, h("span", { class: failures > 0 && "bad" }, `${number(failures)} failed`)];
-  return figure("Traffic", number(rate), "a second", note);
+  return figure("Mean traffic", number(rate), "a second", note);
 }
 
 function firstToken({ p99_s: p99, objective_s: objective, late_share: late, meets_objective: meets }) {
