@@ -1,3 +1,7 @@
+import json
+import re
+
+
 def test_queues_shows_cpu_memory_and_named_resources_apart_from_gpus(box):
     box.client.apply(
         [{"type": "node", "name": box.client.nodes()[0].name, "resources": {"qpu": 2}}]
@@ -14,3 +18,13 @@ def test_queues_shows_cpu_memory_and_named_resources_apart_from_gpus(box):
         ["lab", "memory", "0.5GiB", "2GiB", "-"],
         ["lab", "qpu", "1", "0", "1"],
     ]
+
+
+def test_a_job_that_waits_for_another_is_counted_at_once(box):
+    box.sleeper("first")
+
+    box.submit("second", "true", after=["first"])
+
+    queues = json.loads(box.http(f"{box.access['url']}/api/v1/queues")[1])
+    assert [(q["waiting"], q["pending"]) for q in queues if q["name"] == "default"] == [(0, 1)]
+    assert re.search(r"^default .* 1$", box.cli("queues").stdout, re.MULTILINE)

@@ -56,6 +56,8 @@ def print_facts(facts: Mapping[str, object]) -> None:
 def gpus_text(gpus: Mapping[str, Sequence[int]], emulated: bool = False) -> str:
     places = [f"{node}:{','.join(map(str, ids))}" if ids else node for node, ids in gpus.items()]
     shown = " ".join(places[:4]) + (f" +{len(places) - 4} nodes" if len(places) > 4 else "")
+    if gpus and not any(gpus.values()):
+        return f"none, on {shown}"
     return f"{shown} (emulated)" if emulated else shown
 
 

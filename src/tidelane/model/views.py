@@ -183,7 +183,7 @@ class QueueView:
     """The waiting jobs that may not start even where there is room, as when a budget is spent."""
     held_by: str = ""
     pending: int = 0
-    """All pending workloads, with those that wait for another or for a time. Up to 5 s old."""
+    """All pending workloads, with those that wait for another or for a time."""
 
 
 @dataclass(frozen=True)

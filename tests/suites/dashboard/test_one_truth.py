@@ -213,3 +213,4 @@ def test_a_job_without_gpus_has_its_node_under_runs_on_and_jobs_are_listed_apart
         page.locator("th").all_inner_texts(), page.locator("td").all_inner_texts(), strict=True
     )
     assert [head for head, cell in cells if cell == "a"] == ["Runs on"]
+    assert re.search(r"prepare .* running +none, on a ", box.cli("ps").stdout)

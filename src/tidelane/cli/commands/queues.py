@@ -27,7 +27,7 @@ def queues(as_json: AsJson = False) -> None:
 def _rows(queue: QueueView) -> list[tuple[object, ...]]:
     amounts = map(_number, (queue.used, queue.guarantee, queue.limit, queue.weight))
     return [
-        (queue.name, queue.parent, *amounts, queue.waiting),
+        (queue.name, queue.parent, *amounts, queue.pending),
         *(
             (f"{queue.name}:{q.model}", "", *map(_number, (q.used, q.guarantee, q.limit)), "", "")
             for q in queue.by_model

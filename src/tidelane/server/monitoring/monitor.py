@@ -62,6 +62,7 @@ class Monitor:
         self._beats_ns: dict[str, int] = {}
         self._sampler = GpuSampler(self._beats_ns, billing.price_of, self._paused)
         self._answers: dict[Hashable, bytes] = {}
+        self._indexing = asyncio.Lock()
         self._sampled_s = time.monotonic()
 
     def answer(self, question: Hashable, work_out: Callable[[], object]) -> bytes:
@@ -86,19 +87,24 @@ class Monitor:
         finally:
             self._save()
 
+    async def update_index(self) -> float:
+        """Bring `workload_index` up to the last commit. Returns the seconds of work."""
+        async with self._indexing:
+            if self.workload_index.state is not self._cluster.state:
+                self.workload_index = WorkloadIndex(self._cluster.state, self.workload_index.ended)
+            return await _in_slices(self.workload_index.catch_up())
+
     async def look(self) -> float:
         """One pass. Returns the seconds of work that it took."""
+        worked_s = await self.update_index()
         state, sample = self._cluster.state, GpuSample()
-        if self.workload_index.state is not state:
-            self.workload_index = WorkloadIndex(state, self.workload_index.ended)
         idle_time = IdleTime(sample, self._sampler.working)
         work = chain(
-            self.workload_index.catch_up(),
             self.outlook.renew(state, time.time_ns()),
             self._sampler.walk(state, sample),
             idle_time.walk(state),
         )
-        worked_s = await _in_slices(work)
+        worked_s += await _in_slices(work)
         self.sample, self._answers = sample, {}
         for node in self._beats_ns.keys() - state.nodes.keys():
             del self._beats_ns[node]
