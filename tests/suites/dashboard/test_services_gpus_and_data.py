@@ -251,3 +251,13 @@ def test_markup_stays_text(page, box):
         expect(page.get_by_text(MARKUP).or_(page.get_by_title(MARKUP)).first).to_be_visible()
         assert page.locator("main img, main b:text('bold')").count() == 0
     page.unroute_all(behavior="ignoreErrors")
+
+
+@pytest.mark.parametrize("section", ["workloads", "services"])
+def test_an_address_takes_owner_and_name_as_commands_do(page, box, section):
+    box.client.apply([{"type": "service", "name": "dormant", "run": "true", "replicas": "0..1"}])
+    owner = box.client.describe("dormant").owner
+
+    visit(page, box, f"{section}/{owner}/dormant", box.token("bob"))
+
+    expect(page.get_by_role("heading", name="dormant")).to_be_visible()

@@ -103,7 +103,7 @@ async def page_of_workloads(
     return Response(body, media_type="application/json")
 
 
-@router.get("/dashboard/workloads/{name}")
+@router.get("/dashboard/workloads/{name:path}")
 async def one_workload(server: Server, caller: Viewer, name: str) -> Response:
     workload = resolve_one(server, caller, name)
     own = owns(caller, workload)

@@ -39,7 +39,7 @@ async def page_of_services(
     return Response(body, media_type="application/json")
 
 
-@router.get("/{name}")
+@router.get("/{name:path}")
 async def one_service(
     server: Server, caller: Viewer, name: str, window: ServiceWindow | None = None
 ) -> Response:
