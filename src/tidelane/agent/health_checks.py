@@ -49,7 +49,8 @@ class HealthChecks:
 
     async def verdict(self) -> str:
         """Of a round that begins after this call: why it failed, or nothing."""
-        self._waiting.append(future := asyncio.get_running_loop().create_future())
+        future: asyncio.Future[str] = asyncio.get_running_loop().create_future()
+        self._waiting.append(future)
         self._asked.set()
         return await future
 
