@@ -21,7 +21,7 @@ class Growth:
 
     def __init__(self, state: ClusterState, targets: Mapping[str, Target]) -> None:
         self._state, self._targets = state, targets
-        self._update_machine: dict[str, deque[tuple[int, int]]] = defaultdict(deque)
+        self._seen: dict[str, deque[tuple[int, int]]] = defaultdict(deque)
 
     def replicas(self, service: Workload, lead_ns: int) -> int:
         now_ns, target = self._state.now, self._targets[service.id]
@@ -32,12 +32,12 @@ class Growth:
         return min(ceiling, max(target.awake + growth, ceil(certain)))
 
     def forget_ended(self) -> None:
-        for id_ in [id_ for id_ in self._update_machine if id_ not in self._state.services]:
-            del self._update_machine[id_]
+        for id_ in [id_ for id_ in self._seen if id_ not in self._state.services]:
+            del self._seen[id_]
 
     def _steepest(self, service: str, awake: int, lead_ns: int) -> int:
         """The most that its target has lately grown within one lead time."""
-        seen, now = self._update_machine[service], self._state.now
+        seen, now = self._seen[service], self._state.now
         if not seen or now >= seen[-1][0] + SAMPLE_NS:
             seen.append((now, awake))
         while len(seen) > 1 and seen[0][0] < now - REMEMBERED_LEADS * lead_ns:
