@@ -227,6 +227,17 @@ def test_a_count_of_gpus_follows_nodes_that_die_drain_join_or_are_repaired():
     assert view(cluster, "kept").nodes == ["d"]
 
 
+def test_maintenance_is_not_blamed_for_gpus_that_it_does_not_take():
+    cluster = Cluster(node("a"), node("b", model="A100"))
+    cluster.submit(queue("lab"), maintenance("a"))
+
+    [applied] = cluster.submit(reservation("kept", gpu="A100:16", queue="lab"))
+
+    assert list(applied.warnings) == [
+        "kept has only 8 GPUs. It takes more as nodes join or reopen."
+    ]
+
+
 def test_a_node_that_joins_or_comes_back_during_maintenance_is_closed():
     rack = {"rack": "r1"}
     cluster = Cluster(node("a", labels=rack))

@@ -1,6 +1,9 @@
+from msgspec.structs import replace
+
 from harness.core import Cluster, job, node, service
 from tidelane.core.queries import drain_plan
 from tidelane.model.events import Drain, NodeSilent, SetHeld, Undrain
+from tidelane.model.reports import Contact
 from tidelane.model.units import HOUR
 
 
@@ -69,6 +72,19 @@ def test_a_silent_nodes_job_is_evicted_only_if_the_node_returns_drained():
     cluster.send(NodeSilent("a"), Drain("a"))
     cluster.send(node("a"))
     assert cluster.evicted == ["train"]
+
+
+def test_a_node_that_is_reinstalled_stays_drained():
+    cluster = Cluster(node("a"))
+    cluster.send(Drain("a", "new disk"), NodeSilent("a"))
+    cluster.submit(job("train"))
+
+    cluster.send(replace(node("a"), contact=Contact(instance="reinstalled")))
+
+    assert cluster.state.nodes["a"].closed == "drained: new disk"
+    assert not cluster.running
+    cluster.send(Undrain("a"))
+    assert cluster.running == {"train"}
 
 
 def test_a_job_that_exits_first_does_not_take_the_room_of_a_higher_one_that_is_still_saving():

@@ -1,8 +1,10 @@
 import pytest
 
-from harness.core import Cluster, job, node
+from harness.core import Cluster, job, node, service
 from tidelane.model.errors import Refused
 from tidelane.model.events import Drain, NodeChecked, Undrain
+from tidelane.model.specs.parsing import parse_spec
+from tidelane.server.node_status import node_status
 
 FAULT = "health check disks: /scratch is read-only"
 
@@ -52,6 +54,47 @@ def test_a_passing_check_opens_only_what_a_check_closed():
     cluster.send(NodeChecked("a"), NodeChecked("b"))
 
     assert closed(cluster) == {"b"}
+
+
+@pytest.mark.parametrize("closure", ["drain", "maintenance"])
+def test_a_node_that_fails_its_check_stays_closed_when_its_repair_ends(closure):
+    cluster = Cluster(node("a"))
+    if closure == "drain":
+        cluster.send(Drain("a"))
+    else:
+        cluster.submit({"type": "reservation", "name": "repair", "selector": {}, "lasts": "1h"})
+    cluster.send(NodeChecked("a", FAULT))
+    cluster.submit(service("chat"))
+    cluster.restart()
+    assert node_status(cluster.state.nodes["a"]).reason.endswith(f"; it fails {FAULT}")
+
+    cluster.wait("1h")
+    if closure == "drain":
+        cluster.send(Undrain("a"))
+
+    assert cluster.state.nodes["a"].closed == FAULT
+    assert not cluster.state.allocations
+    cluster.send(NodeChecked("a"))
+    assert cluster.running == {"chat"}
+
+
+def test_a_check_that_no_node_would_run_is_warned_of():
+    cluster = Cluster(node("a", labels={"site": "lab"}))
+    check = {"type": "healthcheck", "name": "disks", "run": "true"}
+
+    [right] = cluster.submit(check | {"selector": {"site": "lab"}})
+    [typo] = cluster.submit(check | {"selector": {"stie": "lab"}})
+
+    assert not right.warnings
+    assert "no node matches" in typo.warnings[0]
+
+
+@pytest.mark.parametrize(
+    ("field", "value", "words"), [("timeout", "1h", "limit of 10m"), ("every", "0s", "least 1s")]
+)
+def test_a_checks_limits_are_given_as_durations(field, value, words):
+    with pytest.raises(Refused, match=words):
+        parse_spec({"type": "healthcheck", "name": "disks", "run": "true", field: value})
 
 
 @pytest.mark.parametrize("evidence", ["succeeds", "keeps running"])

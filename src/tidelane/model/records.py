@@ -59,6 +59,8 @@ class Node(Record, frozen=True):
     """The deadline of that drain. Without one it is the same as `drained_ns`."""
     rent_micro: int = 0
     """What giving it back would save, per GPU-hour."""
+    failed_check: str = ""
+    """Why it fails the site's health checks, even while something else keeps it closed."""
 
     @property
     def silent(self) -> bool:

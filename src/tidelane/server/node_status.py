@@ -18,4 +18,6 @@ def node_status(node: Node) -> NodeCondition:
         )
         return NodeCondition("silent", f"its agent is not responding{drained}")
     state = "draining" if node.draining else "closed" if node.closed else "ready"
-    return NodeCondition(state, node.closed)
+    also_fails = node.closed and node.failed_check not in ("", node.closed)
+    failing = f"; it fails {node.failed_check}" if also_fails else ""
+    return NodeCondition(state, node.closed + failing)

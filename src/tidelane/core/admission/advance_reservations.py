@@ -80,7 +80,8 @@ def reservation_warnings(state: ClusterState, spec: ReservationSpec) -> Iterator
     for other in state.advance_reservations.live.values():
         if other.overlaps(reservation) and other.is_maintenance != reservation.is_maintenance:
             repair, kept = (other, reservation) if other.is_maintenance else (reservation, other)
-            if _is_short(state, kept) or not set(kept.nodes).isdisjoint(repair.nodes):
+            wanted = {i.node.id for i in matching(state, kept)} if _is_short(state, kept) else ()
+            if not {*wanted, *kept.nodes}.isdisjoint(repair.nodes):
                 yield f"maintenance {repair.id} takes nodes from reservation {kept.id}."
     yield from _work_warnings(state, reservation)
 

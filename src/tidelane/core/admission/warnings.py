@@ -16,6 +16,7 @@ from tidelane.model.records import Workload
 from tidelane.model.servers import SLEEP_FLAGS, lacking
 from tidelane.model.shape import shape_of
 from tidelane.model.specs.base import Spec
+from tidelane.model.specs.health_check import HealthCheckSpec
 from tidelane.model.specs.node import NodeSpec
 from tidelane.model.specs.queue import ANY_MODEL, MEMORY, QueueSpec, format_quota
 from tidelane.model.specs.reservation import ReservationSpec
@@ -29,6 +30,8 @@ def warnings_for(state: ClusterState, spec: Spec) -> list[str]:
         return [*_unknown_models(state, spec), *_guarantees_beyond_limits(state, spec)]
     if isinstance(spec, ReservationSpec):
         return list(reservation_warnings(state, spec))
+    if isinstance(spec, HealthCheckSpec) and _matches_no_node(state, spec):
+        return ['no node matches its "selector" now. Those that join later and match will run it.']
     if isinstance(spec, NodeSpec):
         return sorted(_contradictions(state, spec))[:1]
     if isinstance(spec, WorkloadSpec) and spec.offload == "driver" and _has_several_gpus(spec):
@@ -75,6 +78,11 @@ def _missing_sleep_flags(spec: WorkloadSpec) -> list[str]:
     if "--config" in line or "$" in re.sub(r"\$\{?PORT\b", "", line):
         return []
     return [flag for flag in SLEEP_FLAGS.get(spec.offload, ()) if flag not in line]
+
+
+def _matches_no_node(state: ClusterState, check: HealthCheckSpec) -> bool:
+    terms = tuple(check.selector.items())
+    return bool(terms) and not any(info.matches(terms) for info in state.node_infos.values())
 
 
 def _has_several_gpus(spec: WorkloadSpec) -> bool:

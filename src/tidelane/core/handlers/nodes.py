@@ -18,6 +18,7 @@ from tidelane.model.errors import NotFound, Refused, suggestion
 from tidelane.model.events import Drain, NodeChecked, NodeGone, NodeJoined, NodeSilent, Undrain
 from tidelane.model.records import Node
 from tidelane.model.states import ClosedBy
+from tidelane.model.units import NEVER
 
 
 def on_node_joined(event: NodeJoined, state: ClusterState) -> None:
@@ -28,7 +29,8 @@ def on_node_joined(event: NodeJoined, state: ClusterState) -> None:
                 f"another agent is known as {event.node}, and its work may still run. Give this "
                 f'one another --name, or run "tidelane drain --force {event.node}" if that is gone.'
             )
-        before = None
+        if before.drain_by_ns == NEVER:  # An admin's drain outlasts a reinstall.
+            before = None
     pool = pool_of_node(state, event.node, event.pool)
     spec = declared_pool(state, pool)
     found = with_pool_defaults(event.hardware, spec) if spec else event.hardware
@@ -50,6 +52,7 @@ def on_node_joined(event: NodeJoined, state: ClusterState) -> None:
             reopens_ns=before.reopens_ns,
             drained_ns=before.drained_ns,
             drain_by_ns=before.drain_by_ns,
+            failed_check=before.failed_check,
         )
     state.put(node)
     if pool:
@@ -68,8 +71,10 @@ def on_node_gone(event: NodeGone, state: ClusterState) -> None:
 def on_node_checked(event: NodeChecked, state: ClusterState) -> None:
     if (node := state.nodes.get(event.node)) and event.failure:
         close_for_health_check(state, node, event.failure)
-    elif node and node.closed_by is ClosedBy.HEALTH_CHECK:
-        reopen(state, node)
+    elif node:
+        node = state.put(replace(node, failed_check=""))
+        if node.closed_by is ClosedBy.HEALTH_CHECK:
+            reopen(state, node)
 
 
 def on_drain(event: Drain, state: ClusterState) -> None:

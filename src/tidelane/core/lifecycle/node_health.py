@@ -1,5 +1,7 @@
 """Closing a node that fails the site's health check, or on which job after job fails."""
 
+from msgspec.structs import replace
+
 from tidelane.core.state.cluster_state import ClusterState
 from tidelane.core.state.job_failures import Failure
 from tidelane.model.records import Allocation, Node, Workload
@@ -16,8 +18,10 @@ MAX_CLOSED_SHARE = 0.1
 
 
 def close_for_health_check(state: ClusterState, node: Node, failure: str) -> None:
+    """A node that is closed for a lasting cause remembers the failure for when that ends."""
     if node.closed_by in TRANSIENT_CLOSURES:
-        state.put(node.cordoned(ClosedBy.HEALTH_CHECK, failure))
+        node = node.cordoned(ClosedBy.HEALTH_CHECK, failure)
+    state.put(replace(node, failed_check=failure))
 
 
 def count_ending(state: ClusterState, job: Workload, gone: Allocation, status: Status) -> None:

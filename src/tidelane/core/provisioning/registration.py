@@ -53,7 +53,7 @@ def sync_cordon(state: ClusterState, node: Node) -> None:
         if node.closed_by in (ClosedBy.NOBODY, ClosedBy.RETURNING):
             state.put(node.uncordoned().cordoned(ClosedBy.NOT_BORROWED))
     elif node.closed_by in CLOSED_BY_POOL:
-        state.put(node.uncordoned())
+        state.put(_opened(node))
 
 
 def _on_the_terms_of(machine: Machine, node: Node, spec: PoolSpec | None) -> Node:
@@ -66,5 +66,12 @@ def _on_the_terms_of(machine: Machine, node: Node, spec: PoolSpec | None) -> Nod
 
 
 def reopen(state: ClusterState, node: Node) -> None:
-    """Unless its pool keeps it closed."""
+    """Unless its pool or a health check keeps it closed."""
     sync_cordon(state, state.put(node.uncordoned()))
+    if not (node := state.nodes[node.id]).closed:
+        state.put(_opened(node))
+
+
+def _opened(node: Node) -> Node:
+    node = node.uncordoned()
+    return node.cordoned(ClosedBy.HEALTH_CHECK, node.failed_check) if node.failed_check else node

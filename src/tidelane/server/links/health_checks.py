@@ -4,7 +4,7 @@ from tidelane.core.queries import NodeInfo
 from tidelane.model.events import NodeChecked
 from tidelane.model.protocol import HealthCheck
 from tidelane.model.specs.health_check import HealthCheckSpec
-from tidelane.model.states import TRANSIENT_CLOSURES, ClosedBy
+from tidelane.model.states import ClosedBy
 from tidelane.server.cluster import Cluster
 
 
@@ -29,9 +29,9 @@ class SiteChecks:
     def heard(self, name: str, failure: str | None) -> None:
         """Every heartbeat repeats the verdict, and the core is told when the record differs."""
         node = self._cluster.state.nodes.get(name)
-        if node and failure is not None and node.closed_by in TRANSIENT_CLOSURES:
-            recorded = node.closed if node.closed_by is ClosedBy.HEALTH_CHECK else ""
-            if failure != recorded:
+        if node and failure is not None:
+            is_wrong = not node.closed if failure else node.closed_by is ClosedBy.HEALTH_CHECK
+            if is_wrong or failure != node.failed_check:
                 self._cluster.post(NodeChecked(name, failure))
 
 
