@@ -112,6 +112,10 @@ def test_jobs_of_a_trace_above_one_node_become_gangs(tmp_path):
         (settings(faults=[{"at": "1h"}]), "say what is lost"),
         (settings(until="1h", warm_up="2h"), "leaves no time"),
         (settings(jobs="none.csv"), "none.csv: cannot read it"),
+        (
+            {"type": "pool", "name": "slow", "provider": "ec2", "gpu": "H100:8", "lead_time": "1h"},
+            "lead_time: it is above start_timeout",
+        ),
     ],
 )
 def test_a_wrong_scenario_is_refused_with_its_place(tmp_path, spec, message):

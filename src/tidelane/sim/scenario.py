@@ -13,6 +13,7 @@ from tidelane.model.errors import Problem, Refused, suggestion
 from tidelane.model.hardware import Hardware
 from tidelane.model.specs.base import Spec
 from tidelane.model.specs.node import NodeSpec
+from tidelane.model.specs.pool import PoolSpec
 from tidelane.model.specs.reservation import ReservationSpec
 from tidelane.model.specs.simulation import Fault, ServiceSimulation, SimulationSpec
 from tidelane.model.specs.workloads import JobSpec, ServiceSpec, WorkloadSpec
@@ -65,6 +66,9 @@ def scenario_of(documents: Sequence[Document]) -> Scenario:
                     declarations.append(spec)
                 for name in spec.node_names():
                     nodes[name] = overlay(nodes.get(name, AMPLE_HOST), spec)
+            elif isinstance(spec, PoolSpec):
+                spec.check_lead_time()
+                declarations.append(spec)
             elif not isinstance(spec, ReservationSpec):
                 declarations.append(spec)
         except Refused as refusal:

@@ -75,6 +75,29 @@ def test_a_gang_larger_than_the_reservation_rents_only_the_rest():
     assert len({m.request for m in cloud.machines()}) == 2
 
 
+@pytest.mark.parametrize(
+    ("dear", "expected"),
+    [
+        (5, [("west", "plain"), ("west", "reserved")]),
+        (9, [("east", "plain"), ("east", "plain")]),
+    ],
+)
+def test_a_gang_weighs_a_reservation_and_the_rent_of_the_rest_against_another_cloud(dear, expected):
+    cloud = two_clouds(west=(PLAIN, reserved(1)), dear=dear)
+
+    cloud.submit(job("gang", gpus=8, nodes=2, within="pool"))
+
+    assert asked(cloud) == expected
+
+
+def test_a_gang_that_cannot_use_a_reservation_does_not_rent_beside_it_for_more():
+    cloud = two_clouds(west=(PLAIN, reserved(1, ends_ns=Cloud().now + HOUR)))
+
+    cloud.submit(job("gang", gpus=8, nodes=2, within="pool", max_duration="2h"))
+
+    assert asked(cloud) == [("east", "plain"), ("east", "plain")]
+
+
 def test_neither_patience_nor_a_spent_budget_keeps_work_from_what_is_prepaid():
     cloud = Cloud()
     cloud.add(pool("west", price=5, patience="1h"), PLAIN, reserved(1))

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from tidelane.core.lifecycle.copies import order, plan_fetch
 from tidelane.core.provisioning.dry_run import DryRun
-from tidelane.core.provisioning.quotes import Quote, Source
+from tidelane.core.provisioning.quotes import Quote
 from tidelane.core.provisioning.scale_down import checkpoints_follow, in_service, work_on
 from tidelane.core.provisioning.scale_up import Request, ScaleUp
 from tidelane.core.state.cluster_state import ClusterState
@@ -200,18 +200,16 @@ class _Plan:
             is_safe = outlasts and checkpoints_follow(job, quote.source.pool)
             return is_safe and rent_micro + quote.transfer.price_micro < saving_micro
 
-        nodes, sources = list[str](), list[Source]()
+        nodes, quotes = list[str](), list[Quote]()
         if self._scale_up and not requests:
-            sources = self._scale_up.cheaper(
-                job, state.nodes[member.node].rent_micro, stay_ns, pays
-            )
-        if sources or len(allowed) >= len(members):
+            quotes = self._scale_up.cheaper(job, state.nodes[member.node].rent_micro, stay_ns, pays)
+        if quotes or len(allowed) >= len(members):
             for each in members:
                 state.drop(each)
             with self._dry_run.avoiding(state.nodes.keys() - allowed):
                 nodes = self._dry_run.schedule(job)
-                if self._scale_up and sources and not nodes:
-                    nodes, requests[:] = self._scale_up.try_each(sources, job)
+                if self._scale_up and quotes and not nodes:
+                    nodes, requests[:] = self._scale_up.try_each(quotes, job)
         if not nodes:
             self._hopeless[kind] = stay_ns
         return Move(nodes, allowed.union(nodes)) if nodes else None

@@ -41,6 +41,10 @@ class Quote(NamedTuple):
     stay_ns: int
     transfer: Transfer
     shortages: float
+    beside: tuple[Source, ...] = ()
+    """Reservations of its pool that hold a part of the gang."""
+    rented_share: float = 1.0
+    """The rest of the gang. The rent is then the average over all its nodes."""
 
     @property
     def hourly_micro(self) -> int:
@@ -54,7 +58,7 @@ class Quote(NamedTuple):
     @property
     def rent_micro(self) -> int:
         held_ns = self.source.pool.spec.lead_time + self.transfer.duration_ns + self.stay_ns
-        return self.hourly_micro * held_ns // HOUR
+        return round(self.hourly_micro * held_ns // HOUR * self.rented_share)
 
 
 def quote(state: ClusterState, source: Source, workload: Workload, stay_ns: int) -> Quote | None:
@@ -116,6 +120,8 @@ def _terms(quote: Quote) -> str:
         terms = [f"{rent} to rent a node for {roughly(quote.stay_ns)} of work"]
     else:
         terms = ["prepaid" if quote.source.offer.prepaid else "no rent"]
+    if quote.beside:
+        terms[0] += " (on average, since some of the gang's nodes are prepaid)"
     if transfer.price_micro:
         terms.append(f"{transfer.price_micro / 10**6:,.2f} to fetch the data")
     terms.append(f"ready in {roughly(quote.boot_ns + transfer.duration_ns)}")

@@ -69,16 +69,17 @@ class ScaleUp:
 
     def cheaper(
         self, job: Workload, rent_micro: int, stay_ns: int, pays: Callable[[Quote], bool]
-    ) -> list[Source]:
+    ) -> list[Quote]:
         """The sources below this rent to which a running job should move, best first."""
         state = self._state
         sources = (s for s in self._sources if s.rent_micro < rent_micro and self._headroom(s))
         quotes = (quote(state, s, job, stay_ns) for s in sources if not s.pool.spec.online_only)
         ranked = best_first([each for each in quotes if each and pays(each)], job)
-        return [q.source for q in ranked if not q.source.rent_micro or may_rent(state, job)]
+        return [q for q in ranked if not q.source.rent_micro or may_rent(state, job)]
 
-    def try_each(self, ranked: list[Source], work: Workload) -> tuple[list[str], list[Request]]:
+    def try_each(self, ranked: list[Quote], work: Workload) -> tuple[list[str], list[Request]]:
         """Place work on new nodes from the first that will do. The caller is to `keep` them."""
+        ranked = self._with_reservations(ranked, work)
         tries = (self._try(option, work) for option in self._options(ranked, work.spec.nodes.min))
         return next((tried for tried in tries if tried[0]), ([], []))
 
@@ -107,26 +108,36 @@ class ScaleUp:
         return opening is None or opening.start_ns > ready_ns
 
     def _add_best(self, quotes: list[Quote], workload: Workload) -> list[str]:
-        nodes, requests = self.try_each([each.source for each in quotes], workload)
+        nodes, requests = self.try_each(quotes, workload)
+        if len({source.offer.prepaid for source, _ in requests}) > 1:
+            quotes = self._with_reservations(quotes, workload)
         for source, machines in requests:
             self.keep(machines, reason_for(source, quotes, workload))
         return nodes
 
-    def _options(self, ranked: list[Source], size: int) -> Iterator[Sequence[Source]]:
-        """The sets of sources to try for a gang of this size, best first."""
-        usual = [source for source in ranked if not source.is_last_resort]
-        prepaid = list[Source]()
-        for source in usual:
-            if few := [other for other in prepaid if other.pool is source.pool]:
-                yield [*few, source]
-            yield [source]
+    def _with_reservations(self, ranked: list[Quote], work: Workload) -> list[Quote]:
+        """Adds quotes for a gang that fills small reservations, and takes the rest beside them."""
+        size, small, mixed = work.spec.nodes.min, list[Source](), list[Quote]()
+        for each in ranked:
+            source = each.source
+            few = tuple(other for other in small if other.pool is source.pool)
+            if few and not source.is_last_resort:
+                rest = max(size - sum(map(self._headroom, few)), 0)
+                mixed.append(each._replace(beside=few, rented_share=rest / size))
             if source.offer.prepaid and self._headroom(source) < size:
-                prepaid.append(source)
+                small.append(source)
+        return best_first([*mixed, *ranked], work) if mixed else ranked
+
+    def _options(self, ranked: list[Quote], size: int) -> Iterator[Sequence[Source]]:
+        """The sets of sources to try for a gang of this size, best first."""
+        yield from ([*q.beside, q.source] for q in ranked if not q.source.is_last_resort)
+        sources = [each.source for each in ranked if not each.beside]
+        usual = [source for source in sources if not source.is_last_resort]
         # One label is enough to make named nodes differ in kind.
         named = [s for s in usual if s.offer.nodes and not s.offer.together]
         if size > 1 and len(named) > 1:
             yield named
-        yield from ([source] for source in ranked if source.is_last_resort)
+        yield from ([source] for source in sources if source.is_last_resort)
 
     def _try(self, sources: Sequence[Source], work: Workload) -> tuple[list[str], list[Request]]:
         """Returns the work's nodes, and the machines among them that are to be asked for."""

@@ -102,6 +102,9 @@ class PoolSpec(PowerFields, Spec):
     def check_runnable(self) -> None:
         if missing := [field for field in self.required if not getattr(self, field)]:
             raise Refused(*(Problem("it is missing. Add it.", field) for field in missing))
+        self.check_lead_time()
+
+    def check_lead_time(self) -> None:
         if "lead_time" in self.model_fields_set and self.lead_time > self.start_timeout:
             message = (
                 f"it is above start_timeout ({roughly(self.start_timeout)}), so every node would "
