@@ -184,3 +184,11 @@ def test_a_plain_series_raises_no_doubt(read, caplog, text):
     read(text)
 
     assert not caplog.messages
+
+
+def test_a_model_that_begins_late_stays_in_step_with_the_others(tmp_path):
+    (path := tmp_path / "joined.csv").write_text("time,chat,coder\n0,5,\n60,6,\n120,7,3\n")
+
+    coder = read_traffic(path, "coder")
+
+    assert (coder.times_s, coder.values) == ((0, 60, 120), (0, 0, 3))

@@ -72,7 +72,8 @@ def read_traffic(path: Path, demand: str | None = None) -> Series:
         _warn_of_counters(amounts)
         _warn_of_unnamed_series(table, times_s)
     if amounts:
-        points = _summed(_samples(table, times_s, amounts, drop_repeats=not demand))
+        joined = bool(demand) and len(amounts) < sum(column.holds_numbers for column in others)
+        points = _summed(_samples(table, times_s, amounts, drop_repeats=not demand, joined=joined))
     else:
         points = _counted(times_s)
     if not points:
@@ -184,8 +185,9 @@ def _evenly_spaced(times_s: list[float]) -> bool:
 
 
 def _samples(
-    table: Table, times_s: list[float], amounts: list[Column], *, drop_repeats: bool
+    table: Table, times_s: list[float], amounts: list[Column], *, drop_repeats: bool, joined: bool
 ) -> list[Sample]:
+    """Series that are `joined` in one table share its clock, so none may begin late."""
     totals: dict[int, float] = defaultdict(float)
     for column in amounts:
         for row, value in enumerate(column.optional_numbers()):
@@ -193,6 +195,9 @@ def _samples(
                 if not 0 <= value <= MAX_AMOUNT:
                     raise column.refuse(row, f"{value:g} is not a demand. Write 0 to 1e15.")
                 totals[row] += value
+    if joined and totals:
+        began_s = min(times_s[row] for row in totals)
+        totals.update({row: 0.0 for row, time_s in enumerate(times_s) if time_s < began_s})
     if blank := [row for row in range(len(times_s)) if row not in totals]:
         rows = counted(len(blank), "row")
         log.warning("%s: it has no value. Left out: %s like it.", table.place(blank[0]), rows)

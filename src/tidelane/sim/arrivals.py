@@ -1,5 +1,6 @@
 """Workloads with the time at which they come, and the jobs of a trace as such."""
 
+import logging
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -15,6 +16,8 @@ from tidelane.model.specs.parsing import parse_spec
 from tidelane.model.specs.simulation import JobSimulation, ServiceSimulation, SimulationSpec
 from tidelane.model.specs.workloads import JobSpec, WorkloadSpec
 from tidelane.model.units import SECOND
+
+log = logging.getLogger(__name__)
 
 OWNER = "simulation"
 USUAL_NODE_GPUS = 8
@@ -52,6 +55,14 @@ def traced_arrivals(
     for number, job in enumerate(jobs):
         at_ns = round(job.submit_s * SECOND)
         if settings.until is not None and at_ns >= settings.until:
+            if number < len(jobs) / 2:
+                log.warning(
+                    "%s: %d of its %d jobs come after `until`, and are left out. Time counts from "
+                    "its earliest job. Raise `until`, or remove the early jobs.",
+                    settings.jobs,
+                    len(jobs) - number,
+                    len(jobs),
+                )
             return
         # Spread evenly over the jobs of each size, so that no size is spared by chance.
         seen[job.gpus] += 1

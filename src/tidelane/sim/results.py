@@ -154,7 +154,8 @@ def result_of(simulation: Simulation, mode: str) -> Result:
 
 def gpus_saved(result: Result, baseline: Result) -> float:
     """The GPUs, always busy, that the baseline would have to add to do as much useful work."""
-    return round(result.goodput * result.gpus - baseline.goodput * baseline.gpus, 1)
+    saved = round(result.goodput * result.gpus - baseline.goodput * baseline.gpus, 1)
+    return saved or 0.0  # Never -0.
 
 
 def _share(part: float, whole: float) -> float:
