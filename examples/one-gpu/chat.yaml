@@ -7,3 +7,4 @@ health: /health
 offload: vllm
 models: [chat]
 idle_timeout: 10s
+deadline: 1m

@@ -8,6 +8,7 @@ health: /health
 offload: vllm
 models: [chat]
 idle_timeout: 10s
+deadline: 1m
 replicas: 0..1
 ---
 type: job
