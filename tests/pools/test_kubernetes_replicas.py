@@ -48,7 +48,7 @@ def test_a_followers_pod_is_evicted_only_after_its_leaders(cluster, leaders_end)
     leader, follower, *_ = cluster.allocations("giant")
     pods = [msgspec.convert(manifest(cluster, member), Pod) for member in (leader, follower)]
     cache, scheduler = SimpleNamespace(pool="k"), SimpleNamespace(state=cluster.state)
-    reconciler = PodReconciler(None, cache, scheduler, None, None, None, None)
+    reconciler = PodReconciler(None, cache, scheduler, None, None, None)
 
     def unwanted():
         return [reconciler._is_unwanted(pod, cluster.workload("giant")) for pod in pods]
