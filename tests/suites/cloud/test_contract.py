@@ -261,10 +261,7 @@ def test_missing_credentials_are_one_reason_until_they_come(account, open_pool):
 
 def reserve(account, count, *hours):
     now = datetime.now(UTC).replace(microsecond=0)
-    try:
-        return account.reserve(count, tuple(now + timedelta(hours=h) for h in hours) or None)
-    except NotImplementedError:
-        pytest.skip("its provider has no such reservations")
+    return account.reserve(count, tuple(now + timedelta(hours=h) for h in hours) or None)
 
 
 @every_cloud
